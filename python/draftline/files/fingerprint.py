@@ -1,0 +1,24 @@
+"""Recognises a model across quantizations, so that a drafter can name the target it was made for."""
+
+import hashlib
+
+import gguf
+import numpy as np
+
+from draftline import _core
+from draftline.errors import FormatError
+
+FINGERPRINT_KEY = "draftline.target_fingerprint"
+
+# Every fine-tune moves the final norm, and no quantization recipe touches it.
+_TENSOR = "output_norm.weight"
+
+
+def fingerprint(file: _core.GgufFile) -> str:
+    """The SHA-256, in hex, of the final norm's weights as little-endian float32."""
+    info = next((tensor for tensor in file.tensors() if tensor.name == _TENSOR), None)
+    if info is None:
+        raise FormatError(f"the model has no tensor {_TENSOR}")
+    stored = np.frombuffer(file.tensor_bytes(_TENSOR), dtype=np.uint8)
+    weights = gguf.dequantize(stored, gguf.GGMLQuantizationType[info.type])
+    return hashlib.sha256(weights.astype("<f4").tobytes()).hexdigest()
