@@ -1,4 +1,4 @@
-"""Recognises a model across quantizations, so that a drafter can name the target it was made for."""
+"""Recognises a model in any quantization, so that a drafter can name its target."""
 
 import hashlib
 

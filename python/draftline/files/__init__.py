@@ -1,0 +1,1 @@
+"""Model files: finding, downloading, converting and writing them."""

@@ -1,0 +1,90 @@
+"""Random-weight models: tiny ones for tests, and full-size ones for timing."""
+
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.files import quants, tiny_vocabulary
+from draftline.files.shapes import SHAPES
+from draftline.files.writer import Tensor, write_gguf
+
+# A large matrix repeats this many rows. A prime never lines up with a tile or a head.
+_DISTINCT_ROWS = 127
+_CHUNK_BYTES = 1 << 22
+_LOGIT_SPREAD = 2.0
+
+
+def synthesize(shape: str, quant: str, path: Path, *, seed: int = 0) -> None:
+    """Writes a model of one of SHAPES in one of QUANTS.
+
+    A seed gives the same weights, before rounding, in every quantization.
+    """
+    if shape not in SHAPES:
+        raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
+    if seed < 0:
+        raise ValueError(f"seed must not be negative, got {seed}")
+    layout, tiny = SHAPES[shape], shape.startswith("tiny-")
+    recipe = layout.recipe(quants.parse_quant(quant))
+    weights = _RandomWeights(shape, seed)
+
+    tensors = []
+    for name, size in layout.shapes().items():
+        type = recipe.type_of(name, size)
+        gain = _LOGIT_SPREAD if name == recipe.head else 1.0
+        if len(size) == 1:
+            tensors.append(Tensor.from_array(name, weights.vector(name, *size)))
+        elif tiny:
+            tensors.append(Tensor.from_array(name, weights.matrix(name, size, gain), type))
+        else:
+            chunks = partial(weights.repeated_rows, name, size, gain, type)
+            tensors.append(Tensor(name, size, type, chunks))
+
+    metadata = layout.metadata() | recipe.metadata() | {"general.name": f"{shape} (random weights)"}
+    metadata |= tiny_vocabulary.metadata() if tiny else {"tokenizer.ggml.model": "none"}
+    write_gguf(Path(path), metadata, tensors, progress=not tiny)
+
+
+class _RandomWeights:
+    """Draws weights that keep activations near unit size, each from a stream of its own."""
+
+    def __init__(self, shape: str, seed: int) -> None:
+        self._key = [seed, zlib.crc32(shape.encode())]
+        self._pools: dict[tuple[int, float, str], NDArray[np.uint8]] = {}
+
+    def vector(self, name: str, size: int) -> NDArray[np.float64]:
+        centre = 0.0 if name.endswith(".bias") else 1.0
+        return centre + self._generator(name).uniform(-0.5, 0.5, size)
+
+    def matrix(self, name: str, shape: tuple[int, ...], gain: float) -> NDArray[np.float32]:
+        """A matrix whose outputs are about `gain` times the size of its inputs."""
+        rows, columns = shape
+        random = self._generator(name)
+        values = random.standard_normal((rows, columns // 16, 16), dtype=np.float32)
+        # Neighbouring groups differ in size, so a kernel that takes the wrong scale is far off.
+        values *= random.uniform(0.25, 1.0, (rows, columns // 16, 1)).astype(np.float32)
+        values *= gain / (values.std() * columns**0.5)
+        return values.reshape(shape)
+
+    def repeated_rows(
+        self, name: str, shape: tuple[int, ...], gain: float, type: str
+    ) -> Iterator[NDArray[np.uint8]]:
+        """An encoded matrix, in pieces that cost nothing to make.
+
+        Matrices of one kind share a pool of encoded rows, and each takes them in its own order.
+        """
+        rows, columns = shape
+        kind = (columns, gain, type)
+        if kind not in self._pools:
+            values = self.matrix(f"pool {columns} {gain}", (_DISTINCT_ROWS, columns), gain)
+            self._pools[kind] = quants.encode(values, type)
+        pool = self._generator(name).permutation(self._pools[kind])
+        chunk = np.tile(pool, (max(1, min(_CHUNK_BYTES // pool.nbytes, rows // len(pool))), 1))
+        for start in range(0, rows, len(chunk)):
+            yield chunk[: rows - start]
+
+    def _generator(self, name: str) -> np.random.Generator:
+        return np.random.default_rng([*self._key, zlib.crc32(name.encode())])
