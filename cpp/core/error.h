@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace draftline {
+
+// What went wrong. The bindings raise one Python exception class per kind.
+enum class Fault { Argument, MissingFile, Format, Unsupported, Mismatch, Device, Context };
+
+class Error : public std::runtime_error {
+ public:
+  Error(Fault fault, const std::string& message) : std::runtime_error(message), fault_(fault) {}
+  Fault fault() const { return fault_; }
+
+ private:
+  Fault fault_;
+};
+
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <typename... Parts>
+[[noreturn]] void fail(Fault fault, const Parts&... parts) {
+  throw Error(fault, concat(parts...));
+}
+
+}  // namespace draftline

@@ -1,0 +1,150 @@
+// The op interface. Models are written against it once; the CPU runs the calls and CUDA captures
+// them into graphs.
+//
+// Every op is invariant: the bits of an output row depend on that row's inputs and on the weights,
+// never on how many rows or threads there are, or on where the row stands among them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+#include "ops/sampling.h"
+#include "ops/step.h"
+
+namespace draftline {
+
+// Zero-filled device memory, aligned to at least 64 bytes. It must not outlive its back end.
+using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// A matrix, repacked for a back end's kernels. `inputs` is a multiple of 32.
+struct Weight {
+  Weight(int out, int in) : outputs(out), inputs(in) {}
+  virtual ~Weight() = default;
+  const int outputs;
+  const int inputs;
+};
+
+// Up to kMaxRows rows of input to a matrix product, in whatever form the kernels want.
+struct Activations {
+  explicit Activations(int columns) : width(columns) {}
+  virtual ~Activations() = default;
+  const int width;
+};
+
+// Raw pointers below are to device memory, and float matrices are dense and row-major.
+
+struct Linear {
+  const Weight* weight = nullptr;
+  const float* bias = nullptr;
+};
+
+// x / sqrt(mean(x^2) + epsilon) * weight
+struct Norm {
+  const float* weight = nullptr;
+  float epsilon = 0;
+};
+
+// Pair j < pairs turns by the float product position * frequencies[j] and is multiplied by `gain`.
+struct Rope {
+  const float* frequencies = nullptr;
+  int pairs = 0;
+  bool adjacent = false;  // elements (2j, 2j + 1) rather than (j, j + pairs)
+  float gain = 1;
+};
+
+struct QkvProjection {
+  Linear q, k, v;       // no queries are made without q.weight
+  Norm q_norm, k_norm;  // per head, before RoPE; skipped without a weight
+  Rope rope;
+};
+
+// Names a fixed series of op calls: equal keys promise equal arguments.
+using PassKey = std::vector<int>;
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "cpu (avx2, 2 threads)", "cuda (NVIDIA H100)"
+  virtual std::string description() const = 0;
+
+  virtual Memory allocate(size_t bytes) = 0;
+  virtual std::unique_ptr<Weight> load(const Tensor& matrix) = 0;
+  virtual std::unique_ptr<Activations> activations(int width) = 0;
+
+  // Copies after the ops called so far. The host bytes may be reused on return.
+  virtual void upload(void* device, const void* host, size_t bytes) = 0;
+  // Waits for the ops called so far. The host view lasts until the next call on this back end.
+  virtual const void* fetch(const void* device, size_t bytes) = 0;
+  // A position's keys then values, [2][kv_heads][head_size] halves, for audits.
+  virtual void read_cache(const Attention& attention, const std::byte* page, int slot,
+                          uint16_t* host) = 0;
+
+  // Calls `ops`, or replays a recording of an earlier call under the same key.
+  virtual void run(const PassKey& key, const std::function<void()>& ops) = 0;
+
+  // x[r] = scale * table[tokens[r]]
+  virtual void embed(const Weight& table, const int32_t* tokens, int rows, float scale,
+                     float* x) = 0;
+
+  // out[r] = norm(x[select[r]]), or norm(x[r]) if `select` is null
+  virtual void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
+                         Activations& out) = 0;
+
+  // out[r][column ...] = scale * x[r]. `width` and `column` are multiples of 32.
+  virtual void tap(const float* x, int rows, int width, float scale, Activations& out,
+                   int column) = 0;
+
+  // Projects, normalizes and rotates. Queries go to q [rows][heads * head_size]; keys and values,
+  // clamped to finite halves, go to the cache, except where the row's page is null.
+  virtual void project_qkv(const Activations& in, const QkvProjection& projection,
+                           const Attention& attention, const Step& step, float* q) = 0;
+
+  // out[r] = softmax(scale * q[r] . keys) . values, over first_key to last_key
+  virtual void attend(const float* q, const Attention& attention, float scale, const Step& step,
+                      Activations& out) = 0;
+
+  // x = (accumulate ? x : 0) + linear(in), then out = norm(x)
+  virtual void project_residual(const Activations& in, const Linear& linear, int rows,
+                                bool accumulate, float* x, const Norm& norm, Activations& out) = 0;
+
+  // out = silu(gate(in)) * up(in)
+  virtual void project_gated(const Activations& in, const Linear& gate, const Linear& up, int rows,
+                             Activations& out) = 0;
+
+  // logits = cap(scale * head(in)), where cap(y) = softcap * tanh(y / softcap) if softcap > 0
+  virtual void project_logits(const Activations& in, const Weight& head, int rows, float scale,
+                              float softcap, float* logits) = 0;
+
+  // tokens[draws[r].slot] = the draw from logits[r]. Masks and penalties are applied in place.
+  virtual void sample(float* logits, int rows, int vocabulary, const Draw* draws,
+                      int32_t* tokens) = 0;
+
+  // accepted[s] = how many of segment s's leading drafts equal the draw from the row before
+  virtual void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
+                      int32_t* accepted) = 0;
+};
+
+// A typed array in device memory.
+template <typename T>
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(Backend& backend, size_t count) : memory_(backend.allocate(count * sizeof(T))) {}
+  Buffer(Backend& backend, std::span<const T> values) : Buffer(backend, values.size()) {
+    backend.upload(data(), values.data(), values.size_bytes());
+  }
+
+  T* data() const { return reinterpret_cast<T*>(memory_.get()); }
+
+ private:
+  Memory memory_;
+};
+
+}  // namespace draftline

@@ -1,0 +1,85 @@
+// Keyed sampling: the token at a position is the argmax of logit / T + Gumbel(seed, position, id)
+// over the tokens that pass the filters. No generator state exists, so the order in which
+// positions are drawn, and how often, cannot matter.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/half.h"
+
+namespace draftline {
+
+// Applied in this order: penalty, temperature, top-k, top-p (over what top-k kept), min-p.
+struct Sampling {
+  float temperature = 0;  // 0 takes the best token
+  int32_t top_k = 0;      // 0 is off
+  float top_p = 1;        // keeps the shortest best-first prefix with at least this probability
+  float min_p = 0;        // keeps tokens at least this likely relative to the best
+  float repetition_penalty = 1;
+  uint64_t seed = 0;
+};
+
+// What to draw from one row of logits. The pointers are to device memory.
+struct Draw {
+  Sampling sampling;
+  int32_t position;  // of the token being drawn
+  int32_t slot;      // where in the output it goes
+  // The penalty applies once to each distinct token in these two lists.
+  const int32_t* history;
+  const int32_t* recent;
+  int32_t history_length;
+  int32_t recent_length;
+  const uint32_t* allowed;  // one bit per token, or null for all
+};
+
+DRAFTLINE_SHARED float penalize(float logit, float penalty) {
+  return logit > 0 ? logit / penalty : logit * penalty;
+}
+
+// Orders (score, token) pairs as integers: a higher score wins, then a lower token id. A NaN
+// ranks below minus infinity, and the two zeros are equal.
+DRAFTLINE_SHARED uint64_t rank_of(float score, int32_t token) {
+  const uint32_t bits = bits_of(score + 0.0F);
+  const uint32_t ordered = score != score ? 0 : bits >> 31 ? ~bits : bits | 0x80000000U;
+  return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(token);
+}
+
+DRAFTLINE_SHARED int32_t token_of(uint64_t rank) {
+  return static_cast<int32_t>(~static_cast<uint32_t>(rank));
+}
+
+DRAFTLINE_SHARED float score_of(uint64_t rank) {
+  const auto ordered = static_cast<uint32_t>(rank >> 32);
+  return float_of(ordered >> 31 ? ordered & 0x7fffffffU : ~ordered);
+}
+
+// SplitMix64's output function, which makes a counter into a generator.
+DRAFTLINE_SHARED uint64_t mix_counter(uint64_t key, uint64_t counter) {
+  uint64_t x = key + (counter + 1) * 0x9e3779b97f4a7c15ULL;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+  return x ^ (x >> 31);
+}
+
+DRAFTLINE_SHARED uint64_t noise_key(uint64_t seed, int32_t position) {
+  return mix_counter(mix_counter(seed, 0), position);
+}
+
+DRAFTLINE_SHARED uint32_t noise_bits(uint64_t key, int32_t token) {
+  return static_cast<uint32_t>(mix_counter(key, token) >> 32);
+}
+
+// Falls as `bits` grows, from 22.9. Large values decide draws, so the uniform variate is taken as
+// a distance from 1, where floats are dense.
+DRAFTLINE_SHARED float gumbel(uint32_t bits) {
+  const float distance = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+  return -logf(-log1pf(-distance));
+}
+
+// Subtracting the row's best logit first keeps tiny temperatures from overflowing.
+DRAFTLINE_SHARED float tempered(float logit, float best, float temperature) {
+  return logit == best ? 0 : (logit - best) / temperature;
+}
+
+}  // namespace draftline
