@@ -1,0 +1,93 @@
+"""Checked access to the JSON files of a checkpoint."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from draftline.errors import FormatError, UnsupportedError
+
+T = TypeVar("T")
+
+
+class Config:
+    """A JSON object whose errors name the file and the key. A null counts as an absent key."""
+
+    def __init__(self, values: Mapping[str, Any], source: Path, prefix: str = "") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.source = source
+        self._prefix = prefix
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Config":
+        if not path.is_file():
+            if optional:
+                return cls({}, path)
+            raise FileNotFoundError(f"{path.parent} has no {path.name}")
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, text: bytes, source: Path) -> "Config":
+        try:
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"{source}: invalid JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise FormatError(f"{source}: expected a JSON object")
+        return cls(values, source)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def section(self, key: str) -> "Config":
+        """A nested object, empty if it is absent."""
+        return Config(self.get(key, dict, {}), self.source, f"{self._prefix}{key}.")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """The value of a key, which is required unless it has a default."""
+        value = self.values.get(key, default)
+        if value is None:
+            raise self.fault(key, "is missing")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind:
+            raise self.fault(key, f"must be of type {kind.__name__}, got {value!r:.60}")
+        return value
+
+    def items(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        """A list whose items all have one type."""
+        values = self.get(key, list, default)
+        if any(type(value) is not kind for value in values):
+            raise self.fault(key, f"must be a list of {kind.__name__}")
+        return values
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, int, default)
+        if not 0 < value < 2**31:
+            raise self.fault(key, f"must be a positive 32-bit integer, got {value}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, float, default)
+        if not (value > 0 and math.isfinite(value)):
+            raise self.fault(key, f"must be positive, got {value}")
+        return value
+
+    def require_neutral(self, neutral: Mapping[str, object]) -> None:
+        """Refuses each of these keys unless it is absent or has the value that does nothing."""
+        for key, value in neutral.items():
+            if self.values.get(key, value) != value:
+                raise self.unsupported(key)
+
+    def require_known(self, keys: set[str]) -> None:
+        for key in self.values:
+            if key not in keys:
+                raise self.unsupported(key)
+
+    def fault(self, key: str, problem: str) -> FormatError:
+        return FormatError(f"{self.source}: {self._prefix}{key} {problem}")
+
+    def unsupported(self, key: str, hint: str = "") -> UnsupportedError:
+        setting = f"{self._prefix}{key} = {json.dumps(self.values.get(key)):.80}"
+        return UnsupportedError(f"{self.source}: {setting} is not supported{hint and '; '}{hint}")

@@ -1,0 +1,100 @@
+"""A bounds-checked, memory-mapped reader of safetensors checkpoints."""
+
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.errors import FormatError, UnsupportedError
+from draftline.files.config import Config
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+# NumPy has no bfloat16, so its bits are held as integers.
+_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    type: str  # "F32", "F16" or "BF16", spelled as in GGUF
+    raw: NDArray[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.raw.shape
+
+    def floats(self, rows: slice | NDArray[np.intp]) -> NDArray[np.float32]:
+        if self.type == "BF16":
+            return (self.raw[rows].astype(np.uint32) << 16).view(np.float32)
+        return self.raw[rows].astype(np.float32)
+
+
+def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors of a folder's one weight file, or of the shards that its index lists."""
+    if (folder / SINGLE_FILE).is_file():
+        return read_file(folder / SINGLE_FILE)
+    if not (folder / INDEX_FILE).is_file():
+        raise FileNotFoundError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+
+    listed = read_index(folder / INDEX_FILE)
+    tensors: dict[str, StoredTensor] = {}
+    for shard in sorted(set(listed.values())):
+        if not (folder / shard).is_file():
+            raise FileNotFoundError(f"{folder} lacks the shard {shard}")
+        for name, tensor in read_file(folder / shard).items():
+            if name in tensors:
+                raise FormatError(f"{folder}: tensor {name} is in two shards")
+            tensors[name] = tensor
+    for name, shard in listed.items():
+        if name not in tensors:
+            raise FormatError(f"{folder / shard}: tensor {name} is in the index but not the shard")
+    return tensors
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The name of the shard that holds each tensor."""
+    listed = Config.read(path).section("weight_map")
+    if not listed.values:
+        raise FormatError(f"{path}: weight_map lists no tensors")
+    for name in listed.values:
+        shard = listed.get(name, str)
+        if Path(shard).name != shard:
+            raise listed.fault(name, f"names {shard!r}, which is not a file beside the index")
+    return listed.values
+
+
+def read_file(path: Path) -> dict[str, StoredTensor]:
+    if path.stat().st_size < 8:
+        raise FormatError(f"{path}: too short to be a safetensors file")
+    file = np.asarray(np.memmap(path, dtype=np.uint8, mode="r"))
+    length = int.from_bytes(file[:8].tobytes(), "little")
+    if length > min(len(file) - 8, _MAX_HEADER_BYTES):
+        raise FormatError(f"{path}: a header of {length} bytes is too long for a safetensors file")
+    header = Config.parse(file[8 : 8 + length].tobytes(), path)
+    data = file[8 + length :]
+    return {
+        name: _read_tensor(header.section(name), name, data)
+        for name in header.values
+        if name != "__metadata__"
+    }
+
+
+def _read_tensor(entry: Config, name: str, data: NDArray[np.uint8]) -> StoredTensor:
+    type = entry.get("dtype", str)
+    if type not in _DTYPES:
+        raise UnsupportedError(
+            f"{entry.source}: tensor {name} has type {type}; supported: {', '.join(_DTYPES)}"
+        )
+    shape, offsets = entry.items("shape", int), entry.items("data_offsets", int)
+    if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1] <= len(data):
+        raise entry.fault("data_offsets", f"{offsets} lie outside the {len(data)} bytes of data")
+    begin, end = offsets
+    valid = len(shape) <= 8 and all(size > 0 for size in shape)
+    if not valid or prod(shape) * _DTYPES[type].itemsize != end - begin:
+        raise entry.fault("shape", f"{shape} does not match its {end - begin} bytes of {type}")
+    return StoredTensor(type, data[begin:end].view(_DTYPES[type]).reshape(shape))

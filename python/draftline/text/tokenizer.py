@@ -1,0 +1,171 @@
+"""The tokenizer and chat template that a GGUF file describes."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from draftline import _core
+from draftline.errors import TemplateError, UnsupportedError
+from draftline.text.bpe import BytePairCodec
+from draftline.text.sentencepiece import SentencePieceCodec
+from draftline.text.vocabulary import TokenType, Vocabulary
+
+if TYPE_CHECKING:
+    from draftline.text.template import ChatTemplate, Message
+
+# Many files record only one of the tokens that end a reply, so the rest go by their spelling.
+_END_SPELLINGS = frozenset(
+    {
+        *("</s>", "<|endoftext|>", "<|im_end|>"),
+        *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+        *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    }
+)
+_HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
+_SPECIAL = (*_HIDDEN, TokenType.USER_DEFINED)
+
+
+def has_tokenizer(metadata: Mapping[str, Any]) -> bool:
+    """Whether a GGUF file with these keys describes a tokenizer, supported or not."""
+    return metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
+
+
+class Tokenizer:
+    """Turns text into token ids and back, by the rules in a GGUF file."""
+
+    bos_token: int | None
+    eos_token: int | None
+    end_tokens: frozenset[int]  # the tokens that end a reply
+    uses_bos: bool  # whether the model's prompts begin with `bos_token`
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        source = os.fspath(path)
+        metadata = _core.GgufFile(source).metadata()
+        if not has_tokenizer(metadata):
+            raise UnsupportedError(f"{source} has no tokenizer, so it works with token ids only")
+        model = metadata["tokenizer.ggml.model"]
+        if model not in ("gpt2", "llama"):
+            raise UnsupportedError(
+                f"{source}: the tokenizer {model!r} (tokenizer.ggml.model) is not supported; "
+                "known ones are gpt2 and llama"
+            )
+        vocabulary = self._vocabulary = Vocabulary(metadata, source)
+        self._codec: BytePairCodec | SentencePieceCodec
+        if model == "gpt2":
+            self._codec, default_bos, default_eos = BytePairCodec(vocabulary), None, None
+        else:
+            self._codec, default_bos, default_eos = SentencePieceCodec(vocabulary), 1, 2
+        self._template_source = metadata.get("tokenizer.chat_template")
+
+        self._special_ids = {
+            vocabulary.tokens[id]: id
+            for id, type in enumerate(vocabulary.types)
+            if type in _SPECIAL and vocabulary.tokens[id]
+        }
+        self._any_special = _longest_of(self._special_ids)
+        self._user_defined = _longest_of(
+            token for token, id in self._special_ids.items() if vocabulary.types[id] not in _HIDDEN
+        )
+
+        self.bos_token = vocabulary.special_id("bos", default_bos)
+        self.eos_token = vocabulary.special_id("eos", default_eos)
+        wanted = vocabulary.value("add_bos_token", bool, self._codec.adds_bos_by_default)
+        self.uses_bos = wanted and self.bos_token is not None
+        ends = [self.eos_token, vocabulary.special_id("eot"), vocabulary.special_id("eom")]
+        ends += [self._special_ids.get(spelling) for spelling in _END_SPELLINGS]
+        self.end_tokens = frozenset(id for id in ends if id is not None)
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    @property
+    def adds_space_prefix(self) -> bool:
+        """Whether `encode` puts a space before the text, as SentencePiece does."""
+        return self._codec.adds_space_prefix
+
+    def encode(self, text: str, add_bos: bool = False, special: bool = False) -> list[int]:
+        """The ids of `text`.
+
+        `add_bos` puts BOS first if the model uses one. `special` lets the spelling of a control
+        token, such as "<|im_end|>", stand for that token; without it, it is ordinary text.
+        """
+        _check_text(text)
+        ids = [self.bos_token] if add_bos and self.uses_bos and self.bos_token is not None else []
+        pattern = self._any_special if special else self._user_defined
+        for index, part in enumerate(pattern.split(text)):
+            if index % 2:
+                ids.append(self._special_ids[part])
+            elif part:
+                ids += self._codec.encode(part)
+        return ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a whole prompt: control tokens parsed, and one BOS if the model uses one."""
+        ids = self.encode(text, add_bos=True, special=True)
+        start = 0
+        while self.uses_bos and ids[start + 1 : start + 2] == [self.bos_token]:
+            start += 1
+        return ids[start:]
+
+    def encode_chat(self, messages: Sequence["Message"], /, **template_options: Any) -> list[int]:
+        """The ids of a conversation in the model's chat format, ready for the next answer."""
+        return self.encode_prompt(self.chat_template.render(messages, **template_options))
+
+    def decode(
+        self, ids: Iterable[int], *, special: bool = False, continuation: bool = False
+    ) -> str:
+        """The text of `ids`, with U+FFFD for bytes that are not UTF-8.
+
+        `special` shows control tokens. A `continuation` follows other text, so it keeps the
+        leading space that would otherwise be taken for the one that `encode` added.
+        """
+        data = b"".join(self.token_bytes(id, special=special) for id in ids)
+        text = data.decode("utf-8", "replace")
+        return text.removeprefix(" ") if self.adds_space_prefix and not continuation else text
+
+    def token_bytes(self, id: int, *, special: bool = False) -> bytes:
+        """The bytes that a token adds to the text, which may be part of a character."""
+        id = operator.index(id)
+        if not 0 <= id < len(self):
+            raise ValueError(f"token id {id} is outside the vocabulary of {len(self)}")
+        token, type = self._vocabulary.tokens[id], self._vocabulary.types[id]
+        if type == TokenType.NORMAL:
+            return self._codec.spell(token)
+        if type == TokenType.BYTE and (byte := re.fullmatch("<0x([0-9A-F]{2})>", token)):
+            return bytes.fromhex(byte[1])
+        if type == TokenType.USER_DEFINED or (special and type in _HIDDEN):
+            return token.encode("utf-8", "surrogateescape")
+        return b""
+
+    @cached_property
+    def chat_template(self) -> "ChatTemplate":
+        """Compiled on first use, so a missing or broken template does not affect plain text."""
+        from draftline.text.template import ChatTemplate
+
+        if not self._template_source or not isinstance(self._template_source, str):
+            raise TemplateError(
+                f"{self._vocabulary.source} has no chat template; give it a plain prompt instead"
+            )
+        bos, eos = (
+            "" if id is None else self._vocabulary.tokens[id]
+            for id in (self.bos_token, self.eos_token)
+        )
+        return ChatTemplate(self._template_source, bos_token=bos, eos_token=eos)
+
+
+def _longest_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern with one group, so that `split` leaves its matches at the odd positions."""
+    choices = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    return re.compile(f"({choices or '(?!)'})")
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a string, got {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"text has a lone surrogate at index {error.start}") from None
