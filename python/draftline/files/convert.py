@@ -14,6 +14,7 @@ from draftline.files import quants
 from draftline.files.hf_model import read_model
 from draftline.files.hf_tokenizer import read_tokenizer
 from draftline.files.layout import Layout
+from draftline.files.recipes import parse_quant
 from draftline.files.safetensors import StoredTensor
 from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
 
@@ -30,7 +31,7 @@ def convert(
     """
     folder, output = Path(folder), Path(output)
     if quant is not None:
-        quant = quants.parse_quant(quant)
+        quant = parse_quant(quant)
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
     checkpoint = read_model(folder)

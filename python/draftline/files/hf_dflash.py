@@ -7,6 +7,8 @@ from draftline.errors import UnsupportedError
 from draftline.files.config import Config
 from draftline.files.layout import Layout
 
+MASK_FILE = "mask_embedding.pt"
+
 # Relatives that share DFlash's backbone. Loaded as DFlash they would run, and draft badly.
 _RELATIVES = {
     "DFlash2": ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
@@ -59,7 +61,7 @@ def require_plain_dflash(config: Config) -> None:
             )
     settings.require_neutral({**_NEUTRAL, "target_hidden_size": config.count("hidden_size")})
     config.section("dflash_config").require_known(_KNOWN)
-    if (side_file := config.source.with_name("mask_embedding.pt")).exists():
+    if (side_file := config.source.with_name(MASK_FILE)).exists():
         raise UnsupportedError(f"{side_file}: a separate mask embedding is not supported")
 
 

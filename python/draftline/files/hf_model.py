@@ -53,7 +53,7 @@ class Checkpoint:
 
 def read_model(folder: Path) -> Checkpoint:
     config = Config.read(folder / "config.json")
-    architecture = _architecture(config)
+    architecture = architecture_of(config)
     stored = {
         name.removeprefix("model."): tensor
         for name, tensor in read_checkpoint(folder).items()
@@ -88,7 +88,8 @@ def read_model(folder: Path) -> Checkpoint:
     return Checkpoint(layout, layout.metadata() | layout.prefixed(rope.keys) | metadata, tensors)
 
 
-def _architecture(config: Config) -> str:
+def architecture_of(config: Config) -> str:
+    """The GGUF architecture for a config.json, if it is one that can be converted."""
     config.require_neutral(_NEUTRAL)
     if hf_dflash.is_drafter(config):
         hf_dflash.require_plain_dflash(config)

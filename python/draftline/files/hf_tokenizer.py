@@ -20,14 +20,14 @@ FILES = (
     "generation_config.json",
     "chat_template.jinja",
 )
-_OTHER_FORMATS = ("tokenizer.model", "vocab.json", "tekken.json")
+UNREADABLE_FILES = ("tokenizer.model", "vocab.json", "tekken.json")
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
 def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     """The tokenizer keys for a model whose embedding has `size` rows."""
     if not (folder / "tokenizer.json").is_file():
-        for name in _OTHER_FORMATS:
+        for name in UNREADABLE_FILES:
             if (folder / name).exists():
                 raise UnsupportedError(
                     f"{folder} has {name} but no tokenizer.json; load the tokenizer with "

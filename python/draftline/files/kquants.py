@@ -96,7 +96,7 @@ def _fit_symmetric(groups: Floats) -> Floats:
     return best_scale
 
 
-def _pack(fields: Bytes, bits: int) -> Bytes:
+def _pack(fields: NDArray[np.integer], bits: int) -> Bytes:
     """Packs axis 2 of [block, run, field, byte] into single bytes, lowest field first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     packed: Bytes = np.bitwise_or.reduce(fields << shifts, axis=2)
@@ -114,7 +114,8 @@ def _dot(left: Floats, right: Floats) -> Floats:
 
 def _ratio(above: Floats, below: NDArray[np.floating]) -> Floats:
     """Division in which a zero divisor, as in a group of zeros, gives zero."""
-    return above / np.where(below == 0, np.inf, below).astype(np.float32)
+    divisor: Floats = np.where(below == 0, np.inf, below).astype(np.float32)
+    return above / divisor
 
 
 def _round(values: Floats, step: NDArray[np.floating], low: int, high: int) -> Floats:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from draftline.files.quants import Recipe
+from draftline.files.recipes import Recipe
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -15,7 +15,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 # NumPy has no bfloat16, so its bits are held as integers.
-_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -95,6 +95,6 @@ def _read_tensor(entry: Config, name: str, data: NDArray[np.uint8]) -> StoredTen
         raise entry.fault("data_offsets", f"{offsets} lie outside the {len(data)} bytes of data")
     begin, end = offsets
     valid = len(shape) <= 8 and all(size > 0 for size in shape)
-    if not valid or prod(shape) * _DTYPES[type].itemsize != end - begin:
+    if not valid or prod(shape) * np.dtype(_DTYPES[type]).itemsize != end - begin:
         raise entry.fault("shape", f"{shape} does not match its {end - begin} bytes of {type}")
     return StoredTensor(type, data[begin:end].view(_DTYPES[type]).reshape(shape))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.files import quants, tiny_vocabulary
+from draftline.files.recipes import parse_quant
 from draftline.files.shapes import SHAPES
 from draftline.files.writer import Tensor, write_gguf
 
@@ -28,7 +29,7 @@ def synthesize(shape: str, quant: str, path: Path, *, seed: int = 0) -> None:
     if seed < 0:
         raise ValueError(f"seed must not be negative, got {seed}")
     layout, tiny = SHAPES[shape], shape.startswith("tiny-")
-    recipe = layout.recipe(quants.parse_quant(quant))
+    recipe = layout.recipe(parse_quant(quant))
     weights = _RandomWeights(shape, seed)
 
     tensors = []

@@ -1,0 +1,34 @@
+"""`draftline convert`: a safetensors checkpoint to GGUF."""
+
+import argparse
+from pathlib import Path
+
+from draftline.files.recipes import QUANTS
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "convert a safetensors target or drafter to GGUF"
+    parser = commands.add_parser("convert", help=summary, description=summary)
+    parser.add_argument("folder", type=Path, help="holds config.json and the safetensors files")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--quant",
+        type=str.upper,
+        choices=QUANTS,
+        metavar="Q",
+        help="one of %(choices)s (default: the stored precision)",
+    )
+    parser.add_argument(
+        "-m", "--target", help="for a drafter, the model that it drafts for: a path or a hub name"
+    )
+    parser.set_defaults(handler=_convert)
+
+
+def _convert(arguments: argparse.Namespace) -> int:
+    from draftline.files.convert import convert
+    from draftline.files.resolve import resolve_target
+
+    target = None if arguments.target is None else resolve_target(arguments.target)
+    convert(arguments.folder, arguments.output, quant=arguments.quant, target=target)
+    print(f"Wrote {arguments.output}")
+    return 0

@@ -1,0 +1,117 @@
+"""`draftline inspect`: what a GGUF file is, whether it can be loaded, and the memory it needs."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from draftline import _core
+from draftline.errors import FormatError, UnsupportedError
+
+Rows = Iterator[tuple[str, str]]
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "show what a GGUF file is, whether it is supported, and the memory it needs"
+    parser = commands.add_parser("inspect", help=summary, description=summary)
+    parser.add_argument("file", type=Path, help="a GGUF file, or the first part of a split one")
+    parser.add_argument("--keys", action="store_true", help="list every metadata key")
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.set_defaults(handler=_inspect)
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    """Exits with 1 if the file cannot be loaded, after showing all that can be read from it."""
+    path: Path = arguments.file
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; `draftline convert` makes a GGUF file from one")
+    file = _core.GgufFile(path)
+    metadata, tensors = file.metadata(), file.tensors()
+
+    rows = [("file", str(path))]
+    rows += [
+        (key, _abridge(metadata[f"general.{key}"]))
+        for key in ("name", "architecture")
+        if f"general.{key}" in metadata
+    ]
+    try:
+        rows += [*_model_rows(_core.describe(path), metadata), ("supported", "yes")]
+        status = 0
+    except (UnsupportedError, FormatError) as error:
+        rows.append(("supported", f"no: {error}"))
+        status = 1
+    _print_table([*rows, *_weight_rows(tensors), *_text_rows(path, metadata)])
+
+    if arguments.keys:
+        print()
+        _print_table([(key, _abridge(value)) for key, value in metadata.items()])
+    if arguments.tensors:
+        print()
+        _print_table([(one.name, f"{one.type:8} {list(one.shape)}") for one in tensors])
+    return status
+
+
+def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
+    yield "role", model.role
+    yield "layers", f"{model.layers} of width {model.width}"
+    if model.role == "target":
+        yield "vocabulary", f"{model.vocabulary} tokens"
+    else:
+        yield "taps", _abridge(metadata[f"{model.architecture}.target_layers"])
+        yield "block size", str(metadata.get(f"{model.architecture}.block_size", 16))
+    yield "context", f"{model.context} tokens"
+    per_token = model.cache_bytes_per_token
+    yield "cache", f"{_size(per_token)} a token, {_size(per_token * model.context)} at full context"
+
+
+def _weight_rows(tensors: "Sequence[_core.TensorInfo]") -> Rows:
+    counts = Counter(tensor.type for tensor in tensors)
+    sizes = Counter[str]()
+    for tensor in tensors:
+        sizes[tensor.type] += tensor.nbytes
+    parameters = sum(prod(tensor.shape) for tensor in tensors)
+    yield "weights", f"{_size(sizes.total())}, {parameters:,} parameters"
+    for type, size in sizes.most_common():
+        yield f"  {type}", f"{_size(size)} in {counts[type]} of {len(tensors)} tensors"
+
+
+def _text_rows(path: Path, metadata: dict[str, Any]) -> Rows:
+    from draftline.text.tokenizer import Tokenizer, has_tokenizer
+
+    if not has_tokenizer(metadata):
+        yield "tokenizer", "none, so it works with token ids only"
+        return
+    try:
+        tokenizer = Tokenizer(path)
+    except (UnsupportedError, FormatError) as error:
+        yield "tokenizer", f"unusable: {error}"
+        return
+    kind = [metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre")]
+    yield "tokenizer", " / ".join(str(part) for part in kind if part)
+    ends = (tokenizer.decode([id], special=True) for id in sorted(tokenizer.end_tokens))
+    yield "ends at", " ".join(ends) or "no token"
+    yield "chat template", "yes" if metadata.get("tokenizer.chat_template") else "no"
+
+
+def _print_table(rows: Sequence[tuple[str, str]]) -> None:
+    width = max((len(label) for label, _ in rows), default=0)
+    for label, value in rows:
+        # The file chose these strings, and must not send control codes to the terminal.
+        line = f"{label:{width}}  {value}"
+        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+
+
+def _abridge(value: object) -> str:
+    if isinstance(value, list) and len(value) > 8:
+        return f"{str(value[:4])[:-1]}, ...] ({len(value)} items)"
+    text = f"{value:g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _size(size: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >> shift:
+            return f"{size / (1 << shift):.1f} {unit}"
+    return f"{size} B"

@@ -1,0 +1,32 @@
+"""`draftline synth`: a random-weight model."""
+
+import argparse
+from pathlib import Path
+
+from draftline.files.recipes import QUANTS
+from draftline.files.shapes import SHAPES
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "write a GGUF file with random weights, for tests and timing"
+    parser = commands.add_parser("synth", help=summary, description=summary)
+    parser.add_argument("shape", choices=list(SHAPES), metavar="SHAPE", help="one of %(choices)s")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--quant",
+        type=str.upper,
+        choices=QUANTS,
+        default="Q8_0",
+        metavar="Q",
+        help="one of %(choices)s (default: %(default)s)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.set_defaults(handler=_synthesize)
+
+
+def _synthesize(arguments: argparse.Namespace) -> int:
+    from draftline.files.synth import synthesize
+
+    synthesize(arguments.shape, arguments.quant, arguments.output, seed=arguments.seed)
+    print(f"Wrote {arguments.output}")
+    return 0

@@ -1,0 +1,111 @@
+"""From a model's name to a GGUF file on this machine.
+
+The hub client and the converter are slow to import, and a model that is already here needs neither.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from draftline.files import cache
+from draftline.files.recipes import parse_quant
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_DEFAULT_QUANT = "Q8_0"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+
+
+def resolve_target(name: str | os.PathLike[str] | None) -> Path:
+    """The GGUF file for a GGUF path, a safetensors folder, "owner/repo[:QUANT]", or the default."""
+    return _resolve(DEFAULT_MODEL if name is None else name, target=None)
+
+
+def resolve_draft(name: str | os.PathLike[str], target: Path) -> Path:
+    """Like `resolve_target`, for a drafter of the GGUF file `target`."""
+    return _resolve(name, Path(target))
+
+
+def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"a model is a path or a hub name, got {type(name).__name__}")
+    if name == "":
+        raise ValueError("a model's name must not be empty")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _resolve_folder(path, target)
+    if path.exists():
+        if path.suffix == ".safetensors":
+            raise ValueError(f"{path} is only part of a checkpoint; give the folder that holds it")
+        return path
+
+    hub_name = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    if hub_name is None:
+        raise FileNotFoundError(f"{name} does not exist, and is not a hub name (owner/repo)")
+    repository, quant = hub_name.groups()
+    # "models/m.gguf" has the form of a hub name too, and a typing error should not go online.
+    if quant is None and (path.suffix in (".gguf", ".safetensors") or path.parent.is_dir()):
+        raise FileNotFoundError(f"{name} does not exist")
+    return _resolve_hub_name(repository, quant and quant.upper(), target)
+
+
+def _resolve_folder(source: Path, target: Path | None) -> Path:
+    if not (source / "config.json").is_file():
+        raise FileNotFoundError(f"{source} has no config.json; for a GGUF model, name its file")
+    source = source.resolve()
+    key = cache.digest(source, target and target.resolve())
+    folder = cache.cache_root() / "converted" / f"{source.name}-{key}"
+    inputs = [file for file in (*source.iterdir(), target) if file and file.is_file()]
+    output = folder / f"{cache.stamp(inputs)}.gguf"
+
+    def make() -> Path:
+        _convert(str(source), source, output, None, target)
+        for outdated in set(folder.glob("*.gguf")) - {output}:
+            outdated.unlink()
+        return output
+
+    return cache.find_or_make(folder, lambda: output if output.is_file() else None, make)
+
+
+def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path:
+    folder = cache.cache_root() / "hub" / name.replace("/", "--")
+    # A converted drafter holds its target's tokenizer, so each target has its own copy.
+    stamp = cache.stamp([target] if target else [])
+    converted = folder / f"{quant or _DEFAULT_QUANT}-{stamp}.gguf"
+    # Which of a repository's GGUF files this name stands for. Written once they are all here.
+    record = folder / f"{quant or 'default'}.json"
+
+    def find() -> Path | None:
+        return converted if converted.is_file() else _recorded_file(record)
+
+    def make() -> Path:
+        from draftline.files import hub
+
+        repository = hub.Repository.look_up(name)
+        if parts := repository.choose_gguf(quant):
+            for part in parts:
+                cache.announce(f"Downloading {part} from {name}")
+                repository.download(part, folder)
+            record.write_text(json.dumps(parts))
+            return folder / parts[0]
+        recipe = parse_quant(quant or _DEFAULT_QUANT)
+        _convert(name, repository.download_checkpoint(), converted, recipe, target)
+        return converted
+
+    return cache.find_or_make(folder, find, make)
+
+
+def _recorded_file(record: Path) -> Path | None:
+    try:
+        parts: list[Path] = [record.parent / part for part in json.loads(record.read_bytes())]
+    except (FileNotFoundError, ValueError):  # not written yet, or only in part
+        return None
+    return parts[0] if parts and all(part.is_file() for part in parts) else None
+
+
+def _convert(name: str, source: Path, output: Path, quant: str | None, target: Path | None) -> None:
+    from draftline.files.convert import convert
+
+    cache.announce(f"Converting {name} to {quant or 'GGUF'}; this is done once")
+    convert(source, output, quant=quant, target=target)
