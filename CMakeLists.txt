@@ -31,6 +31,40 @@ target_include_directories(draftline_core PUBLIC cpp .)
 
 add_subdirectory(cpp/cpu)
 
+add_library(draftline STATIC
+  cpp/engine/device.cpp
+  cpp/engine/draft_length.cpp
+  cpp/engine/engine.cpp
+  cpp/engine/generation.cpp
+  cpp/engine/ngram.cpp
+  cpp/engine/session.cpp
+  cpp/state/kv_cache.cpp
+  cpp/state/sequence.cpp
+  models/decoder.cpp
+  models/dflash.cpp
+  models/llama.cpp
+  models/loader.cpp
+  models/registry.cpp
+  models/rope.cpp
+)
+target_link_libraries(draftline PUBLIC draftline_core draftline_cpu)
+
+include(cuda/choose.cmake)
+if(DRAFTLINE_BUILD_CUDA)
+  enable_language(CUDA)
+  add_subdirectory(cuda)
+  target_link_libraries(draftline PUBLIC draftline_cuda)
+endif()
+
+if(DRAFTLINE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_core NO_EXTRAS OPT_SIZE
+    cpp/bindings/engine.cpp cpp/bindings/files.cpp cpp/bindings/module.cpp)
+  target_link_libraries(_core PRIVATE draftline)
+  install(TARGETS _core DESTINATION draftline)
+endif()
+
 if(DRAFTLINE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

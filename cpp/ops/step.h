@@ -15,6 +15,7 @@ inline constexpr int kPageSize = 64;       // positions in one page of a cache
 
 // A sequence's cache: entry [page * layers + layer] points at that layer's keys and values for
 // positions page * kPageSize onwards. An entry is null once a sliding layer has dropped the page.
+// The table itself is null for rows that are not to be cached.
 using PageTable = std::byte* const*;
 
 // The rows of one sequence: adjacent in the step, and at consecutive positions.
@@ -55,7 +56,7 @@ struct Attention {
     return size_t{2} * kv_heads * kPageSize * head_size * sizeof(uint16_t);
   }
   DRAFTLINE_SHARED std::byte* page(PageTable pages, int position) const {
-    return pages[static_cast<size_t>(position / kPageSize) * layers + layer];
+    return pages ? pages[static_cast<size_t>(position / kPageSize) * layers + layer] : nullptr;
   }
   DRAFTLINE_SHARED int first_key(int position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;

@@ -1,0 +1,158 @@
+#include <pybind11/functional.h>
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "bindings/bindings.h"
+#include "cpu/backend.h"
+#include "engine/device.h"
+#include "engine/generation.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace draftline::bindings {
+namespace {
+
+using Ids = std::vector<int32_t>;
+using Path = std::filesystem::path;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+std::shared_ptr<Engine> open_engine(const Path& target, const std::optional<Path>& drafter,
+                                    const std::string& device, int threads,
+                                    const std::string& kernels) {
+  const py::gil_scoped_release unlocked;
+  std::optional<std::string> drafter_path;
+  if (drafter) drafter_path = drafter->string();
+  return std::make_shared<Engine>(open_backend({device, threads, kernels}), target.string(),
+                                  drafter_path);
+}
+
+std::shared_ptr<Session> open_session(std::shared_ptr<Engine> engine, std::optional<int> context,
+                                      DraftSource source, DraftFunction function,
+                                      std::optional<int> draft_tokens, Commit commit) {
+  const py::gil_scoped_release unlocked;
+  return std::make_shared<Session>(
+      std::move(engine),
+      SessionOptions{context, source, std::move(function), draft_tokens, commit});
+}
+
+void eval_into(Session& session, const Ids& ids, py::array_t<float, py::array::c_style>& out) {
+  if (out.size() != std::ssize(ids) * session.vocabulary()) {
+    fail(Fault::Argument, "the output array has the wrong size");
+  }
+  float* destination = out.mutable_data();
+  const py::gil_scoped_release unlocked;
+  session.eval(ids, [&](std::span<const float> logits) { std::ranges::copy(logits, destination); });
+}
+
+void step(Session& session, const Ids& ids, bool deliver) {
+  if (deliver) {
+    session.eval(ids, [](std::span<const float>) {});
+  } else {
+    session.eval(ids, nullptr);
+  }
+}
+
+template <std::vector<uint16_t> (Session::*Read)()>
+py::bytes state(Session& session) {
+  std::vector<uint16_t> halves;
+  {
+    const py::gil_scoped_release unlocked;
+    halves = (session.*Read)();
+  }
+  return {reinterpret_cast<const char*>(halves.data()), halves.size() * sizeof(uint16_t)};
+}
+
+void bind_session(py::module_& module) {
+  py::enum_<DraftSource>(module, "DraftSource")
+      .value("NONE", DraftSource::None)
+      .value("MODEL", DraftSource::Model)
+      .value("NGRAM", DraftSource::Ngram)
+      .value("FUNCTION", DraftSource::Function);
+  py::enum_<Commit>(module, "Commit")
+      .value("DIRECT", Commit::Direct)
+      .value("REPLAY", Commit::Replay);
+
+  py::class_<Proposal>(module, "Proposal")
+      .def_readonly("tokens", &Proposal::tokens)
+      .def_property_readonly("logits", [](const Proposal& proposal) {
+        return py::array_t<float>(std::ssize(proposal.logits), proposal.logits.data());
+      });
+
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session")
+      .def(py::init(&open_session), "engine"_a, "context"_a, "source"_a, "function"_a,
+           "draft_tokens"_a, "commit"_a)
+      .def_property_readonly("tokens", &Session::tokens)
+      .def_property_readonly("length", [](const Session& self) { return self.tokens().size(); })
+      .def_property_readonly("context", &Session::context)
+      .def_property_readonly("vocabulary", &Session::vocabulary)
+      .def_property_readonly("target_cache_bytes", &Session::target_cache_bytes)
+      .def_property_readonly("draft_cache_bytes", &Session::draft_cache_bytes)
+      .def("check",
+           [](const Session& self, const Ids& ids) { self.check(ids, self.tokens().size()); })
+      .def("append", [](Session& self, const Ids& ids) { self.append(ids); })
+      .def("rewind", &Session::rewind)
+      .def("reset", &Session::reset, Unlocked())
+      .def(
+          "prefill", [](Session& self) { return self.prefill(); }, Unlocked())
+      .def("eval_into", eval_into, "ids"_a, "out"_a.noconvert())
+      .def("step", step, "ids"_a, "deliver"_a, Unlocked())
+      .def("propose", &Session::propose, Unlocked())
+      .def("target_state", state<&Session::target_state>)
+      .def("draft_state", state<&Session::draft_state>);
+}
+
+void bind_generation(py::module_& module) {
+  py::enum_<Finish>(module, "Finish")
+      .value("RUNNING", Finish::Running)
+      .value("STOP", Finish::Stop)
+      .value("LENGTH", Finish::Length);
+
+  py::class_<Sampling>(module, "Sampling")
+      .def(py::init<float, int32_t, float, float, float, uint64_t>(), "temperature"_a, "top_k"_a,
+           "top_p"_a, "min_p"_a, "repetition_penalty"_a, "seed"_a);
+
+  py::class_<GenerationStats>(module, "GenerationStats")
+      .def_readonly("reused_tokens", &GenerationStats::reused_tokens)
+      .def_readonly("passes", &GenerationStats::passes)
+      .def_readonly("drafted", &GenerationStats::drafted)
+      .def_readonly("accepted", &GenerationStats::accepted)
+      .def_readonly("prefill_seconds", &GenerationStats::prefill_seconds)
+      .def_readonly("decode_seconds", &GenerationStats::decode_seconds);
+
+  py::class_<Generation>(module, "Generation")
+      .def(py::init([](std::shared_ptr<Session> session, const Ids& prompt, int max_tokens,
+                       const Sampling& sampling, const Ids& end_tokens) {
+        return Generation(std::move(session), prompt, {max_tokens, sampling, end_tokens});
+      }))
+      .def("advance", &Generation::advance, Unlocked())
+      .def_property_readonly("finish", &Generation::finish)
+      .def_property_readonly("stats", &Generation::stats, py::return_value_policy::copy);
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  module.attr("MAX_LOGIT_ROWS") = kMaxLogitRows;
+  module.def("cuda_unavailable_reason", cuda_unavailable_reason);
+  module.def("cpu_kernels", cpu::available_isas);
+  module.def("default_threads", cpu::default_threads);
+
+  py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
+      .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a)
+      .def_property_readonly("device", &Engine::device)
+      .def_property_readonly("vocabulary",
+                             [](const Engine& self) { return self.shape().vocabulary; })
+      .def_property_readonly("context", [](const Engine& self) { return self.shape().context; })
+      .def_property_readonly("max_drafts", [](const Engine& self) {
+        return self.drafter() ? self.drafter()->max_drafts() : 0;
+      });
+  bind_session(module);
+  bind_generation(module);
+}
+
+}  // namespace draftline::bindings

@@ -1,0 +1,107 @@
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <filesystem>
+
+#include "bindings/bindings.h"
+#include "gguf/gguf_file.h"
+#include "models/model.h"
+
+namespace py = pybind11;
+
+namespace draftline::bindings {
+namespace {
+
+// Unlike a Tensor, it may outlive its file.
+struct TensorInfo {
+  py::str name;
+  py::tuple shape;
+  std::string_view type;
+  size_t nbytes;
+};
+
+struct ToPython {
+  py::object operator()(std::string_view text) const { return to_str(text); }
+  py::object operator()(const std::vector<std::string_view>& texts) const {
+    py::list list;
+    for (const std::string_view text : texts) list.append(to_str(text));
+    return list;
+  }
+  py::object operator()(const auto& value) const { return py::cast(value); }
+};
+
+py::dict metadata(const GgufFile& file) {
+  py::dict keys;
+  for (const auto& [key, value] : file.metadata().entries()) {
+    keys[to_str(key)] = std::visit(ToPython{}, value);
+  }
+  return keys;
+}
+
+std::vector<TensorInfo> tensors(const GgufFile& file) {
+  std::vector<TensorInfo> list;
+  for (const Tensor& tensor : file.tensors()) {
+    const std::vector shape(tensor.shape.begin(), tensor.shape.begin() + tensor.rank);
+    list.push_back({to_str(tensor.name), py::tuple(py::cast(shape)), type_info(tensor.type).name,
+                    tensor.data.size()});
+  }
+  return list;
+}
+
+py::bytes tensor_bytes(const GgufFile& file, const std::string& name) {
+  const Tensor* tensor = file.find(name);
+  if (!tensor) fail(Fault::Format, file.path(), ": tensor ", name, " is missing");
+  return {reinterpret_cast<const char*>(tensor->data.data()), tensor->data.size()};
+}
+
+struct Description : ModelShape {
+  std::string role;
+  std::string architecture;
+
+  size_t cache_bytes_per_token() const {
+    size_t bytes = 0;
+    for (const Attention& layer : cache) bytes += layer.page_bytes() / kPageSize;
+    return bytes;
+  }
+};
+
+// Checks a file as loading it would, without touching its weights.
+Description describe(const std::filesystem::path& path) {
+  const GgufFile file(path.string());
+  Loader loader(file);
+  const std::string architecture = file.metadata().text("general.architecture");
+  if (is_drafter(file.metadata())) {
+    return {load_drafter(loader, nullptr)->shape(), "drafter", architecture};
+  }
+  return {load_target(loader)->shape(), "target", architecture};
+}
+
+}  // namespace
+
+void bind_files(py::module_& module) {
+  py::class_<Description>(module, "Description")
+      .def_readonly("role", &Description::role)
+      .def_readonly("architecture", &Description::architecture)
+      .def_readonly("layers", &Description::layers)
+      .def_readonly("width", &Description::width)
+      .def_readonly("vocabulary", &Description::vocabulary)
+      .def_readonly("context", &Description::context)
+      .def_property_readonly("cache_bytes_per_token", &Description::cache_bytes_per_token);
+  module.def("describe", describe);
+
+  py::class_<TensorInfo>(module, "TensorInfo")
+      .def_readonly("name", &TensorInfo::name)
+      .def_readonly("shape", &TensorInfo::shape)
+      .def_readonly("type", &TensorInfo::type)
+      .def_readonly("nbytes", &TensorInfo::nbytes);
+
+  py::class_<GgufFile>(module, "GgufFile")
+      .def(py::init([](const std::filesystem::path& path) {
+        return std::make_unique<GgufFile>(path.string());
+      }))
+      .def("metadata", metadata)
+      .def("tensors", tensors)
+      .def("tensor_bytes", tensor_bytes);
+}
+
+}  // namespace draftline::bindings

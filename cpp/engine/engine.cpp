@@ -1,0 +1,206 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace draftline {
+namespace {
+
+enum PassKind : int { kCompute, kCycle };
+
+int rows_of(const Request& request) {
+  return 1 + std::max(request.block_drafts, static_cast<int>(request.drafts.size()));
+}
+
+// A draw that sees the computed tokens and the first `seen` of the sequence's rows at `rows`.
+Draw draw_for(const Request& request, int position, int slot, const int32_t* rows, int seen) {
+  Draw draw{.sampling = request.sampling, .position = position, .slot = slot};
+  if (request.sampling.repetition_penalty != 1) {
+    draw.history = request.sequence->history();
+    draw.history_length = request.sequence->computed();
+    draw.recent = rows;
+    draw.recent_length = seen;
+  }
+  return draw;
+}
+
+template <typename T>
+std::vector<T> copy_to_host(Backend& backend, const T* device, size_t count) {
+  const auto* host = static_cast<const T*>(backend.fetch(device, count * sizeof(T)));
+  return {host, host + count};
+}
+
+}  // namespace
+
+Engine::Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
+               const std::optional<std::string>& drafter_path)
+    : backend_(std::move(backend)), mailbox_(*backend_) {
+  const GgufFile target_file(target_path);
+  std::optional<GgufFile> drafter_file;
+  if (drafter_path) drafter_file.emplace(*drafter_path);
+  const auto load = [&](auto&... destination) {
+    Loader target_loader(target_file, destination...);
+    target_ = load_target(target_loader);
+    if (!drafter_file) return;
+    Loader drafter_loader(*drafter_file, destination...);
+    drafter_ = load_drafter(drafter_loader, target_.get());
+  };
+  load();  // a dry run finds every fault before gigabytes are moved
+  load(*backend_, storage_);
+  logits_ = Buffer<float>(*backend_, size_t{kMaxLogitRows} * shape().vocabulary);
+}
+
+Sequence Engine::new_sequence(int context, bool with_draft_cache) {
+  std::optional<KvCache> draft;
+  if (with_draft_cache) {
+    // The drafter always runs a whole block, even at the very end of the context.
+    const int block = drafter_->block_size();
+    draft.emplace(*backend_, drafter_->shape().cache, context + block, block);
+  }
+  return {*backend_, context, KvCache(*backend_, shape().cache, context, kMaxRows),
+          std::move(draft)};
+}
+
+Engine::TargetPass Engine::stage_target(std::span<const Run> runs) {
+  std::vector<Segment> own, observed;
+  for (const auto& [sequence, rows] : runs) {
+    const int begin = sequence->computed();
+    KvCache* draft = sequence->draft_cache();
+    own.push_back({sequence->target_cache().prepare(begin, begin + rows), 0, rows, begin});
+    observed.push_back({draft ? draft->prepare(begin, begin + rows) : nullptr, 0, rows, begin});
+  }
+  TargetPass pass{mailbox_.put_step(own)};
+  if (std::ranges::any_of(observed, [](const Segment& each) { return each.pages; })) {
+    pass.observed = mailbox_.put_step(observed);
+  }
+  return pass;
+}
+
+// The requests' rows lie end to end in `host_tokens`, and in `tokens` on the device. Each draft is
+// drawn straight into its row.
+DraftPass Engine::stage_block(std::span<const Request> requests,
+                              std::span<const int32_t> host_tokens, int32_t* tokens) {
+  std::vector<Segment> segments;
+  std::vector<int32_t> inputs, select;
+  std::vector<Draw> draws;
+  int first_row = 0;
+  for (const Request& request : requests) {
+    if (request.block_drafts > 0) {
+      Sequence& sequence = *request.sequence;
+      const int anchor = sequence.computed();
+      const int block = drafter_->block_size();
+      for (int j = 1; j <= request.block_drafts; ++j) {
+        select.push_back(static_cast<int32_t>(inputs.size()) + j);
+        draws.push_back(draw_for(request, anchor + j, first_row + j, tokens + first_row, 1));
+      }
+      segments.push_back(
+          {sequence.draft_cache()->prepare(anchor, anchor + block), 0, block, anchor});
+      inputs.push_back(host_tokens[first_row]);
+      inputs.insert(inputs.end(), block - 1, drafter_->mask_token());
+    }
+    first_row += rows_of(request);
+  }
+  return {mailbox_.put_step(segments),
+          mailbox_.put(inputs),
+          static_cast<int>(draws.size()),
+          mailbox_.put(select),
+          mailbox_.put(draws),
+          logits_.data(),
+          tokens};
+}
+
+void Engine::run_target(const TargetPass& pass, const int32_t* tokens, float* logits) {
+  target_->forward(*backend_, pass.step, tokens, pass.observed ? &drafter_->taps() : nullptr,
+                   logits);
+  if (pass.observed) drafter_->observe(*backend_, *pass.observed);
+}
+
+std::span<const float> Engine::compute(Sequence& sequence, int rows, float* logits, bool deliver) {
+  mailbox_.clear();
+  const auto first = sequence.tokens().begin() + sequence.computed();
+  const int32_t* tokens = mailbox_.put(std::vector(first, first + rows));
+  const Run run{&sequence, rows};
+  const TargetPass pass = stage_target({&run, 1});
+  mailbox_.send();
+  backend_->run({kCompute, rows, pass.observed.has_value(), logits != nullptr},
+                [&] { run_target(pass, tokens, logits); });
+  const size_t count = deliver ? static_cast<size_t>(rows) * shape().vocabulary : 0;
+  const void* host = backend_->fetch(logits_.data(), count * sizeof(float));
+  sequence.commit(rows);
+  return {static_cast<const float*>(host), count};
+}
+
+void Engine::prefill(Sequence& sequence, int rows) { compute(sequence, rows, nullptr, false); }
+
+std::span<const float> Engine::evaluate(Sequence& sequence, int rows, bool deliver) {
+  return compute(sequence, rows, logits_.data(), deliver);
+}
+
+Proposal Engine::propose(Sequence& sequence, int32_t anchor, int drafts) {
+  if (drafts == 0) return {};
+  const Request request{.sequence = &sequence, .block_drafts = drafts};
+  mailbox_.clear();
+  int32_t* tokens = mailbox_.put(std::vector<int32_t>(1 + drafts, anchor));
+  const DraftPass pass = stage_block({&request, 1}, {&anchor, 1}, tokens);
+  mailbox_.send();
+  drafter_->propose(*backend_, pass);
+  return {
+      copy_to_host(*backend_, tokens + 1, drafts),
+      copy_to_host(*backend_, logits_.data(), static_cast<size_t>(drafts) * shape().vocabulary)};
+}
+
+std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
+  std::vector<Run> runs;
+  std::vector<int32_t> exchange;
+  for (const Request& request : requests) {
+    runs.push_back({request.sequence, rows_of(request)});
+    const size_t first_row = exchange.size();
+    exchange.push_back(request.sequence->tokens().back());
+    exchange.insert(exchange.end(), request.drafts.begin(), request.drafts.end());
+    exchange.resize(first_row + rows_of(request));
+  }
+  const int rows = static_cast<int>(exchange.size());
+  if (rows > kMaxLogitRows) fail(Fault::Argument, "a cycle holds at most ", kMaxLogitRows, " rows");
+
+  // One array goes out and comes back: each row's token, each row's draw, each request's count.
+  mailbox_.clear();
+  exchange.resize(2 * rows + requests.size());
+  int32_t* tokens = mailbox_.put(exchange);
+  int32_t* drawn = tokens + rows;
+  int32_t* accepted = drawn + rows;
+
+  std::vector<Draw> draws;
+  for (const Request& request : requests) {
+    const int first_row = static_cast<int>(draws.size());
+    for (int i = 0; i < rows_of(request); ++i) {
+      const int position = request.sequence->length() + i;
+      draws.push_back(draw_for(request, position, first_row + i, tokens + first_row, i + 1));
+    }
+  }
+  const Draw* device_draws = mailbox_.put(draws);
+  const TargetPass pass = stage_target(runs);
+  const DraftPass block = stage_block(requests, exchange, tokens);
+  mailbox_.send();
+
+  const Step& step = pass.step;
+  backend_->run({kCycle, rows, step.segment_count, step.longest_segment, pass.observed.has_value(),
+                 block.step.segment_count, block.drafts},
+                [&] {
+                  if (block.drafts > 0) drafter_->propose(*backend_, block);
+                  run_target(pass, tokens, logits_.data());
+                  backend_->sample(logits_.data(), rows, shape().vocabulary, device_draws, drawn);
+                  backend_->accept(step, tokens, drawn, accepted);
+                });
+  exchange = copy_to_host(*backend_, tokens, exchange.size());
+
+  std::vector<Verdict> verdicts;
+  auto row = exchange.begin();
+  for (const Run& run : runs) {
+    const int count = exchange[2 * rows + verdicts.size()];
+    verdicts.push_back({{row + 1, row + run.rows}, {row + rows, row + rows + count + 1}});
+    row += run.rows;
+  }
+  return verdicts;
+}
+
+}  // namespace draftline

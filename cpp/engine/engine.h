@@ -1,0 +1,86 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/mailbox.h"
+#include "models/model.h"
+#include "state/sequence.h"
+
+namespace draftline {
+
+// One sequence's part in a cycle. Its last token is the anchor, and all before it are computed.
+struct Request {
+  Sequence* sequence;
+  Sampling sampling;
+  std::vector<int32_t> drafts;  // to verify after the anchor
+  int block_drafts = 0;         // or else, how many the model's drafter is to make
+};
+
+struct Verdict {
+  std::vector<int32_t> drafts;
+  std::vector<int32_t> tokens;  // the accepted drafts, then the target's own next token
+};
+
+struct Proposal {
+  std::vector<int32_t> tokens;
+  std::vector<float> logits;  // [tokens][vocabulary]
+};
+
+// A target and its drafter on one device, and the passes that they can run. It trusts its
+// arguments, which Session checks, and serves one caller at a time: hold mutex().
+class Engine {
+ public:
+  Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
+         const std::optional<std::string>& drafter_path);
+
+  std::mutex& mutex() { return mutex_; }
+  std::string device() const { return backend_->description(); }
+  const ModelShape& shape() const { return target_->shape(); }
+  const Drafter* drafter() const { return drafter_.get(); }
+
+  Sequence new_sequence(int context, bool with_draft_cache);
+
+  // Computes and commits the sequence's next `rows` tokens.
+  void prefill(Sequence& sequence, int rows);
+  // The same with logits, which stay on the device unless `deliver`. They last until the next pass.
+  std::span<const float> evaluate(Sequence& sequence, int rows, bool deliver);
+
+  // The drafter's greedy drafts after the computed tokens and `anchor`.
+  Proposal propose(Sequence& sequence, int32_t anchor, int drafts);
+
+  // Drafts, verifies, samples and accepts, waiting for the device once. The state of every verified
+  // row is written, but committing it is up to the caller.
+  std::vector<Verdict> cycle(std::span<const Request> requests);
+
+ private:
+  // The same rows, addressed to the target's caches and to the drafter's.
+  struct TargetPass {
+    Step step;
+    std::optional<Step> observed;
+  };
+  struct Run {
+    Sequence* sequence;
+    int rows;
+  };
+
+  TargetPass stage_target(std::span<const Run> runs);
+  DraftPass stage_block(std::span<const Request> requests, std::span<const int32_t> host_tokens,
+                        int32_t* tokens);
+  void run_target(const TargetPass& pass, const int32_t* tokens, float* logits);
+  std::span<const float> compute(Sequence& sequence, int rows, float* logits, bool deliver);
+
+  std::mutex mutex_;
+  std::unique_ptr<Backend> backend_;  // before all that it allocated
+  Storage storage_;
+  std::unique_ptr<Target> target_;
+  std::unique_ptr<Drafter> drafter_;
+  Mailbox mailbox_;
+  Buffer<float> logits_;  // [kMaxLogitRows][vocabulary]
+};
+
+}  // namespace draftline

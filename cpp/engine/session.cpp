@@ -1,0 +1,215 @@
+#include "engine/session.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/stopwatch.h"
+#include "engine/ngram.h"
+
+namespace draftline {
+namespace {
+
+constexpr int kAdaptiveLookupDrafts = 15;
+
+int resolve_context(const Engine& engine, std::optional<int> context) {
+  const int limit = engine.shape().context;
+  if (context && (*context < 1 || *context > limit)) {
+    fail(Fault::Argument, "context must be from 1 to this model's ", limit, ", not ", *context);
+  }
+  return context.value_or(limit);
+}
+
+int resolve_max_drafts(const Engine& engine, const SessionOptions& options) {
+  const bool block = options.source == DraftSource::Model;
+  if (block && !engine.drafter()) fail(Fault::Argument, "the model has no block drafter");
+  const int limit = block ? engine.drafter()->max_drafts() : kMaxDrafts;
+  if (options.source == DraftSource::None) {
+    if (options.draft_tokens.value_or(0) != 0) {
+      fail(Fault::Argument, "draft_tokens is set, but the session has no drafter");
+    }
+    return 0;
+  }
+  if (!options.draft_tokens) return block ? limit : kAdaptiveLookupDrafts;
+  if (*options.draft_tokens < 0 || *options.draft_tokens > limit) {
+    fail(Fault::Argument, "draft_tokens must be from 0 to ", limit, " with this drafter, not ",
+         *options.draft_tokens);
+  }
+  return *options.draft_tokens;
+}
+
+}  // namespace
+
+Session::Session(std::shared_ptr<Engine> engine, SessionOptions options)
+    : engine_(std::move(engine)),
+      options_(std::move(options)),
+      max_drafts_(resolve_max_drafts(*engine_, options_)) {
+  const int context = resolve_context(*engine_, options_.context);
+  const std::scoped_lock lock(engine_->mutex());
+  sequence_ = std::make_unique<Sequence>(
+      engine_->new_sequence(context, options_.source == DraftSource::Model));
+}
+
+Session::~Session() {
+  const std::scoped_lock lock(engine_->mutex());
+  sequence_.reset();
+}
+
+void Session::check_ids(std::span<const int32_t> ids, const char* origin) const {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= vocabulary()) {
+      fail(Fault::Argument, origin, " ", id, " is outside the vocabulary of ", vocabulary());
+    }
+  }
+}
+
+void Session::check(std::span<const int32_t> ids, size_t kept) const {
+  check_ids(ids, "token id");
+  if (std::cmp_greater(kept + ids.size(), context())) {
+    fail(Fault::Context, kept + ids.size(), " tokens do not fit the context of ", context());
+  }
+}
+
+void Session::append(std::span<const int32_t> ids) {
+  check(ids, tokens().size());
+  sequence_->append(ids);
+}
+
+void Session::rewind(int length) {
+  if (length < 0 || length > sequence_->length()) {
+    fail(Fault::Argument, "cannot rewind to ", length, " tokens: the session holds ",
+         sequence_->length());
+  }
+  sequence_->rewind(length);
+}
+
+void Session::reset() {
+  const std::scoped_lock lock(engine_->mutex());
+  sequence_->reset();
+}
+
+int Session::adopt(std::span<const int32_t> prompt) {
+  if (prompt.empty()) fail(Fault::Argument, "the prompt is empty");
+  check(prompt, 0);
+  // The last token is always run again: its logits were not kept.
+  const auto head = prompt.first(prompt.size() - 1);
+  const auto shared = std::ranges::mismatch(head, tokens()).in1 - head.begin();
+  sequence_->rewind(static_cast<int>(shared));
+  sequence_->append(prompt.subspan(shared));
+  return sequence_->computed();
+}
+
+bool Session::prefill(int spare) {
+  const int rows = std::min(sequence_->length() - spare - sequence_->computed(), kMaxRows);
+  if (rows <= 0) return false;
+  const std::scoped_lock lock(engine_->mutex());
+  engine_->prefill(*sequence_, rows);
+  return true;
+}
+
+void Session::catch_up(int spare) {
+  while (prefill(spare)) {
+  }
+}
+
+void Session::eval(std::span<const int32_t> ids,
+                   const std::function<void(std::span<const float>)>& read) {
+  if (ids.empty() || ids.size() > kMaxLogitRows) {
+    fail(Fault::Argument, "one pass gives logits for 1 to ", kMaxLogitRows, " rows");
+  }
+  const int rows = static_cast<int>(ids.size());
+  append(ids);
+  catch_up(rows);
+  const std::scoped_lock lock(engine_->mutex());
+  const std::span<const float> logits = engine_->evaluate(*sequence_, rows, read != nullptr);
+  if (read) read(logits);
+}
+
+Proposal Session::propose(int32_t anchor) {
+  check({&anchor, 1}, tokens().size());
+  if (options_.source == DraftSource::None) fail(Fault::Argument, "the session has no drafter");
+  if (options_.source != DraftSource::Model) {
+    std::vector<int32_t> text = tokens();
+    text.push_back(anchor);
+    return {look_up(text, max_drafts_)};
+  }
+  catch_up();
+  const std::scoped_lock lock(engine_->mutex());
+  return engine_->propose(*sequence_, anchor, max_drafts_);
+}
+
+std::vector<int32_t> Session::look_up(const std::vector<int32_t>& text, int count) const {
+  if (count == 0) return {};
+  if (options_.source == DraftSource::Ngram) return ngram_lookup(text, count);
+  std::vector<int32_t> drafts = options_.function(text);
+  drafts.resize(std::min<size_t>(drafts.size(), count));
+  check_ids(drafts, "the drafter's token id");
+  return drafts;
+}
+
+CycleResult Session::cycle(const Sampling& sampling, int most) {
+  catch_up(1);
+  const Stopwatch drafting;
+  const int limit = std::min(max_drafts_, most - 1);
+  const int count = options_.draft_tokens ? limit : draft_length_.choose(limit);
+  Request request{sequence_.get(), sampling};
+  if (options_.source == DraftSource::Model) {
+    request.block_drafts = count;
+  } else {
+    request.drafts = look_up(tokens(), count);  // unlocked, since it may be the caller's own code
+  }
+  const double lookup_seconds = drafting.seconds();
+
+  const std::scoped_lock lock(engine_->mutex());
+  const Stopwatch verifying;
+  Verdict verdict = std::move(engine_->cycle({&request, 1}).front());
+  if (options_.commit == Commit::Replay && !verdict.drafts.empty()) {
+    verdict.tokens = replay(sampling, verdict.tokens);
+  } else {
+    commit(verdict.tokens);
+  }
+  const int drafted = static_cast<int>(verdict.drafts.size());
+  const int accepted = static_cast<int>(verdict.tokens.size()) - 1;
+  draft_length_.record(drafted, accepted, lookup_seconds + verifying.seconds());
+  return {std::move(verdict.tokens), drafted};
+}
+
+// The anchor and all tokens but the last have been run; the last is the next anchor.
+void Session::commit(const std::vector<int32_t>& tokens) {
+  sequence_->append(tokens);
+  sequence_->commit(static_cast<int>(tokens.size()));
+}
+
+// Takes nothing from the verifying pass but a guess at how far the drafts hold.
+std::vector<int32_t> Session::replay(const Sampling& sampling,
+                                     const std::vector<int32_t>& verified) {
+  const Request request{sequence_.get(), sampling};
+  std::vector<int32_t> replayed;
+  for (const int32_t expected : verified) {
+    const std::vector<int32_t> next = engine_->cycle({&request, 1}).front().tokens;
+    commit(next);
+    replayed.push_back(next.front());
+    if (next.front() != expected) break;
+  }
+  return replayed;
+}
+
+std::vector<uint16_t> Session::state_of(const KvCache* cache) {
+  catch_up();
+  std::vector<uint16_t> state;
+  const std::scoped_lock lock(engine_->mutex());
+  if (cache) cache->read(sequence_->length(), state);
+  return state;
+}
+
+std::vector<uint16_t> Session::target_state() { return state_of(&sequence_->target_cache()); }
+
+std::vector<uint16_t> Session::draft_state() { return state_of(sequence_->draft_cache()); }
+
+size_t Session::target_cache_bytes() { return sequence_->target_cache().bytes(); }
+
+size_t Session::draft_cache_bytes() {
+  const KvCache* cache = sequence_->draft_cache();
+  return cache ? cache->bytes() : 0;
+}
+
+}  // namespace draftline

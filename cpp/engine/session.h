@@ -1,0 +1,94 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/draft_length.h"
+#include "engine/engine.h"
+
+namespace draftline {
+
+enum class DraftSource { None, Model, Ngram, Function };
+
+enum class Commit {
+  Direct,  // keep the state that the verifying pass computed
+  Replay,  // decode accepted tokens again one at a time: exact by construction, and the audit
+};
+
+using DraftFunction = std::function<std::vector<int32_t>(const std::vector<int32_t>& tokens)>;
+
+struct SessionOptions {
+  std::optional<int> context;  // the model's own if unset
+  DraftSource source = DraftSource::None;
+  DraftFunction function;           // for DraftSource::Function
+  std::optional<int> draft_tokens;  // adapts if unset
+  Commit commit = Commit::Direct;
+};
+
+// What one cycle yielded. All of its tokens but the last are accepted drafts.
+struct CycleResult {
+  std::vector<int32_t> tokens;
+  int drafted = 0;
+};
+
+// One conversation with a model. Sessions of one engine may be used from different threads, each
+// from one at a time.
+class Session {
+ public:
+  Session(std::shared_ptr<Engine> engine, SessionOptions options);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  const std::vector<int32_t>& tokens() const { return sequence_->tokens(); }
+  int context() const { return sequence_->context(); }
+  int vocabulary() const { return engine_->shape().vocabulary; }
+
+  // Refuses ids outside the vocabulary, and more of them than fit after `kept` tokens.
+  void check(std::span<const int32_t> ids, size_t kept) const;
+
+  // Only notes the tokens; whatever needs their state computes it.
+  void append(std::span<const int32_t> ids);
+  void rewind(int length);
+  void reset();
+
+  // Makes `prompt` the session's tokens, and returns how many keep their state.
+  int adopt(std::span<const int32_t> prompt);
+
+  // Computes one chunk of the tokens that lack state, sparing the last `spare`. False if none did.
+  bool prefill(int spare = 0);
+
+  // Appends up to kMaxLogitRows ids and shows their logits to `read`. Without a reader they are
+  // computed but stay on the device.
+  void eval(std::span<const int32_t> ids, const std::function<void(std::span<const float>)>& read);
+
+  Proposal propose(int32_t anchor);
+
+  // One draft, verify and commit from the last token, appending 1 to `most` tokens.
+  CycleResult cycle(const Sampling& sampling, int most);
+
+  // The target's cache and the drafter's, as halves, once every token is computed.
+  std::vector<uint16_t> target_state();
+  std::vector<uint16_t> draft_state();
+  size_t target_cache_bytes();
+  size_t draft_cache_bytes();
+
+ private:
+  void check_ids(std::span<const int32_t> ids, const char* origin) const;
+  void catch_up(int spare = 0);
+  std::vector<int32_t> look_up(const std::vector<int32_t>& text, int count) const;
+  void commit(const std::vector<int32_t>& tokens);
+  std::vector<int32_t> replay(const Sampling& sampling, const std::vector<int32_t>& verified);
+  std::vector<uint16_t> state_of(const KvCache* cache);
+
+  std::shared_ptr<Engine> engine_;
+  SessionOptions options_;
+  int max_drafts_ = 0;
+  DraftLength draft_length_;
+  std::unique_ptr<Sequence> sequence_;
+};
+
+}  // namespace draftline

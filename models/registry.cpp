@@ -1,0 +1,69 @@
+#include <algorithm>
+
+#include "models/dflash.h"
+#include "models/llama.h"
+#include "models/model.h"
+
+namespace draftline {
+namespace {
+
+struct Architecture {
+  std::string_view name;
+  std::unique_ptr<Target> (*load)(Loader&);
+};
+
+constexpr Architecture kTargets[] = {
+    {"llama", load_llama}, {"qwen2", load_qwen2}, {"qwen3", load_qwen3}};
+
+constexpr int kFormatVersion = 1;
+
+std::string architecture_of(const Metadata& keys) { return keys.text("general.architecture"); }
+
+// Files with these keys load without complaint elsewhere and compute garbage.
+void refuse_extensions(const Metadata& keys) {
+  const int version = keys.integer("draftline.format_version", 1, 1 << 30, 1);
+  if (version > kFormatVersion) {
+    keys.refuse(Fault::Unsupported, "its draftline.format_version is ", version,
+                "; this release reads up to ", kFormatVersion);
+  }
+  for (const auto& [key, value] : keys.entries()) {
+    if (key.starts_with("prism.hadamard.")) {
+      keys.refuse(Fault::Unsupported, "weights in a rotated basis (", key, ") are not supported");
+    }
+  }
+}
+
+}  // namespace
+
+bool is_drafter(const Metadata& keys) { return architecture_of(keys) == "dflash"; }
+
+std::unique_ptr<Target> load_target(Loader& loader) {
+  const Metadata& keys = loader.keys();
+  if (is_drafter(keys)) keys.refuse(Fault::Mismatch, "this is a drafter, not a target model");
+  const std::string name = architecture_of(keys);
+  const auto* found = std::ranges::find(kTargets, name, &Architecture::name);
+  if (found == std::end(kTargets)) {
+    std::string known;
+    for (const Architecture& each : kTargets) known += concat(known.empty() ? "" : ", ", each.name);
+    keys.refuse(Fault::Unsupported, "the architecture '", name, "' is not supported (", known,
+                " are)");
+  }
+  refuse_extensions(keys);
+  std::unique_ptr<Target> target = found->load(loader);
+  loader.refuse_leftovers();
+  return target;
+}
+
+std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target) {
+  const Metadata& keys = loader.keys();
+  if (!is_drafter(keys)) {
+    keys.refuse(Fault::Unsupported, "the architecture '", architecture_of(keys),
+                "' is not supported as a drafter (dflash is)");
+  }
+  refuse_extensions(keys);
+  std::unique_ptr<Drafter> drafter = load_dflash(loader, target);
+  loader.refuse_leftovers();
+  return drafter;
+}
+
+}  // namespace draftline

@@ -1,0 +1,128 @@
+from collections.abc import Callable, Sequence
+from enum import Enum
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    nbytes: int
+
+class GgufFile:
+    def __init__(self, path: str | PathLike[str]) -> None: ...
+    def metadata(self) -> dict[str, Any]: ...
+    def tensors(self) -> list[TensorInfo]: ...
+    def tensor_bytes(self, name: str) -> bytes: ...
+
+class Description:
+    role: str
+    architecture: str
+    layers: int
+    width: int
+    vocabulary: int
+    context: int
+    cache_bytes_per_token: int
+
+def describe(path: str | PathLike[str]) -> Description: ...
+
+MAX_LOGIT_ROWS: int
+
+def cuda_unavailable_reason() -> str: ...
+def cpu_kernels() -> list[str]: ...
+def default_threads() -> int: ...
+
+class Engine:
+    def __init__(
+        self,
+        target: str | PathLike[str],
+        drafter: str | PathLike[str] | None,
+        device: str,
+        threads: int,
+        kernels: str,
+    ) -> None: ...
+    device: str
+    vocabulary: int
+    context: int
+    max_drafts: int
+
+class DraftSource(Enum):
+    NONE = 0
+    MODEL = 1
+    NGRAM = 2
+    FUNCTION = 3
+
+class Commit(Enum):
+    DIRECT = 0
+    REPLAY = 1
+
+class Finish(Enum):
+    RUNNING = 0
+    STOP = 1
+    LENGTH = 2
+
+class Proposal:
+    tokens: list[int]
+    logits: NDArray[np.float32]
+
+class Session:
+    def __init__(
+        self,
+        engine: Engine,
+        context: int | None,
+        source: DraftSource,
+        function: Callable[[list[int]], Sequence[int]] | None,
+        draft_tokens: int | None,
+        commit: Commit,
+    ) -> None: ...
+    tokens: list[int]
+    length: int
+    context: int
+    vocabulary: int
+    target_cache_bytes: int
+    draft_cache_bytes: int
+    def check(self, ids: Sequence[int]) -> None: ...
+    def append(self, ids: Sequence[int]) -> None: ...
+    def rewind(self, length: int) -> None: ...
+    def reset(self) -> None: ...
+    def prefill(self) -> bool: ...
+    def eval_into(self, ids: Sequence[int], out: NDArray[np.float32]) -> None: ...
+    def step(self, ids: Sequence[int], deliver: bool) -> None: ...
+    def propose(self, anchor: int) -> Proposal: ...
+    def target_state(self) -> bytes: ...
+    def draft_state(self) -> bytes: ...
+
+class Sampling:
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        repetition_penalty: float,
+        seed: int,
+    ) -> None: ...
+
+class GenerationStats:
+    reused_tokens: int
+    passes: int
+    drafted: list[int]
+    accepted: list[int]
+    prefill_seconds: float
+    decode_seconds: float
+
+class Generation:
+    def __init__(
+        self,
+        session: Session,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling,
+        end_tokens: Sequence[int],
+    ) -> None: ...
+    finish: Finish
+    stats: GenerationStats
+    def advance(self, seconds: float) -> list[int]: ...
