@@ -23,11 +23,17 @@ _CHUNK_VALUES = 1 << 17
 
 
 def convert(
-    folder: Path, output: Path, *, quant: str | None = None, target: Path | None = None
+    folder: Path,
+    output: Path,
+    *,
+    quant: str | None = None,
+    target: Path | None = None,
+    title: str | None = None,
 ) -> None:
     """Writes the checkpoint in `folder` to `output`, at its stored precision unless `quant` is set.
 
-    A drafter needs `target`, the GGUF file of the model that it drafts for.
+    A drafter needs `target`, the GGUF file of the model that it drafts for. `title` is the
+    name that the file gives itself, by default the folder's.
     """
     folder, output = Path(folder), Path(output)
     if quant is not None:
@@ -60,6 +66,7 @@ def convert(
 
     # Where both have a mask token, the drafter's own comes last and wins.
     metadata = tokenizer | checkpoint.metadata | recipe.metadata()
+    metadata["general.name"] = title or folder.resolve().name
     write_gguf(output, metadata, tensors, progress=True)
 
 

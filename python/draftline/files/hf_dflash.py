@@ -16,7 +16,6 @@ _RELATIVES = {
     "Domino": ("gru_hidden_dim", "emb_dim"),
 }
 _NEUTRAL = {
-    "attention_bias": False,
     "attention_sink_bias": False,
     "attention_value_scale": 1,
     "aux_hidden_state_layer_ids": None,

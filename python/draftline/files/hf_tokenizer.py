@@ -49,6 +49,8 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     keys |= {"tokens": tokens, "token_type": [int(type) for type in types]}
     keys |= _special_ids(folder, settings, tokens)
     keys["add_bos_token"] = settings.get("add_bos_token", bool, _prepends_token(spec))
+    if "clean_up_tokenization_spaces" in settings:  # for llama.cpp; draftline never alters text
+        keys["clean_spaces"] = settings.get("clean_up_tokenization_spaces", bool)
 
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if template := _chat_template(folder, settings):
@@ -93,7 +95,7 @@ def _byte_level_keys(spec: Config) -> dict[str, Any]:
     for name, known in SPLIT_PATTERNS.items():
         if tuple(patterns) == known:
             merges = [" ".join(pair) for pair in _merges(spec)]
-            return {"model": "gpt2", "pre": name, "merges": merges}
+            return {"model": "gpt2", "pre": name, "merges": merges, "add_space_prefix": False}
     raise spec.unsupported("pre_tokenizer", f"it is none of {', '.join(SPLIT_PATTERNS)}")
 
 

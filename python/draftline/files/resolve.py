@@ -60,7 +60,7 @@ def _resolve_folder(source: Path, target: Path | None) -> Path:
     output = folder / f"{cache.stamp(inputs)}.gguf"
 
     def make() -> Path:
-        _convert(str(source), source, output, None, target)
+        _convert(source.name, source, output, None, target)
         for outdated in set(folder.glob("*.gguf")) - {output}:
             outdated.unlink()
         return output
@@ -108,4 +108,4 @@ def _convert(name: str, source: Path, output: Path, quant: str | None, target: P
     from draftline.files.convert import convert
 
     cache.announce(f"Converting {name} to {quant or 'GGUF'}; this is done once")
-    convert(source, output, quant=quant, target=target)
+    convert(source, output, quant=quant, target=target, title=name)

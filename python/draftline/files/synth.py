@@ -35,8 +35,10 @@ def synthesize(shape: str, quant: str, path: Path, *, seed: int = 0) -> None:
     tensors = []
     for name, size in layout.shapes().items():
         type = recipe.type_of(name, size)
-        gain = _LOGIT_SPREAD if name == recipe.head else 1.0
-        if len(size) == 1:
+        gain = _gain(name, size[-1])
+        if name == "output_norm.weight" and layout.embedding and not layout.head:
+            tensors.append(Tensor.from_array(name, weights.norm_before_tied_head(name, *size)))
+        elif len(size) == 1:
             tensors.append(Tensor.from_array(name, weights.vector(name, *size)))
         elif tiny:
             tensors.append(Tensor.from_array(name, weights.matrix(name, size, gain), type))
@@ -49,6 +51,16 @@ def synthesize(shape: str, quant: str, path: Path, *, seed: int = 0) -> None:
     write_gguf(Path(path), metadata, tensors, progress=not tiny)
 
 
+def _gain(name: str, columns: int) -> float:
+    """How much a matrix enlarges its input.
+
+    Attention with unit gains adds nearly the same average to every position, and greedy decoding
+    soon repeats one token. Sharp, quiet attention and a loud embedding keep the output varied.
+    """
+    gains = {"token_embd": columns**0.5, "attn_q": 2.0, "attn_output": 0.5, "output": _LOGIT_SPREAD}
+    return gains.get(name.split(".")[-2], 1.0)
+
+
 class _RandomWeights:
     """Draws weights that keep activations near unit size, each from a stream of its own."""
 
@@ -59,6 +71,11 @@ class _RandomWeights:
     def vector(self, name: str, size: int) -> NDArray[np.float64]:
         centre = 0.0 if name.endswith(".bias") else 1.0
         return centre + self._generator(name).uniform(-0.5, 0.5, size)
+
+    def norm_before_tied_head(self, name: str, size: int) -> NDArray[np.float64]:
+        """Scales the loud embedding down to a head. Its signs stop tokens predicting themselves."""
+        signs = self._generator(f"{name} signs").choice([-1.0, 1.0], size)
+        return self.vector(name, size) * signs * (_LOGIT_SPREAD / float(np.sqrt(size)))
 
     def matrix(self, name: str, shape: tuple[int, ...], gain: float) -> NDArray[np.float32]:
         """A matrix whose outputs are about `gain` times the size of its inputs."""
