@@ -1,0 +1,62 @@
+"""Acceptance length, worked out from the target's greedy answers with no verifying pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from draftline.files.layout import Layout
+from draftline.train.backbone import Weights, block_states
+from draftline.train.batches import GROUP_BLOCKS, anchor_positions, by_length, make_batch
+from draftline.train.generate import Answer
+from draftline.train.loss import slot_states
+from draftline.train.target import Target
+
+_BATCH_TOKENS = 4096
+_HEAD_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    tokens: int
+    passes: int
+
+    @property
+    def length(self) -> float:
+        """Tokens committed per verifying pass."""
+        return self.tokens / self.passes
+
+
+def count_passes(accepted: Sequence[int]) -> int:
+    """The verifying passes that an answer takes, given the drafts accepted at each anchor."""
+    anchor = passes = 0
+    while anchor < len(accepted):
+        anchor += accepted[anchor] + 1
+        passes += 1
+    return passes
+
+
+@torch.no_grad()
+def acceptance(
+    layout: Layout, weights: Weights, target: Target, answers: Sequence[Answer]
+) -> Acceptance:
+    """Drafts from every position of greedy answers, then follows the anchors decoding would use."""
+    backend = target.backend
+    tokens = passes = 0
+    for group in by_length(answers, _BATCH_TOKENS):
+        anchors = [anchor_positions(answer) for answer in group]
+        batch = make_batch(group, anchors, layout.block_size, backend)
+        features = target.features(batch.tokens, layout.taps, backend)
+        states = slot_states(
+            block_states(layout, weights, features, batch, target.embedding, backend)
+        )
+        chunks = torch.split(states.flatten(0, 2), _HEAD_ROWS)
+        drafts = torch.cat([(rows @ target.head.T).argmax(dim=-1) for rows in chunks])
+        right = (drafts.view_as(batch.supervised) == batch.candidates[..., 0]) & batch.supervised
+        accepted = right.long().cumprod(dim=-1).sum(dim=-1).flatten().tolist()
+        first = 0
+        for positions in anchors:
+            tokens += len(positions)
+            passes += count_passes(accepted[first : first + len(positions)])
+            first += -(-len(positions) // GROUP_BLOCKS) * GROUP_BLOCKS
+    return Acceptance(tokens, passes)

@@ -1,0 +1,37 @@
+"""A trained drafter's GGUF file."""
+
+from pathlib import Path
+
+from draftline import _core
+from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
+from draftline.files.layout import Layout
+from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
+from draftline.train.backbone import Weights
+from draftline.train.ops import Backend
+from draftline.train.reader import WeightReader
+
+_FORMAT_VERSION = 1
+
+
+def write_drafter(path: Path, layout: Layout, weights: Weights, target: Path) -> None:
+    """Writes a Q8_0 drafter that carries its target's tokenizer and fingerprint."""
+    recipe = layout.recipe("Q8_0")
+    metadata = {
+        **tokenizer_metadata(target),
+        **layout.metadata(),
+        **recipe.metadata(),
+        FINGERPRINT_KEY: fingerprint(_core.GgufFile(str(target))),
+        "draftline.format_version": _FORMAT_VERSION,
+    }
+    arrays = {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
+    tensors = [
+        Tensor.from_array(name, values, recipe.type_of(name, values.shape))
+        for name, values in arrays.items()
+    ]
+    write_gguf(path, metadata, tensors)
+
+
+def read_drafter(path: Path, layout: Layout, backend: Backend) -> Weights:
+    """The weights as the file has rounded them."""
+    reader = WeightReader(_core.GgufFile(str(path)), backend)
+    return {name: reader.exact(name) for name in layout.shapes()}

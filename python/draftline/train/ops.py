@@ -1,0 +1,108 @@
+"""The pieces that the target and the drafter share, and the device that they run on."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from draftline.errors import DeviceError
+
+# Finite, so that a fused kernel never takes the softmax of a tile that holds only -inf.
+_MASKED = -30000.0
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def rope_table(angles: Tensor, dtype: torch.dtype, gain: float = 1.0) -> Tensor:
+    """Turns angles [rows, D/2] into the factors [rows, 2, D] that `rotate` takes."""
+    cos, sin = gain * angles.cos(), gain * angles.sin()
+    return torch.cat([cos, cos, -sin, sin], dim=-1).view(len(angles), 2, -1).to(dtype)
+
+
+def rotate(x: Tensor, table: Tensor, norm: Tensor | None, eps: float) -> Tensor:
+    """Split-half RoPE on [rows, heads, D], after a norm of each head if there is one."""
+    if norm is not None:
+        x = rms_norm(x, norm, eps)
+    swapped = torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2)
+    return torch.addcmul(x * table[:, :1], swapped, table[:, 1:])
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """Grouped-query attention of q [batch, rows, heads, D] to k and v [batch, kv heads, keys, D].
+
+    The query heads that share a KV head become further rows of it, so K and V are never copied.
+    `bias` is [batch, 1, 1, keys] or, in that order of rows, [batch, 1, rows * group, keys].
+    """
+    rows, kv_heads = q.shape[1], k.shape[1]
+    folded = torch.unflatten(q, 2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+    out = functional.scaled_dot_product_attention(folded, k, v, attn_mask=bias)
+    return torch.unflatten(out, 2, (rows, -1)).transpose(1, 2).flatten(2)
+
+
+def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, _MASKED)
+
+
+def unplanned_attention() -> AbstractContextManager[Any]:
+    """Rules out cuDNN's attention, which stops to build a plan for every new shape."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    context: AbstractContextManager[Any] = sdpa_kernel(kernels)
+    return context
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where and how the arithmetic runs."""
+
+    device: torch.device
+    dtype: torch.dtype
+    rotate: Callable[[Tensor, Tensor, Tensor | None, float], Tensor] = rotate
+    swiglu: Callable[[Tensor, Tensor], Tensor] = swiglu
+
+    @staticmethod
+    def open(name: str) -> "Backend":
+        """Opens "cpu" (float32), "cuda" (bfloat16), or for "auto" the better of them."""
+        if name not in ("auto", "cpu", "cuda"):
+            raise ValueError(f'device must be "auto", "cpu" or "cuda", got {name!r}')
+        if name != "cpu" and torch.cuda.is_available():
+            return Backend(torch.device("cuda"), torch.bfloat16)
+        if name == "cuda":
+            raise DeviceError(f"PyTorch {torch.__version__} finds no CUDA device")
+        return Backend(torch.device("cpu"), torch.float32)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def compiled(self) -> "Backend":
+        """The same backend, with each chain of elementwise kernels fused into one."""
+        return Backend(self.device, self.dtype, _compile(rotate), _compile(swiglu))
+
+    def upload(self, array: npt.NDArray[Any]) -> Tensor:
+        """Copies an array to the device without waiting for the work that is queued there."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.is_gpu else tensor
+
+
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compiles a function of two tensors whose shapes are fixed but for the number of rows."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(first: Tensor, second: Tensor, *constants: object) -> Tensor:
+        torch._dynamo.maybe_mark_dynamic(first, 0)
+        torch._dynamo.maybe_mark_dynamic(second, 0)
+        return compiled(first, second, *constants)
+
+    return call

@@ -1,0 +1,73 @@
+"""Muon for the matrices and AdamW for the norms."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.95
+_WEIGHT_DECAY = 0.1
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Moves the singular values of [count, rows, columns], rows <= columns, close to 1."""
+    a, b, c = _NEWTON_SCHULZ
+    x: Tensor = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Optimizer:
+    """Matrices of one shape are orthogonalized as a batch, as a step is bound by launches."""
+
+    def __init__(self, parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
+        by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        vectors = []
+        for parameter in parameters:
+            if parameter.ndim == 2:
+                by_shape[tuple(sorted(parameter.shape))].append(parameter)
+            else:
+                vectors.append(parameter)
+        self._dtype = dtype
+        self._groups = list(by_shape.values())
+        self._momenta = [group[0].new_zeros(len(group), *size) for size, group in by_shape.items()]
+        self._adamw = torch.optim.AdamW(vectors, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> None:
+        """Applies the gradients, and clears them."""
+        for group, momentum in zip(self._groups, self._momenta, strict=True):
+            gradients = torch.stack([_wide(_take_gradient(parameter)) for parameter in group])
+            momentum.lerp_(gradients, 1 - _MOMENTUM)
+            updates = orthogonalize(gradients.lerp_(momentum, _MOMENTUM).to(self._dtype))
+            # This gives the update about AdamW's RMS, so that the two can share a learning rate.
+            rate = learning_rate * 0.2 * momentum.shape[2] ** 0.5
+            for parameter, update in zip(group, updates, strict=True):
+                parameter.mul_(1 - learning_rate * _WEIGHT_DECAY)
+                _wide(parameter).sub_(update, alpha=rate)
+        self._adamw.param_groups[0]["lr"] = learning_rate
+        self._adamw.step()
+        self._adamw.zero_grad()
+
+    def state(self) -> dict[str, Any]:
+        return {"momenta": self._momenta, "adamw": self._adamw.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for momentum, saved in zip(self._momenta, state["momenta"], strict=True):
+            momentum.copy_(saved)
+        self._adamw.load_state_dict(state["adamw"])
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+
+
+def _take_gradient(parameter: Tensor) -> Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    return gradient

@@ -1,0 +1,35 @@
+"""A GGUF file's weights as PyTorch tensors."""
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftline import _core
+from draftline.errors import FormatError
+from draftline.train.ops import Backend
+
+
+class WeightReader:
+    """Hands out each tensor of a file once, dequantized, so that the unused ones are known."""
+
+    def __init__(self, file: _core.GgufFile, backend: Backend) -> None:
+        self._file, self._backend = file, backend
+        self.unused = {info.name: info for info in file.tensors()}
+
+    def exact(self, name: str) -> Tensor:
+        """In float32."""
+        if name not in self.unused:
+            raise FormatError(f"the model has no tensor {name}")
+        info = self.unused.pop(name)
+        stored = np.frombuffer(self._file.tensor_bytes(name), dtype=np.uint8)
+        rows = stored.reshape(*reversed(info.shape[1:]), -1)
+        values = gguf.dequantize(rows, gguf.GGMLQuantizationType[info.type])
+        return torch.tensor(values, device=self._backend.device)
+
+    def take(self, name: str) -> Tensor:
+        """In the backend's type."""
+        return self.exact(name).to(self._backend.dtype)
+
+    def optional(self, name: str) -> Tensor | None:
+        return self.take(name) if name in self.unused else None
