@@ -73,8 +73,8 @@ class _RandomWeights:
         return centre + self._generator(name).uniform(-0.5, 0.5, size)
 
     def norm_before_tied_head(self, name: str, size: int) -> NDArray[np.float64]:
-        """Scales the loud embedding down to a head. Its signs stop tokens predicting themselves."""
-        signs = self._generator(f"{name} signs").choice([-1.0, 1.0], size)
+        """Scales the loud embedding down to a head. Positive weights would echo the input token."""
+        signs = self._generator(f"{name} signs").choice([-1.0, -1.0, 1.0], size)
         return self.vector(name, size) * signs * (_LOGIT_SPREAD / float(np.sqrt(size)))
 
     def matrix(self, name: str, shape: tuple[int, ...], gain: float) -> NDArray[np.float32]:
