@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from functools import partial
+from math import sqrt
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ def _gain(name: str, columns: int) -> float:
     Attention with unit gains adds nearly the same average to every position, and greedy decoding
     soon repeats one token. Sharp, quiet attention and a loud embedding keep the output varied.
     """
-    gains = {"token_embd": columns**0.5, "attn_q": 2.0, "attn_output": 0.5, "output": _LOGIT_SPREAD}
+    gains = {"token_embd": sqrt(columns), "attn_q": 2, "attn_output": 0.5, "output": _LOGIT_SPREAD}
     return gains.get(name.split(".")[-2], 1.0)
 
 
@@ -74,8 +75,9 @@ class _RandomWeights:
 
     def norm_before_tied_head(self, name: str, size: int) -> NDArray[np.float64]:
         """Scales the loud embedding down to a head. Positive weights would echo the input token."""
-        signs = self._generator(f"{name} signs").choice([-1.0, -1.0, 1.0], size)
-        return self.vector(name, size) * signs * (_LOGIT_SPREAD / float(np.sqrt(size)))
+        negative = self._generator(f"{name} signs").integers(3, size=size) < 2
+        magnitudes = self.vector(name, size) * (_LOGIT_SPREAD / sqrt(size))
+        return np.where(negative, -magnitudes, magnitudes)
 
     def matrix(self, name: str, shape: tuple[int, ...], gain: float) -> NDArray[np.float32]:
         """A matrix whose outputs are about `gain` times the size of its inputs."""
