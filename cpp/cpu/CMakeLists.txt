@@ -1,0 +1,19 @@
+find_package(Threads REQUIRED)
+
+# No file gets instruction-set flags: those in isa/ switch targets themselves, as kernels/prelude.h
+# explains, and are empty on other architectures.
+add_library(draftline_cpu STATIC
+  activations.cpp
+  attention.cpp
+  backend.cpp
+  cores.cpp
+  dispatch.cpp
+  memory.cpp
+  packed_weight.cpp
+  rotation.cpp
+  sampler.cpp
+  thread_pool.cpp
+  isa/avx2.cpp
+  isa/portable.cpp
+)
+target_link_libraries(draftline_cpu PUBLIC draftline_core PRIVATE Threads::Threads)

@@ -1,0 +1,125 @@
+#include "cpu/attention.h"
+
+#include <algorithm>
+#include <span>
+
+#include "core/error.h"
+
+namespace draftline::cpu {
+namespace {
+
+// With fewer tiles than this for each thread, whole tiles would not balance.
+constexpr size_t kTilesPerThread = 8;
+
+int first_span(const QueryTile& tile) { return tile.first_key[0] / kSpan; }
+int last_span(const QueryTile& tile) { return tile.last_key[tile.count - 1] / kSpan; }
+
+}  // namespace
+
+void check_shape(const Attention& attention) {
+  if (attention.head_size % kPanel != 0 || attention.head_size > kMaxHeadSize) {
+    fail(Fault::Unsupported, "the head size is ", attention.head_size,
+         "; the CPU back end needs a multiple of ", kPanel, " up to ", kMaxHeadSize);
+  }
+}
+
+void write_slot(const Kernels& kernels, const Attention& attention, const float* keys,
+                const float* values, std::byte* page, int slot) {
+  const int size = attention.head_size;
+  auto* cache = reinterpret_cast<uint16_t*>(page);
+  uint16_t halves[kMaxHeadSize];
+  for (int head = 0; head < attention.kv_heads; ++head) {
+    const HeadPage layout(attention, head);
+    kernels.to_finite_halves(keys + head * size, size, halves);
+    uint16_t* key = cache + layout.key(slot, 0);
+    for (int d = 0; d < size; ++d) key[d * kPanel] = halves[d];
+    kernels.to_finite_halves(values + head * size, size, halves);
+    for (int d = 0; d < size; d += kPanel) {
+      std::copy_n(halves + d, kPanel, cache + layout.value(slot, d));
+    }
+  }
+}
+
+void read_slot(const Attention& attention, const std::byte* page, int slot, uint16_t* out) {
+  const auto* cache = reinterpret_cast<const uint16_t*>(page);
+  const int width = attention.kv_heads * attention.head_size;
+  for (int i = 0; i < width; ++i) {
+    const HeadPage layout(attention, i / attention.head_size);
+    out[i] = cache[layout.key(slot, i % attention.head_size)];
+    out[width + i] = cache[layout.value(slot, i % attention.head_size)];
+  }
+}
+
+void AttentionRunner::run(const float* q, const Attention& attention, float scale, const Step& step,
+                          float* out) {
+  const int group = attention.heads / attention.kv_heads;
+  tiles_.clear();
+  for (const Segment& segment : std::span(step.segments, step.segment_count)) {
+    for (int kv_head = 0; kv_head < attention.kv_heads; ++kv_head) {
+      for (int query = 0; query < segment.rows * group; ++query) {
+        if (query % kMaxQueries == 0) {
+          tiles_.push_back({&attention, segment.pages, kv_head, 0, scale});
+        }
+        const int row = query / group;
+        const size_t head = static_cast<size_t>(segment.first_row + row) * attention.heads +
+                            kv_head * group + query % group;
+        QueryTile& tile = tiles_.back();
+        tile.q[tile.count] = q + head * attention.head_size;
+        tile.out[tile.count] = out + head * attention.head_size;
+        tile.first_key[tile.count] = attention.first_key(segment.position + row);
+        tile.last_key[tile.count] = attention.last_key(segment.position + row, segment);
+        ++tile.count;
+      }
+    }
+  }
+  const size_t partial = partial_floats(attention.head_size);
+  if (pool_.size() > 1 && tiles_.size() < kTilesPerThread * pool_.size()) {
+    run_by_span(partial);
+  } else {
+    run_by_tile(partial);
+  }
+}
+
+void AttentionRunner::run_by_tile(size_t partial) {
+  const size_t size = kMaxQueries * partial;
+  auto* scratch = partials_.reserve<float>(2 * size * pool_.size());
+  pool_.for_each(static_cast<int>(tiles_.size()), [&](int index, int thread) {
+    const QueryTile& tile = tiles_[index];
+    float* merged = scratch + 2 * size * thread;
+    kernels_.attend_span(tile, first_span(tile), merged);
+    for (int span = first_span(tile) + 1; span <= last_span(tile); ++span) {
+      kernels_.attend_span(tile, span, merged + size);
+      kernels_.merge_spans(tile, merged + size, merged);
+    }
+    kernels_.finish_attention(tile, merged);
+  });
+}
+
+void AttentionRunner::run_by_span(size_t partial) {
+  pieces_.clear();
+  tile_offsets_.clear();
+  size_t floats = 0;
+  for (const QueryTile& tile : tiles_) {
+    tile_offsets_.push_back(floats);
+    for (int span = first_span(tile); span <= last_span(tile); ++span) {
+      pieces_.push_back({&tile, span, floats});
+      floats += tile.count * partial;
+    }
+  }
+  auto* scratch = partials_.reserve<float>(floats);
+  pool_.for_each(static_cast<int>(pieces_.size()), [&](int index, int) {
+    const Piece& piece = pieces_[index];
+    kernels_.attend_span(*piece.tile, piece.span, scratch + piece.offset);
+  });
+  const int tiles = static_cast<int>(tiles_.size());
+  pool_.for_each_light(tiles, static_cast<int>(floats / std::max(tiles, 1)), [&](int index, int) {
+    const QueryTile& tile = tiles_[index];
+    float* merged = scratch + tile_offsets_[index];
+    for (int later = 1; later <= last_span(tile) - first_span(tile); ++later) {
+      kernels_.merge_spans(tile, merged + later * partial * tile.count, merged);
+    }
+    kernels_.finish_attention(tile, merged);
+  });
+}
+
+}  // namespace draftline::cpu

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/memory.h"
+#include "cpu/thread_pool.h"
+
+namespace draftline::cpu {
+
+// Throws for a shape that the kernels do not cover.
+void check_shape(const Attention& attention);
+
+// Moves one position's [kv_heads][head_size] keys and values into and out of a page.
+void write_slot(const Kernels& kernels, const Attention& attention, const float* keys,
+                const float* values, std::byte* page, int slot);
+void read_slot(const Attention& attention, const std::byte* page, int slot, uint16_t* out);
+
+// Divides a step's attention among threads. Spans are always computed apart and merged in order,
+// so it makes no difference whether one thread takes all of a tile's spans or each takes some.
+class AttentionRunner {
+ public:
+  AttentionRunner(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+
+  void run(const float* q, const Attention& attention, float scale, const Step& step, float* out);
+
+ private:
+  struct Piece {
+    const QueryTile* tile;
+    int span;
+    size_t offset;  // of its partials
+  };
+
+  void run_by_tile(size_t partial);
+  void run_by_span(size_t partial);
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  std::vector<QueryTile> tiles_;
+  std::vector<Piece> pieces_;
+  std::vector<size_t> tile_offsets_;
+  Scratch partials_;
+};
+
+}  // namespace draftline::cpu

@@ -1,0 +1,254 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "core/error.h"
+#include "cpu/activations.h"
+#include "cpu/attention.h"
+#include "cpu/kernels.h"
+#include "cpu/memory.h"
+#include "cpu/packed_weight.h"
+#include "cpu/rotation.h"
+#include "cpu/sampler.h"
+#include "cpu/thread_pool.h"
+
+namespace draftline::cpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// Every panel meets this many bytes of activations, which stay in the L2 cache, before any meets
+// the next rows.
+constexpr size_t kRowBlockBytes = size_t{256} << 10;
+constexpr int kRowBlockUnit = 24;  // whole register tiles on every instruction set
+
+const PackedWeight& packed(const Weight& weight) {
+  return static_cast<const PackedWeight&>(weight);
+}
+
+float* overwrite(Activations& out) { return static_cast<HostActivations&>(out).overwrite(); }
+
+// A matrix product that is ready to run, a panel at a time.
+struct Job {
+  Product product{};
+  decltype(TypeKernels::multiply) multiply = nullptr;
+  int panels = 0;
+
+  void operator()(int panel, int first_row, int rows) const {
+    multiply(product, panel, first_row, rows);
+  }
+};
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(std::string isa, int threads)
+      : isa_(std::move(isa)),
+        kernels_(kernels_for(isa_)),
+        pool_(threads),
+        attention_(kernels_, pool_),
+        samplers_(threads, Sampler(kernels_)) {}
+
+  std::string description() const override {
+    return concat("cpu (", isa_, ", ", pool_.size(), pool_.size() == 1 ? " thread)" : " threads)");
+  }
+
+  Memory allocate(size_t bytes) override { return allocate_zeroed(bytes); }
+
+  std::unique_ptr<Weight> load(const Tensor& matrix) override {
+    return std::make_unique<PackedWeight>(matrix, kernels_, arena_, pool_);
+  }
+
+  std::unique_ptr<Activations> activations(int width) override {
+    return std::make_unique<HostActivations>(width);
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override {
+    if (bytes > 0) std::memcpy(device, host, bytes);
+  }
+
+  const void* fetch(const void* device, size_t) override { return device; }
+
+  void read_cache(const Attention& attention, const std::byte* page, int slot,
+                  uint16_t* host) override {
+    read_slot(attention, page, slot, host);
+  }
+
+  void run(const PassKey&, const std::function<void()>& ops) override { ops(); }
+
+  void embed(const Weight& table, const int32_t* tokens, int rows, float scale, float* x) override {
+    const int width = table.inputs;
+    pool_.for_each_light(rows, width, [&](size_t row, int) {
+      if (tokens[row] < 0 || tokens[row] >= table.outputs) {
+        fail(Fault::Argument, "token ", tokens[row], " is not in a vocabulary of ", table.outputs);
+      }
+      packed(table).read_row(tokens[row], x + row * width);
+      for (float& value : std::span(x + row * width, width)) value *= scale;
+    });
+  }
+
+  void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
+                 Activations& out) override {
+    const int width = out.width;
+    float* values = overwrite(out);
+    pool_.for_each_light(rows, width / 2, [&](size_t row, int) {
+      const size_t source = select ? select[row] : row;
+      kernels_.normalize(x + source * width, width, norm, values + row * width);
+    });
+  }
+
+  void tap(const float* x, int rows, int width, float scale, Activations& out,
+           int column) override {
+    float* values = overwrite(out) + column;
+    pool_.for_each_light(rows, width / 4, [&](size_t row, int) {
+      std::transform(x + row * width, x + (row + 1) * width, values + row * out.width,
+                     [scale](float value) { return scale * value; });
+    });
+  }
+
+  void project_qkv(const Activations& in, const QkvProjection& projection,
+                   const Attention& attention, const Step& step, float* q) override {
+    check_shape(attention);
+    const int rows = step.row_count;
+    const size_t q_width = projection.q.weight ? attention.heads * attention.head_size : 0;
+    const size_t kv_width = attention.kv_heads * attention.head_size;
+    auto* k = keys_and_values_.reserve<float>(2 * kv_width * rows);
+    float* v = k + kv_width * rows;
+
+    const Job jobs[] = {projection.q.weight ? prepare(in, projection.q, rows, q) : Job{},
+                        prepare(in, projection.k, rows, k), prepare(in, projection.v, rows, v)};
+    for_each_panel(jobs[1], jobs[0].panels + jobs[1].panels + jobs[2].panels, rows,
+                   [&](int panel, int first_row, int count) {
+                     const Job* job = jobs;
+                     for (; panel >= job->panels; ++job) panel -= job->panels;
+                     (*job)(panel, first_row, count);
+                   });
+
+    rotation_.select(projection.rope);
+    pool_.for_each_light(rows, static_cast<int>(q_width / 2 + 2 * kv_width), [&](int row, int) {
+      const auto [pages, position] = step.rows[row];
+      const auto finish_heads = [&, at = position](float* heads, int count, const Norm& norm) {
+        const int size = attention.head_size;
+        for (int head = 0; norm.weight && head < count; ++head) {
+          kernels_.normalize(heads + head * size, size, norm, heads + head * size);
+        }
+        rotation_.apply(row, at, heads, count, size);
+      };
+      if (q_width > 0) finish_heads(q + row * q_width, attention.heads, projection.q_norm);
+      if (std::byte* page = attention.page(pages, position)) {
+        finish_heads(k + row * kv_width, attention.kv_heads, projection.k_norm);
+        write_slot(kernels_, attention, k + row * kv_width, v + row * kv_width, page,
+                   position % kPageSize);
+      }
+    });
+  }
+
+  void attend(const float* q, const Attention& attention, float scale, const Step& step,
+              Activations& out) override {
+    check_shape(attention);
+    attention_.run(q, attention, scale, step, overwrite(out));
+  }
+
+  void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
+                        float* x, const Norm& norm, Activations& out) override {
+    const Job job = prepare(in, linear, rows, x, accumulate ? Combine::Add : Combine::Store);
+    for_each_panel(job, job.panels, rows, job);
+    normalize(x, nullptr, rows, norm, out);
+  }
+
+  void project_gated(const Activations& in, const Linear& gate, const Linear& up, int rows,
+                     Activations& out) override {
+    float* values = overwrite(out);
+    const Job gates = prepare(in, gate, rows, values);
+    const Job ups = prepare(in, up, rows, values, Combine::Gate);
+    for_each_panel(gates, gates.panels, rows, [&](int panel, int first_row, int count) {
+      gates(panel, first_row, count);
+      ups(panel, first_row, count);
+    });
+  }
+
+  void project_logits(const Activations& in, const Weight& head, int rows, float scale,
+                      float softcap, float* logits) override {
+    Job job = prepare(in, {&head}, rows, logits, softcap > 0 ? Combine::Cap : Combine::Store);
+    job.product.scale = scale;
+    job.product.softcap = softcap;
+    for_each_panel(job, job.panels, rows, job);
+  }
+
+  void sample(float* logits, int rows, int vocabulary, const Draw* draws,
+              int32_t* tokens) override {
+    pool_.for_each(rows, [&](size_t row, int thread) {
+      tokens[draws[row].slot] =
+          samplers_[thread].draw(std::span(logits + row * vocabulary, vocabulary), draws[row]);
+    });
+  }
+
+  void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
+              int32_t* accepted) override {
+    for (int s = 0; s < step.segment_count; ++s) {
+      const int first = step.segments[s].first_row;
+      const int drafts = step.segments[s].rows - 1;
+      int count = 0;
+      while (count < drafts && tokens[first + count + 1] == drawn[first + count]) ++count;
+      accepted[s] = count;
+    }
+  }
+
+ private:
+  // Quantizes `in` for the weight's type, unless that has been done.
+  Job prepare(const Activations& in, const Linear& linear, int rows, float* out,
+              Combine combine = Combine::Store) {
+    const PackedWeight& weight = packed(*linear.weight);
+    const auto& [format, multiply] = weight.kernels();
+    const Product product{
+        .weights = weight.data(),
+        .panel_bytes = weight.panel_bytes(),
+        .outputs = weight.outputs,
+        .inputs = weight.inputs,
+        .input = static_cast<const HostActivations&>(in).read(format, rows, pool_),
+        .input_stride = format.row_bytes(in.width),
+        .bias = linear.bias,
+        .out = out,
+        .out_stride = static_cast<size_t>(weight.outputs),
+        .combine = combine,
+        .scale = 1,
+        .softcap = 0,
+    };
+    return {product, multiply, weight.panels()};
+  }
+
+  // Calls body(panel, first row, rows) until all are covered, in blocks sized for `job`'s input.
+  template <typename Body>
+  void for_each_panel(const Job& job, int panels, int rows, const Body& body) {
+    if (rows == 0) return;
+    const int fit = static_cast<int>(kRowBlockBytes / job.product.input_stride);
+    const int block = round_up(ceil_div(rows, ceil_div(rows, std::max(fit, 1))), kRowBlockUnit);
+    pool_.for_each(panels * ceil_div(rows, block), [&](int index, int) {
+      const int first_row = index / panels * block;
+      body(index % panels, first_row, std::min(block, rows - first_row));
+    });
+  }
+
+  std::string isa_;
+  const Kernels& kernels_;
+  ThreadPool pool_;
+  WeightArena arena_;
+  Scratch keys_and_values_;
+  Rotation rotation_;
+  AttentionRunner attention_;
+  std::vector<Sampler> samplers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    fail(Fault::Argument, "threads must be from 1 to ", kMaxThreads, ", not ", options.threads);
+  }
+  return std::make_unique<CpuBackend>(options.isa.empty() ? available_isas().front() : options.isa,
+                                      options.threads > 0 ? options.threads : default_threads());
+}
+
+}  // namespace draftline::cpu

@@ -1,0 +1,77 @@
+// AVX2 with FMA and F16C. isa/portable.cpp says what each primitive does.
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include "cpu/kernels/prelude.h"
+
+DRAFTLINE_BEGIN_TARGET("avx2,fma,f16c")
+
+namespace draftline::cpu {
+namespace {
+
+using Floats = Vectors<32>::Floats;
+using Ints = Vectors<32>::Ints;
+using Words = Vectors<32>::Words;
+
+constexpr int kIntegerTileRows = 4;
+constexpr int kFloatTileRows = 6;
+constexpr bool kUnsignedWeights = true;
+constexpr bool kNarrowSums = true;
+
+DRAFTLINE_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+DRAFTLINE_INLINE __m128i load_shorts(const std::byte* from) {
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+}
+
+DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
+  return Floats(Words(_mm256_cvtepu16_epi32(load_shorts(from))) << 16);
+}
+
+DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
+  return _mm256_cvtph_ps(load_shorts(from));
+}
+
+DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+DRAFTLINE_INLINE void store_bytes(int8_t* to, Ints x) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+
+DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, Ints values) {
+  sum =
+      Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(weights), __m256i(values))));
+  // Otherwise the compiler regroups the additions and spills the products that wait for them.
+  asm volatile("" : "+x"(sum));
+  return sum;
+}
+
+DRAFTLINE_INLINE Ints widen(Ints sum, Ints factor) { return dot_shorts(sum, factor); }
+
+DRAFTLINE_INLINE Ints as_factor(Ints x) {
+  constexpr Ints kLowHalfTwice = {0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c,
+                                  0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c};
+  return Ints(_mm256_shuffle_epi8(__m256i(x), __m256i(kLowHalfTwice)));
+}
+
+}  // namespace
+}  // namespace draftline::cpu
+
+#include "cpu/kernels/table.h"
+
+DRAFTLINE_END_TARGET
+
+namespace draftline::cpu {
+extern constexpr Kernels kAvx2Kernels = kTable;
+}
+
+#endif

@@ -1,0 +1,75 @@
+// The primitives in plain C++, for any processor. This file is also their definition.
+#include "cpu/kernels/prelude.h"
+
+namespace draftline::cpu {
+namespace {
+
+using Floats = Vectors<16>::Floats;
+using Ints = Vectors<16>::Ints;
+using Words = Vectors<16>::Words;
+
+// The heights of register tiles.
+constexpr int kIntegerTileRows = 2;
+constexpr int kFloatTileRows = 2;
+
+// Whether dot_bytes reads the weights as unsigned.
+constexpr bool kUnsignedWeights = false;
+// Whether dot_bytes keeps two 16-bit sums in each lane, one for each pair of bytes.
+constexpr bool kNarrowSums = false;
+
+// a * b + c, rounded once where the processor can do that
+DRAFTLINE_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+
+DRAFTLINE_INLINE Words load_shorts(const std::byte* from) {
+  uint16_t shorts[4];
+  std::memcpy(shorts, from, sizeof shorts);
+  return Words{shorts[0], shorts[1], shorts[2], shorts[3]};
+}
+
+DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
+  return Floats(load_shorts(from) << 16);
+}
+
+DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
+  const Words bits = load_shorts(from);
+  const auto rest = Ints(bits & 0x7fff);
+  const Ints rebias = rest < 0x7c00 ? Ints{} + ((127 - 15) << 23) : Ints{} + ((255 - 31) << 23);
+  const Floats subnormal = __builtin_convertvector(rest, Floats) * 0x1p-24F;
+  const Floats magnitude = rest < 0x400 ? subnormal : Floats((rest << 13) + rebias);
+  return Floats(Words(magnitude) | (bits & 0x8000) << 16);
+}
+
+DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
+  for (int i = 0; i < 4; ++i) to[i] = float_to_half(x[i]);
+}
+
+DRAFTLINE_INLINE void store_bytes(int8_t* to, Ints x) {
+  for (int i = 0; i < 4; ++i) to[i] = static_cast<int8_t>(x[i]);
+}
+
+// The sum of the two products of signed 16-bit numbers in each lane.
+DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+
+// Adds the four products of bytes in each lane. Values are signed, and never -128.
+DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, Ints values) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  const auto w = Shorts(weights);
+  const auto v = Shorts(values);
+  const auto pairs = Ints((w << 8 >> 8) * (v << 8 >> 8) + (w >> 8) * (v >> 8));
+  return sum + (pairs << 16 >> 16) + (pairs >> 16);
+}
+
+// What dot_bytes has summed, as 32 bits, times a factor that as_factor made from a small integer.
+DRAFTLINE_INLINE Ints widen(Ints sum, Ints factor) { return sum * factor; }
+DRAFTLINE_INLINE Ints as_factor(Ints x) { return x; }
+
+}  // namespace
+}  // namespace draftline::cpu
+
+#include "cpu/kernels/table.h"
+
+namespace draftline::cpu {
+extern constexpr Kernels kPortableKernels = kTable;
+}

@@ -1,0 +1,121 @@
+// What the back end asks of an instruction set. Kernels run on one thread and allocate nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "core/dtype.h"
+#include "ops/backend.h"
+
+namespace draftline::cpu {
+
+// Matrices are stored in panels of this many interleaved rows, so that a vector's lanes are
+// outputs.
+inline constexpr int kPanel = 16;
+
+// How a tensor type wants its activations. Float types have no `quantize`.
+struct InputFormat {
+  void (*quantize)(const float* row, int width, std::byte* out);
+  int block_values;
+  int block_bytes;
+
+  size_t row_bytes(int width) const {
+    return static_cast<size_t>(width / block_values) * block_bytes;
+  }
+};
+
+// What becomes of y = scale * (weights . input + bias).
+enum class Combine {
+  Store,  // out = y
+  Add,    // out += y
+  Gate,   // out = silu(out) * y
+  Cap,    // out = softcap * tanh(y / softcap)
+};
+
+struct Product {
+  const std::byte* weights;
+  size_t panel_bytes;
+  int outputs;
+  int inputs;
+  const std::byte* input;
+  size_t input_stride;  // in bytes
+  const float* bias;
+  float* out;
+  size_t out_stride;
+  Combine combine;
+  float scale;
+  float softcap;
+};
+
+struct TypeKernels {
+  InputFormat format;
+  void (*multiply)(const Product& product, int panel, int first_row, int rows);
+};
+
+// One head's part of a cache page. Both halves are panels: keys give a lane to each position, and
+// values give a lane to each dimension.
+struct HeadPage {
+  HeadPage(const Attention& attention, int head)
+      : size(attention.head_size),
+        keys(size_t{2} * head * kPageSize * size),
+        values(keys + static_cast<size_t>(kPageSize) * size) {}
+
+  // Offsets in halves from the start of the page.
+  size_t key(int slot, int dimension) const {
+    return keys + (slot / kPanel * size + dimension) * kPanel + slot % kPanel;
+  }
+  size_t value(int slot, int dimension) const {
+    return values + (dimension / kPanel * kPageSize + slot) * kPanel + dimension % kPanel;
+  }
+
+  int size;
+  size_t keys, values;
+};
+
+inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kSpan = 2 * kPageSize;  // softmax is split at multiples of this position
+inline constexpr int kMaxQueries = 36;
+
+// Queries of one sequence that share a KV head. Both key bounds ascend.
+struct QueryTile {
+  const Attention* attention;
+  PageTable pages;
+  int kv_head;
+  int count;
+  float scale;
+  const float* q[kMaxQueries];
+  float* out[kMaxQueries];
+  int first_key[kMaxQueries];
+  int last_key[kMaxQueries];
+};
+
+// A query's attention over some keys is head_size weighted sums, the best score and the sum of
+// the weights, padded to a cache line.
+constexpr size_t partial_floats(int head_size) { return head_size + kPanel; }
+
+struct Kernels {
+  // Whether the byte product takes unsigned weights, so that Q8_0 must be stored plus 128.
+  bool unsigned_weights;
+  TypeKernels (*for_type)(DType type);
+
+  // `width` is a multiple of 16 in these, and `out` may be `x`.
+  void (*normalize)(const float* x, int width, const Norm& norm, float* out);
+  void (*to_finite_halves)(const float* x, int width, uint16_t* out);
+
+  // Writes tile.count partials over positions span * kSpan onwards.
+  void (*attend_span)(const QueryTile& tile, int span, float* partials);
+  // Folds the next span's partials into those of the spans before it.
+  void (*merge_spans)(const QueryTile& tile, const float* next, float* partials);
+  void (*finish_attention)(const QueryTile& tile, const float* partials);
+
+  // The first index of the greatest value that is not NaN, or 0.
+  int (*argmax)(const float* x, int count);
+  // weights = exp(tempered(x)), with 0 for NaN. Returns their sum.
+  double (*weigh)(const float* x, int count, float best, float temperature, float* weights);
+};
+
+// Throws unless `isa` is one of available_isas().
+const Kernels& kernels_for(const std::string& isa);
+
+}  // namespace draftline::cpu

@@ -1,0 +1,147 @@
+// Attention for a tile of queries over one span of positions. A key that a query may not see gets
+// the weight zero, and adding zero changes no bit, so the tile's other queries make no difference.
+#pragma once
+
+#include "cpu/kernels/float_tile.h"
+
+namespace draftline::cpu {
+namespace {
+
+constexpr size_t kHalfRowBytes = kPanel * sizeof(uint16_t);
+
+// Covers `rows` by `panels` with register tiles, which prefetch `ahead_bytes` between them.
+inline void multiply_halves(FloatProduct product, int rows, int panels, const std::byte* ahead,
+                            size_t ahead_bytes) {
+  // A short tile spans two panels, or there would be too few sums to hide their latency.
+  constexpr int kShort = kFloatTileRows / 2;
+  const int tiles = ceil_div(rows, kFloatTileRows);
+  const size_t step = std::min(kHalfRowBytes, ahead_bytes / (tiles * panels * product.length));
+  product.prefetcher.next = ahead;
+  for (int left = tiles; left > 0; --left) {
+    const int count = ceil_div(rows, left);
+    FloatProduct tile = product;
+    for (int panel = 0; panel < panels;) {
+      const int width = count <= kShort && panel + 1 < panels ? 2 : 1;
+      tile.prefetcher.step = step * width;
+      if (width == 2) {
+        multiply_floats<F16, kShort, 2>(tile, count);
+      } else {
+        multiply_floats<F16, kFloatTileRows, 1>(tile, count);
+      }
+      tile.prefetcher.next += tile.prefetcher.step * tile.length;
+      tile.panels += width * tile.panel_bytes;
+      tile.out += width * kPanel;
+      panel += width;
+    }
+    product.prefetcher = tile.prefetcher;
+    product.rows += count * product.row_stride;
+    product.out += count * product.out_stride;
+    rows -= count;
+  }
+}
+
+// Turns scores[begin, end), whole vectors, into weights, which are zero outside first to last.
+// Writes the best score and the sum of the weights to `summary`.
+inline void weigh_scores(float* scores, int begin, int end, int first, int last, float* summary) {
+  Floats best = splat(-kInfinity);
+  for (int i = begin; i < end; i += kLanes) {
+    auto score = load<Floats>(scores + i);
+    if (i < first || i + kLanes - 1 > last) {
+      const Ints key = lane_numbers() + i;
+      score = ((key - first) | (last - key)) < 0 ? splat(-kInfinity) : score;
+      store(scores + i, score);
+    }
+    best = larger(score, best);
+  }
+  best = larger(fold(best, larger), splat(std::numeric_limits<float>::lowest()));
+  Floats total{};
+  for (int i = begin; i < end; i += kLanes) {
+    const Floats weight = exponential(load<Floats>(scores + i) - best);
+    store(scores + i, weight);
+    total += weight;
+  }
+  summary[0] = best[0];
+  summary[1] = fold(total, plus)[0];
+}
+
+inline void attend_span(const QueryTile& tile, int span, float* partials) {
+  const Attention& attention = *tile.attention;
+  const int size = attention.head_size;
+  const size_t stride = partial_floats(size);
+  const HeadPage layout(attention, tile.kv_head);
+  const size_t page_bytes = sizeof(uint16_t) * kPageSize * size;
+
+  // Positions from here on count from the start of the span. Only pages in [begin, end) exist.
+  const int origin = span * kSpan;
+  const int tile_end = tile.last_key[tile.count - 1] + 1 - origin;
+  const int begin = std::max(tile.first_key[0] - origin, 0);
+  const int end = std::min(tile_end, kSpan);
+  const auto cache = [&](int position, size_t offset) {
+    return attention.page(tile.pages, origin + position) + offset * sizeof(uint16_t);
+  };
+
+  alignas(kCacheLine) float queries[kMaxQueries * kMaxHeadSize];
+  for (int query = 0; query < tile.count; ++query) {
+    for (int d = 0; d < size; d += kLanes) {
+      store(queries + query * size + d, load<Floats>(tile.q[query] + d) * tile.scale);
+    }
+  }
+
+  // Keys prefetch their page's values, and values the keys of the next span.
+  alignas(kCacheLine) float scores[kMaxQueries * kSpan];
+  const int panels_begin = begin / kPanel * kPanel;
+  const int panels_end = round_up(end, kPanel);
+  for (int from = panels_begin, to; from < panels_end; from = to) {
+    to = std::min(round_up(from + 1, kPageSize), panels_end);
+    multiply_halves({cache(from, layout.key(from % kPageSize, 0)), size * kHalfRowBytes, queries,
+                     static_cast<size_t>(size), size, scores + from, kSpan, false},
+                    tile.count, (to - from) / kPanel, cache(from, layout.values), page_bytes);
+  }
+
+  for (int query = 0; query < tile.count; ++query) {
+    weigh_scores(scores + query * kSpan, panels_begin, panels_end, tile.first_key[query] - origin,
+                 tile.last_key[query] - origin, partials + query * stride + size);
+  }
+
+  // These bounds are exact, because a stale value could be NaN, which a zero weight would not hide.
+  for (int from = begin, to; from < end; from = to) {
+    to = std::min(round_up(from + 1, kPageSize), end);
+    const int next = from + kSpan < tile_end ? from + kSpan : from;
+    multiply_halves({cache(from, layout.value(from % kPageSize, 0)), kPageSize * kHalfRowBytes,
+                     scores + from, kSpan, to - from, partials, stride, from != begin},
+                    tile.count, size / kPanel, cache(next, layout.keys), page_bytes);
+  }
+}
+
+// A span in which a query sees nothing has the lowest score and no weight, so it merges exactly.
+inline void merge_spans(const QueryTile& tile, const float* next, float* partials) {
+  const int size = tile.attention->head_size;
+  const size_t stride = partial_floats(size);
+  for (int query = 0; query < tile.count; ++query, next += stride, partials += stride) {
+    const float best = larger(partials[size], next[size]);
+    const Floats factors =
+        exponential((lane_numbers() == 0 ? splat(partials[size]) : splat(next[size])) - best);
+    const Floats earlier = splat(factors[0]);
+    const Floats later = splat(factors[1]);
+    for (int d = 0; d < size; d += kLanes) {
+      store(partials + d,
+            fused(load<Floats>(next + d), later, load<Floats>(partials + d) * earlier));
+    }
+    partials[size] = best;
+    partials[size + 1] = next[size + 1] * factors[1] + partials[size + 1] * factors[0];
+  }
+}
+
+inline void finish_attention(const QueryTile& tile, const float* partials) {
+  const int size = tile.attention->head_size;
+  for (int query = 0; query < tile.count; ++query, partials += partial_floats(size)) {
+    const float inverse = 1 / partials[size + 1];
+    for (int d = 0; d < size; d += kLanes) {
+      // Merging an empty span turns -0 into +0, so do that whether or not there was one.
+      store(tile.out[query] + d, load<Floats>(partials + d) * inverse + 0.0F);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace draftline::cpu

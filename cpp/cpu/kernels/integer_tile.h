@@ -1,0 +1,135 @@
+// A panel of quantized weights times a few rows. Lanes are outputs and activations are broadcast,
+// so nothing is summed across lanes, and a weight is unpacked once for all the rows. Integer sums
+// are exact and each output adds its blocks in order, so the tile's height cannot change a bit.
+#pragma once
+
+#include "cpu/kernels/unpack.h"
+
+namespace draftline::cpu {
+namespace {
+
+template <typename Type, int kRows>
+class IntegerTile {
+ public:
+  // out is [kRows][kPanel]
+  static void multiply(const std::byte* panel, int inputs, const std::byte* rows, size_t stride,
+                       Prefetcher prefetcher, float* out) {
+    Floats sums[kRows][kParts] = {};
+    const auto* first = reinterpret_cast<const Input*>(rows);
+    for (const Input* input = first; input < first + inputs / Input::kValues; ++input) {
+      const IntegerTile tile{panel, input, stride};
+      Ints totals[kRows][kParts] = {};
+      DRAFTLINE_NO_UNROLL
+      for (int half = 0; half < Input::kValues / kUnrolled; ++half) {
+        DRAFTLINE_UNROLL
+        for (int i = 0; i < kUnrolled; i += Input::kRun) {
+          if (i % kGroup == 0) prefetcher.advance<kGroupBytes>();
+          tile.add_run(half, i, totals);
+        }
+      }
+      tile.add_block(totals, sums);
+      panel += kPanel * Type::kBytes;
+    }
+    DRAFTLINE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float scale = Input::kGains ? IntegerTile{panel, first, stride}.row(r).scale : 1;
+      DRAFTLINE_UNROLL
+      for (int p = 0; p < kParts; ++p) store(out + r * kPanel + p * kLanes, sums[r][p] * scale);
+    }
+  }
+
+ private:
+  using Input = typename Type::Input;
+  static constexpr int kUnrolled = std::min(Input::kValues, 128);
+  static constexpr int kGroupBytes = kPanel * Type::kBytes / (Input::kValues / kGroup);
+
+  DRAFTLINE_INLINE IntegerTile(const std::byte* panel, const Input* input, size_t stride)
+      : panel_(panel), input_(reinterpret_cast<const std::byte*>(input)), stride_(stride) {}
+
+  DRAFTLINE_INLINE const Input& row(int r) const {
+    return *reinterpret_cast<const Input*>(input_ + r * stride_);
+  }
+
+  DRAFTLINE_INLINE void add_run(int half, int begin, Ints (&totals)[kRows][kParts]) const {
+    const int run = half * (kUnrolled / Input::kRun) + begin / Input::kRun;
+    Ints sums[kRows][kParts];
+    DRAFTLINE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      DRAFTLINE_UNROLL
+      for (Ints& sum : sums[r]) sum = splat(Input::kZero == 0 ? 0 : row(r).starts[run]);
+    }
+    DRAFTLINE_UNROLL
+    for (int quad = 0; quad < Input::kRun / 4; ++quad) {
+      const int i = begin + 4 * quad;
+      Words codes[kParts];
+      DRAFTLINE_UNROLL
+      for (int p = 0; p < kParts; ++p) codes[p] = Type::codes({panel_, p}, half, i);
+      DRAFTLINE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Ints values = splat(load<int32_t>(row(r).codes + half * kUnrolled + i));
+        DRAFTLINE_UNROLL
+        for (int p = 0; p < kParts; ++p) sums[r][p] = dot_bytes(sums[r][p], codes[p], values);
+      }
+    }
+    DRAFTLINE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      DRAFTLINE_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        totals[r][p] += widen(sums[r][p], factor(r, {panel_, p}, half, begin));
+      }
+    }
+  }
+
+  DRAFTLINE_INLINE Ints factor(int r, Block block, int half, int begin) const {
+    if constexpr (Input::kGains) {
+      return splat(row(r).gains[begin / Input::kRun]);
+    } else if constexpr (requires { &Type::run_scale; }) {
+      return as_factor(Type::run_scale(block, half, begin));
+    } else {
+      return splat(kNarrowSums ? 0x00010001 : 1);
+    }
+  }
+
+  DRAFTLINE_INLINE void add_block(const Ints (&totals)[kRows][kParts],
+                                  Floats (&sums)[kRows][kParts]) const {
+    DRAFTLINE_UNROLL
+    for (int p = 0; p < kParts; ++p) {
+      const Block block{panel_, p};
+      const Floats scale = Type::scale(block);
+      DRAFTLINE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        Floats& sum = sums[r][p];
+        const Floats total = to_floats(totals[r][p]);
+        if constexpr (Input::kGains) {
+          sum = fused(total, scale, sum);
+        } else if constexpr (requires { &Type::minima; }) {
+          const Floats offsets = to_floats(dot_minima(block, row(r))) * Type::offset_scale(block);
+          sum = fused(fused(total, scale, -offsets), splat(row(r).scale), sum);
+        } else {
+          sum = fused(total * scale, splat(row(r).scale), sum);
+        }
+        if constexpr (requires { Type::offset(block); }) {
+          sum = fused(Type::offset(block), splat(row(r).sums), sum);
+        }
+      }
+    }
+  }
+
+  // The sum over groups of each one's minimum times the sum of its activation codes.
+  DRAFTLINE_INLINE static Ints dot_minima(Block block, const Input& input) {
+    Ints total{};
+    DRAFTLINE_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      const Words minima = Type::minima(block, pair / 2) >> (pair % 2 * 8) & 0x00ff00ff;
+      total += dot_shorts(Ints(minima), splat(load<int32_t>(input.sums + 2 * pair)));
+    }
+    return total;
+  }
+
+  const std::byte* panel_;
+  const std::byte* input_;
+  size_t stride_;
+};
+
+}  // namespace
+}  // namespace draftline::cpu

@@ -1,0 +1,143 @@
+// Activations as signed bytes. Each row is quantized alone, so no row can affect another.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace draftline::cpu {
+namespace {
+
+// The lanes whose products dot_bytes adds together when sums are narrow: the first two bytes of
+// every word go to one 16-bit sum, and the last two to another.
+constexpr int kSameSum = ~2 & (kPanel - 1);
+
+// Where a sum of products with unsigned codes must start in order to end as if `zero` had been
+// taken from each code. A narrow sum may wrap on the way. `sums` is folded over kSameSum.
+DRAFTLINE_INLINE int32_t start_of(Ints sums, int zero) {
+  if constexpr (kNarrowSums) {
+    return static_cast<int32_t>((static_cast<uint32_t>(-zero * sums[0]) & 0xffff) |
+                                static_cast<uint32_t>(-zero * sums[2]) << 16);
+  } else {
+    return -zero * (sums[0] + sums[2]);
+  }
+}
+
+// Compared as integers, so that a NaN wins and spreads to the outputs.
+DRAFTLINE_INLINE float largest_magnitude(const float* x, int count) {
+  Ints largest{};
+  for (int i = 0; i < count; i += kLanes) {
+    largest = larger(largest, Ints(magnitude(load<Floats>(x + i))));
+  }
+  return Floats(fold(largest, larger))[0];
+}
+
+// Blocks smaller than this round to zero; their reciprocals could overflow.
+constexpr float kTiny = 1e-30F;
+
+// `Values` activations under one scale. A run is as many as are summed before an integer scale is
+// applied or a narrow sum is widened, and `Zero` is the weight code that stands for nothing.
+template <int Values, int Run, int Zero>
+struct ScaledBlock {
+  static constexpr int kValues = Values;
+  static constexpr int kRun = Run;
+  static constexpr int kZero = Zero;
+  static constexpr bool kGains = false;
+
+  int8_t codes[kValues];
+  int32_t starts[kValues / kRun];
+  float scale;
+  // For types with offsets: a lone group's sum, or the sums of each group's codes. Those are in the
+  // order 0, 2, 1, 3, 4, 6, 5, 7, in which masking a word of minima pairs them.
+  std::conditional_t<kValues == kGroup, float, int16_t[kValues / kGroup]> sums;
+
+  static void quantize(const float* x, int width, std::byte* out) {
+    auto* block = reinterpret_cast<ScaledBlock*>(out);
+    for (const float* end = x + width; x < end; x += kValues, ++block) {
+      const float largest = largest_magnitude(x, kValues);
+      const float inverse = 127 / larger(kTiny, largest);
+      block->scale = largest / 127;
+      for (int group = 0; group < kValues; group += kGroup) {
+        int group_sum = 0;
+        DRAFTLINE_UNROLL
+        for (int run = group; run < group + kGroup; run += kRun) {
+          Ints sums{};
+          DRAFTLINE_UNROLL
+          for (int i = 0; i < kRun; i += kLanes) {
+            const Ints codes = nearest(load<Floats>(x + run + i) * inverse);
+            store_bytes(block->codes + run + i, codes);
+            sums = Ints(Words(sums) + Words(codes));
+          }
+          sums = Ints(fold<kSameSum>(Words(sums), plus) << 16) >> 16;  // in range even after a NaN
+          block->starts[run / kRun] = start_of(sums, kZero);
+          group_sum += sums[0] + sums[2];
+        }
+        if constexpr (kValues == kGroup) {
+          block->sums = block->scale * static_cast<float>(group_sum);
+        } else {
+          const int g = group / kGroup;
+          block->sums[g / 4 * 4 + g % 2 * 2 + g / 2 % 2] = static_cast<int16_t>(group_sum);
+        }
+      }
+    }
+  }
+};
+
+// Activations for 8-bit weights where sums are narrow. Products of full bytes overflow 16 bits at
+// once, and the usual cures double the work. Instead, the eight values that meet in one sum get a
+// step of their own, just coarse enough that no weights can overflow it. The step is an integer
+// gain times the row's scale, and the multiplication that widens the sum applies the gain for
+// free. An outlier then coarsens 7 neighbours rather than 31, which pays for the lost range.
+struct GainedBlock {
+  static constexpr int kValues = kGroup;
+  static constexpr int kRun = 16;
+  static constexpr int kZero = 128;
+  static constexpr bool kGains = true;
+
+  int8_t codes[kValues];
+  int32_t starts[kValues / kRun];
+  int32_t gains[kValues / kRun];  // two 16-bit gains each
+  float scale;                    // the same throughout a row
+
+  // Limits on codes before rounding, which can add a half to each.
+  static constexpr float kPairLimit = 126.9F;  // 255 * 128 fits the product, which saturates
+  static constexpr float kSumLimit = 251;      // 128 * 255 fits the finished sum
+  static constexpr float kGainLimit = 16000;   // a block's four sums times this fit 32 bits
+
+  static void quantize(const float* x, int width, std::byte* out) {
+    constexpr int kVectors = kRun / kLanes;
+    const float largest = largest_magnitude(x, width);
+    const float scale = largest * (8 / kSumLimit / kGainLimit);
+    const float inverse = (kSumLimit * kGainLimit / 8) / larger(kTiny, largest);
+    auto* block = reinterpret_cast<GainedBlock*>(out);
+    for (const float* end = x + width; x < end; ++block) {
+      block->scale = scale;
+      DRAFTLINE_UNROLL
+      for (int run = 0; run < kValues / kRun; ++run, x += kRun) {
+        Floats values[kVectors];
+        Floats pair{};
+        Floats total{};
+        DRAFTLINE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          values[v] = load<Floats>(x + v * kLanes) * inverse;
+          pair = larger(pair, larger(magnitude(values[v]), magnitude(fold<1>(values[v], plus))));
+          total += magnitude(values[v]);
+        }
+        const Floats step = larger(fold<kSameSum>(pair, larger) * (1 / kPairLimit),
+                                   fold<kSameSum>(total, plus) * (1 / kSumLimit));
+        const Ints gains = nearest(step + 0.501F);
+        const Floats reciprocal = 1.0F / to_floats(gains);
+        Words sums{};
+        DRAFTLINE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Ints codes = nearest(values[v] * reciprocal);
+          store_bytes(block->codes + run * kRun + v * kLanes, codes);
+          sums += Words(codes);
+        }
+        block->starts[run] = start_of(Ints(fold<kSameSum>(sums, plus) << 16) >> 16, kZero);
+        block->gains[run] = static_cast<int32_t>(Words(gains)[0] | Words(gains)[2] << 16);
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace draftline::cpu

@@ -1,0 +1,24 @@
+// All the kernels, for the instruction set whose primitives were defined before this point.
+#pragma once
+
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/matmul.h"
+#include "cpu/kernels/rows.h"
+
+namespace draftline::cpu {
+namespace {
+
+constexpr Kernels kTable{
+    .unsigned_weights = kUnsignedWeights,
+    .for_type = for_type,
+    .normalize = normalize,
+    .to_finite_halves = to_finite_halves,
+    .attend_span = attend_span,
+    .merge_spans = merge_spans,
+    .finish_attention = finish_attention,
+    .argmax = argmax,
+    .weigh = weigh,
+};
+
+}  // namespace
+}  // namespace draftline::cpu

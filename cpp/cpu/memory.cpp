@@ -1,0 +1,56 @@
+#include "cpu/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/error.h"
+
+namespace draftline::cpu {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t kSmallestMapping = size_t{128} << 10;
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kChunk = size_t{64} << 20;
+
+[[noreturn]] void out_of_memory(size_t bytes) {
+  fail(Fault::Device, "out of memory: cannot allocate ", bytes, " bytes");
+}
+
+}  // namespace
+
+Memory allocate_zeroed(size_t bytes) {
+  if (bytes < kSmallestMapping) {
+    const size_t padded = round_up(std::max<size_t>(bytes, 1), kCacheLine);
+    void* block = std::aligned_alloc(kCacheLine, padded);
+    if (!block) out_of_memory(bytes);
+    std::memset(block, 0, padded);
+    return {static_cast<std::byte*>(block), [](std::byte* at) { std::free(at); }};
+  }
+  void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) out_of_memory(bytes);
+  return {static_cast<std::byte*>(block), [bytes](std::byte* at) { munmap(at, bytes); }};
+}
+
+std::shared_ptr<std::byte> WeightArena::allocate(size_t bytes) {
+  bytes = round_up(bytes, kCacheLine);
+  std::shared_ptr<std::byte> chunk = chunk_.lock();
+  if (!chunk || bytes > left_) {
+    left_ = std::max(bytes, kChunk);
+    chunk_ = chunk = allocate_zeroed(left_ + kHugePage);
+    next_ = chunk.get() + -reinterpret_cast<uintptr_t>(chunk.get()) % kHugePage;
+#ifdef MADV_HUGEPAGE
+    madvise(next_, left_, MADV_HUGEPAGE);  // only advice: small pages work too
+#endif
+  }
+  std::shared_ptr<std::byte> block(chunk, next_);
+  next_ += bytes;
+  left_ -= bytes;
+  return block;
+}
+
+}  // namespace draftline::cpu

@@ -1,0 +1,140 @@
+#include "cpu/packed_weight.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+
+#include "core/blocks.h"
+#include "core/error.h"
+
+namespace draftline::cpu {
+namespace {
+
+// A block is halves, then words, then halves. Float types count 32 values as a block.
+struct Layout {
+  int values;
+  int bytes;
+  int words_begin;
+  int words_end;
+  uint32_t flip = 0;        // toggled in every word
+  bool fifth_bits = false;  // the first word holds a bit for each value
+};
+
+Layout layout_of(DType type, bool unsigned_weights) {
+  const TypeInfo& info = type_info(type);
+  const int values = std::max(info.block_values, kGroup);
+  const int bytes = values / info.block_values * info.block_bytes;
+  switch (type) {
+    case DType::F32:
+      return {values, bytes, 0, bytes};
+    case DType::F16:
+    case DType::BF16:
+      return {values, bytes, bytes, bytes};
+    case DType::Q8_0:
+      return {values, bytes, 2, bytes, unsigned_weights ? 0x80808080 : 0};
+    case DType::Q4_0:
+    case DType::Q5_0:
+      return {values, bytes, 2, bytes, 0, type == DType::Q5_0};
+    case DType::Q6_K:
+      return {values, bytes, 0, bytes - 2};
+    default:
+      return {values, bytes, 4, bytes, 0, type == DType::Q5_1};
+  }
+}
+
+// Moves bit 4q + i to bit 8i + q, so that one shift lines a quad's bits up with its four bytes.
+uint32_t spread_fifth_bits(uint32_t bits) {
+  uint32_t spread = 0;
+  for (int q = 0; q < 8; ++q) spread |= ((bits >> 4 * q & 15) * 0x00204081 & 0x01010101) << q;
+  return spread;
+}
+
+uint32_t gather_fifth_bits(uint32_t spread) {
+  uint32_t bits = 0;
+  for (int q = 0; q < 8; ++q) bits |= ((spread >> q & 0x01010101) * 0x10204080 >> 28) << 4 * q;
+  return bits;
+}
+
+template <typename Field, typename Change>
+void move_field(const std::byte* from, std::byte* to, const Change& change) {
+  Field field;
+  std::memcpy(&field, from, sizeof field);
+  field = static_cast<Field>(change(field));
+  std::memcpy(to, &field, sizeof field);
+}
+
+// Calls visit(field type, offset, change) for the fields of a block.
+template <typename Visit>
+void for_each_field(const Layout& layout, uint32_t (*reorder)(uint32_t), const Visit& visit) {
+  const auto keep = [](uint32_t field) { return field; };
+  const auto flip = [mask = layout.flip](uint32_t field) { return field ^ mask; };
+  int offset = 0;
+  for (; offset < layout.words_begin; offset += 2) visit(uint16_t{}, offset, keep);
+  if (layout.fifth_bits) {
+    visit(uint32_t{}, offset, reorder);
+    offset += 4;
+  }
+  for (; offset < layout.words_end; offset += 4) visit(uint32_t{}, offset, flip);
+  for (; offset < layout.bytes; offset += 2) visit(uint16_t{}, offset, keep);
+}
+
+void pack_panel(const Layout& layout, const std::byte* rows, size_t row_bytes, int count,
+                std::byte* panel) {
+  for (size_t block = 0; block < row_bytes; block += layout.bytes) {
+    for_each_field(layout, spread_fifth_bits, [=](auto field, int offset, auto change) {
+      const std::byte* from = rows + block + offset;
+      std::byte* to = panel + kPanel * (block + offset);
+#pragma GCC unroll 16
+      for (int lane = 0; lane < count; ++lane) {
+        move_field<decltype(field)>(from + lane * row_bytes, to + lane * sizeof field, change);
+      }
+    });
+  }
+}
+
+const Tensor& checked(const Tensor& matrix) {
+  const TypeInfo& info = type_info(matrix.type);
+  if (!is_supported(matrix.type)) {
+    fail(Fault::Unsupported, "tensor '", matrix.name, "' has the unsupported type ", info.name);
+  }
+  const int multiple = std::max(info.block_values, kGroup);
+  if (matrix.rows() < 1 || matrix.rows() > INT_MAX - kPanel || matrix.columns() < 1 ||
+      matrix.columns() > INT_MAX || matrix.columns() % multiple != 0) {
+    fail(Fault::Unsupported, "tensor '", matrix.name, "' has ", matrix.rows(), " rows of ",
+         matrix.columns(), " values; a matrix needs rows of a multiple of ", multiple);
+  }
+  return matrix;
+}
+
+}  // namespace
+
+PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightArena& arena,
+                           ThreadPool& pool)
+    : Weight(static_cast<int>(matrix.rows()), static_cast<int>(matrix.columns())),
+      type_(checked(matrix).type),
+      unsigned_weights_(kernels.unsigned_weights),
+      row_bytes_(matrix.row_bytes()),
+      kernels_(kernels.for_type(type_)),
+      data_(arena.allocate(panels() * panel_bytes())) {
+  const Layout layout = layout_of(type_, unsigned_weights_);
+  pool.for_each(panels(), [&](int panel, int) {
+    const int first = panel * kPanel;
+    pack_panel(layout, matrix.row(first), row_bytes_, std::min(kPanel, outputs - first),
+               data_.get() + panel * panel_bytes());
+  });
+}
+
+void PackedWeight::read_row(int row, float* out) const {
+  const Layout layout = layout_of(type_, unsigned_weights_);
+  const std::byte* from = data() + row / kPanel * panel_bytes();
+  std::byte block[256];
+  for (int column = 0; column < inputs; column += layout.values, from += kPanel * layout.bytes) {
+    for_each_field(layout, gather_fifth_bits, [&](auto field, int offset, auto change) {
+      move_field<decltype(field)>(from + kPanel * offset + row % kPanel * sizeof field,
+                                  block + offset, change);
+    });
+    dequantize_row(type_, block, layout.values, out + column);
+  }
+}
+
+}  // namespace draftline::cpu

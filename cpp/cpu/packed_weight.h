@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "cpu/kernels.h"
+#include "cpu/memory.h"
+#include "cpu/thread_pool.h"
+
+namespace draftline::cpu {
+
+// A matrix in panels of kPanel rows, the last one padded. A panel is its rows' blocks transposed
+// field by field: what lies at byte `offset` of a row in the file lies at kPanel * offset in the
+// panel, followed by the same field of the other rows. Fields are halves or 32-bit words.
+class PackedWeight final : public Weight {
+ public:
+  PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightArena& arena, ThreadPool& pool);
+
+  int panels() const { return ceil_div(outputs, kPanel); }
+  size_t panel_bytes() const { return kPanel * row_bytes_; }
+  const std::byte* data() const { return data_.get(); }
+  const TypeKernels& kernels() const { return kernels_; }
+
+  void read_row(int row, float* out) const;
+
+ private:
+  DType type_;
+  bool unsigned_weights_;
+  size_t row_bytes_;
+  TypeKernels kernels_;
+  std::shared_ptr<std::byte> data_;
+};
+
+}  // namespace draftline::cpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace draftline::cpu {
+
+// RoPE for the rows of a step. A row's cosines and sines are kept until its position or the
+// frequencies change, so all heads and layers share them.
+class Rotation {
+ public:
+  void select(const Rope& rope);
+
+  // Rotates `count` consecutive heads in place. Different rows may run on different threads.
+  void apply(int row, int position, float* heads, int count, int head_size);
+
+ private:
+  std::vector<float> frequencies_;
+  float gain_ = 0;
+  bool adjacent_ = false;
+  std::array<int, kMaxRows> positions_{};
+  std::vector<float> table_;  // [kMaxRows][cosine, sine][pairs], times the gain
+};
+
+}  // namespace draftline::cpu

@@ -1,0 +1,154 @@
+#include "cpu/sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <limits>
+
+namespace draftline::cpu {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+void apply_mask(std::span<float> logits, const uint32_t* allowed) {
+  for (size_t token = 0; token < logits.size(); ++token) {
+    if (!(allowed[token / 32] >> token % 32 & 1)) {
+      logits[token] = std::numeric_limits<float>::quiet_NaN();
+    }
+  }
+}
+
+// The running argmax of tempered logit plus noise.
+class Race {
+ public:
+  Race(const Draw& draw, float best)
+      : key_(noise_key(draw.sampling.seed, draw.position)),
+        best_(best),
+        temperature_(draw.sampling.temperature),
+        floor_(draw.sampling.min_p > 0 ? std::log(std::min(draw.sampling.min_p, 1.0F))
+                                       : -kInfinity) {}
+
+  void enter(float logit, int32_t token) {
+    const float score = tempered(logit, best_, temperature_);
+    if (!(score >= floor_)) return;
+    // gumbel(bits) < -log(bits / 2^32), which the leading zeros bound; 0.7 is ln 2 with room for
+    // rounding. Nearly every token loses even with that much noise, and needs no logarithm.
+    const uint32_t bits = noise_bits(key_, token);
+    if (score + 0.7F * static_cast<float>(std::countl_zero(bits) + 1) < lead_) return;
+    leader_ = std::max(leader_, rank_of(score + gumbel(bits), token));
+    lead_ = score_of(leader_);
+  }
+
+  int32_t winner() const { return token_of(leader_); }
+
+ private:
+  uint64_t key_;
+  float best_;
+  float temperature_;
+  float floor_;
+  uint64_t leader_ = rank_of(-kInfinity, 0);
+  float lead_ = -kInfinity;
+};
+
+}  // namespace
+
+int32_t Sampler::draw(std::span<float> logits, const Draw& draw) {
+  const Sampling& sampling = draw.sampling;
+  const int vocabulary = static_cast<int>(logits.size());
+  if (sampling.repetition_penalty != 1) penalize_repeats(logits, draw);
+  if (draw.allowed) apply_mask(logits, draw.allowed);
+  const int32_t favourite = kernels_->argmax(logits.data(), vocabulary);
+  const float best = logits[favourite];
+  if (sampling.temperature <= 0 || std::isnan(best)) return favourite;
+
+  const bool top_k = sampling.top_k > 0 && sampling.top_k < vocabulary;
+  const bool top_p = sampling.top_p < 1;
+  if (top_k) keep_top_k(logits, sampling.top_k);
+  if (top_p) keep_top_p(logits, sampling, best, top_k);
+
+  Race race(draw, best);
+  race.enter(best, favourite);
+  if (top_k || top_p) {
+    for (const uint64_t rank : kept_) race.enter(score_of(rank), token_of(rank));
+  } else {
+    for (int32_t token = 0; token < vocabulary; ++token) race.enter(logits[token], token);
+  }
+  return race.winner();
+}
+
+// Reading every logit before writing any penalizes a repeated token once.
+void Sampler::penalize_repeats(std::span<float> logits, const Draw& draw) {
+  const auto for_each_seen = [&](const auto& visit) {
+    for (const auto list : {std::span(draw.history, draw.history_length),
+                            std::span(draw.recent, draw.recent_length)}) {
+      for (const int32_t token : list) {
+        if (static_cast<size_t>(token) < logits.size()) visit(logits[token]);
+      }
+    }
+  };
+  floats_.clear();
+  for_each_seen([&](float logit) { floats_.push_back(logit); });
+  auto original = floats_.begin();
+  for_each_seen(
+      [&](float& logit) { logit = penalize(*original++, draw.sampling.repetition_penalty); });
+}
+
+// Collects up to 2k tokens at a time; each cut back to k raises the bar for the rest.
+void Sampler::keep_top_k(std::span<const float> logits, size_t k) {
+  const auto cut = [&] {
+    std::ranges::nth_element(kept_, kept_.begin() + (k - 1), std::greater());
+    kept_.resize(k);
+    return score_of(kept_.back());
+  };
+  kept_.clear();
+  float bar = -kInfinity;
+  for (size_t token = 0; token < logits.size(); ++token) {
+    if (!(logits[token] >= bar)) continue;
+    kept_.push_back(rank_of(logits[token], static_cast<int32_t>(token)));
+    if (kept_.size() == 2 * k) bar = cut();
+  }
+  if (kept_.size() > k) cut();
+}
+
+// Narrows `kept_` if it is `listed` already, and otherwise the whole vocabulary.
+void Sampler::keep_top_p(std::span<const float> logits, const Sampling& sampling, float best,
+                         bool listed) {
+  const int vocabulary = static_cast<int>(logits.size());
+  floats_.resize(vocabulary);
+  double total =
+      kernels_->weigh(logits.data(), vocabulary, best, sampling.temperature, floats_.data());
+  const auto mass = [&](auto begin, auto end) {
+    double sum = 0;
+    for (auto rank = begin; rank != end; ++rank) sum += floats_[token_of(*rank)];
+    return sum;
+  };
+  if (listed) {
+    total = mass(kept_.begin(), kept_.end());
+  } else {
+    // Tokens lighter than this weigh less than 1 - top_p all together, so none is in the prefix.
+    const auto negligible = static_cast<float>((1.0 - sampling.top_p) * total / vocabulary / 2);
+    kept_.clear();
+    for (int32_t token = 0; token < vocabulary; ++token) {
+      if (floats_[token] >= negligible) kept_.push_back(rank_of(logits[token], token));
+    }
+  }
+
+  // Bisects for the prefix's last token, which is always in [low, high).
+  double wanted = sampling.top_p * total;
+  auto low = kept_.begin();
+  auto high = kept_.end();
+  while (high - low > 1) {
+    const auto middle = low + (high - low) / 2;
+    std::nth_element(low, middle, high, std::greater());
+    if (const double better = mass(low, middle); better >= wanted) {
+      high = middle;
+    } else {
+      wanted -= better;
+      low = middle;
+    }
+  }
+  kept_.erase(high, kept_.end());
+}
+
+}  // namespace draftline::cpu

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "ops/sampling.h"
+
+namespace draftline::cpu {
+
+// Draws tokens as ops/sampling.h defines. It holds only working space, so each thread has its own.
+class Sampler {
+ public:
+  explicit Sampler(const Kernels& kernels) : kernels_(&kernels) {}
+
+  int32_t draw(std::span<float> logits, const Draw& draw);
+
+ private:
+  void penalize_repeats(std::span<float> logits, const Draw& draw);
+  void keep_top_k(std::span<const float> logits, size_t k);
+  void keep_top_p(std::span<const float> logits, const Sampling& sampling, float best, bool listed);
+
+  const Kernels* kernels_;
+  std::vector<uint64_t> kept_;  // ranks, in no order
+  std::vector<float> floats_;
+};
+
+}  // namespace draftline::cpu

@@ -1,0 +1,137 @@
+#include "cpu/thread_pool.h"
+
+#include <chrono>
+#include <system_error>
+#include <utility>
+
+#include "core/error.h"
+
+namespace draftline::cpu {
+namespace {
+
+// Long enough to bridge the gap between two forward passes.
+constexpr std::chrono::microseconds kSpinTime{300};
+constexpr int kSpinsPerYield = 256;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (const std::system_error& error) {
+    stop();
+    fail(Fault::Device, "cannot start ", threads, " threads: ", error.what());
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  wake();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+// Yielding between spins hands the core to the thread being waited for, if the two share one.
+template <typename Ready>
+void ThreadPool::await(const Ready& ready) {
+  if (ready()) return;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+      if (ready()) return;
+      relax();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  changed_.wait(lock, ready);
+  --sleepers_;
+}
+
+void ThreadPool::wake() {
+  if (sleepers_ == 0) return;
+  {
+    const std::lock_guard lock(mutex_);
+  }  // a thread that has counted itself is now waiting
+  changed_.notify_all();
+}
+
+void ThreadPool::run(int count, const void* closure, Call call) {
+  if (count <= 1 || size() == 1) {
+    for (int index = 0; index < count; ++index) call(closure, index, 0);
+    return;
+  }
+  const auto boundary = [&](int64_t thread) {
+    return static_cast<int32_t>((thread * count + size() - 1) / size());
+  };
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].range.store({boundary(thread), boundary(thread + 1)},
+                                std::memory_order_relaxed);
+  }
+  closure_ = closure;
+  call_ = call;
+  state_ += kEpoch + kOpen;
+  wake();
+  work(0);
+  state_ -= kOpen;
+  await([&] { return (state_ & kInside) == 0; });
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ThreadPool::serve(int thread) {
+  uint64_t served = 0;
+  while (true) {
+    await([&] { return state_ / kEpoch != served || stopping_; });
+    if (stopping_) return;
+    uint64_t state = state_;
+    while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) relax();
+    served = state / kEpoch;
+    if (!(state & kOpen)) continue;
+    work(thread);
+    if ((--state_ & (kOpen | kInside)) == 0) wake();
+  }
+}
+
+void ThreadPool::work(int thread) {
+  std::atomic<Range>& own = shares_[thread].range;
+  try {
+    do {
+      for (Range range = own; range.begin < range.end;) {
+        if (!own.compare_exchange_weak(range, {range.begin + 1, range.end})) continue;
+        call_(closure_, range.begin++, thread);
+      }
+    } while (steal(thread));
+  } catch (...) {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = std::current_exception();
+  }
+}
+
+// Takes the far half of another share, which leaves both threads a consecutive run.
+bool ThreadPool::steal(int thread) {
+  for (int distance = 1; distance < size(); ++distance) {
+    std::atomic<Range>& other = shares_[(thread + distance) % size()].range;
+    for (Range range = other; range.begin < range.end;) {
+      const int32_t middle = range.begin + (range.end - range.begin) / 2;
+      if (!other.compare_exchange_weak(range, {range.begin, middle})) continue;
+      shares_[thread].range = {middle, range.end};
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace draftline::cpu

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace draftline::cpu {
+
+// Runs loops on the calling thread and on whichever workers turn up. The caller never waits for a
+// worker that has not started, so cores that are busy elsewhere cost throughput but cause no stall.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(shares_.size()); }
+
+  // Calls body(index, thread) for each index below `count`, with thread < size(). A thread mostly
+  // sees consecutive indices, so it can prefetch for the next. Rethrows the first exception.
+  template <typename Body>
+  void for_each(int count, const Body& body) {
+    run(count, &body, [](const void* closure, int index, int thread) {
+      (*static_cast<const Body*>(closure))(index, thread);
+    });
+  }
+
+  // The same for light work, about a nanosecond for each of `values` per index, which stays on the
+  // calling thread unless it outweighs a hand-over.
+  template <typename Body>
+  void for_each_light(int count, int values, const Body& body) {
+    if (int64_t{count} * values >= kWorthSharing) return for_each(count, body);
+    for (int index = 0; index < count; ++index) body(index, 0);
+  }
+
+ private:
+  using Call = void (*)(const void* closure, int index, int thread);
+  static constexpr int kWorthSharing = 8192;
+
+  struct alignas(8) Range {
+    int32_t begin, end;
+  };
+  struct alignas(128) Share {
+    std::atomic<Range> range;
+  };
+
+  // The fields of `state_`.
+  static constexpr uint64_t kInside = (1 << 20) - 1;  // counts the workers in the loop
+  static constexpr uint64_t kOpen = 1 << 20;          // more may enter
+  static constexpr uint64_t kEpoch = 1 << 21;         // the rest counts loops
+
+  void run(int count, const void* closure, Call call);
+  void serve(int thread);
+  void work(int thread);
+  bool steal(int thread);
+  void stop();
+  template <typename Ready>
+  void await(const Ready& ready);
+  void wake();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+
+  alignas(128) std::atomic<uint64_t> state_ = 0;
+  const void* closure_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_ = false;
+
+  alignas(128) std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace draftline::cpu
