@@ -67,7 +67,7 @@ class Drafter:
 
         # Sublayers write in proportion to the embedding. They must not drown the anchor's, yet must
         # outgrow the mask's, which a tied head reads as a vote for the mask token.
-        residual_gain = 4 * target.embedding.float().square().mean().sqrt()
+        residual_gain = 8 * target.embedding.float().square().mean().sqrt()
         writers = ("attn_output.weight", "ffn_down.weight")
         self.gains = {name: residual_gain for name in self.parameters if name.endswith(writers)}
         self.gains["fc.weight"] = _feature_gains(features, len(layout.taps))
