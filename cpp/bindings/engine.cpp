@@ -130,6 +130,7 @@ void bind_generation(py::module_& module) {
         return Generation(std::move(session), prompt, {max_tokens, sampling, end_tokens});
       }))
       .def("advance", &Generation::advance, Unlocked())
+      .def("stop", &Generation::stop)
       .def_property_readonly("finish", &Generation::finish)
       .def_property_readonly("stats", &Generation::stats, py::return_value_policy::copy);
 }

@@ -58,18 +58,24 @@ std::vector<int32_t> Generation::advance(double seconds) {
 
 void Generation::decode(std::vector<int32_t>& out) {
   auto [tokens, drafted] = session_->cycle(options_.sampling, remaining_);
-  int accepted = static_cast<int>(tokens.size()) - 1;
-  const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
-  if (end != tokens.end()) {
-    const auto surplus = static_cast<int>(tokens.end() - end) - 1;
-    session_->rewind(static_cast<int>(session_->tokens().size()) - surplus);
-    tokens.erase(end + 1, tokens.end());
-    accepted = std::min(accepted, static_cast<int>(tokens.size()));
-    finish_ = Finish::Stop;
+  last_tokens_ = static_cast<int>(tokens.size());
+  last_accepted_ = last_tokens_ - 1;
+  count(drafted, last_accepted_);
+  if (const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
+      end != tokens.end()) {
+    stop(static_cast<int>(tokens.end() - end) - 1);
+    tokens.resize(last_tokens_);
   }
-  count(drafted, accepted);
-  remaining_ -= static_cast<int>(tokens.size());
+  remaining_ -= last_tokens_;
   out.insert(out.end(), tokens.begin(), tokens.end());
+}
+
+void Generation::stop(int surplus) {
+  require(surplus >= 0 && surplus <= last_tokens_, "surplus", "within the latest pass", surplus);
+  session_->rewind(static_cast<int>(session_->tokens().size()) - surplus);
+  last_tokens_ -= surplus;
+  while (last_accepted_ > last_tokens_) --stats_.accepted[--last_accepted_];
+  finish_ = Finish::Stop;
 }
 
 void Generation::count(int drafted, int accepted) {

@@ -36,6 +36,10 @@ class Generation {
   // tokens; an end token is the last of them.
   std::vector<int32_t> advance(double seconds);
 
+  // Ends the reply, and takes the last `surplus` tokens of the latest pass back from the session
+  // and the statistics.
+  void stop(int surplus);
+
   Finish finish() const { return finish_; }
   const GenerationStats& stats() const { return stats_; }
 
@@ -46,6 +50,8 @@ class Generation {
   std::shared_ptr<Session> session_;
   GenerationOptions options_;
   int remaining_;
+  int last_tokens_ = 0;    // from the latest pass
+  int last_accepted_ = 0;  // of those, the drafts
   Finish finish_ = Finish::Running;
   GenerationStats stats_;
 };

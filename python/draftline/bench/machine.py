@@ -1,0 +1,43 @@
+"""What the machine can do, and what this process has used of it."""
+
+import resource
+import time
+from pathlib import Path
+
+from draftline import _core
+from draftline.model import Model
+
+_SETTLE_SECONDS = 0.02
+_SETTLE_TRIES = 50
+
+
+def measure_bandwidth(model: Model) -> float | None:
+    """The bytes a second that the model's device can read, if its back end can tell."""
+    read_bandwidth = getattr(model.native, "read_bandwidth", None)
+    return None if read_bandwidth is None else float(read_bandwidth())
+
+
+def pass_bytes(target: Path, context: int) -> int:
+    """What a pass after `context` tokens must read: the weights and the KV cache."""
+    sizes = {tensor.name: tensor.nbytes for tensor in _core.GgufFile(target).tensors()}
+    if "output.weight" in sizes:  # the embedding is then only looked up, a row per token
+        del sizes["token_embd.weight"]
+    return sum(sizes.values()) + context * _core.describe(target).cache_bytes_per_token
+
+
+def peak_resident_bytes() -> int:
+    # Linux's getrusage would also count the peak of whichever process started this one.
+    status = Path("/proc/self/status")
+    for line in status.read_text().splitlines() if status.exists() else []:
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def settle() -> None:
+    """Waits until this process's threads stop spinning, so that they take no time from another."""
+    for _ in range(_SETTLE_TRIES):
+        used = time.process_time()
+        time.sleep(_SETTLE_SECONDS)
+        if time.process_time() - used < _SETTLE_SECONDS / 10:
+            return

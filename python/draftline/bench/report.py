@@ -1,0 +1,74 @@
+"""Results as text."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from draftline.bench.decoding import Decoding
+from draftline.bench.steps import Steps
+
+Column = Sequence[str | None]
+
+
+def steps_lines(steps: Steps) -> Iterator[str]:
+    reads = f"After {steps.context} tokens a pass reads {steps.pass_bytes / 1e6:,.1f} MB"
+    if steps.floor_ms is not None:
+        reads += (
+            f": a floor of {steps.floor_ms:.2f} ms at {steps.bandwidth_gb_per_second:,.1f} GB/s"
+        )
+    yield reads
+    rows = steps.by_rows
+    yield from _table(
+        {
+            "rows": [str(step.rows) for step in rows],
+            "ms": [f"{step.ms:.2f}" for step in rows],
+            "GB/s": [f"{step.gb_per_second:,.1f}" for step in rows],
+            "of floor": [_cell(step.share_of_floor, "{:.0%}") for step in rows],
+            "delivered ms": [f"{step.delivered_ms:.2f}" for step in rows],
+            "llama.cpp ms": [_cell(step.peer_ms, "{:.2f}") for step in rows],
+            "vs llama.cpp": [
+                _cell(step.peer_ms and step.peer_ms / step.delivered_ms, "{:.2f}x") for step in rows
+            ],
+        }
+    )
+    ours, theirs = steps.prefill_tokens_per_second, steps.peer_prefill_tokens_per_second
+    beside = "" if theirs is None else f" (llama.cpp {theirs:,.0f}, {ours / theirs:.2f}x)"
+    yield f"Prefill: {ours:,.0f} tokens/s{beside}"
+    if steps.cycle is not None:
+        yield f"Whole cycle with {steps.cycle.drafts} drafts: {steps.cycle.ms:.2f} ms"
+
+
+def decoding_lines(decoding: Decoding) -> Iterator[str]:
+    length = "adaptive" if decoding.draft_tokens is None else decoding.draft_tokens
+    yield (
+        f"{decoding.prompts} prompts, {decoding.tokens} tokens, "
+        f"temperature {decoding.temperature:g}, draft length {length}"
+    )
+    modes = decoding.modes.values()
+    columns: dict[str, Column] = {
+        "mode": list(decoding.modes),
+        "tokens/s": [f"{mode.tokens_per_second:,.1f}" for mode in modes],
+        "vs plain": [f"{mode.speed_up:.2f}x" for mode in modes],
+        "vs llama.cpp": [_cell(mode.peer_speed_up, "{:.2f}x") for mode in modes],
+        "tokens/pass": [f"{mode.acceptance_length:.2f}" for mode in modes],
+    }
+    for task in decoding.modes["plain"].acceptance_length_by_task:
+        columns[f"({task})"] = [f"{mode.acceptance_length_by_task[task]:.2f}" for mode in modes]
+    yield from _table(columns)
+    if decoding.peer_tokens_per_second is not None:
+        yield f"llama.cpp, plain: {decoding.peer_tokens_per_second:,.1f} tokens/s"
+    for name, mode in decoding.modes.items():
+        if mode.differing_prompts:
+            yield f"MISMATCH: {name} differs from plain on prompts {mode.differing_prompts}"
+    if decoding.identical and len(modes) > 1:
+        yield "Every mode gave the same tokens."
+
+
+def _cell(value: float | None, form: str) -> str | None:
+    return None if value is None else form.format(value)
+
+
+def _table(columns: Mapping[str, Column]) -> Iterator[str]:
+    """Leaves out the columns that were not measured."""
+    shown = [[title, *map(str, cells)] for title, cells in columns.items() if None not in cells]
+    widths = [max(map(len, column)) for column in shown]
+    for row in zip(*shown, strict=True):
+        yield "".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True))

@@ -1,0 +1,156 @@
+"""Runs the parts of `draftline bench` in order, and prints each as it ends."""
+
+import argparse
+import json
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from importlib.util import find_spec
+from typing import Any
+
+import draftline
+from draftline import _core
+from draftline.bench import machine, report
+from draftline.bench.decoding import BUILT_IN_PROMPTS, encode, measure_decoding
+from draftline.bench.peer import Peer, PeerError
+from draftline.bench.steps import Steps, measure_steps
+from draftline.cli.options import drafter_name
+from draftline.errors import ContextError, TemplateError, UnsupportedError
+from draftline.files.prompts import Prompt, read_prompts
+from draftline.files.resolve import resolve_target
+from draftline.model import Model, choose_draft
+
+
+class _Results:
+    """Prints text as it comes, or else one JSON object at the end."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._values: dict[str, Any] = {"steps": None, "decoding": None, "peer": None}
+        self._skipped: list[str] = []
+
+    def add(self, lines: Iterable[str], **values: object) -> None:
+        self._values |= values
+        if not self._as_json:
+            print(*lines, sep="\n", flush=True)
+
+    def skip(self, reason: str) -> None:
+        self._skipped.append(reason)
+        self.add([f"Skipped: {reason}"])
+
+    def finish(self) -> None:
+        if self._as_json:
+            print(json.dumps(self._values | {"skipped": self._skipped}, indent=2))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if a drafted reply differed from the plain one."""
+    results = _Results(arguments.json)
+    given = None if arguments.prompts is None else read_prompts(arguments.prompts)
+    identical = True
+    with ExitStack() as stack:
+        model = stack.enter_context(_load(arguments, results))
+        prompts = _choose_prompts(model, given, arguments, results)
+        step_context = 0 if arguments.no_steps else arguments.context + max(arguments.rows)
+        if step_context > model.context:
+            raise ContextError(
+                f"--context and --rows come to {step_context} tokens, "
+                f"but the model's context is {model.context}"
+            )
+        lengths = [len(encode(model, prompt)) + arguments.max_tokens for prompt in prompts]
+        peer = _open_peer(model, max([step_context, *lengths]), arguments, results)
+        if peer:
+            stack.callback(peer.close)
+
+        steps = None if arguments.no_steps else _steps(model, peer, arguments, results)
+        if prompts:
+            decoding = measure_decoding(
+                model,
+                peer,
+                prompts,
+                max_tokens=arguments.max_tokens,
+                draft_tokens=arguments.draft_tokens,
+                temperature=arguments.temperature,
+            )
+            identical = decoding.identical
+            values = asdict(decoding) | {"identical": identical}
+            results.add(["", *report.decoding_lines(decoding)], decoding=values)
+        peak = machine.peak_resident_bytes()
+        results.add(["", f"Peak resident memory: {peak / 1e6:,.0f} MB"], peak_resident_bytes=peak)
+    results.finish()
+    if steps and arguments.plot:
+        from draftline.bench.plot import plot_steps
+
+        plot_steps(steps, f"{model.path.name} on {model.description}", arguments.plot)
+    return 0 if identical else 1
+
+
+def _load(arguments: argparse.Namespace, results: _Results) -> Model:
+    # Downloading and converting are not part of the load time.
+    target = resolve_target(arguments.model)
+    draft = choose_draft(arguments.draft, target)
+    start = time.perf_counter()
+    model = Model(target, draft, arguments.device, arguments.threads, kernels=arguments.kernels)
+    seconds = time.perf_counter() - start
+    name = drafter_name(model)
+    results.add(
+        [f"{target.name}, draft {name}, on {model.description}, loaded in {seconds:.2f} s"],
+        version=draftline.__version__,
+        model=str(target),
+        draft=name,
+        device=model.description,
+        load_seconds=seconds,
+    )
+    return model
+
+
+def _choose_prompts(
+    model: Model, given: list[Prompt] | None, arguments: argparse.Namespace, results: _Results
+) -> Sequence[Prompt]:
+    if arguments.no_prompts:
+        return []
+    try:
+        # A model without a tokenizer has random weights, whose acceptance would mean nothing.
+        model.tokenizer.chat_template  # noqa: B018 (raises if there is none)
+    except (UnsupportedError, TemplateError) as error:
+        if given or arguments.no_steps:
+            raise
+        results.skip(f"acceptance and speed-up: {error}")
+        return []
+    return (given or BUILT_IN_PROMPTS)[: arguments.limit]
+
+
+def _open_peer(
+    model: Model, context: int, arguments: argparse.Namespace, results: _Results
+) -> Peer | None:
+    if arguments.no_peer:
+        return None
+    if find_spec("llama_cpp") is None:
+        results.skip("llama.cpp: the llama-cpp-python package is not installed")
+        return None
+    threads = arguments.threads or _core.default_threads()
+    try:
+        peer = Peer(model.path, context, threads, gpu=model.device == "cuda")
+    except PeerError as error:
+        results.skip(str(error))
+        return None
+    name = f"llama-cpp-python {peer.version}, {threads} threads"
+    results.add([f"llama.cpp is {name}"], peer=name)
+    return peer
+
+
+def _steps(
+    model: Model, peer: Peer | None, arguments: argparse.Namespace, results: _Results
+) -> Steps:
+    given = arguments.bandwidth
+    steps = measure_steps(
+        model,
+        peer,
+        rows=arguments.rows,
+        context=arguments.context,
+        repeats=arguments.repeats,
+        bandwidth=machine.measure_bandwidth(model) if given is None else given * 1e9,
+    )
+    results.add(["", *report.steps_lines(steps)], steps=asdict(steps))
+    return steps

@@ -1,0 +1,72 @@
+"""`draftline bench`: step times, acceptance and speed-up, with llama.cpp beside them."""
+
+import argparse
+import math
+from importlib.util import find_spec
+from pathlib import Path
+
+from draftline import _core
+from draftline.cli.options import add_model_options, at_least
+from draftline.errors import UnsupportedError
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "time steps and decoding, beside llama.cpp if llama-cpp-python is installed"
+    parser = commands.add_parser("bench", help=summary, description=summary)
+    add = parser.add_argument
+    add("--json", action="store_true", help="print the results as JSON")
+    add("--no-steps", action="store_true", help="skip the timing of single steps")
+    add("--no-prompts", action="store_true", help="skip decoding on prompts")
+    add("--no-peer", action="store_true", help="skip llama.cpp")
+    add_model_options(parser)
+
+    count = at_least(1)
+    add = parser.add_argument_group("steps").add_argument
+    rows = [1, 2, 4, 8, 16, 32]
+    add("--rows", type=count, nargs="+", default=rows, metavar="N", help="default: 1 2 4 8 16 32")
+    add("--context", type=count, default=512, metavar="N", help="tokens before a step (512)")
+    add("--repeats", type=count, default=15, metavar="N", help="timings per median (15)")
+    add("--bandwidth", type=float, metavar="GB/S", help="of the memory (default: measured)")
+    add("--plot", type=Path, metavar="FILE", help="draw step time against rows")
+
+    add = parser.add_argument_group("prompts").add_argument
+    add("--prompts", type=Path, metavar="FILE", help="JSON Lines (default: six built-in prompts)")
+    add("--limit", type=count, metavar="N", help="use only the first N prompts")
+    add("-n", "--max-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    parser.set_defaults(handler=_bench)
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from draftline.bench.run import run
+
+    _check(arguments)
+    return run(arguments)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if arguments.no_steps and arguments.no_prompts:
+        raise ValueError("--no-steps and --no-prompts leave nothing to measure")
+    for option, part in (
+        ("plot", "steps"),
+        ("bandwidth", "steps"),
+        ("prompts", "prompts"),
+        ("limit", "prompts"),
+        ("draft_tokens", "prompts"),
+    ):
+        if getattr(arguments, option) is not None and getattr(arguments, f"no_{part}"):
+            raise ValueError(f"--{option.replace('_', '-')} has no effect with --no-{part}")
+    if arguments.draft_tokens is not None and arguments.draft is None:
+        raise ValueError("--draft-tokens has no effect with --draft none")
+    if max(arguments.rows) > _core.MAX_LOGIT_ROWS:
+        raise ValueError(f"--rows must be at most {_core.MAX_LOGIT_ROWS}")
+    if arguments.bandwidth is not None and not 0 < arguments.bandwidth < math.inf:
+        raise ValueError(f"--bandwidth must be above 0, not {arguments.bandwidth:g}")
+    if not 0 <= arguments.temperature < math.inf:
+        raise ValueError(f"--temperature must be at least 0, not {arguments.temperature:g}")
+    if arguments.plot is not None:
+        if find_spec("matplotlib") is None:
+            raise UnsupportedError("--plot needs matplotlib: pip install matplotlib")
+        from draftline.bench.plot import check_destination
+
+        check_destination(arguments.plot)

@@ -1,0 +1,55 @@
+"""The options that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from draftline.files.resolve import DEFAULT_MODEL
+from draftline.model import DEVICES, Model
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    """An argparse type."""
+
+    def integer(text: str) -> int:
+        if (value := int(text)) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {value}")
+        return value
+
+    return integer
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "-m",
+        "--model",
+        metavar="TARGET",
+        help=f"a GGUF file, a safetensors folder or a hub name (default: {DEFAULT_MODEL})",
+    )
+    add(
+        "-d",
+        "--draft",
+        type=lambda text: None if text == "none" else text,
+        default="auto",
+        help="a drafter's file, folder or hub name, or ngram or none "
+        "(default: the bundled drafter if it is this target's, else ngram)",
+    )
+    add("--draft-tokens", type=at_least(0), metavar="N", help="fix the draft length")
+    add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
+    add("-t", "--threads", type=at_least(1), metavar="N", help="CPU threads (default: all usable)")
+    add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
+
+
+def load_model(arguments: argparse.Namespace) -> Model:
+    return Model(
+        arguments.model,
+        arguments.draft,
+        arguments.device,
+        arguments.threads,
+        kernels=arguments.kernels,
+    )
+
+
+def drafter_name(model: Model) -> str:
+    return model.draft.name if isinstance(model.draft, Path) else model.draft or "none"

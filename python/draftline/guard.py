@@ -1,0 +1,56 @@
+"""Keeps the extension's objects, which run without the GIL, to one caller at a time."""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from draftline.errors import StateError
+
+_guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
+_exiting = threading.Event()
+
+
+class Guard:
+    """Admits one call at a time to a session, until it is closed."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        # Reentrant only so that a draft function may close its own session without a deadlock.
+        self._lock = threading.RLock()
+        self._busy = False
+        _guards.add(self)
+
+    def check(self) -> None:
+        """Raises if the call should not go on. Long calls ask between passes."""
+        if _exiting.is_set() and threading.current_thread().daemon:
+            raise SystemExit
+        if self.closed:
+            raise StateError("the session is closed")
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        self.check()
+        if self._busy or not self._lock.acquire(blocking=False):
+            raise StateError("the session is busy with another call; give each thread its own")
+        try:
+            self._busy = True
+            yield
+        finally:
+            self._busy = False
+            self._lock.release()
+
+    def wait(self) -> None:
+        """Returns once the call that is running in another thread, if any, has ended."""
+        with self._lock:
+            pass
+
+
+@atexit.register
+def _end_daemon_calls() -> None:
+    # CPython kills a daemon thread that asks for the GIL during shutdown, and doing so to one with
+    # C++ frames on its stack aborts the process.
+    _exiting.set()
+    for guard in list(_guards):
+        guard.wait()

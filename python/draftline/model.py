@@ -1,0 +1,164 @@
+"""A target and its drafter, loaded onto a device."""
+
+import os
+import threading
+import weakref
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from draftline import _core, arguments
+from draftline.errors import StateError, UnsupportedError
+from draftline.files.resolve import resolve_draft, resolve_target
+from draftline.session import Draft, Session
+from draftline.text.tokenizer import Tokenizer
+
+BUNDLED_DRAFTERS = Path(__file__).parent / "drafters"
+DEVICES = ("auto", "cpu", "cuda")
+
+_MAX_THREADS = 1024
+
+
+class Model:
+    """Holds the weights. Its sessions hold conversations, and may run in different threads.
+
+    `target` is a GGUF file, a safetensors folder or a hub name. `draft` is one of those, "ngram",
+    None, or "auto": a bundled drafter if one was trained for this target, and else "ngram".
+    `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
+    """
+
+    path: Path  # the target's GGUF file
+    draft: Path | Literal["ngram"] | None  # what `draft` came to
+    device: Literal["cpu", "cuda"]
+    description: str  # of the device, such as "cpu (avx2, 2 threads)"
+    vocabulary: int
+    context: int  # the most tokens that a session can hold
+
+    def __init__(
+        self,
+        target: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        *,
+        kernels: str | None = None,
+    ) -> None:
+        arguments.choice("device", device, DEVICES)
+        if threads is not None:
+            threads = arguments.integer("threads", threads, 1, _MAX_THREADS)
+        if not isinstance(kernels, str | None):
+            arguments.refuse_type("kernels", "a string", kernels)
+        if not isinstance(draft, str | os.PathLike | None):
+            arguments.refuse_type("draft", "'auto', 'ngram', None, a path or a hub name", draft)
+
+        self.path = resolve_target(target).absolute()
+        self.draft = choose_draft(draft, self.path)
+        drafter = self.draft if isinstance(self.draft, Path) else None
+        self._native: _core.Engine | None = _core.Engine(
+            self.path, drafter, device, threads or 0, kernels or ""
+        )
+        self.description = self._native.device
+        self.device = "cuda" if self.description.startswith("cuda") else "cpu"
+        self.vocabulary = self._native.vocabulary
+        self.context = self._native.context
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._lock = threading.Lock()  # so that no session is opened while the model closes
+
+    @property
+    def native(self) -> _core.Engine:
+        """The extension's object, for audits and benchmarks. It is not a stable interface."""
+        if self._native is None:
+            raise StateError("the model is closed")
+        return self._native
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Read on first use. Raises UnsupportedError if the file has none."""
+        if isinstance(self._tokenizer, str):
+            raise UnsupportedError(self._tokenizer)
+        return self._tokenizer
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return isinstance(self._tokenizer, Tokenizer)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens that end a reply."""
+        if self.has_tokenizer:
+            return self.tokenizer.end_tokens
+        eos = _core.GgufFile(self.path).metadata().get("tokenizer.ggml.eos_token_id")
+        return frozenset([eos] if isinstance(eos, int) and 0 <= eos < self.vocabulary else [])
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | str:
+        """The tokenizer, or why there is none."""
+        try:
+            tokenizer = Tokenizer(self.path)
+        except UnsupportedError as error:
+            return str(error)
+        if len(tokenizer) < self.vocabulary:
+            return f"{self.path}: the tokenizer has {len(tokenizer)} of {self.vocabulary} tokens"
+        return tokenizer
+
+    def session(
+        self,
+        context: int | None = None,
+        draft: Draft = True,
+        draft_tokens: int | None = None,
+        commit: Literal["direct", "replay"] = "direct",
+    ) -> Session:
+        """A new conversation of up to `context` tokens, whose caches grow as it does.
+
+        `draft` is True for the model's drafter, False for plain decoding, "ngram", or a function
+        from the ids so far to proposed ids. `draft_tokens` fixes the draft length, which otherwise
+        adapts. `commit="replay"` decodes accepted tokens again one at a time, as an audit.
+        """
+        with self._lock:
+            session = Session(self, context, draft, draft_tokens, commit)
+            self._sessions.add(session)
+        return session
+
+    def close(self) -> None:
+        """Closes every session and frees the weights."""
+        with self._lock:
+            self._native = None
+            sessions = list(self._sessions)
+        for session in sessions:
+            session.close()
+
+    def __enter__(self) -> "Model":
+        self.native  # noqa: B018 (raises if closed)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        draft = self.draft.name if isinstance(self.draft, Path) else self.draft
+        return f"<draftline.Model {self.path.name}, draft {draft}, on {self.description}>"
+
+
+def choose_draft(
+    draft: str | os.PathLike[str] | None, target: Path
+) -> Path | Literal["ngram"] | None:
+    """What `Model` makes of its `draft` argument, downloading and converting if need be."""
+    if draft is None:
+        return None
+    if draft == "auto":
+        return _bundled_drafter(target) or "ngram"
+    return "ngram" if draft == "ngram" else resolve_draft(draft, target)
+
+
+def _bundled_drafter(target: Path) -> Path | None:
+    from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
+
+    drafters = sorted(BUNDLED_DRAFTERS.glob("*.gguf"))
+    # Describing the file first reports a faulty one as loading it would.
+    if not drafters or _core.describe(target).role != "target":
+        return None
+    wanted = fingerprint(_core.GgufFile(target))
+    for drafter in drafters:
+        if _core.GgufFile(drafter).metadata().get(FINGERPRINT_KEY) == wanted:
+            return drafter
+    return None
