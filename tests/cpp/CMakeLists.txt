@@ -1,0 +1,21 @@
+add_executable(draftline_op_tests
+  attention_test.cpp
+  checks.cpp
+  cpu_test.cpp
+  data.cpp
+  main.cpp
+  matmul_test.cpp
+  qkv_test.cpp
+  rows_test.cpp
+  sampling_test.cpp
+  steps.cpp
+)
+# The references need little optimizing, and this builds them in half the time.
+target_compile_options(draftline_op_tests PRIVATE -O1)
+target_link_libraries(draftline_op_tests PRIVATE draftline_cpu)
+add_test(NAME ops_cpu COMMAND draftline_op_tests)
+
+if(TARGET draftline_cuda)
+  target_link_libraries(draftline_op_tests PRIVATE draftline_cuda)
+  add_test(NAME ops_cuda COMMAND draftline_op_tests --device cuda)
+endif()

@@ -1,0 +1,209 @@
+// attend, and its replay by run
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "checks.h"
+#include "steps.h"
+
+namespace draftline::test {
+namespace {
+
+constexpr int kInputs = 32;
+
+Floats small_multiples(Random& random, size_t count, int largest, float unit) {
+  Floats values(count);
+  for (float& value : values) value = unit * (random.below(2 * largest + 1) - largest);
+  return values;
+}
+
+// Keys and values can enter a cache only through a projection. These weights and inputs are small
+// multiples of powers of two, so every back end stores exactly the same halves.
+struct Problem {
+  Problem(const Attention& shape, const std::vector<int>& starts, int count)
+      : attention(shape),
+        width(shape.heads * shape.head_size),
+        kv_width(shape.kv_heads * shape.head_size),
+        sequences(static_cast<int>(starts.size())),
+        scale(1 / std::sqrt(static_cast<float>(shape.head_size))),
+        places(places_from(starts, count)),
+        key_weights(kv_width, kInputs, small_multiples(random, kv_width * kInputs, 1, 0.125F)),
+        value_weights(kv_width, kInputs, small_multiples(random, kv_width * kInputs, 1, 0.125F)),
+        q(random.normals(places.size() * width, 1.5F)) {
+    for (const int start : starts) {
+      inputs.push_back(small_multiples(random, (start + count) * kInputs, 6, 0.5F));
+    }
+  }
+
+  int length(int sequence) const { return static_cast<int>(inputs[sequence].size() / kInputs); }
+
+  Random random{1};
+  Attention attention;
+  int width, kv_width, sequences;
+  float scale;
+  std::vector<Place> places;
+  Matrix key_weights, value_weights;
+  Floats q;
+  std::vector<Floats> inputs;  // [sequence][position][kInputs]
+};
+
+class Attender {
+ public:
+  Attender(const Device& device, Backend& backend, const Problem& problem)
+      : backend_(backend),
+        problem_(problem),
+        caches_(device, backend, problem.attention, problem.sequences, 1300),
+        q_(backend, problem.q.size()),
+        out_(backend, problem.width) {
+    const auto keys = problem.key_weights.load(backend);
+    const auto values = problem.value_weights.load(backend);
+    const int pairs = problem.attention.head_size / 2;
+    const Buffer<float> no_turn(backend, pairs);
+    Port in(backend, kInputs);
+    for (int sequence = 0; sequence < problem.sequences; ++sequence) {
+      std::vector<Place> places;
+      for (int at = 0; at < problem.length(sequence); ++at) places.push_back({sequence, at});
+      for (int at = 0; at < problem.length(sequence); at += kMaxRows) {
+        const int rows = std::min(kMaxRows, problem.length(sequence) - at);
+        backend.project_qkv(
+            in.write(&problem.inputs[sequence][at * kInputs], rows),
+            {.k = {keys.get()}, .v = {values.get()}, .rope = {no_turn.data(), pairs}},
+            problem.attention, caches_.step(std::span(places).subspan(at, rows)), nullptr);
+      }
+      const Place first = *std::ranges::find(problem.places, sequence, &Place::sequence);
+      caches_.drop_before(sequence, problem.attention.first_key(first.position));
+    }
+    backend.fetch(q_.data(), sizeof(float));  // before the weights are freed
+  }
+
+  // Under `key`, if there is one.
+  Floats attend(int first, int count, const PassKey& key = {}) {
+    backend_.upload(q_.data(), &problem_.q[first * problem_.width],
+                    sizeof(float) * count * problem_.width);
+    const Step step = caches_.step(std::span(problem_.places).subspan(first, count));
+    const auto ops = [&] {
+      backend_.attend(q_.data(), problem_.attention, problem_.scale, step, *out_);
+    };
+    key.empty() ? ops() : backend_.run(key, ops);
+    return out_.read(count);
+  }
+
+ private:
+  Backend& backend_;
+  const Problem& problem_;
+  Caches caches_;
+  Buffer<float> q_;
+  Port out_;
+};
+
+// One head. `keys` and `values` start at the first visible position, and rows are `stride` apart.
+void append_reference(const Device& device, const float* q, const Estimate* keys,
+                      const Estimate* values, int count, int stride, int size, double scale,
+                      Estimates& out) {
+  std::vector<double> sums(size);
+  std::vector<double> errors(size);
+  double total = 0;
+  double total_error = 0;
+  for (int key = 0; key < count; ++key, keys += stride, values += stride) {
+    double score = 0;
+    double squares = 0;
+    for (int d = 0; d < size; ++d) {
+      const double term = scale * q[d] * keys[d].value;
+      score += term;
+      squares += term * term;
+    }
+    const double weight = std::exp(score);
+    const double error = weight * (device.epsilon() * (2 + 2 * std::sqrt(squares)) + 2e-6);
+    total += weight;
+    total_error += error;
+    for (int d = 0; d < size; ++d) {
+      sums[d] += weight * values[d].value;
+      errors[d] += error * std::abs(values[d].value);
+    }
+  }
+  for (int d = 0; d < size; ++d) {
+    const double mean = sums[d] / total;
+    out.push_back({mean, (errors[d] + std::abs(mean) * total_error) / total});
+  }
+}
+
+// Each sequence's rows are one segment.
+Estimates reference(const Device& device, const Problem& problem) {
+  const Attention& attention = problem.attention;
+  const int size = attention.head_size;
+  Estimates out;
+  for (int sequence = 0; sequence < problem.sequences; ++sequence) {
+    const Floats& inputs = problem.inputs[sequence];
+    const Estimates keys = product(device, problem.key_weights, inputs, Input::Dense);
+    const Estimates values = product(device, problem.value_weights, inputs, Input::Dense);
+    for (const Place place : problem.places) {
+      if (place.sequence != sequence) continue;
+      const int reach = attention.window > 0 ? attention.window - 1 : problem.length(sequence);
+      const int first = std::max(0, place.position - reach);
+      const int last = attention.causal
+                           ? place.position
+                           : std::min(problem.length(sequence) - 1, place.position + reach);
+      for (int head = 0; head < attention.heads; ++head) {
+        const int at =
+            first * problem.kv_width + head * attention.kv_heads / attention.heads * size;
+        append_reference(device, &problem.q[out.size()], &keys[at], &values[at], last - first + 1,
+                         problem.kv_width, size, problem.scale, out);
+      }
+    }
+  }
+  return out;
+}
+
+void test_attend(const Device& device, const Problem& problem) {
+  // A non-causal row depends on its segment, so there whole segments are what gets regrouped.
+  const int rows = static_cast<int>(problem.places.size());
+  const int unit = problem.attention.causal ? 1 : rows / problem.sequences;
+  const Floats got = expect_invariant(device, rows / unit, [&](Backend& backend) -> RowOp {
+    return [unit, attender = std::make_shared<Attender>(device, backend, problem)](
+               int first, int count) { return attender->attend(first * unit, count * unit); };
+  });
+  expect_near("output", got, reference(device, problem), problem.width, device.epsilon());
+}
+
+// The counts stay the same, while the queries, the sequence and the length of its context change.
+void test_replay(const Device& device) {
+  const Problem problem({4, 2, 64, 0, 1}, {3, 1150, 200}, 8);
+  Attender attender(device, device.backend(), problem);
+  for (const int first : {0, 8, 16}) {
+    const Floats replayed = attender.attend(first, 8, {-1, 8});
+    expect_same_bits(concat("rows from ", first), replayed, attender.attend(first, 8),
+                     problem.width);
+  }
+}
+
+}  // namespace
+
+void add_attention_cases(Cases& cases, bool cuda) {
+  const auto add = [&](const char* name, const Attention& attention, const std::vector<int>& starts,
+                       int count) {
+    cases.push_back({concat("attend/", name),
+                     [=](const Device& d) { test_attend(d, Problem(attention, starts, count)); }});
+  };
+  add("group-1", {2, 2, 32, 0, 1}, {0}, 130);
+  add("group-3", {9, 3, 64, 1, 2}, {0, 110}, 36);
+  add("group-4", {4, 1, 128, 0, 1}, {230}, 72);
+  add("group-7", {14, 2, 32, 2, 3}, {50}, 35);
+  add("long", {4, 2, 64, 0, 1}, {1140, 505}, 17);
+  add("many-sequences", {3, 1, 32, 0, 1}, {0, 1, 63, 64, 127, 128, 255, 256, 700, 15, 16, 31}, 1);
+  add("window-1", {2, 1, 32, 0, 1, 1}, {120}, 18);
+  add("window-20", {4, 2, 32, 1, 2, 20}, {0, 250}, 65);
+  add("window-300", {3, 1, 64, 0, 1, 300}, {290, 1180}, 36);
+  add("block-8", {9, 3, 64, 0, 1, 0, false}, {0, 60, 124, 520}, 8);
+  add("block-16", {4, 1, 128, 0, 1, 0, false}, {1110, 7, 250}, 16);
+  add("block-window-5", {4, 2, 32, 0, 1, 5, false}, {0, 120, 700}, 16);
+  add("block-window-100", {4, 2, 64, 0, 1, 100, false}, {90, 345}, 16);
+  if (!cuda) {
+    add("head-16", {2, 1, 16, 0, 1}, {120}, 20);
+    add("head-80", {2, 2, 80, 0, 1}, {120}, 20);
+    add("head-256", {2, 1, 256, 0, 1}, {120}, 20);
+    add("group-40", {40, 1, 16, 0, 1}, {124}, 9);
+  }
+  cases.push_back({"run/replay", test_replay});
+}
+
+}  // namespace draftline::test

@@ -1,0 +1,49 @@
+// The two things asked of every op: it is near a double-precision reference, and it is invariant.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "data.h"
+#include "harness.h"
+
+namespace draftline::test {
+
+// A true value, and how far a back end's arithmetic may stray from it.
+struct Estimate {
+  double value = 0;
+  double bound = 0;
+};
+using Estimates = std::vector<Estimate>;
+
+// The errors of dense rows are bounded as a random sum, which could hide one wrong weight among
+// thousands. Probe rows pick out a few weights at a time, and could not.
+enum class Input { Dense, Probe };
+
+// rows * matrix^T + bias. `bias` may be empty.
+Estimates product(const Device& device, const Matrix& matrix, std::span<const float> rows,
+                  Input input, const Floats& bias = {});
+
+// Normalizes each weight.size() values in place.
+void normalize(Estimates& x, const Floats& weight, double epsilon);
+
+Estimates exactly(const Floats& values);
+
+// Allows also for one more rounding by `epsilon`. `width` only shapes the message.
+void expect_near(std::string_view what, const Floats& got, const Estimates& wanted, int width,
+                 double epsilon);
+
+void expect_same_bits(std::string_view what, std::span<const float> got,
+                      std::span<const float> wanted, size_t width);
+
+// Runs an op on `count` rows from `first`, and returns the same number of results for each.
+using RowOp = std::function<Floats(int first, int count)>;
+
+// Runs the rows one at a time, checks that groups of many sizes give the same bits with every
+// thread count, and returns the results.
+Floats expect_invariant(const Device& device, int rows,
+                        const std::function<RowOp(Backend&)>& prepare);
+
+}  // namespace draftline::test

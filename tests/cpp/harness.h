@@ -1,0 +1,43 @@
+// A small test harness. A case is a function that throws to fail.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "core/error.h"
+#include "ops/backend.h"
+
+namespace draftline::test {
+
+// The device under test.
+struct Device {
+  bool cuda = false;  // multiplies halves, where the CPU multiplies floats or bytes
+  std::vector<std::unique_ptr<Backend>> backends;  // alike but for their thread counts
+
+  Backend& backend() const { return *backends.front(); }
+  // The relative error of rounding an operand.
+  double epsilon() const { return cuda ? 0x1p-11 : 0x1p-21; }
+};
+
+struct Case {
+  std::string name;
+  std::function<void(const Device&)> run;
+};
+using Cases = std::vector<Case>;
+
+void add_matmul_cases(Cases& cases);
+void add_row_cases(Cases& cases);
+void add_qkv_cases(Cases& cases);
+void add_attention_cases(Cases& cases, bool cuda);
+void add_sampling_cases(Cases& cases);
+void add_cpu_cases(Cases& cases);
+
+template <typename... Parts>
+void expect(bool condition, const Parts&... parts) {
+  if (!condition) throw std::runtime_error(concat(parts...));
+}
+
+}  // namespace draftline::test

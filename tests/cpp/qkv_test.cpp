@@ -1,0 +1,205 @@
+// project_qkv and read_cache
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "checks.h"
+#include "steps.h"
+
+namespace draftline::test {
+namespace {
+
+constexpr int kInputs = 256;
+constexpr float kNormEpsilon = 1e-4F;
+
+struct Options {
+  Attention attention{.heads = 4, .kv_heads = 2, .head_size = 32, .layer = 1, .layers = 3};
+  DType types[3] = {DType::F16, DType::F16, DType::F16};
+  int pairs = 16;
+  bool adjacent = false;
+  float gain = 1;
+  bool biased = false;
+  bool normed = false;
+  bool queries = true;
+};
+
+// The weights of queries, keys or values.
+struct Part {
+  Matrix matrix;
+  Floats bias;
+  Floats norm;
+};
+
+struct Problem : Options {
+  explicit Problem(const Options& options) : Options(options) {
+    Random random(1);
+    for (int i = 0; i < 3; ++i) {
+      const int width = (i == 0 ? attention.heads : attention.kv_heads) * attention.head_size;
+      parts.push_back({Matrix(types[i], width, kInputs, random), random.normals(biased ? width : 0),
+                       random.normals(normed && i < 2 ? attention.head_size : 0, 0.3F, 1)});
+    }
+    for (int j = 0; j < pairs; ++j) frequencies.push_back(std::pow(1e4F, -1.0F * j / pairs));
+  }
+
+  std::vector<Part> parts;
+  Floats frequencies;
+};
+
+class Projector {
+ public:
+  Projector(const Device& device, Backend& backend, const Problem& problem)
+      : caches(device, backend, problem.attention, 2, 1200),
+        backend_(backend),
+        problem_(problem),
+        in_(backend, kInputs),
+        q_(backend, kMaxRows * problem.parts[0].matrix.outputs) {
+    Linear* linears[] = {&projection_.q, &projection_.k, &projection_.v};
+    for (int i = problem.queries ? 0 : 1; i < 3; ++i) {
+      weights_.push_back(problem.parts[i].matrix.load(backend));
+      *linears[i] = {weights_.back().get(), keep(problem.parts[i].bias)};
+    }
+    projection_.q_norm = {keep(problem.parts[0].norm), kNormEpsilon};
+    projection_.k_norm = {keep(problem.parts[1].norm), kNormEpsilon};
+    projection_.rope = {keep(problem.frequencies), problem.pairs, problem.adjacent, problem.gain};
+  }
+
+  // Returns the queries.
+  Floats project(const float* x, std::span<const Place> places) {
+    const int rows = static_cast<int>(places.size());
+    backend_.project_qkv(in_.write(x, rows), projection_, problem_.attention, caches.step(places),
+                         problem_.queries ? q_.data() : nullptr);
+    return problem_.queries ? to_host(backend_, q_, rows * projection_.q.weight->outputs)
+                            : Floats();
+  }
+
+  Caches caches;
+
+ private:
+  const float* keep(const Floats& values) {
+    return vectors_.emplace_back(to_device(backend_, values)).data();
+  }
+
+  Backend& backend_;
+  const Problem& problem_;
+  Port in_;
+  Buffer<float> q_;
+  std::vector<std::unique_ptr<Weight>> weights_;
+  std::vector<Buffer<float>> vectors_;
+  QkvProjection projection_;
+};
+
+void rotate(Estimates& x, const Problem& problem, std::span<const Place> places) {
+  const size_t width = x.size() / places.size();
+  for (size_t head = 0; head < x.size(); head += problem.attention.head_size) {
+    for (int j = 0; j < problem.pairs; ++j) {
+      Estimate& a = x[head + (problem.adjacent ? 2 * j : j)];
+      Estimate& b = x[head + (problem.adjacent ? 2 * j + 1 : j + problem.pairs)];
+      const double angle =
+          static_cast<float>(places[head / width].position) * problem.frequencies[j];
+      const double cos = std::cos(angle) * problem.gain;
+      const double sin = std::sin(angle) * problem.gain;
+      const double bound = (a.bound + b.bound + 1e-6 * std::hypot(a.value, b.value)) * problem.gain;
+      const Estimate first{a.value * cos - b.value * sin, bound};
+      b = {a.value * sin + b.value * cos, bound};
+      a = first;
+    }
+  }
+}
+
+void test_qkv(const Device& device, const Options& options) {
+  const Problem problem(options);
+  const std::vector<Place> places = places_from({0, 1100}, 65);
+  const int rows = static_cast<int>(places.size());
+  // Probes come first; the dense rows after them are there for the invariance.
+  constexpr int kProbes = 96;
+  Random random(2);
+  Floats x = random.probe_rows(kProbes, kInputs, 32);
+  const Floats dense = random.dense_rows(rows - kProbes, kInputs);
+  x.insert(x.end(), dense.begin(), dense.end());
+
+  const Floats got = expect_invariant(device, rows, [&](Backend& backend) -> RowOp {
+    return [&, projector = std::make_shared<Projector>(device, backend, problem)](int first,
+                                                                                  int count) {
+      if (count > 1) projector->caches.fill_with_junk();
+      const auto chosen = std::span(places).subspan(first, count);
+      const Floats q = projector->project(&x[first * kInputs], chosen);
+      Floats cached;
+      for (const Place place : chosen) {
+        const Floats slot = projector->caches.read(place);
+        cached.insert(cached.end(), slot.begin(), slot.end());
+      }
+      return side_by_side({q, cached}, count);
+    };
+  });
+
+  const int width = static_cast<int>(got.size() / rows);
+  const Floats probed(got.begin(), got.begin() + kProbes * width);
+  const char* const names[] = {"queries", "keys", "values"};
+  for (int i = options.queries ? 0 : 1, column = 0; i < 3; ++i) {
+    const auto& [matrix, bias, norm] = problem.parts[i];
+    Estimates wanted =
+        product(device, matrix, std::span(x).first(kProbes * kInputs), Input::Probe, bias);
+    if (!norm.empty()) normalize(wanted, norm, kNormEpsilon);
+    if (i < 2) rotate(wanted, problem, std::span(places).first(kProbes));
+    expect_near(names[i], columns(probed, width, column, matrix.outputs), wanted, matrix.outputs,
+                i == 0 ? device.epsilon() : 0x1p-11);
+    column += matrix.outputs;
+  }
+}
+
+// Rows with a null page or a null table get their queries, and leave the cache alone.
+void test_uncached_rows(const Device& device) {
+  const Problem problem({});
+  const Floats x = Random(3).dense_rows(4, kInputs);
+  Projector whole(device, device.backend(), problem);
+  const Floats wanted = whole.project(x.data(), {{{0, 63}, {0, 64}, {1, 5}, {1, 6}}});
+
+  Projector gapped(device, device.backend(), problem);
+  gapped.caches.drop_before(0, 64);
+  const Floats junk = gapped.caches.read({0, 63});
+  const Floats got = gapped.project(x.data(), {{{0, 63}, {0, 64}, {-1, 5}, {1, 6}}});
+  expect_same_bits("queries", got, wanted, got.size() / 4);
+  for (const Place place : {Place{0, 63}, Place{0, 65}, Place{1, 5}}) {
+    expect_same_bits("untouched slot", gapped.caches.read(place), junk, junk.size());
+  }
+  for (const Place place : {Place{0, 64}, Place{1, 6}}) {
+    expect_same_bits("slot", gapped.caches.read(place), whole.caches.read(place), junk.size());
+  }
+}
+
+void test_clamping(const Device& device) {
+  Problem problem({.biased = true});
+  for (int i = 1; i < 3; ++i) {
+    for (float& bias : problem.parts[i].bias) bias = bias < 0 ? -1e6F : 1e6F;
+  }
+  Projector projector(device, device.backend(), problem);
+  projector.project(Floats(kInputs).data(), {{{0, 0}}});
+  Floats wanted = side_by_side({problem.parts[1].bias, problem.parts[2].bias}, 1);
+  for (float& value : wanted) value = std::clamp(value, -65504.0F, 65504.0F);
+  expect_same_bits("slot", projector.caches.read({0, 0}), wanted, wanted.size());
+}
+
+}  // namespace
+
+void add_qkv_cases(Cases& cases) {
+  using enum DType;
+  const std::pair<const char*, Options> variants[] = {
+      {"plain", {}},
+      {"adjacent",
+       {.attention = {9, 3, 64, 0, 1}, .types = {Q8_0, Q8_0, Q8_0}, .pairs = 32, .adjacent = true}},
+      {"normed",
+       {.attention = {2, 1, 128, 2, 3}, .types = {Q4_K, Q4_K, Q6_K}, .pairs = 64, .normed = true}},
+      {"biased", {.types = {Q5_0, BF16, Q8_0}, .gain = 1.25F, .biased = true, .normed = true}},
+      {"partial", {.types = {Q4_1, Q5_K, Q4_0}, .pairs = 8, .gain = 1.25F}},
+      {"partial-adjacent", {.types = {F32, Q5_1, F32}, .pairs = 12, .adjacent = true}},
+      {"no-queries", {.types = {Q8_0, Q8_0, Q8_0}, .normed = true, .queries = false}},
+  };
+  for (const auto& variant : variants) {
+    cases.push_back(
+        {concat("qkv/", variant.first), [=](const Device& d) { test_qkv(d, variant.second); }});
+  }
+  cases.push_back({"qkv/uncached-rows", test_uncached_rows});
+  cases.push_back({"qkv/clamping", test_clamping});
+}
+
+}  // namespace draftline::test

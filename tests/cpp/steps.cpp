@@ -1,0 +1,82 @@
+#include "steps.h"
+
+#include <algorithm>
+
+namespace draftline::test {
+
+std::vector<Place> places_from(const std::vector<int>& starts, int count) {
+  std::vector<Place> places;
+  for (int sequence = 0; sequence < std::ssize(starts); ++sequence) {
+    for (int i = 0; i < count; ++i) places.push_back({sequence, starts[sequence] + i});
+  }
+  return places;
+}
+
+// Stale slots are finite in practice, which CUDA relies on. The CPU gets NaN, which shows up more.
+Caches::Caches(const Device& device, Backend& backend, const Attention& attention, int sequences,
+               int positions)
+    : backend_(backend),
+      attention_(attention),
+      pages_(ceil_div(positions, kPageSize)),
+      junk_(attention.page_bytes() / 2 * pages_ * sequences, device.cuda ? 0x7bff : 0xffff),
+      memory_(to_device(backend, junk_)),
+      rows_(backend, kMaxRows),
+      segments_(backend, kMaxRows) {
+  std::vector<std::byte*> tables(entry(sequences, 0));
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    for (int index = 0; index < pages_; ++index) {
+      tables[entry(sequence, index) + attention.layer] = page(sequence, index);
+    }
+  }
+  tables_ = to_device(backend, tables);
+}
+
+// In reverse order, so that running off the end of a page does not find the next.
+std::byte* Caches::page(int sequence, int index) const {
+  return reinterpret_cast<std::byte*>(memory_.data()) +
+         attention_.page_bytes() * (sequence * pages_ + pages_ - 1 - index);
+}
+
+// Each table ends with a null page.
+size_t Caches::entry(int sequence, int index) const {
+  return static_cast<size_t>(sequence * (pages_ + 1) + index) * attention_.layers;
+}
+
+void Caches::fill_with_junk() {
+  backend_.upload(memory_.data(), junk_.data(), junk_.size() * sizeof(uint16_t));
+}
+
+void Caches::drop_before(int sequence, int position) {
+  const std::vector<std::byte*> nulls(entry(0, position / kPageSize));
+  if (nulls.empty()) return;
+  backend_.upload(tables_.data() + entry(sequence, 0), nulls.data(), std::span(nulls).size_bytes());
+}
+
+Step Caches::step(std::span<const Place> places) {
+  std::vector<Row> rows;
+  std::vector<Segment> segments;
+  int longest = 0;
+  for (const auto [sequence, position] : places) {
+    const PageTable table = sequence < 0 ? nullptr : tables_.data() + entry(sequence, 0);
+    if (rows.empty() || rows.back().pages != table || rows.back().position + 1 != position) {
+      segments.push_back({table, static_cast<int32_t>(rows.size()), 0, position});
+    }
+    longest = std::max(longest, ++segments.back().rows);
+    rows.push_back({table, position});
+  }
+  backend_.upload(rows_.data(), rows.data(), std::span(rows).size_bytes());
+  backend_.upload(segments_.data(), segments.data(), std::span(segments).size_bytes());
+  return {static_cast<int>(rows.size()), static_cast<int>(segments.size()), longest, rows_.data(),
+          segments_.data()};
+}
+
+Floats Caches::read(Place place) {
+  std::vector<uint16_t> halves(2 * attention_.kv_heads * attention_.head_size);
+  backend_.read_cache(attention_, page(place.sequence, place.position / kPageSize),
+                      place.position % kPageSize, halves.data());
+  Floats values(halves.size());
+  std::ranges::transform(halves, values.begin(), half_to_float);
+  return values;
+}
+
+}  // namespace draftline::test

@@ -1,0 +1,52 @@
+// Caches and steps, built by hand.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "data.h"
+#include "harness.h"
+
+namespace draftline::test {
+
+// A row of a step. A negative sequence has no cache.
+struct Place {
+  int sequence;
+  int position;
+};
+
+// `count` consecutive positions of each sequence, from its entry in `starts`.
+std::vector<Place> places_from(const std::vector<int>& starts, int count);
+
+// One layer's pages for several sequences, and a step over them. Pages start out full of junk,
+// and other layers have none.
+class Caches {
+ public:
+  Caches(const Device& device, Backend& backend, const Attention& attention, int sequences,
+         int positions);
+
+  void fill_with_junk();
+  // Nulls the sequence's pages that lie wholly before `position`.
+  void drop_before(int sequence, int position);
+
+  // Overwrites the previous step's arrays. Adjacent rows of a sequence make a segment.
+  Step step(std::span<const Place> places);
+
+  // [keys, values][kv_heads][head_size]
+  Floats read(Place place);
+
+ private:
+  std::byte* page(int sequence, int index) const;
+  size_t entry(int sequence, int index) const;
+
+  Backend& backend_;
+  Attention attention_;
+  int pages_;  // of each sequence
+  std::vector<uint16_t> junk_;
+  Buffer<uint16_t> memory_;
+  Buffer<std::byte*> tables_;
+  Buffer<Row> rows_;
+  Buffer<Segment> segments_;
+};
+
+}  // namespace draftline::test
