@@ -14,6 +14,12 @@ add_library(draftline_cpu STATIC
   sampler.cpp
   thread_pool.cpp
   isa/avx2.cpp
+  isa/avx512.cpp
+  isa/neon.cpp
   isa/portable.cpp
 )
 target_link_libraries(draftline_cpu PUBLIC draftline_core PRIVATE Threads::Threads)
+
+# On ARM, GCC's first scheduling pass hoists a whole tile's loads and then has to spill them.
+set_source_files_properties(isa/neon.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

@@ -2,6 +2,10 @@
 #include <string>
 #include <vector>
 
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
 #include "core/error.h"
 #include "cpu/backend.h"
 #include "cpu/kernels.h"
@@ -9,7 +13,7 @@
 namespace draftline::cpu {
 
 // Each is defined by a file in isa/. They are data, so naming one runs none of its code.
-extern const Kernels kAvx2Kernels, kPortableKernels;
+extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
 
 namespace {
 
@@ -21,9 +25,18 @@ struct Isa {
 std::vector<Isa> runnable() {
   std::vector<Isa> isas;
 #if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    isas.push_back({"avx512", &kAvx512Kernels});
+  }
+  // Every processor with these two also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     isas.push_back({"avx2", &kAvx2Kernels});
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back({"neon", &kNeonKernels});
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+  isas.push_back({"neon", &kNeonKernels});
 #endif
   isas.push_back({"portable", &kPortableKernels});
   return isas;

@@ -47,9 +47,9 @@ DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
-DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, Ints values) {
-  sum =
-      Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(weights), __m256i(values))));
+DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, const int8_t* sixteen, int quad) {
+  const __m256i values = _mm256_set1_epi32(quad_of(sixteen, quad));
+  sum = Ints(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(weights), values)));
   // Otherwise the compiler regroups the additions and spills the products that wait for them.
   asm volatile("" : "+x"(sum));
   return sum;

@@ -9,7 +9,7 @@ using Ints = Vectors<16>::Ints;
 using Words = Vectors<16>::Words;
 
 // The heights of register tiles.
-constexpr int kIntegerTileRows = 2;
+constexpr int kIntegerTileRows = 1;
 constexpr int kFloatTileRows = 2;
 
 // Whether dot_bytes reads the weights as unsigned.
@@ -52,11 +52,12 @@ DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {
   return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 }
 
-// Adds the four products of bytes in each lane. Values are signed, and never -128.
-DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, Ints values) {
+// Adds to each lane the products of its four bytes with one quad of sixteen signed values, none of
+// which is -128. `quad` is a constant.
+DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, const int8_t* sixteen, int quad) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   const auto w = Shorts(weights);
-  const auto v = Shorts(values);
+  const auto v = Shorts(Ints{} + quad_of(sixteen, quad));
   const auto pairs = Ints((w << 8 >> 8) * (v << 8 >> 8) + (w >> 8) * (v >> 8));
   return sum + (pairs << 16 >> 16) + (pairs >> 16);
 }

@@ -12,19 +12,19 @@ template <typename Type, int kRows>
 class IntegerTile {
  public:
   // out is [kRows][kPanel]
-  static void multiply(const std::byte* panel, int inputs, const std::byte* rows, size_t stride,
-                       Prefetcher prefetcher, float* out) {
+  [[gnu::noinline]] static void multiply(const std::byte* panel, int inputs, const std::byte* rows,
+                                         size_t stride, Prefetcher prefetcher, float* out) {
     Floats sums[kRows][kParts] = {};
     const auto* first = reinterpret_cast<const Input*>(rows);
     for (const Input* input = first; input < first + inputs / Input::kValues; ++input) {
       const IntegerTile tile{panel, input, stride};
       Ints totals[kRows][kParts] = {};
       DRAFTLINE_NO_UNROLL
-      for (int half = 0; half < Input::kValues / kUnrolled; ++half) {
+      for (size_t chunk = 0; chunk < Input::kValues / kUnrolled; ++chunk) {
         DRAFTLINE_UNROLL
         for (int i = 0; i < kUnrolled; i += Input::kRun) {
           if (i % kGroup == 0) prefetcher.advance<kGroupBytes>();
-          tile.add_run(half, i, totals);
+          tile.add_run(chunk, i, totals);
         }
       }
       tile.add_block(totals, sums);
@@ -40,7 +40,7 @@ class IntegerTile {
 
  private:
   using Input = typename Type::Input;
-  static constexpr int kUnrolled = std::min(Input::kValues, 128);
+  static constexpr int kUnrolled = std::min(Input::kValues, kChunk);
   static constexpr int kGroupBytes = kPanel * Type::kBytes / (Input::kValues / kGroup);
 
   DRAFTLINE_INLINE IntegerTile(const std::byte* panel, const Input* input, size_t stride)
@@ -50,8 +50,15 @@ class IntegerTile {
     return *reinterpret_cast<const Input*>(input_ + r * stride_);
   }
 
-  DRAFTLINE_INLINE void add_run(int half, int begin, Ints (&totals)[kRows][kParts]) const {
-    const int run = half * (kUnrolled / Input::kRun) + begin / Input::kRun;
+  DRAFTLINE_INLINE Type block(int part) const { return {{panel_, part}}; }
+
+  DRAFTLINE_INLINE static size_t place(size_t chunk, size_t i) {
+    if constexpr (requires { &Type::place; }) return Type::place(chunk, i);
+    return chunk * kUnrolled + i;
+  }
+
+  DRAFTLINE_INLINE void add_run(size_t chunk, int begin, Ints (&totals)[kRows][kParts]) const {
+    const size_t run = place(chunk, 0) / Input::kRun + place(0, begin) / Input::kRun;
     Ints sums[kRows][kParts];
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -60,31 +67,33 @@ class IntegerTile {
     }
     DRAFTLINE_UNROLL
     for (int quad = 0; quad < Input::kRun / 4; ++quad) {
-      const int i = begin + 4 * quad;
+      // Values 16 apart may share their bytes, so they are taken together.
+      const int i = begin + (Input::kRun == 32 ? quad / 2 * 4 + quad % 2 * 16 : quad * 4);
       Words codes[kParts];
       DRAFTLINE_UNROLL
-      for (int p = 0; p < kParts; ++p) codes[p] = Type::codes({panel_, p}, half, i);
+      for (int p = 0; p < kParts; ++p) codes[p] = block(p).codes(chunk, i);
       DRAFTLINE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Ints values = splat(load<int32_t>(row(r).codes + half * kUnrolled + i));
+        const int8_t* sixteen = row(r).codes + place(chunk, 0) + place(0, i / 16 * 16);
         DRAFTLINE_UNROLL
-        for (int p = 0; p < kParts; ++p) sums[r][p] = dot_bytes(sums[r][p], codes[p], values);
+        for (int p = 0; p < kParts; ++p)
+          sums[r][p] = dot_bytes(sums[r][p], codes[p], sixteen, i % 16 / 4);
       }
     }
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       DRAFTLINE_UNROLL
       for (int p = 0; p < kParts; ++p) {
-        totals[r][p] += widen(sums[r][p], factor(r, {panel_, p}, half, begin));
+        totals[r][p] += widen(sums[r][p], factor(r, p, chunk, begin));
       }
     }
   }
 
-  DRAFTLINE_INLINE Ints factor(int r, Block block, int half, int begin) const {
+  DRAFTLINE_INLINE Ints factor(int r, int part, size_t chunk, int begin) const {
     if constexpr (Input::kGains) {
       return splat(row(r).gains[begin / Input::kRun]);
     } else if constexpr (requires { &Type::run_scale; }) {
-      return as_factor(Type::run_scale(block, half, begin));
+      return as_factor(block(part).run_scale(chunk, begin));
     } else {
       return splat(kNarrowSums ? 0x00010001 : 1);
     }
@@ -94,8 +103,8 @@ class IntegerTile {
                                   Floats (&sums)[kRows][kParts]) const {
     DRAFTLINE_UNROLL
     for (int p = 0; p < kParts; ++p) {
-      const Block block{panel_, p};
-      const Floats scale = Type::scale(block);
+      const Type weights = block(p);
+      const Floats scale = weights.scale();
       DRAFTLINE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         Floats& sum = sums[r][p];
@@ -103,24 +112,24 @@ class IntegerTile {
         if constexpr (Input::kGains) {
           sum = fused(total, scale, sum);
         } else if constexpr (requires { &Type::minima; }) {
-          const Floats offsets = to_floats(dot_minima(block, row(r))) * Type::offset_scale(block);
+          const Floats offsets = to_floats(dot_minima(weights, row(r))) * weights.offset_scale();
           sum = fused(fused(total, scale, -offsets), splat(row(r).scale), sum);
         } else {
           sum = fused(total * scale, splat(row(r).scale), sum);
         }
-        if constexpr (requires { Type::offset(block); }) {
-          sum = fused(Type::offset(block), splat(row(r).sums), sum);
+        if constexpr (requires { weights.offset(); }) {
+          sum = fused(weights.offset(), splat(row(r).sums), sum);
         }
       }
     }
   }
 
   // The sum over groups of each one's minimum times the sum of its activation codes.
-  DRAFTLINE_INLINE static Ints dot_minima(Block block, const Input& input) {
+  DRAFTLINE_INLINE static Ints dot_minima(Type weights, const Input& input) {
     Ints total{};
     DRAFTLINE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
-      const Words minima = Type::minima(block, pair / 2) >> (pair % 2 * 8) & 0x00ff00ff;
+      const Words minima = weights.minima(pair / 2) >> (pair % 2 * 8) & 0x00ff00ff;
       total += dot_shorts(Ints(minima), splat(load<int32_t>(input.sums + 2 * pair)));
     }
     return total;

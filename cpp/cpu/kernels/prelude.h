@@ -48,4 +48,10 @@ struct Vectors {
   // NOLINTEND(modernize-use-using)
 };
 
+DRAFTLINE_INLINE int32_t quad_of(const int8_t* bytes, int quad) {
+  int32_t word;
+  std::memcpy(&word, bytes + 4 * quad, sizeof word);
+  return word;
+}
+
 }  // namespace draftline::cpu

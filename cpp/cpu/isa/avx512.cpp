@@ -1,0 +1,75 @@
+// AVX-512 with VNNI. isa/portable.cpp says what each primitive does.
+#ifdef __x86_64__
+
+// GCC 12 warns about the vectors that its own AVX-512 header leaves undefined on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/kernels/prelude.h"
+
+DRAFTLINE_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+
+namespace draftline::cpu {
+namespace {
+
+using Floats = Vectors<64>::Floats;
+using Ints = Vectors<64>::Ints;
+using Words = Vectors<64>::Words;
+
+constexpr int kIntegerTileRows = 8;
+constexpr int kFloatTileRows = 12;
+constexpr bool kUnsignedWeights = true;
+constexpr bool kNarrowSums = false;
+
+DRAFTLINE_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+DRAFTLINE_INLINE __m256i load_shorts(const std::byte* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+
+DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
+  return Floats(Words(_mm512_cvtepu16_epi32(load_shorts(from))) << 16);
+}
+
+DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
+  return _mm512_cvtph_ps(load_shorts(from));
+}
+
+DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+DRAFTLINE_INLINE void store_bytes(int8_t* to, Ints x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
+DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+
+DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, const int8_t* sixteen, int quad) {
+  const __m512i values = _mm512_set1_epi32(quad_of(sixteen, quad));
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), values));
+}
+
+DRAFTLINE_INLINE Ints widen(Ints sum, Ints factor) { return sum * factor; }
+DRAFTLINE_INLINE Ints as_factor(Ints x) { return x; }
+
+}  // namespace
+}  // namespace draftline::cpu
+
+#include "cpu/kernels/table.h"
+
+DRAFTLINE_END_TARGET
+
+namespace draftline::cpu {
+extern constexpr Kernels kAvx512Kernels = kTable;
+}
+
+#endif
