@@ -203,8 +203,7 @@ class CpuBackend final : public Backend {
     const PackedWeight& weight = packed(*linear.weight);
     const auto& [format, multiply] = weight.kernels();
     const Product product{
-        .weights = weight.data(),
-        .panel_bytes = weight.panel_bytes(),
+        .weights = weight.stripes(),
         .outputs = weight.outputs,
         .inputs = weight.inputs,
         .input = static_cast<const HostActivations&>(in).read(format, rows, pool_),

@@ -14,6 +14,19 @@ namespace draftline::cpu {
 // outputs.
 inline constexpr int kPanel = 16;
 
+// A matrix's blocks, counted through panel after panel, are dealt in turn to this many stripes. A
+// core's hardware prefetchers draw far more bandwidth from several streams than from one.
+inline constexpr int kStripes = 4;
+
+struct Stripes {
+  std::byte* data;
+  size_t stripe_bytes;
+
+  std::byte* block(size_t index, size_t block_bytes) const {
+    return data + index % kStripes * stripe_bytes + index / kStripes * block_bytes;
+  }
+};
+
 // How a tensor type wants its activations. Float types have no `quantize`.
 struct InputFormat {
   void (*quantize)(const float* row, int width, std::byte* out);
@@ -34,8 +47,7 @@ enum class Combine {
 };
 
 struct Product {
-  const std::byte* weights;
-  size_t panel_bytes;
+  Stripes weights;
   int outputs;
   int inputs;
   const std::byte* input;

@@ -78,18 +78,15 @@ void for_each_field(const Layout& layout, uint32_t (*reorder)(uint32_t), const V
   for (; offset < layout.bytes; offset += 2) visit(uint16_t{}, offset, keep);
 }
 
-void pack_panel(const Layout& layout, const std::byte* rows, size_t row_bytes, int count,
-                std::byte* panel) {
-  for (size_t block = 0; block < row_bytes; block += layout.bytes) {
-    for_each_field(layout, spread_fifth_bits, [=](auto field, int offset, auto change) {
-      const std::byte* from = rows + block + offset;
-      std::byte* to = panel + kPanel * (block + offset);
+void pack_block(const Layout& layout, const std::byte* rows, size_t row_bytes, int count,
+                std::byte* block) {
+  for_each_field(layout, spread_fifth_bits, [=](auto field, int offset, auto change) {
 #pragma GCC unroll 16
-      for (int lane = 0; lane < count; ++lane) {
-        move_field<decltype(field)>(from + lane * row_bytes, to + lane * sizeof field, change);
-      }
-    });
-  }
+    for (int lane = 0; lane < count; ++lane) {
+      move_field<decltype(field)>(rows + lane * row_bytes + offset,
+                                  block + kPanel * offset + lane * sizeof field, change);
+    }
+  });
 }
 
 const Tensor& checked(const Tensor& matrix) {
@@ -113,27 +110,34 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
     : Weight(static_cast<int>(matrix.rows()), static_cast<int>(matrix.columns())),
       type_(checked(matrix).type),
       unsigned_weights_(kernels.unsigned_weights),
-      row_bytes_(matrix.row_bytes()),
-      kernels_(kernels.for_type(type_)),
-      data_(arena.allocate(panels() * panel_bytes())) {
+      kernels_(kernels.for_type(type_)) {
   const Layout layout = layout_of(type_, unsigned_weights_);
+  const size_t blocks = inputs / layout.values;
+  const size_t block_bytes = size_t{kPanel} * layout.bytes;
+  const size_t row_bytes = matrix.row_bytes();
+  stripe_bytes_ = ceil_div<size_t>(panels() * blocks, kStripes) * block_bytes;
+  data_ = arena.allocate(kStripes * stripe_bytes_);
   pool.for_each(panels(), [&](int panel, int) {
-    const int first = panel * kPanel;
-    pack_panel(layout, matrix.row(first), row_bytes_, std::min(kPanel, outputs - first),
-               data_.get() + panel * panel_bytes());
+    const std::byte* rows = matrix.row(panel * kPanel);
+    const int count = std::min(kPanel, outputs - panel * kPanel);
+    for (size_t b = 0; b < blocks; ++b) {
+      pack_block(layout, rows + b * layout.bytes, row_bytes, count,
+                 stripes().block(panel * blocks + b, block_bytes));
+    }
   });
 }
 
 void PackedWeight::read_row(int row, float* out) const {
   const Layout layout = layout_of(type_, unsigned_weights_);
-  const std::byte* from = data() + row / kPanel * panel_bytes();
+  const size_t blocks = inputs / layout.values;
   std::byte block[256];
-  for (int column = 0; column < inputs; column += layout.values, from += kPanel * layout.bytes) {
+  for (size_t b = 0; b < blocks; ++b) {
+    const std::byte* from = stripes().block(row / kPanel * blocks + b, kPanel * layout.bytes);
     for_each_field(layout, gather_fifth_bits, [&](auto field, int offset, auto change) {
       move_field<decltype(field)>(from + kPanel * offset + row % kPanel * sizeof field,
                                   block + offset, change);
     });
-    dequantize_row(type_, block, layout.values, out + column);
+    dequantize_row(type_, block, layout.values, out + b * layout.values);
   }
 }
 

@@ -9,16 +9,15 @@
 
 namespace draftline::cpu {
 
-// A matrix in panels of kPanel rows, the last one padded. A panel is its rows' blocks transposed
-// field by field: what lies at byte `offset` of a row in the file lies at kPanel * offset in the
-// panel, followed by the same field of the other rows. Fields are halves or 32-bit words.
+// A matrix in panels of kPanel rows, the last one padded. A panel's block is its rows' blocks
+// transposed field by field: what lies at byte `offset` of a block in the file lies at
+// kPanel * offset, followed by the same field of the other rows. Fields are halves or 32-bit words.
 class PackedWeight final : public Weight {
  public:
   PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightArena& arena, ThreadPool& pool);
 
   int panels() const { return ceil_div(outputs, kPanel); }
-  size_t panel_bytes() const { return kPanel * row_bytes_; }
-  const std::byte* data() const { return data_.get(); }
+  Stripes stripes() const { return {data_.get(), stripe_bytes_}; }
   const TypeKernels& kernels() const { return kernels_; }
 
   void read_row(int row, float* out) const;
@@ -26,8 +25,8 @@ class PackedWeight final : public Weight {
  private:
   DType type_;
   bool unsigned_weights_;
-  size_t row_bytes_;
   TypeKernels kernels_;
+  size_t stripe_bytes_;
   std::shared_ptr<std::byte> data_;
 };
 

@@ -66,6 +66,7 @@ DRAFTLINE_INLINE Ints as_factor(Ints x) {
 }  // namespace
 }  // namespace draftline::cpu
 
+#include "cpu/isa/avx2_gains.h"
 #include "cpu/kernels/table.h"
 
 DRAFTLINE_END_TARGET

@@ -9,31 +9,59 @@ namespace {
 
 constexpr size_t kHalfRowBytes = kPanel * sizeof(uint16_t);
 
+// out[r][column] (+)= the sum over i < length of rows[r][i] * panels[column / kPanel][i][column]
+struct HalfProduct {
+  const std::byte* panels;
+  size_t panel_bytes;
+  const float* rows;
+  size_t row_stride;
+  int length;
+  float* out;
+  size_t out_stride;
+  bool accumulate;
+  const std::byte* ahead;  // prefetched meanwhile
+  size_t ahead_step = 0;   // bytes for each i
+};
+
+// `rows` is at most kRows.
+template <int kRows, int kPanels>
+void multiply_tile(const HalfProduct& product, int rows) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return multiply_tile<kRows - 1, kPanels>(product, rows);
+  }
+  FloatTile<F16, kRows, kPanels> tile;
+  if (product.accumulate) tile.read(product.out, product.out_stride);
+  for (size_t i = 0; i < static_cast<size_t>(product.length); ++i) {
+    __builtin_prefetch(product.ahead + i * product.ahead_step);
+    tile.add(product.panels + i * kHalfRowBytes, product.panel_bytes, product.rows + i,
+             product.row_stride);
+  }
+  tile.write(product.out, product.out_stride);
+}
+
 // Covers `rows` by `panels` with register tiles, which prefetch `ahead_bytes` between them.
-inline void multiply_halves(FloatProduct product, int rows, int panels, const std::byte* ahead,
-                            size_t ahead_bytes) {
+inline void multiply_halves(HalfProduct product, int rows, int panels, size_t ahead_bytes) {
   // A short tile spans two panels, or there would be too few sums to hide their latency.
   constexpr int kShort = kFloatTileRows / 2;
   const int tiles = ceil_div(rows, kFloatTileRows);
   const size_t step = std::min(kHalfRowBytes, ahead_bytes / (tiles * panels * product.length));
-  product.prefetcher.next = ahead;
   for (int left = tiles; left > 0; --left) {
     const int count = ceil_div(rows, left);
-    FloatProduct tile = product;
+    HalfProduct tile = product;
     for (int panel = 0; panel < panels;) {
       const int width = count <= kShort && panel + 1 < panels ? 2 : 1;
-      tile.prefetcher.step = step * width;
+      tile.ahead_step = step * width;
       if (width == 2) {
-        multiply_floats<F16, kShort, 2>(tile, count);
+        multiply_tile<kShort, 2>(tile, count);
       } else {
-        multiply_floats<F16, kFloatTileRows, 1>(tile, count);
+        multiply_tile<kFloatTileRows, 1>(tile, count);
       }
-      tile.prefetcher.next += tile.prefetcher.step * tile.length;
+      tile.ahead += tile.ahead_step * tile.length;
       tile.panels += width * tile.panel_bytes;
       tile.out += width * kPanel;
       panel += width;
     }
-    product.prefetcher = tile.prefetcher;
+    product.ahead = tile.ahead;
     product.rows += count * product.row_stride;
     product.out += count * product.out_stride;
     rows -= count;
@@ -93,9 +121,10 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
   const int panels_end = round_up(end, kPanel);
   for (int from = panels_begin, to; from < panels_end; from = to) {
     to = std::min(round_up(from + 1, kPageSize), panels_end);
-    multiply_halves({cache(from, layout.key(from % kPageSize, 0)), size * kHalfRowBytes, queries,
-                     static_cast<size_t>(size), size, scores + from, kSpan, false},
-                    tile.count, (to - from) / kPanel, cache(from, layout.values), page_bytes);
+    multiply_halves(
+        {cache(from, layout.key(from % kPageSize, 0)), size * kHalfRowBytes, queries,
+         static_cast<size_t>(size), size, scores + from, kSpan, false, cache(from, layout.values)},
+        tile.count, (to - from) / kPanel, page_bytes);
   }
 
   for (int query = 0; query < tile.count; ++query) {
@@ -107,9 +136,10 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
   for (int from = begin, to; from < end; from = to) {
     to = std::min(round_up(from + 1, kPageSize), end);
     const int next = from + kSpan < tile_end ? from + kSpan : from;
-    multiply_halves({cache(from, layout.value(from % kPageSize, 0)), kPageSize * kHalfRowBytes,
-                     scores + from, kSpan, to - from, partials, stride, from != begin},
-                    tile.count, size / kPanel, cache(next, layout.keys), page_bytes);
+    multiply_halves(
+        {cache(from, layout.value(from % kPageSize, 0)), kPageSize * kHalfRowBytes, scores + from,
+         kSpan, to - from, partials, stride, from != begin, cache(next, layout.keys)},
+        tile.count, size / kPanel, page_bytes);
   }
 }
 

@@ -2,7 +2,7 @@
 // both products of attention. Every output is one chain of multiply-adds in index order.
 #pragma once
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/panel_reader.h"
 
 namespace draftline::cpu {
 namespace {
@@ -20,66 +20,65 @@ struct BF16 {
   DRAFTLINE_INLINE static Floats read(const std::byte* at) { return from_bfloats(at); }
 };
 
-// out[r][column] (+)= the sum over i < length of rows[r][i] * panels[column / kPanel][i][column]
-struct FloatProduct {
-  const std::byte* panels;
-  size_t panel_bytes;
-  const float* rows;
-  size_t row_stride;
-  int length;
-  float* out;
-  size_t out_stride;
-  bool accumulate;
-  Prefetcher prefetcher;  // advanced for each i
-};
-
 template <typename Type, int kRows, int kPanels>
-void multiply_floats(const FloatProduct& product) {
-  constexpr int kVectors = kPanels * kParts;
-  Floats sums[kRows][kVectors] = {};
-  if (product.accumulate) {
+class FloatTile {
+ public:
+  DRAFTLINE_INLINE void read(const float* from, size_t stride) {
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       DRAFTLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = load<Floats>(product.out + r * product.out_stride + v * kLanes);
-      }
+      for (int v = 0; v < kVectors; ++v) sums_[r][v] = load<Floats>(from + r * stride + v * kLanes);
     }
   }
-  Prefetcher prefetcher = product.prefetcher;
-  const std::byte* column = product.panels;
-  for (int i = 0; i < product.length; ++i, column += kPanel * Type::kBytes) {
-    prefetcher.advance<kPanels * kPanel * Type::kBytes>();
+
+  // Adds the outer product of one column of the panels and one column of the rows.
+  DRAFTLINE_INLINE void add(const std::byte* panels, size_t panel_bytes, const float* rows,
+                            size_t row_stride) {
     Floats weights[kVectors];
     DRAFTLINE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      weights[v] = Type::read(column + v / kParts * product.panel_bytes +
-                              v % kParts * kLanes * Type::kBytes);
+      weights[v] =
+          Type::read(panels + v / kParts * panel_bytes + v % kParts * kLanes * Type::kBytes);
     }
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Floats value = splat(product.rows[r * product.row_stride + i]);
+      const Floats value = splat(rows[r * row_stride]);
       DRAFTLINE_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = fused(weights[v], value, sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) sums_[r][v] = fused(weights[v], value, sums_[r][v]);
     }
   }
-  float* const out = product.out;
-  const size_t stride = product.out_stride;
-  DRAFTLINE_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    DRAFTLINE_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(out + r * stride + v * kLanes, sums[r][v]);
-  }
-}
 
-// Calls the instance for `rows`, which is at most kRows.
-template <typename Type, int kRows, int kPanels>
-DRAFTLINE_INLINE void multiply_floats(const FloatProduct& product, int rows) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_floats<Type, kRows - 1, kPanels>(product, rows);
+  DRAFTLINE_INLINE void write(float* to, size_t stride) const {
+    DRAFTLINE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      DRAFTLINE_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums_[r][v]);
+    }
   }
-  multiply_floats<Type, kRows, kPanels>(product);
-}
+
+  // A whole panel of weights, as IntegerTile::multiply.
+  [[gnu::noinline]] static void multiply(const Product& product, int panel, int first_row,
+                                         int tile_index, int tiles, float* out) {
+    constexpr size_t kColumnBytes = kPanel * Type::kBytes;
+    PanelReader<kGroup * kColumnBytes, 1> reader(product.weights, panel, product.inputs / kGroup,
+                                                 tile_index, tiles);
+    const size_t stride = product.input_stride / sizeof(float);
+    const float* rows = reinterpret_cast<const float*>(product.input) + first_row * stride;
+    FloatTile tile;
+    for (const float* end = rows + product.inputs; rows < end; rows += kGroup) {
+      const std::byte* block = reader.next();
+      reader.prefetch();
+      DRAFTLINE_NO_UNROLL
+      for (int i = 0; i < kGroup; ++i) tile.add(block + i * kColumnBytes, 0, rows + i, stride);
+    }
+    tile.write(out, kPanel);
+  }
+
+ private:
+  static constexpr int kVectors = kPanels * kParts;
+
+  Floats sums_[kRows][kVectors] = {};
+};
 
 }  // namespace
 }  // namespace draftline::cpu

@@ -3,6 +3,7 @@
 // are exact and each output adds its blocks in order, so the tile's height cannot change a bit.
 #pragma once
 
+#include "cpu/kernels/panel_reader.h"
 #include "cpu/kernels/unpack.h"
 
 namespace draftline::cpu {
@@ -12,27 +13,30 @@ template <typename Type, int kRows>
 class IntegerTile {
  public:
   // out is [kRows][kPanel]
-  [[gnu::noinline]] static void multiply(const std::byte* panel, int inputs, const std::byte* rows,
-                                         size_t stride, Prefetcher prefetcher, float* out) {
+  [[gnu::noinline]] static void multiply(const Product& product, int panel, int first_row,
+                                         int tile_index, int tiles, float* out) {
+    const unsigned blocks = product.inputs / Input::kValues;
+    PanelReader<kPanel * Type::kBytes, Input::kValues / kGroup> reader(product.weights, panel,
+                                                                       blocks, tile_index, tiles);
+    const size_t stride = product.input_stride;
+    const auto* first = reinterpret_cast<const Input*>(product.input + first_row * stride);
     Floats sums[kRows][kParts] = {};
-    const auto* first = reinterpret_cast<const Input*>(rows);
-    for (const Input* input = first; input < first + inputs / Input::kValues; ++input) {
-      const IntegerTile tile{panel, input, stride};
+    for (const Input* input = first; input < first + blocks; ++input) {
+      const IntegerTile tile{reader.next(), input, stride};
       Ints totals[kRows][kParts] = {};
       DRAFTLINE_NO_UNROLL
       for (size_t chunk = 0; chunk < Input::kValues / kUnrolled; ++chunk) {
         DRAFTLINE_UNROLL
         for (int i = 0; i < kUnrolled; i += Input::kRun) {
-          if (i % kGroup == 0) prefetcher.advance<kGroupBytes>();
+          if (i % kGroup == 0) reader.prefetch();
           tile.add_run(chunk, i, totals);
         }
       }
       tile.add_block(totals, sums);
-      panel += kPanel * Type::kBytes;
     }
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float scale = Input::kGains ? IntegerTile{panel, first, stride}.row(r).scale : 1;
+      const float scale = Input::kGains ? IntegerTile{nullptr, first, stride}.row(r).scale : 1;
       DRAFTLINE_UNROLL
       for (int p = 0; p < kParts; ++p) store(out + r * kPanel + p * kLanes, sums[r][p] * scale);
     }
@@ -41,7 +45,6 @@ class IntegerTile {
  private:
   using Input = typename Type::Input;
   static constexpr int kUnrolled = std::min(Input::kValues, kChunk);
-  static constexpr int kGroupBytes = kPanel * Type::kBytes / (Input::kValues / kGroup);
 
   DRAFTLINE_INLINE IntegerTile(const std::byte* panel, const Input* input, size_t stride)
       : panel_(panel), input_(reinterpret_cast<const std::byte*>(input)), stride_(stride) {}

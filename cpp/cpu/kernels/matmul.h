@@ -7,9 +7,6 @@
 namespace draftline::cpu {
 namespace {
 
-// How far ahead of a lone tile to prefetch: past memory's latency, and well within the L1 cache.
-constexpr size_t kPrefetchDistance = 2048;
-
 template <Combine kCombine>
 void finish_tile(const Product& product, const float* tile, int panel, int first_row, int rows) {
   for (int part = 0; part < kParts; ++part) {
@@ -43,40 +40,31 @@ constexpr decltype(&finish_tile<Combine::Store>) kFinishers[] = {
 template <typename Type>
 concept Quantized = requires { typename Type::Input; };
 
-// Calls the instance for `rows`, which is at most kRows.
 template <typename Type, int kRows>
-DRAFTLINE_INLINE void multiply_tile(const Product& product, const std::byte* panel,
-                                    const std::byte* input, int rows, Prefetcher prefetcher,
-                                    float* tile) {
-  if constexpr (!Quantized<Type>) {
-    multiply_floats<Type, kRows, 1>(
-        {panel, 0, reinterpret_cast<const float*>(input), product.input_stride / sizeof(float),
-         product.inputs, tile, kPanel, false, prefetcher},
-        rows);
-  } else if (rows == kRows) {
-    IntegerTile<Type, kRows>::multiply(panel, product.inputs, input, product.input_stride,
-                                       prefetcher, tile);
-  } else if constexpr (kRows > 1) {
-    multiply_tile<Type, kRows - 1>(product, panel, input, rows, prefetcher, tile);
+constexpr auto tile_kernel() {
+  if constexpr (Quantized<Type>) {
+    return IntegerTile<Type, kRows>::multiply;
+  } else {
+    return FloatTile<Type, kRows, 1>::multiply;
   }
+}
+
+// Entry i takes i + 1 rows.
+template <typename Type, int... kIndex>
+constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
+  return std::array{tile_kernel<Type, kIndex + 1>()...};
 }
 
 template <typename Type>
 void multiply_panel(const Product& product, int panel, int first_row, int rows) {
   constexpr int kRows = Quantized<Type> ? kIntegerTileRows : kFloatTileRows;
-  const std::byte* weights = product.weights + panel * product.panel_bytes;
+  static constexpr auto kTiles = tile_kernels<Type>(std::make_integer_sequence<int, kRows>());
+  alignas(kCacheLine) float sums[kRows * kPanel];
   const int tiles = ceil_div(rows, kRows);
-  // Only the first tile would wait for memory, so several share the fetching of the next panel.
-  const int steps = Quantized<Type> ? product.inputs / kGroup : product.inputs;
-  Prefetcher prefetcher{weights + (tiles == 1 ? kPrefetchDistance : product.panel_bytes),
-                        product.panel_bytes / (steps * tiles)};
-  alignas(kCacheLine) float tile[kRows * kPanel];
-  for (int left = tiles; left > 0; --left) {
-    const int count = ceil_div(rows, left);
-    multiply_tile<Type, kRows>(product, weights, product.input + first_row * product.input_stride,
-                               count, prefetcher, tile);
-    kFinishers[static_cast<int>(product.combine)](product, tile, panel, first_row, count);
-    prefetcher.next += prefetcher.step * steps;
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int count = ceil_div(rows, tiles - tile);
+    kTiles[count - 1](product, panel, first_row, tile, tiles, sums);
+    kFinishers[static_cast<int>(product.combine)](product, sums, panel, first_row, count);
     first_row += count;
     rows -= count;
   }

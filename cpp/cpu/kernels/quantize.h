@@ -81,63 +81,8 @@ struct ScaledBlock {
   }
 };
 
-// Activations for 8-bit weights where sums are narrow. Products of full bytes overflow 16 bits at
-// once, and the usual cures double the work. Instead, the eight values that meet in one sum get a
-// step of their own, just coarse enough that no weights can overflow it. The step is an integer
-// gain times the row's scale, and the multiplication that widens the sum applies the gain for
-// free. An outlier then coarsens 7 neighbours rather than 31, which pays for the lost range.
-struct GainedBlock {
-  static constexpr int kValues = kGroup;
-  static constexpr int kRun = 16;
-  static constexpr int kZero = 128;
-  static constexpr bool kGains = true;
-
-  int8_t codes[kValues];
-  int32_t starts[kValues / kRun];
-  int32_t gains[kValues / kRun];  // two 16-bit gains each
-  float scale;                    // the same throughout a row
-
-  // Limits on codes before rounding, which can add a half to each.
-  static constexpr float kPairLimit = 126.9F;  // 255 * 128 fits the product, which saturates
-  static constexpr float kSumLimit = 251;      // 128 * 255 fits the finished sum
-  static constexpr float kGainLimit = 16000;   // a block's four sums times this fit 32 bits
-
-  static void quantize(const float* x, int width, std::byte* out) {
-    constexpr int kVectors = kRun / kLanes;
-    const float largest = largest_magnitude(x, width);
-    const float scale = largest * (8 / kSumLimit / kGainLimit);
-    const float inverse = (kSumLimit * kGainLimit / 8) / larger(kTiny, largest);
-    auto* block = reinterpret_cast<GainedBlock*>(out);
-    for (const float* end = x + width; x < end; ++block) {
-      block->scale = scale;
-      DRAFTLINE_UNROLL
-      for (int run = 0; run < kValues / kRun; ++run, x += kRun) {
-        Floats values[kVectors];
-        Floats pair{};
-        Floats total{};
-        DRAFTLINE_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          values[v] = load<Floats>(x + v * kLanes) * inverse;
-          pair = larger(pair, larger(magnitude(values[v]), magnitude(fold<1>(values[v], plus))));
-          total += magnitude(values[v]);
-        }
-        const Floats step = larger(fold<kSameSum>(pair, larger) * (1 / kPairLimit),
-                                   fold<kSameSum>(total, plus) * (1 / kSumLimit));
-        const Ints gains = nearest(step + 0.501F);
-        const Floats reciprocal = 1.0F / to_floats(gains);
-        Words sums{};
-        DRAFTLINE_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Ints codes = nearest(values[v] * reciprocal);
-          store_bytes(block->codes + run * kRun + v * kLanes, codes);
-          sums += Words(codes);
-        }
-        block->starts[run] = start_of(Ints(fold<kSameSum>(sums, plus) << 16) >> 16, kZero);
-        block->gains[run] = static_cast<int32_t>(Words(gains)[0] | Words(gains)[2] << 16);
-      }
-    }
-  }
-};
+// What an instruction set with narrow sums must supply for 8-bit weights.
+struct GainedBlock;
 
 }  // namespace
 }  // namespace draftline::cpu

@@ -116,20 +116,5 @@ DRAFTLINE_INLINE Floats exponential(Floats x) {
   return x < -60.0F ? Floats{} : series * power;
 }
 
-// Asks for the cache lines of a stream a little at a time, so that memory and arithmetic overlap.
-struct Prefetcher {
-  const std::byte* next;
-  size_t step;  // bytes for each call
-
-  template <int kMostBytes>
-  DRAFTLINE_INLINE void advance() {
-    DRAFTLINE_UNROLL
-    for (int offset = 0; offset < kMostBytes; offset += kCacheLine) {
-      __builtin_prefetch(next + offset);
-    }
-    next += step;
-  }
-};
-
 }  // namespace
 }  // namespace draftline::cpu
