@@ -1,0 +1,87 @@
+"""Options that choose the device, and fixtures that make and load models on it.
+
+Write `--device=cuda`, with the sign: pytest takes a separate word that names a file or folder for a
+place to find tests, and then never reads this file.
+"""
+
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+import draftline
+from draftline.files.resolve import resolve_target
+from draftline.files.synth import synthesize
+from support import models
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("draftline").addoption
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where models run")
+    add("--kernels", help="a CPU instruction set, or sm80 or eager on CUDA")
+    add("--smollm2", metavar="PATH", help="SmolLM2-135M-Instruct as GGUF (default: download it)")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real: uses the default model's real weights")
+
+
+@pytest.fixture(scope="session")
+def placement(request):
+    """Keywords for Model. One thread, since tiny models gain nothing from more."""
+    option = request.config.getoption
+    return {"device": option("--device"), "kernels": option("--kernels"), "threads": 1}
+
+
+@pytest.fixture(scope="session")
+def tolerance(placement):
+    """The largest `models.error` allowed with unquantized weights.
+
+    Both devices cache keys and values as halves, and CUDA also multiplies in halves.
+    """
+    return 2e-2 if placement["device"] == "cuda" else 5e-3
+
+
+@pytest.fixture
+def load(placement):
+    """Loads models that are closed when the test ends."""
+    with ExitStack() as stack:
+
+        def load(target, draft=None, **options):
+            return stack.enter_context(draftline.Model(target, draft, **placement | options))
+
+        yield load
+
+
+@pytest.fixture
+def private_cache(tmp_path, monkeypatch):
+    """Keeps converted folders out of the user's cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The file of a tiny random model, written once. A `window` makes a drafter slide."""
+    folder = tmp_path_factory.mktemp("tiny")
+
+    @cache
+    def tiny(architecture="qwen3", quant="Q8_0", window=None):
+        path = folder / f"{architecture}-{quant}-{window}.gguf"
+        if window is None:
+            synthesize(f"tiny-{architecture}", quant, path)
+            return path
+        keys = {"dflash.attention.sliding_window": window}
+        return models.rewrite(tiny(architecture, quant), path, keys)
+
+    return tiny
+
+
+@pytest.fixture(scope="session")
+def wordless(tiny, tmp_path_factory):
+    """The tiny target without its tokenizer."""
+    return models.strip_tokenizer(tiny(), tmp_path_factory.mktemp("tiny") / "wordless.gguf")
+
+
+@pytest.fixture(scope="session")
+def smollm2(request):
+    return resolve_target(request.config.getoption("--smollm2"))

@@ -1,0 +1,236 @@
+"""The commands run, verify and bench."""
+
+import dataclasses
+import io
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, version
+
+import numpy as np
+import pytest
+
+import draftline
+from draftline import Session, _core
+from draftline.cli.main import main
+from support import models
+
+QUICK = ("--rows", 1, 4, "--context", 32, "--repeats", 2, "--max-tokens", 12)
+
+
+@pytest.fixture
+def flags(placement):
+    return [f"--{name}={value}" for name, value in placement.items() if value is not None]
+
+
+@pytest.fixture
+def cli(flags, capsys, monkeypatch):
+    """Runs a command in this process, and returns its status, stdout and stderr."""
+
+    def cli(command, model, *arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        status = main([command, *flags, "-m", *map(str, (model, *arguments))])
+        return status, *capsys.readouterr()
+
+    return cli
+
+
+@pytest.fixture
+def spoil_drafted_replies(monkeypatch):
+    """Changes the third token of every reply that a drafter took part in."""
+    generate = Session.generate
+
+    def spoiled(self, prompt, **options):
+        reply = generate(self, prompt, **options)
+        if not reply.stats.drafted:
+            return reply
+        return dataclasses.replace(reply, tokens=[*reply.tokens[:2], -1, *reply.tokens[3:]])
+
+    monkeypatch.setattr(Session, "generate", spoiled)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == f"draftline {draftline.__version__}"
+    assert (lines[-1] == "CUDA: usable") == (not _core.cuda_unavailable_reason())
+
+
+def test_the_package_and_its_metadata_have_one_version():
+    try:
+        assert version("draftline") == draftline.__version__
+    except PackageNotFoundError:
+        pytest.skip("draftline is not installed")
+
+
+def test_run_streams_what_the_api_returns(cli, load, tiny):
+    options = {"max_tokens": 20, "temperature": 2.0, "top_k": 50, "top_p": 0.9, "min_p": 0.01}
+    options |= {"repetition_penalty": 1.3, "seed": 3}
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    session = load(tiny()).session()
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hello"}]
+
+    status, out, err = cli("run", tiny(), "hello", "--system=be brief", "--ignore-eos", *given)
+    assert (status, out) == (0, session.chat(messages, ignore_eos=True, **options).text + "\n")
+    assert err.startswith("[20 tokens at ") and "seed 3" in err and err.count("\n") == 1
+
+    _, out, _ = cli("run", tiny(), "-", "--raw", "-d", tiny("dflash"), *given, stdin="hello")
+    assert out == session.generate("hello", **options).text + "\n"
+
+
+def test_run_without_a_prompt_keeps_a_conversation(cli, tmp_path):
+    path = models.write_reciter(tmp_path / "m.gguf", [*models.byte_ids("XYZ"), models.EOS])
+    status, out, err = cli("run", path, "--stop=Z", stdin="one\n\none\n/reset\none\n")
+    assert (status, out) == (0, "XY\n" * 3)
+    first, second, third = (
+        int(line.split("prompt of ")[1].split()[0]) for line in err.splitlines()
+    )
+    assert first == third < second
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [
+        ("run", ["hi", "-d", "absent.gguf"], "absent.gguf does not exist"),
+        ("run", ["hi", "--top-p", 2], "top_p must be above 0"),
+        ("run", ["hi", "--context", 4], "leaves no room"),
+        ("run", ["--raw"], "--raw needs a prompt"),
+        ("verify", ["-d", "none", "--draft-tokens", 3], "the session has no drafter"),
+        ("bench", ["--no-steps", "--no-prompts"], "nothing to measure"),
+        ("bench", ["--no-steps", "--plot", "p.png"], "--plot has no effect with --no-steps"),
+        ("bench", ["--rows", 129], "--rows must be at most 128"),
+        ("bench", ["--context", 2048], "the model's context is 2048"),
+        ("bench", ["--bandwidth", 0], "--bandwidth must be above 0"),
+        ("bench", ["--prompts", "absent.jsonl"], "prompt file not found"),
+    ],
+)
+def test_an_error_is_one_line(cli, tiny, command, arguments, message):
+    status, _, err = cli(command, tiny(), *arguments)
+    assert status == 1
+    assert err.startswith("draftline: error: ") and message in err and err.count("\n") == 1
+
+
+def test_ctrl_c_ends_a_command_quietly(cli, tiny, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Session, "stream", interrupt)
+    assert cli("run", tiny(), "hello") == (130, "", "\n")
+
+
+def test_a_closed_pipe_ends_a_command_quietly(tiny, flags):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "draftline", "run", "hello", "-m", tiny(), *flags]
+    result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_verify_passes_with_and_without_a_tokenizer(cli, tiny, wordless):
+    for model, draft, checks in (
+        (tiny(), tiny("dflash"), 10),
+        (wordless, "auto", 10),
+        (wordless, "none", 6),
+    ):
+        status, out, _ = cli("verify", model, "-d", draft, "-n", 24)
+        assert (status, out.count(" same ")) == (0, checks)
+        assert out.endswith("All identical, bit for bit.\n")
+
+
+@pytest.mark.usefixtures("spoil_drafted_replies")
+def test_verify_finds_a_wrong_token(cli, tiny):
+    status, out, _ = cli("verify", tiny(), "-d", "none", "-n", 8)
+    assert status == 1
+    assert out.count("MISMATCH: token 2 of the reply is -1") == 4
+
+
+def test_verify_finds_one_wrong_bit_in_the_logits(cli, tiny, monkeypatch):
+    evaluate = Session.eval
+
+    def drifting(self, ids):
+        logits = evaluate(self, ids)
+        logits.view(np.uint32)[1:, 17] ^= 1
+        return logits
+
+    monkeypatch.setattr(Session, "eval", drifting)
+    status, out, _ = cli("verify", tiny(), "-n", 8)
+    assert status == 1
+    assert out.count("MISMATCH: at position 1, the logit of token 17") == 2
+
+
+def test_verify_finds_one_wrong_bit_in_the_cache(cli, tiny, monkeypatch):
+    read, calls = _core.Session.target_state, []
+
+    def drifting(self):
+        state = np.frombuffer(read(self), np.uint16).reshape(4, self.length, -1).copy()
+        calls.append(None)
+        state[2, 5, 0] ^= len(calls) == 2
+        return state.tobytes()
+
+    monkeypatch.setattr(_core.Session, "target_state", drifting)
+    status, out, _ = cli("verify", tiny(), "-n", 8)
+    assert status == 1
+    assert out.count("MISMATCH: the cache first differs at position 5, in layer 2") == 1
+
+
+def test_bench_reports_steps_and_prompts(cli, tiny, tmp_path):
+    lines = [json.dumps({"prompt": f"say {task}", "task": task}) for task in "abc"]
+    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(lines))
+    options = ("-d", tiny("dflash"), "--prompts", prompts, "--limit", 2, "--draft-tokens", 7)
+    options += ("--temperature", 4, "--bandwidth", 10, "--no-peer", "--json")
+    status, out, _ = cli("bench", tiny(), *QUICK, *options)
+    results = json.loads(out)
+    steps, decoding = results["steps"], results["decoding"]
+    assert (status, results["peer"], results["skipped"]) == (0, None, [])
+    assert results["peak_resident_bytes"] > tiny().stat().st_size
+
+    tensors = models.stored_tensors(tiny())
+    weights = sum(each.nbytes for each in tensors.values()) - tensors["token_embd.weight"].nbytes
+    assert steps["pass_bytes"] == weights + 32 * (4 * 2 * 4 * 64 * 2)
+    assert [step["rows"] for step in steps["by_rows"]] == [1, 4]
+    for step in steps["by_rows"]:
+        assert step["gb_per_second"] == pytest.approx(steps["pass_bytes"] / step["ms"] / 1e6)
+        assert step["share_of_floor"] == pytest.approx(step["gb_per_second"] / 10)
+    assert steps["cycle"]["drafts"] == 15
+
+    assert (decoding["prompts"], decoding["identical"]) == (2, True)
+    plain, _, drafter = (decoding["modes"][name] for name in ("plain", "ngram", "drafter"))
+    assert plain["acceptance_length_by_task"] == {"a": 1, "b": 1}
+    assert drafter["acceptance_length"] > 1
+    assert drafter["speed_up"] == drafter["tokens_per_second"] / plain["tokens_per_second"]
+
+
+def test_bench_reports_no_acceptance_for_a_model_without_a_tokenizer(cli, wordless):
+    status, out, _ = cli("bench", wordless, *QUICK, "--no-peer")
+    assert status == 0
+    assert "Skipped: acceptance and speed-up" in out and "tokens/pass" not in out
+    status, _, err = cli("bench", wordless, "--no-steps")
+    assert status == 1 and "has no tokenizer" in err
+
+
+@pytest.mark.usefixtures("spoil_drafted_replies")
+def test_bench_fails_if_a_drafter_changed_the_tokens(cli, tiny):
+    options = ("-d", tiny("dflash"), "--draft-tokens", 3, "--limit", 1, "--no-steps", "--no-peer")
+    status, out, _ = cli("bench", tiny(), *QUICK, *options)
+    assert status == 1
+    assert "MISMATCH: drafter differs from plain on prompts [1]" in out
+
+
+def test_bench_runs_llama_cpp_beside_it_and_plots_both(cli, tiny, tmp_path):
+    pytest.importorskip("llama_cpp")
+    pytest.importorskip("matplotlib")
+    options = ("--device=cpu", "--kernels=portable", "--limit", 1, "--plot", tmp_path / "p.svg")
+    status, out, _ = cli("bench", tiny(), *QUICK, *options)
+    assert status == 0
+    assert "llama.cpp ms" in out and "llama.cpp, plain: " in out
+    assert "llama.cpp" in (tmp_path / "p.svg").read_text()
+
+
+def test_bench_goes_on_if_llama_cpp_cannot_load_the_file(cli, wordless):
+    pytest.importorskip("llama_cpp")
+    status, out, _ = cli("bench", wordless, *QUICK, "--device=cpu", "--kernels=portable")
+    assert status == 0
+    assert "Skipped: llama.cpp cannot load wordless.gguf" in out and "delivered ms" in out

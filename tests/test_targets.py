@@ -1,0 +1,89 @@
+"""Targets compute what transformers computes."""
+
+import numpy as np
+import pytest
+
+from support import gguf_files, models
+
+pytestmark = pytest.mark.usefixtures("private_cache")
+
+ORIGINAL = {"original_max_position_embeddings": 128, "factor": 4.0}
+ROPES = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "yarn": {"rope_type": "yarn", **ORIGINAL},
+    "yarn-tuned": {
+        "rope_type": "yarn",
+        "beta_fast": 8.0,
+        "beta_slow": 2.0,
+        "attention_factor": 1.3,
+        **ORIGINAL,
+    },
+    "llama3": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+}
+
+
+@pytest.fixture
+def compare(load, tmp_path):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from support import checkpoints
+
+    def compare(architecture, **config):
+        reference = checkpoints.build_target(architecture, **config)
+        ids = models.random_ids(150, checkpoints.VOCABULARY)
+        with torch.no_grad():
+            expected = reference(torch.tensor([ids])).logits[0].numpy()
+        model = load(checkpoints.save(reference, tmp_path / "model"))
+        return models.error(model.session().eval(ids), expected)
+
+    return compare
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_each_architecture(compare, tolerance, architecture, tied):
+    assert compare(architecture, tie_word_embeddings=tied) < tolerance
+
+
+@pytest.mark.parametrize("rope", ROPES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_each_rope_scaling(compare, tolerance, architecture, rope):
+    assert compare(architecture, rope_parameters={"rope_theta": 5e3} | ROPES[rope]) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3", {"attention_bias": True}),
+        ("llama", {"head_dim": 64, "num_key_value_heads": 6}),
+        ("qwen3", {"head_dim": 128, "num_key_value_heads": 1}),
+        ("qwen3", {"rms_norm_eps": 0.1}),
+    ],
+)
+def test_biases_and_shapes(compare, tolerance, architecture, config):
+    assert compare(architecture, **config) < tolerance
+
+
+@pytest.mark.parametrize("quant", models.TYPES)
+def test_each_type_against_its_dequantized_weights(load, tiny, tmp_path, tolerance, quant):
+    stored = tiny("qwen3", quant)
+    assert quant in gguf_files.types(stored).values()
+    floats = models.rewrite(stored, tmp_path / "floats.gguf", tensors=gguf_files.weights(stored))
+    ids = models.random_ids(40)
+    actual, expected = (load(path).session().eval(ids) for path in (stored, floats))
+    # Quantized weights multiply activations that are rounded to 8 bits.
+    assert models.error(actual, expected) < (0.06 if quant.startswith("Q") else tolerance)
+
+
+def test_a_fused_qkv_tensor_equals_its_parts(load, tiny, tmp_path):
+    source = tiny("qwen2", "F32")
+    weights, changes = gguf_files.weights(source), {}
+    for layer in range(gguf_files.metadata(source)["qwen2.block_count"]):
+        for kind in ("weight", "bias"):
+            parts = [f"blk.{layer}.attn_{part}.{kind}" for part in "qkv"]
+            changes[f"blk.{layer}.attn_qkv.{kind}"] = np.concatenate([weights[p] for p in parts])
+            changes |= dict.fromkeys(parts)
+    fused = models.rewrite(source, tmp_path / "fused.gguf", tensors=changes)
+    ids = models.random_ids(20)
+    assert models.same_bits(load(fused).session().eval(ids), load(source).session().eval(ids))
