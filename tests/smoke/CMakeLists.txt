@@ -1,0 +1,17 @@
+add_library(draftline_smoke STATIC gguf_writer.cpp reference.cpp smoke.cpp tiny_model.cpp)
+target_link_libraries(draftline_smoke PUBLIC draftline)
+# The models are tiny, so time goes to compiling and not to running.
+target_compile_options(draftline_smoke PUBLIC -O1)
+
+foreach(name target_forward draft_forward speculative_generation)
+  add_executable(smoke_${name} ${name}.cpp)
+  target_link_libraries(smoke_${name} PRIVATE draftline_smoke)
+  add_test(NAME smoke_${name}_cpu COMMAND smoke_${name} --device cpu)
+  if(TARGET draftline_cuda)
+    add_test(NAME smoke_${name}_cuda COMMAND smoke_${name} --device cuda)
+  endif()
+endforeach()
+
+add_executable(smoke_draft_length draft_length.cpp)
+target_link_libraries(smoke_draft_length PRIVATE draftline_smoke)
+add_test(NAME smoke_draft_length COMMAND smoke_draft_length)

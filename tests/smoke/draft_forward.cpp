@@ -1,0 +1,38 @@
+// The drafter's life: load, allocate its cache, prefill it from the target, and run a block.
+#include <algorithm>
+
+#include "reference.h"
+#include "smoke.h"
+
+namespace draftline::smoke {
+
+void check(const DeviceOptions& device) {
+  const Models models(device);
+  Engine& engine = *models.engine;
+  expect(engine.drafter()->max_drafts() == kBlockSize - 1, "the block size was misread");
+
+  Sequence sequence = engine.new_sequence(kContext, true);
+  // Within the window, with the block across a page's edge, and after the ring has wrapped.
+  for (const int length : {5, 60, 61, 200, 330}) {
+    const int rows = length - sequence.length();
+    sequence.append(random_tokens(rows, length));
+    engine.prefill(sequence, rows);
+
+    const int32_t anchor = length % kVocabulary;
+    const Proposal proposal = engine.propose(sequence, anchor, kBlockSize - 1);
+    const double error = models.compare(
+        proposal.logits, draft_logits(models.target, models.drafter, sequence.tokens(), anchor));
+    for (int j = 0; j < kBlockSize - 1; ++j) {
+      const auto row = proposal.logits.begin() + j * kVocabulary;
+      const auto best = std::max_element(row, row + kVocabulary) - row;
+      expect(proposal.tokens.at(j) == best, "draft ", j, " is not its row's best token");
+    }
+    passed("after ", length, " tokens, draft logits are within ", error, " of their spread");
+  }
+
+  expect(sequence.draft_cache()->bytes() > 0, "the draft cache is empty");
+  sequence.reset();
+  expect(sequence.draft_cache()->bytes() == 0, "a reset does not free the draft cache");
+}
+
+}  // namespace draftline::smoke

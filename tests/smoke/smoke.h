@@ -1,0 +1,41 @@
+// What the smoke executables share. This library has their main(), which calls check().
+#pragma once
+
+#include <iostream>
+#include <memory>
+#include <span>
+#include <stdexcept>
+
+#include "core/error.h"
+#include "engine/device.h"
+#include "engine/engine.h"
+#include "tiny_model.h"
+
+namespace draftline::smoke {
+
+// Each executable defines this, and throws on a mismatch.
+void check(const DeviceOptions& device);
+
+template <typename... Parts>
+void expect(bool holds, const Parts&... problem) {
+  if (!holds) throw std::runtime_error(concat(problem...));
+}
+
+template <typename... Parts>
+void passed(const Parts&... what) {
+  std::cout << "ok: " << concat(what...) << '\n' << std::flush;
+}
+
+// The tiny models, written to temporary files and loaded from there.
+struct Models {
+  explicit Models(const DeviceOptions& device);
+
+  // Returns the largest error as a share of the logits' spread, and throws if that is too much.
+  double compare(std::span<const float> actual, std::span<const double> expected) const;
+
+  Weights target = random_target();
+  Weights drafter = random_drafter();
+  std::shared_ptr<Engine> engine;
+};
+
+}  // namespace draftline::smoke

@@ -1,0 +1,114 @@
+#include "tiny_model.h"
+
+#include <cmath>
+#include <random>
+
+#include "core/error.h"
+#include "gguf_writer.h"
+
+namespace draftline::smoke {
+namespace {
+
+constexpr int kFfnWidth = 96;
+
+// Draws weights that keep activations near unit size.
+class Drawer {
+ public:
+  explicit Drawer(uint32_t seed) : random_(seed) {}
+
+  Matrix norm(int size) { return uniform(1, size, 1, 0.5F); }
+
+  Matrix matrix(int rows, int columns, float gain = 1) {
+    return uniform(rows, columns, 0, gain * std::sqrt(3.0F / columns));
+  }
+
+  Weights stack(int layers) {
+    Weights weights{{"output_norm", norm(kWidth)}};
+    for (int layer = 0; layer < layers; ++layer) {
+      const std::string block = concat("blk.", layer, ".");
+      for (const char* name : {"attn_norm", "ffn_norm"}) weights[block + name] = norm(kWidth);
+      for (const char* name : {"attn_q_norm", "attn_k_norm"}) {
+        weights[block + name] = norm(kHeadSize);
+      }
+      weights[block + "attn_q"] = matrix(kHeads * kHeadSize, kWidth);
+      weights[block + "attn_k"] = matrix(kKvHeads * kHeadSize, kWidth);
+      weights[block + "attn_v"] = matrix(kKvHeads * kHeadSize, kWidth);
+      weights[block + "attn_output"] = matrix(kWidth, kHeads * kHeadSize);
+      weights[block + "ffn_gate"] = matrix(kFfnWidth, kWidth);
+      weights[block + "ffn_up"] = matrix(kFfnWidth, kWidth);
+      weights[block + "ffn_down"] = matrix(kWidth, kFfnWidth);
+    }
+    return weights;
+  }
+
+ private:
+  // The standard fixes the generator's output, but not that of its distributions.
+  Matrix uniform(int rows, int columns, float centre, float radius) {
+    Matrix matrix{columns, std::vector<float>(static_cast<size_t>(rows) * columns)};
+    for (float& value : matrix.values)
+      value = centre + radius * (static_cast<float>(random_()) * 0x1p-31F - 1);
+    return matrix;
+  }
+
+  std::mt19937 random_;
+};
+
+GgufWriter describe_stack(const Weights& weights, const std::string& architecture, int layers) {
+  GgufWriter file;
+  file.add_text("general.architecture", architecture);
+  file.add_integer(architecture + ".block_count", layers);
+  file.add_integer(architecture + ".context_length", kContext);
+  file.add_integer(architecture + ".embedding_length", kWidth);
+  file.add_integer(architecture + ".feed_forward_length", kFfnWidth);
+  file.add_integer(architecture + ".attention.head_count", kHeads);
+  file.add_integer(architecture + ".attention.head_count_kv", kKvHeads);
+  file.add_integer(architecture + ".attention.key_length", kHeadSize);
+  file.add_real(architecture + ".attention.layer_norm_rms_epsilon", kEpsilon);
+  file.add_real(architecture + ".rope.freq_base", kRopeBase);
+  for (const auto& [name, matrix] : weights) {
+    file.add_tensor(name + ".weight", matrix.columns, matrix.values);
+  }
+  return file;
+}
+
+}  // namespace
+
+Weights random_target() {
+  Drawer draw(1);
+  Weights weights = draw.stack(kTargetLayers);
+  weights["token_embd"] = draw.matrix(kVocabulary, kWidth, std::sqrt(float{kWidth}));
+  weights["output"] = draw.matrix(kVocabulary, kWidth, 2);
+  return weights;
+}
+
+Weights random_drafter() {
+  Drawer draw(2);
+  Weights weights = draw.stack(kDraftLayers);
+  weights["fc"] = draw.matrix(kWidth, kTaps.size() * kWidth);
+  weights["enc.output_norm"] = draw.norm(kWidth);
+  return weights;
+}
+
+void write_target(const Weights& weights, const std::string& path) {
+  describe_stack(weights, "qwen3", kTargetLayers).write(path);
+}
+
+void write_drafter(const Weights& weights, const std::string& path) {
+  GgufWriter file = describe_stack(weights, "dflash", kDraftLayers);
+  file.add_integer("dflash.block_size", kBlockSize);
+  file.add_integers("dflash.target_layers", {kTaps.begin(), kTaps.end()});
+  file.add_integer("dflash.attention.sliding_window", kWindow);
+  file.add_flags("dflash.attention.sliding_window_pattern", {true, false});
+  file.add_flags("dflash.attention.causal_pattern", {true, false});
+  file.add_integer("tokenizer.ggml.mask_token_id", kMaskToken);
+  file.write(path);
+}
+
+std::vector<int32_t> random_tokens(int count, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::vector<int32_t> tokens(count);
+  for (int32_t& token : tokens) token = static_cast<int32_t>(random() % kVocabulary);
+  return tokens;
+}
+
+}  // namespace draftline::smoke
