@@ -57,10 +57,11 @@ DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, const int8_t* sixteen, 
 
 DRAFTLINE_INLINE Ints widen(Ints sum, Ints factor) { return dot_shorts(sum, factor); }
 
-DRAFTLINE_INLINE Ints as_factor(Ints x) {
-  constexpr Ints kLowHalfTwice = {0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c,
-                                  0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c};
-  return Ints(_mm256_shuffle_epi8(__m256i(x), __m256i(kLowHalfTwice)));
+// A factor fills both halves of its lane. A selector with its top bit set makes a zero byte.
+DRAFTLINE_INLINE Ints byte_factor(Words word, int byte, bool negative) {
+  const Words low = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) * 0x00010001;
+  if (!negative) return Ints(_mm256_shuffle_epi8(__m256i(word), __m256i(low | 0x80008000)));
+  return Ints(_mm256_srai_epi16(_mm256_shuffle_epi8(__m256i(word), __m256i(low << 8)), 8));
 }
 
 }  // namespace

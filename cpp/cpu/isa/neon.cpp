@@ -62,7 +62,10 @@ DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, const int8_t* sixteen, 
 }
 
 DRAFTLINE_INLINE Ints widen(Ints sum, Ints factor) { return sum * factor; }
-DRAFTLINE_INLINE Ints as_factor(Ints x) { return x; }
+
+DRAFTLINE_INLINE Ints byte_factor(Words word, int byte, bool) {
+  return Ints(word << (24 - 8 * byte)) >> 24;
+}
 
 }  // namespace
 }  // namespace draftline::cpu

@@ -62,9 +62,13 @@ DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, const int8_t* sixteen, 
   return sum + (pairs << 16 >> 16) + (pairs >> 16);
 }
 
-// What dot_bytes has summed, as 32 bits, times a factor that as_factor made from a small integer.
+// What dot_bytes has summed, as 32 bits, times a factor.
 DRAFTLINE_INLINE Ints widen(Ints sum, Ints factor) { return sum * factor; }
-DRAFTLINE_INLINE Ints as_factor(Ints x) { return x; }
+
+// One signed byte of each word as a factor. The flag says whether any can be negative.
+DRAFTLINE_INLINE Ints byte_factor(Words word, int byte, bool) {
+  return Ints(word << (24 - 8 * byte)) >> 24;
+}
 
 }  // namespace
 }  // namespace draftline::cpu

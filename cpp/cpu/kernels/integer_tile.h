@@ -9,34 +9,24 @@
 namespace draftline::cpu {
 namespace {
 
+// An instance is the work on one block.
 template <typename Type, int kRows>
 class IntegerTile {
  public:
-  // out is [kRows][kPanel]
-  [[gnu::noinline]] static void multiply(const Product& product, int panel, int first_row,
-                                         int tile_index, int tiles, float* out) {
+  // This is tile `index` of the panel's `tiles`, and `out` is [kRows][kPanel].
+  static void multiply(const Product& product, int panel, int first_row, int index, int tiles,
+                       float* out) {
     const unsigned blocks = product.inputs / Input::kValues;
-    PanelReader<kPanel * Type::kBytes, Input::kValues / kGroup> reader(product.weights, panel,
-                                                                       blocks, tile_index, tiles);
+    Reader reader(product.weights, panel, blocks, index, tiles);
     const size_t stride = product.input_stride;
-    const auto* first = reinterpret_cast<const Input*>(product.input + first_row * stride);
+    const std::byte* rows = product.input + first_row * stride;
     Floats sums[kRows][kParts] = {};
-    for (const Input* input = first; input < first + blocks; ++input) {
-      const IntegerTile tile{reader.next(), input, stride};
-      Ints totals[kRows][kParts] = {};
-      DRAFTLINE_NO_UNROLL
-      for (size_t chunk = 0; chunk < Input::kValues / kUnrolled; ++chunk) {
-        DRAFTLINE_UNROLL
-        for (int i = 0; i < kUnrolled; i += Input::kRun) {
-          if (i % kGroup == 0) reader.prefetch();
-          tile.add_run(chunk, i, totals);
-        }
-      }
-      tile.add_block(totals, sums);
+    for (size_t b = 0; b < blocks; ++b) {
+      IntegerTile{reader.next(), rows + b * sizeof(Input), stride}.add_block(reader, sums);
     }
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float scale = Input::kGains ? IntegerTile{nullptr, first, stride}.row(r).scale : 1;
+      const float scale = Input::kGains ? IntegerTile{nullptr, rows, stride}.row(r).scale : 1;
       DRAFTLINE_UNROLL
       for (int p = 0; p < kParts; ++p) store(out + r * kPanel + p * kLanes, sums[r][p] * scale);
     }
@@ -44,24 +34,52 @@ class IntegerTile {
 
  private:
   using Input = typename Type::Input;
+  using Reader = PanelReader<kPanel * Type::kBytes, Input::kValues / kGroup>;
+  static constexpr int kRun = Input::kRun;
   static constexpr int kUnrolled = std::min(Input::kValues, kChunk);
+  static constexpr bool kRunScales = requires { &Type::run_scale; };
 
-  DRAFTLINE_INLINE IntegerTile(const std::byte* panel, const Input* input, size_t stride)
-      : panel_(panel), input_(reinterpret_cast<const std::byte*>(input)), stride_(stride) {}
+  DRAFTLINE_INLINE IntegerTile(const std::byte* weights, const std::byte* input, size_t stride)
+      : weights_(weights), input_(input), stride_(stride) {}
+
+  DRAFTLINE_INLINE Type block(int part) const { return {{weights_, part}}; }
 
   DRAFTLINE_INLINE const Input& row(int r) const {
     return *reinterpret_cast<const Input*>(input_ + r * stride_);
   }
-
-  DRAFTLINE_INLINE Type block(int part) const { return {{panel_, part}}; }
 
   DRAFTLINE_INLINE static size_t place(size_t chunk, size_t i) {
     if constexpr (requires { &Type::place; }) return Type::place(chunk, i);
     return chunk * kUnrolled + i;
   }
 
-  DRAFTLINE_INLINE void add_run(size_t chunk, int begin, Ints (&totals)[kRows][kParts]) const {
-    const size_t run = place(chunk, 0) / Input::kRun + place(0, begin) / Input::kRun;
+  DRAFTLINE_INLINE void add_block(Reader& reader, Floats (&sums)[kRows][kParts]) {
+    Ints factors[Input::kValues / kRun][kParts];
+    DRAFTLINE_UNROLL
+    for (int run = 0; run < Input::kValues / kRun; ++run) {
+      DRAFTLINE_UNROLL
+      for (int p = 0; p < kParts; ++p) {
+        factors[run][p] = splat(kNarrowSums ? 0x00010001 : 1);
+        if constexpr (kRunScales) factors[run][p] = block(p).run_scale(run * kRun);
+      }
+    }
+    Ints totals[kRows][kParts] = {};
+    DRAFTLINE_NO_UNROLL
+    for (size_t chunk = 0; chunk < Input::kValues / kUnrolled; ++chunk) {
+      DRAFTLINE_UNROLL
+      for (int i = 0; i < kUnrolled; i += kRun) {
+        if (i % kGroup == 0) reader.prefetch();
+        const size_t run = place(chunk, 0) / kRun + place(0, i) / kRun;
+        add_run(chunk, i, run, factors[run], totals);
+        // Runs share words. Loading one again is free, and keeping it would cost a spill.
+        if constexpr (Input::kValues > kRun && !Input::kGains) asm("" : "+r"(weights_));
+      }
+    }
+    scale_totals(totals, sums);
+  }
+
+  DRAFTLINE_INLINE void add_run(size_t chunk, int begin, size_t run, const Ints (&factors)[kParts],
+                                Ints (&totals)[kRows][kParts]) const {
     Ints sums[kRows][kParts];
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -69,9 +87,9 @@ class IntegerTile {
       for (Ints& sum : sums[r]) sum = splat(Input::kZero == 0 ? 0 : row(r).starts[run]);
     }
     DRAFTLINE_UNROLL
-    for (int quad = 0; quad < Input::kRun / 4; ++quad) {
+    for (int quad = 0; quad < kRun / 4; ++quad) {
       // Values 16 apart may share their bytes, so they are taken together.
-      const int i = begin + (Input::kRun == 32 ? quad / 2 * 4 + quad % 2 * 16 : quad * 4);
+      const int i = begin + (kRun == 32 ? quad / 2 * 4 + quad % 2 * 16 : quad * 4);
       Words codes[kParts];
       DRAFTLINE_UNROLL
       for (int p = 0; p < kParts; ++p) codes[p] = block(p).codes(chunk, i);
@@ -79,31 +97,26 @@ class IntegerTile {
       for (int r = 0; r < kRows; ++r) {
         const int8_t* sixteen = row(r).codes + place(chunk, 0) + place(0, i / 16 * 16);
         DRAFTLINE_UNROLL
-        for (int p = 0; p < kParts; ++p)
+        for (int p = 0; p < kParts; ++p) {
           sums[r][p] = dot_bytes(sums[r][p], codes[p], sixteen, i % 16 / 4);
+        }
       }
     }
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       DRAFTLINE_UNROLL
       for (int p = 0; p < kParts; ++p) {
-        totals[r][p] += widen(sums[r][p], factor(r, p, chunk, begin));
+        if constexpr (Input::kGains) {
+          totals[r][p] += widen(sums[r][p], splat(row(r).gains[run]));
+        } else {
+          totals[r][p] += widen(sums[r][p], factors[p]);
+        }
       }
     }
   }
 
-  DRAFTLINE_INLINE Ints factor(int r, int part, size_t chunk, int begin) const {
-    if constexpr (Input::kGains) {
-      return splat(row(r).gains[begin / Input::kRun]);
-    } else if constexpr (requires { &Type::run_scale; }) {
-      return as_factor(block(part).run_scale(chunk, begin));
-    } else {
-      return splat(kNarrowSums ? 0x00010001 : 1);
-    }
-  }
-
-  DRAFTLINE_INLINE void add_block(const Ints (&totals)[kRows][kParts],
-                                  Floats (&sums)[kRows][kParts]) const {
+  DRAFTLINE_INLINE void scale_totals(const Ints (&totals)[kRows][kParts],
+                                     Floats (&sums)[kRows][kParts]) const {
     DRAFTLINE_UNROLL
     for (int p = 0; p < kParts; ++p) {
       const Type weights = block(p);
@@ -138,7 +151,7 @@ class IntegerTile {
     return total;
   }
 
-  const std::byte* panel_;
+  const std::byte* weights_;
   const std::byte* input_;
   size_t stride_;
 };

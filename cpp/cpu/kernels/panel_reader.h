@@ -6,6 +6,29 @@
 namespace draftline::cpu {
 namespace {
 
+// Visits the stripes in turn, moving `step` bytes along them with each round.
+class StripeCursor {
+ public:
+  DRAFTLINE_INLINE StripeCursor(const Stripes& stripes, const std::byte* at, size_t step)
+      : at_(reinterpret_cast<uintptr_t>(at)),
+        last_stripe_(reinterpret_cast<uintptr_t>(stripes.data) +
+                     (kStripes - 1) * stripes.stripe_bytes),
+        across_(stripes.stripe_bytes),
+        back_(step - (kStripes - 1) * stripes.stripe_bytes) {}
+
+  DRAFTLINE_INLINE const std::byte* next() {
+    const uintptr_t at = at_;
+    at_ += at < last_stripe_ ? across_ : back_;
+    return reinterpret_cast<const std::byte*>(at);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+ private:
+  uintptr_t at_;  // not a pointer, because prefetching runs off the end of the matrix
+  uintptr_t last_stripe_;
+  size_t across_;
+  size_t back_;
+};
+
 // A panel is read once for each tile of rows. A lone tile prefetches just ahead of itself. Of
 // several, only the first would wait for memory and leave it idle afterwards, so instead each
 // fetches its share of the next panel.
@@ -14,20 +37,19 @@ class PanelReader {
  public:
   DRAFTLINE_INLINE PanelReader(const Stripes& weights, size_t panel, unsigned blocks, unsigned tile,
                                unsigned tiles)
-      : weights_(weights),
-        index_(panel * blocks),
-        step_(kGroupBytes / tiles),
-        ahead_(index_ * kBlockBytes / kStripes +
-               (tiles == 1 ? kLead : (kBlockBytes + tile * kGroups * step_) * blocks / kStripes)) {}
+      : step_(kGroupBytes / tiles),
+        blocks_(weights, weights.block(panel * blocks, kBlockBytes), kBlockBytes),
+        ahead_(weights,
+               weights.data + panel * blocks * kBlockBytes / kStripes + kBlockBytes +
+                   (tiles == 1 ? 0 : (kBlockBytes + tile * kGroups * step_) * blocks / kStripes),
+               step_) {}
 
-  DRAFTLINE_INLINE const std::byte* next() { return weights_.block(index_++, kBlockBytes); }
+  DRAFTLINE_INLINE const std::byte* next() { return blocks_.next(); }
 
-  // To be called for every group of kGroup columns. Visits the stripes in turn.
+  // To be called for every group of kGroup columns.
   DRAFTLINE_INLINE void prefetch() {
-    const std::byte* from = weights_.data + ahead_ + calls_ % kStripes * weights_.stripe_bytes +
-                            calls_ / kStripes * step_;
-    ++calls_;
     constexpr unsigned kHalf = round_up<unsigned>(kGroupBytes / 2, kCacheLine);
+    const std::byte* from = ahead_.next();
     DRAFTLINE_UNROLL
     for (unsigned at = 0; at < kHalf; at += kCacheLine) __builtin_prefetch(from + at);
     if (step_ <= kHalf) return;
@@ -37,13 +59,10 @@ class PanelReader {
 
  private:
   static constexpr unsigned kGroupBytes = kBlockBytes / kGroups;
-  static constexpr size_t kLead = kBlockBytes + 256;
 
-  Stripes weights_;
-  size_t index_;
-  size_t step_;   // bytes for each call
-  size_t ahead_;  // where in each stripe the prefetching starts
-  size_t calls_ = 0;
+  size_t step_;  // bytes for each call
+  StripeCursor blocks_;
+  StripeCursor ahead_;
 };
 
 }  // namespace

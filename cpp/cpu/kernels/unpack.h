@@ -9,7 +9,7 @@
 // and, where it needs them,
 //
 //   place(chunk, i)       where in the block that value is, if not at chunk * kChunk + i
-//   run_scale(chunk, i)   the integer scale of the run that starts there
+//   run_scale(i)          the integer scale of value i of the block, as a factor
 //   offset()              what is added to every weight
 //   minima(half)          four groups' multiples of -offset_scale(), a byte each
 //
@@ -93,8 +93,8 @@ struct WithMinima : Block {
   }
   DRAFTLINE_INLINE Floats scale() const { return half(0); }
   DRAFTLINE_INLINE Floats offset_scale() const { return half(2); }
-  DRAFTLINE_INLINE Ints run_scale(size_t chunk, size_t i) const {
-    return Ints(six_bits(0, chunk / 2) >> (chunk % 2 * 16) >> (i / 32 * 8) & 63);
+  DRAFTLINE_INLINE Ints run_scale(size_t i) const {
+    return byte_factor(six_bits(0, i / 128), i / 32 % 4, false);
   }
   DRAFTLINE_INLINE Words minima(size_t half) const { return six_bits(1, half); }
 
@@ -117,9 +117,8 @@ struct Q6_K : Block {
            high_bits(word(128 + chunk / 2 * 32 + i % 32) >> (chunk % 2 * 2), i / 32 * 4, 2);
   }
   DRAFTLINE_INLINE Floats scale() const { return half(208); }
-  DRAFTLINE_INLINE Ints run_scale(size_t chunk, size_t i) const {
-    const Words four = word(192 + chunk / 2 * 8 + i / 32 * 4);
-    return Ints(four << (24 - chunk % 2 * 16 - i / 16 % 2 * 8)) >> 24;
+  DRAFTLINE_INLINE Ints run_scale(size_t i) const {
+    return byte_factor(word(192 + i / 64 * 4), i / 16 % 4, true);
   }
 };
 
