@@ -37,6 +37,8 @@ class IntegerTile {
   using Reader = PanelReader<kPanel * Type::kBytes, Input::kValues / kGroup>;
   static constexpr int kRun = Input::kRun;
   static constexpr int kUnrolled = std::min(Input::kValues, kChunk);
+  // One row goes through small blocks so evenly that the hardware prefetches better unaided.
+  static constexpr bool kPrefetch = kRows > 1 || Input::kValues > kGroup;
   static constexpr bool kRunScales = requires { &Type::run_scale; };
 
   DRAFTLINE_INLINE IntegerTile(const std::byte* weights, const std::byte* input, size_t stride)
@@ -68,7 +70,7 @@ class IntegerTile {
     for (size_t chunk = 0; chunk < Input::kValues / kUnrolled; ++chunk) {
       DRAFTLINE_UNROLL
       for (int i = 0; i < kUnrolled; i += kRun) {
-        if (i % kGroup == 0) reader.prefetch();
+        if (kPrefetch && i % kGroup == 0) reader.prefetch();
         const size_t run = place(chunk, 0) / kRun + place(0, i) / kRun;
         add_run(chunk, i, run, factors[run], totals);
         // Runs share words. Loading one again is free, and keeping it would cost a spill.
