@@ -12,7 +12,6 @@
 namespace draftline::cpu {
 namespace {
 
-constexpr size_t kCacheLine = 64;
 constexpr size_t kSmallestMapping = size_t{128} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kChunk = size_t{64} << 20;

@@ -7,6 +7,8 @@
 
 namespace draftline::cpu {
 
+inline constexpr size_t kCacheLine = 64;
+
 // Zero-filled and aligned to a cache line. A large block takes up room only where it is touched.
 Memory allocate_zeroed(size_t bytes);
 

@@ -1,6 +1,9 @@
 #include "cpu/thread_pool.h"
 
+#include <unistd.h>
+
 #include <chrono>
+#include <new>
 #include <system_error>
 #include <utility>
 
@@ -23,7 +26,7 @@ void relax() {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : shares_(threads) {
+ThreadPool::ThreadPool(int threads) : process_(getpid()), shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -34,7 +37,14 @@ ThreadPool::ThreadPool(int threads) : shares_(threads) {
   }
 }
 
-ThreadPool::~ThreadPool() { stop(); }
+ThreadPool::~ThreadPool() {
+  if (getpid() == process_) {
+    stop();
+    return;
+  }
+  // A forked child has no workers to join, and destroying their handles unjoined would abort.
+  for (std::thread& worker : workers_) new (&worker) std::thread();
+}
 
 void ThreadPool::stop() {
   stopping_ = true;
@@ -55,18 +65,15 @@ void ThreadPool::await(const Ready& ready) {
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
 
-  std::unique_lock lock(mutex_);
   ++sleepers_;
-  changed_.wait(lock, ready);
+  for (int seen = alarms_; !ready(); seen = alarms_) alarms_.wait(seen);
   --sleepers_;
 }
 
 void ThreadPool::wake() {
   if (sleepers_ == 0) return;
-  {
-    const std::lock_guard lock(mutex_);
-  }  // a thread that has counted itself is now waiting
-  changed_.notify_all();
+  ++alarms_;
+  alarms_.notify_all();
 }
 
 void ThreadPool::run(int count, const void* closure, Call call) {
@@ -88,7 +95,10 @@ void ThreadPool::run(int count, const void* closure, Call call) {
   work(0);
   state_ -= kOpen;
   await([&] { return (state_ & kInside) == 0; });
-  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  if (failed_) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
 }
 
 void ThreadPool::serve(int thread) {
@@ -96,11 +106,10 @@ void ThreadPool::serve(int thread) {
   while (true) {
     await([&] { return state_ / kEpoch != served || stopping_; });
     if (stopping_) return;
-    uint64_t state = state_;
-    while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) relax();
+    // Entering first and looking after never has to retry, however many threads arrive at once.
+    const uint64_t state = state_++;
     served = state / kEpoch;
-    if (!(state & kOpen)) continue;
-    work(thread);
+    if (state & kOpen) work(thread);
     if ((--state_ & (kOpen | kInside)) == 0) wake();
   }
 }
@@ -115,8 +124,7 @@ void ThreadPool::work(int thread) {
       }
     } while (steal(thread));
   } catch (...) {
-    const std::lock_guard lock(mutex_);
-    if (!failure_) failure_ = std::current_exception();
+    if (!failed_.exchange(true)) failure_ = std::current_exception();
   }
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <exception>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -61,6 +61,7 @@ class ThreadPool {
   void await(const Ready& ready);
   void wake();
 
+  pid_t process_;
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
 
@@ -70,8 +71,8 @@ class ThreadPool {
   std::atomic<bool> stopping_ = false;
 
   alignas(128) std::atomic<int> sleepers_ = 0;
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  std::atomic<int> alarms_ = 0;  // sleepers wait for this to change
+  std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
 };
 

@@ -1,4 +1,7 @@
 // What only the CPU back end has: its options, its errors and its threads.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <string>
 
 #include "checks.h"
@@ -50,9 +53,34 @@ void test_exceptions_cross_threads(const Device& device) {
   }
 }
 
+// Python's multiprocessing forks, and the child has the pool but none of its threads.
+void test_fork(const Device&) {
+  constexpr int kWidth = 256;
+  auto backend = cpu::make_backend({3});
+  const Floats x = Random(2).normals(kMaxLogitRows * kWidth);
+  const auto round_trip = [&] {
+    Port port(*backend, kWidth);
+    port.write(x.data(), kMaxLogitRows);
+    return port.read(kMaxLogitRows) == x;
+  };
+  expect(round_trip(), "wrong before the fork");
+  const pid_t child = fork();
+  expect(child >= 0, "cannot fork");
+  if (child == 0) {
+    alarm(60);  // makes a hang a failure
+    const bool right = round_trip();
+    backend.reset();
+    _exit(right ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  expect(status == 0, "the child's status is ", status);
+}
+
 }  // namespace
 
 void add_cpu_cases(Cases& cases) {
+  cases.push_back({"cpu/fork", test_fork});
   cases.push_back({"cpu/errors", test_errors});
   cases.push_back({"cpu/exceptions-cross-threads", test_exceptions_cross_threads});
 }

@@ -19,6 +19,7 @@
 
 #include "core/blocks.h"
 #include "cpu/kernels.h"
+#include "cpu/memory.h"
 
 #define DRAFTLINE_PRAGMA(text) _Pragma(#text)
 

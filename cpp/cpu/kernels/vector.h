@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kLanes = sizeof(Floats) / sizeof(float);
 constexpr int kParts = kPanel / kLanes;  // vectors across a panel
-constexpr int kCacheLine = 64;
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 template <typename T>
