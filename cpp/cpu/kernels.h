@@ -123,6 +123,11 @@ struct Kernels {
 
   // The first index of the greatest value that is not NaN, or 0.
   int (*argmax)(const float* x, int count);
+  // The first index from `begin` whose value is at least `bar`, or `count`.
+  int (*find_at_least)(const float* x, int begin, int count, float bar);
+  // bounds >= tempered(x) + the token's Gumbel noise under `key`
+  void (*bound_scores)(const float* x, int count, float best, float temperature, uint64_t key,
+                       float* bounds);
   // weights = exp(tempered(x)), with 0 for NaN. Returns their sum.
   double (*weigh)(const float* x, int count, float best, float temperature, float* weights);
 };

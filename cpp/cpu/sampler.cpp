@@ -11,6 +11,14 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Calls visit(index) for the values that are at least `bar`, which it may raise on the way.
+template <typename Visit>
+void for_each_at_least(const Kernels& kernels, std::span<const float> values, const float& bar,
+                       const Visit& visit) {
+  const int count = static_cast<int>(values.size());
+  for (int i = 0; (i = kernels.find_at_least(values.data(), i, count, bar)) < count; ++i) visit(i);
+}
+
 void apply_mask(std::span<float> logits, const uint32_t* allowed) {
   for (size_t token = 0; token < logits.size(); ++token) {
     if (!(allowed[token / 32] >> token % 32 & 1)) {
@@ -32,14 +40,15 @@ class Race {
   void enter(float logit, int32_t token) {
     const float score = tempered(logit, best_, temperature_);
     if (!(score >= floor_)) return;
-    // gumbel(bits) < -log(bits / 2^32), which the leading zeros bound; 0.7 is ln 2 with room for
-    // rounding. Nearly every token loses even with that much noise, and needs no logarithm.
+    // The noise is below -log(bits / 2^32), which the leading zeros bound; 0.7 is over log(2).
     const uint32_t bits = noise_bits(key_, token);
     if (score + 0.7F * static_cast<float>(std::countl_zero(bits) + 1) < lead_) return;
     leader_ = std::max(leader_, rank_of(score + gumbel(bits), token));
     lead_ = score_of(leader_);
   }
 
+  uint64_t key() const { return key_; }
+  const float& lead() const { return lead_; }
   int32_t winner() const { return token_of(leader_); }
 
  private:
@@ -72,7 +81,12 @@ int32_t Sampler::draw(std::span<float> logits, const Draw& draw) {
   if (top_k || top_p) {
     for (const uint64_t rank : kept_) race.enter(score_of(rank), token_of(rank));
   } else {
-    for (int32_t token = 0; token < vocabulary; ++token) race.enter(logits[token], token);
+    // Nearly every token loses even by a cheap bound on its noise.
+    floats_.resize(vocabulary);
+    kernels_->bound_scores(logits.data(), vocabulary, best, sampling.temperature, race.key(),
+                           floats_.data());
+    for_each_at_least(*kernels_, floats_, race.lead(),
+                      [&](int32_t token) { race.enter(logits[token], token); });
   }
   return race.winner();
 }
@@ -103,11 +117,10 @@ void Sampler::keep_top_k(std::span<const float> logits, size_t k) {
   };
   kept_.clear();
   float bar = -kInfinity;
-  for (size_t token = 0; token < logits.size(); ++token) {
-    if (!(logits[token] >= bar)) continue;
-    kept_.push_back(rank_of(logits[token], static_cast<int32_t>(token)));
+  for_each_at_least(*kernels_, logits, bar, [&](int32_t token) {
+    kept_.push_back(rank_of(logits[token], token));
     if (kept_.size() == 2 * k) bar = cut();
-  }
+  });
   if (kept_.size() > k) cut();
 }
 
@@ -129,9 +142,8 @@ void Sampler::keep_top_p(std::span<const float> logits, const Sampling& sampling
     // Tokens lighter than this weigh less than 1 - top_p all together, so none is in the prefix.
     const auto negligible = static_cast<float>((1.0 - sampling.top_p) * total / vocabulary / 2);
     kept_.clear();
-    for (int32_t token = 0; token < vocabulary; ++token) {
-      if (floats_[token] >= negligible) kept_.push_back(rank_of(logits[token], token));
-    }
+    for_each_at_least(*kernels_, floats_, negligible,
+                      [&](int32_t token) { kept_.push_back(rank_of(logits[token], token)); });
   }
 
   // Bisects for the prefix's last token, which is always in [low, high).

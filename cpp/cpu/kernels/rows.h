@@ -31,51 +31,5 @@ inline void to_finite_halves(const float* x, int width, uint16_t* out) {
   }
 }
 
-// Finds the first stretch that holds the greatest value, then looks for it in that stretch alone.
-inline int argmax(const float* x, int count) {
-  constexpr int kChains = 4;
-  constexpr int kStretch = 512;
-  float best = -kInfinity;
-  int best_stretch = 0;
-  for (int stretch = 0; stretch < count; stretch += kStretch) {
-    const int end = std::min(stretch + kStretch, count);
-    Floats chains[kChains] = {splat(best), splat(best), splat(best), splat(best)};
-    int i = stretch;
-    for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
-      DRAFTLINE_UNROLL
-      for (int c = 0; c < kChains; ++c) {
-        chains[c] = larger(load<Floats>(x + i + c * kLanes), chains[c]);
-      }
-    }
-    float top = fold(larger(larger(chains[0], chains[1]), larger(chains[2], chains[3])), larger)[0];
-    for (; i < end; ++i) top = larger(x[i], top);
-    if (top > best) {
-      best = top;
-      best_stretch = stretch;
-    }
-  }
-  for (int i = best_stretch; i < count; ++i) {
-    if (x[i] == best) return i;
-  }
-  return 0;
-}
-
-inline double weigh(const float* x, int count, float best, float temperature, float* weights) {
-  constexpr int kStretch = 256;  // summed as floats; any longer and small weights would be lost
-  double total = 0;
-  for (int stretch = 0; stretch < count; stretch += kStretch) {
-    Floats sum{};
-    for (int i = stretch; i < std::min(stretch + kStretch, count); i += kLanes) {
-      const Floats logit = load_first(x + i, count - i, std::numeric_limits<float>::quiet_NaN());
-      const Floats score = logit == best ? Floats{} : (logit - best) / temperature;
-      const Floats weight = exponential(larger(score, splat(-kInfinity)));
-      store_first(weights + i, count - i, weight);
-      sum += weight;
-    }
-    total += fold(sum, plus)[0];
-  }
-  return total;
-}
-
 }  // namespace
 }  // namespace draftline::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/logits.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rows.h"
 
@@ -17,6 +18,8 @@ constexpr Kernels kTable{
     .merge_spans = merge_spans,
     .finish_attention = finish_attention,
     .argmax = argmax,
+    .find_at_least = find_at_least,
+    .bound_scores = bound_scores,
     .weigh = weigh,
 };
 
