@@ -10,7 +10,7 @@ add_executable(draftline_op_tests
   sampling_test.cpp
   steps.cpp
 )
-# The references need little optimizing, and this builds them in half the time.
+# The references need little optimizing.
 target_compile_options(draftline_op_tests PRIVATE -O1)
 target_link_libraries(draftline_op_tests PRIVATE draftline_cpu)
 add_test(NAME ops_cpu COMMAND draftline_op_tests)
