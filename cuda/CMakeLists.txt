@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.25.2)  # the first to know C++20 for CUDA
+
+add_library(draftline_cuda STATIC
+  attention.cu
+  backend.cpp
+  matmul.cu
+  probe.cu
+  rows.cu
+  sampling.cu
+  stream.cpp
+  weights.cu
+)
+set_target_properties(draftline_cuda PROPERTIES
+  CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(draftline_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(draftline_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
+target_compile_definitions(draftline_cuda PUBLIC DRAFTLINE_WITH_CUDA)
+target_link_libraries(draftline_cuda PUBLIC draftline_core)

@@ -1,0 +1,134 @@
+#include "cuda/backend.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "cuda/kernels.h"
+
+namespace draftline::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const Options& options) : stream_(options) {}
+
+  std::string description() const override { return concat("cuda (", stream_.device().name, ")"); }
+
+  Memory allocate(size_t bytes) override { return stream_.allocate(bytes); }
+
+  std::unique_ptr<Weight> load(const Tensor& matrix) override { return repack(stream_, matrix); }
+
+  std::unique_ptr<Activations> activations(int width) override {
+    auto rows = std::make_unique<HalfRows>(width);
+    rows->memory = stream_.allocate(sizeof(uint16_t) * kMaxRows * round_up(width, kTileInputs));
+    rows->view = {reinterpret_cast<uint16_t*>(rows->memory.get())};
+    return rows;
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override {
+    stream_.upload(device, host, bytes);
+  }
+
+  const void* fetch(const void* device, size_t bytes) override {
+    return stream_.fetch(device, bytes);
+  }
+
+  void read_cache(const Attention& attention, const std::byte* page, int slot,
+                  uint16_t* host) override {
+    const auto* halves = static_cast<const uint16_t*>(fetch(page, attention.page_bytes()));
+    for (const bool values : {false, true}) {
+      for (int head = 0; head < attention.kv_heads; ++head) {
+        host = std::copy_n(halves + cache_offset(attention.head_size, head, values, slot),
+                           attention.head_size, host);
+      }
+    }
+  }
+
+  void run(const PassKey& key, const std::function<void()>& ops) override { stream_.run(key, ops); }
+
+  void embed(const Weight& table, const int32_t* tokens, int rows, float scale, float* x) override {
+    cuda::embed(stream_, table, tokens, rows, scale, x);
+  }
+
+  void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
+                 Activations& out) override {
+    cuda::normalize(stream_, x, select, rows, norm, out);
+  }
+
+  void tap(const float* x, int rows, int width, float scale, Activations& out,
+           int column) override {
+    cuda::tap(stream_, x, rows, width, scale, out, column);
+  }
+
+  void project_qkv(const Activations& in, const QkvProjection& projection,
+                   const Attention& attention, const Step& step, float* q) override {
+    const Partials qkv =
+        multiply_split(stream_, in, step.row_count, {projection.q, projection.k, projection.v});
+    rotate_and_store(stream_, qkv, projection, attention, step, q);
+  }
+
+  void attend(const float* q, const Attention& attention, float scale, const Step& step,
+              Activations& out) override {
+    cuda::attend(stream_, q, attention, scale, step, out);
+  }
+
+  void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
+                        float* x, const Norm& norm, Activations& out) override {
+    add_and_normalize(stream_, multiply_split(stream_, in, rows, {linear}), accumulate, x, norm,
+                      out);
+  }
+
+  void project_gated(const Activations& in, const Linear& gate, const Linear& up, int rows,
+                     Activations& out) override {
+    multiply_gated(stream_, in, rows, gate, up, out);
+  }
+
+  void project_logits(const Activations& in, const Weight& head, int rows, float scale,
+                      float softcap, float* logits) override {
+    multiply_logits(stream_, in, rows, head, scale, softcap, logits);
+  }
+
+  void sample(float* logits, int rows, int vocabulary, const Draw* draws,
+              int32_t* tokens) override {
+    cuda::sample(stream_, logits, rows, vocabulary, draws, tokens);
+  }
+
+  void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
+              int32_t* accepted) override {
+    cuda::accept(stream_, step, tokens, drawn, accepted);
+  }
+
+ private:
+  Stream stream_;
+};
+
+}  // namespace
+
+Options options_named(const std::string& name) {
+  if (!name.empty() && name != "eager" && name != "sm80") {
+    fail(Fault::Argument, "kernels must be 'eager' or 'sm80' on CUDA, not '", name, "'");
+  }
+  return {.graphs = name != "eager", .ampere_only = name == "sm80"};
+}
+
+std::string unavailable_reason() {
+  int major = 0;
+  const cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  if (status == cudaErrorInsufficientDriver) {
+    return concat("no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " or later was found");
+  }
+  if (status != cudaSuccess) return cudaGetErrorString(status);
+  if (major < 8) return concat("the GPU has compute capability ", major, ".x, and 8.0 is needed");
+  if (compiled_architecture() == 0)
+    return "this build has no kernels for the GPU; reinstall draftline";
+  return "";
+}
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  if (const std::string reason = unavailable_reason(); !reason.empty()) {
+    fail(Fault::Device, "CUDA cannot be used: ", reason);
+  }
+  return std::make_unique<CudaBackend>(options);
+}
+
+}  // namespace draftline::cuda

@@ -1,0 +1,44 @@
+// The host side of each kernel. ops/backend.h says what the ops compute.
+#pragma once
+
+#include <initializer_list>
+
+#include "cuda/layout.h"
+#include "cuda/stream.h"
+
+namespace draftline::cuda {
+
+// weights.cu
+std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix);
+void embed(Stream& stream, const Weight& table, const int32_t* tokens, int rows, float scale,
+           float* x);
+
+// matmul.cu. The partials are in the stream's scratch, with the linears' outputs side by side.
+Partials multiply_split(Stream& stream, const Activations& in, int rows,
+                        std::initializer_list<Linear> linears);
+void multiply_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
+                    const Linear& up, Activations& out);
+void multiply_logits(Stream& stream, const Activations& in, int rows, const Weight& head,
+                     float scale, float softcap, float* logits);
+
+// rows.cu
+void normalize(Stream& stream, const float* x, const int32_t* select, int rows, const Norm& norm,
+               Activations& out);
+void add_and_normalize(Stream& stream, const Partials& partials, bool accumulate, float* x,
+                       const Norm& norm, Activations& out);
+void tap(Stream& stream, const float* x, int rows, int width, float scale, Activations& out,
+         int column);
+
+// attention.cu
+void rotate_and_store(Stream& stream, const Partials& qkv, const QkvProjection& projection,
+                      const Attention& attention, const Step& step, float* q);
+void attend(Stream& stream, const float* q, const Attention& attention, float scale,
+            const Step& step, Activations& out);
+
+// sampling.cu
+void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw* draws,
+            int32_t* tokens);
+void accept(Stream& stream, const Step& step, const int32_t* tokens, const int32_t* drawn,
+            int32_t* accepted);
+
+}  // namespace draftline::cuda

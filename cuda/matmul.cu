@@ -1,0 +1,364 @@
+// The matrix product, for every tensor type and row count.
+//
+// Weights are the 16-wide operand of the tensor cores and rows the 8-wide one, so one row and
+// eight cost the same. A warp owns one or two tiles of outputs and walks along the inputs, a slice
+// at a time; the warps of a block share that slice of the rows. Both arrive through a ring of
+// stages in shared memory, whose weights are requested before the previous kernel has ended.
+//
+// An output is one chain of tensor-core steps in input order, cut into splits at places that only
+// the matrix's shape decides. Everything chosen by row count (tiles per warp, warps, blocks,
+// stages) moves whole chains between warps, and so changes no bit.
+#include <algorithm>
+
+#include "cuda/formats.cuh"
+#include "cuda/kernels.h"
+#include "cuda/ring.cuh"
+
+namespace draftline::cuda {
+namespace {
+
+constexpr int kMaxParts = 3;
+constexpr int kMaxWarps = 12;  // that multiply; one more feeds them
+// A deeper ring is slower: its first requests hold up the small kernel that it is waiting for.
+constexpr int kRingBytes = 120 << 10;
+constexpr int kRowBytes = kTileInputs * sizeof(half);  // of one row in one stage
+
+// How much of the output a warp holds in registers.
+template <int Tiles, int Octets>
+struct WarpShape {
+  static constexpr int kTiles = Tiles;    // of 16 outputs
+  static constexpr int kOctets = Octets;  // of 8 rows
+  static constexpr int kRows = 8 * Octets;
+  static constexpr int kLeastStages = Tiles == 1 ? 3 : 2;
+  // Short kernels keep to half the registers, so that the next ones can start beside them.
+  static constexpr int kRegisterShares = Tiles == 1 ? 2 : 1;
+  using Sums = float[Tiles][Octets][4];
+};
+
+struct Part {
+  MatrixView matrix;
+  const float* bias;
+  int first_column;  // in the output
+};
+
+// A launch multiplies up to three matrices, of any types, by the same rows.
+struct Product {
+  Part parts[kMaxParts];  // an unused one has no tiles
+  RowsView in;
+  int rows;
+  int slices;
+  int slices_per_split;
+
+  Partials out;
+  RowsView gated;  // if set, it gets silu(part 0) * part 1 instead
+
+  int jobs;  // one per warp, or if gated, per pair of warps
+  int stages;
+  int stage_bytes;  // a stage is the block's rows, then its tiles of each part
+  bool hopper;
+};
+
+// A block's tiles of one part. They are adjacent, in global memory and in a stage.
+struct Share {
+  int first_tile;
+  int tiles;
+  int offset;  // in a stage
+};
+
+template <typename Shape>
+__device__ __forceinline__ void find_shares(const Product& p, Share (&shares)[kMaxParts]) {
+  int begin = p.jobs * blockIdx.y / gridDim.y * Shape::kTiles;
+  int end = p.jobs * (blockIdx.y + 1) / gridDim.y * Shape::kTiles;
+  int offset = Shape::kRows * kRowBytes;
+#pragma unroll
+  for (int i = 0; i < kMaxParts; ++i) {
+    const MatrixView& matrix = p.parts[i].matrix;
+    const int first = min(max(begin, 0), matrix.tile_count);
+    shares[i] = {first, min(max(end, 0), matrix.tile_count) - first, offset};
+    offset += shares[i].tiles * matrix.tile_bytes;
+    if (!p.gated.halves) begin -= matrix.tile_count, end -= matrix.tile_count;
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void feed(const Product& p, const Share (&shares)[kMaxParts],
+                                     const Ring& ring, int slices) {
+  const int first_slice = blockIdx.z * p.slices_per_split, first_row = blockIdx.x * Shape::kRows;
+  const int row_bytes = min(p.rows - first_row, Shape::kRows) * kRowBytes;
+  const auto bytes_of = [&](int i) { return shares[i].tiles * p.parts[i].matrix.tile_bytes; };
+  const auto tiles_of = [&](int i, int slice) {
+    return p.parts[i].matrix.tile(first_slice + slice, shares[i].first_tile);
+  };
+  const auto request_weights = [&](int slice, int stage) {
+    ring.expect(stage, row_bytes + bytes_of(0) + bytes_of(1) + bytes_of(2));
+#pragma unroll
+    for (int i = 0; i < kMaxParts; ++i) {
+      ring.copy(stage, kRingHeaderBytes + stage * p.stage_bytes + shares[i].offset,
+                tiles_of(i, slice), bytes_of(i), gridDim.x == 1);
+    }
+  };
+
+  const int early = p.hopper ? p.stages : 0;
+#pragma unroll 1
+  for (int slice = 0; slice < min(early, slices); ++slice) request_weights(slice, slice);
+  await_previous();
+
+  Cursor at;
+#pragma unroll 1
+  for (int slice = 0; slice < slices; ++slice, at.advance(p.stages)) {
+    if (slice >= p.stages) ring.await_free(at);
+    if (slice >= early) request_weights(slice, at.stage);
+    ring.copy(at.stage, kRingHeaderBytes + at.stage * p.stage_bytes,
+              reinterpret_cast<const std::byte*>(p.in.slice(first_slice + slice, first_row)),
+              row_bytes, false);
+    ring.publish(at.stage);
+  }
+}
+
+// Rows past the last are never copied. What lies there only reaches sums that nobody stores.
+template <typename Shape, typename Format>
+__device__ __forceinline__ void multiply_slice(const std::byte* rows, const std::byte* tiles,
+                                               typename Shape::Sums& sums) {
+  const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
+  Format formats[Shape::kTiles];
+#pragma unroll
+  for (int m = 0; m < Shape::kTiles; ++m) formats[m].load(tiles + m * Format::kBytes, lane);
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    Quarter w[Shape::kTiles];
+#pragma unroll
+    for (int m = 0; m < Shape::kTiles; ++m) w[m] = formats[m].quarter(quarter);
+#pragma unroll
+    for (int n = 0; n < Shape::kOctets; ++n) {
+      const auto x = element<uint4>(rows, (8 * n + g) * kRowBytes, (4 * quarter + t) ^ (g % 2 * 4));
+#pragma unroll
+      for (int m = 0; m < Shape::kTiles; ++m) {
+        mma(sums[m][n], {w[m].top[0], w[m].bottom[0], w[m].top[1], w[m].bottom[1]}, x.x, x.y);
+        mma(sums[m][n], {w[m].top[2], w[m].bottom[2], w[m].top[3], w[m].bottom[3]}, x.z, x.w);
+      }
+    }
+  }
+}
+
+// A lane's sums, by output i (8i + g from the warp's first) and row j (8(j / 2) + 2t + j % 2).
+template <typename Shape>
+__device__ __forceinline__ float& sum_at(typename Shape::Sums& sums, int i, int j) {
+  return sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+}
+
+// Stores value(i, j) for the real outputs and rows. Rows of one parity lie `pitch` apart from
+// address(row, output).
+template <typename Shape, typename Address, typename Value>
+__device__ __forceinline__ void store(const Product& p, int outputs, int tile, int pitch,
+                                      Address address, Value value) {
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int i = 0; i < 2 * Shape::kTiles; ++i) {
+    const int output = tile * kTileOutputs + 8 * i + lane / 4;
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const int row = blockIdx.x * Shape::kRows + lane % 4 * 2 + odd;
+      const int rows_left = output < outputs ? p.rows - row : 0;
+      auto* first = address(row, output);
+#pragma unroll
+      for (int n = 0; n < Shape::kOctets; ++n) {
+        const auto result = value(i, 2 * n + odd);
+        if (8 * n < rows_left) first[8 * n * pitch] = result;
+      }
+    }
+  }
+}
+
+template <typename Shape>
+__global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShares)
+    multiply_kernel(const __grid_constant__ Product p) {
+  extern __shared__ __align__(128) std::byte shared[];
+  release_next();
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int slices = min(p.slices_per_split, p.slices - blockIdx.z * p.slices_per_split);
+  Share shares[kMaxParts];
+  find_shares<Shape>(p, shares);
+  const int warps = (shares[0].tiles + shares[1].tiles + shares[2].tiles) / Shape::kTiles;
+  const Ring ring(shared, p.hopper);
+  ring.open(p.stages, warps);
+  if (warp == warps) feed<Shape>(p, shares, ring, slices);
+  if (warp >= warps) return;
+
+  // The warps take the block's tiles in order, part by part.
+  int index = warp * Shape::kTiles, which = 0;
+  Share share = shares[0];
+#pragma unroll
+  for (int i = 1; i < kMaxParts; ++i) {
+    if (index >= share.tiles) index -= share.tiles, share = shares[i], which = i;
+  }
+  const Part& part = p.parts[which];
+  const int tile = share.first_tile + index;
+  const int offset = share.offset + index * part.matrix.tile_bytes;
+
+  // Read now, to be off the critical path at the end.
+  float scales[2 * Shape::kTiles], biases[2 * Shape::kTiles];
+#pragma unroll
+  for (int i = 0; i < 2 * Shape::kTiles; ++i) {
+    const int output = tile * kTileOutputs + lane / 4 + 8 * i;
+    scales[i] = part.matrix.scales[output];
+    biases[i] =
+        part.bias && blockIdx.z == 0 && output < part.matrix.outputs ? part.bias[output] : 0;
+  }
+  await_previous();
+
+  typename Shape::Sums sums = {};
+  with_format(part.matrix.type, [&](auto tag) {
+    Cursor at;
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice, at.advance(p.stages)) {
+      const std::byte* stage = shared + kRingHeaderBytes + at.stage * p.stage_bytes;
+      ring.await_full(at);
+      multiply_slice<Shape, typename decltype(tag)::type>(stage, stage + offset, sums);
+      ring.release(at.stage);
+    }
+  });
+  const auto result = [&](int i, int j) {
+    return fmaf(sum_at<Shape>(sums, i, j), scales[i], biases[i]);
+  };
+
+  if (!p.gated.halves) {
+    const auto address = [&](int row, int output) {
+      return p.out.at(blockIdx.z, row, part.first_column + output);
+    };
+    store<Shape>(p, part.matrix.outputs, tile, p.out.columns, address, result);
+    return;
+  }
+
+  // The ring is spent, so the up sums cross over through it.
+  using Crossing = float[2 * Shape::kTiles][2 * Shape::kOctets][kWarp];
+  Crossing& ups = reinterpret_cast<Crossing*>(shared + kRingHeaderBytes)[index / Shape::kTiles];
+  meet(warps);
+  if (which == 1) {
+#pragma unroll
+    for (int i = 0; i < 2 * Shape::kTiles; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2 * Shape::kOctets; ++j) ups[i][j][lane] = result(i, j);
+    }
+  }
+  meet(warps);
+  if (which == 1) return;
+  const auto address = [&](int row, int output) { return p.gated.at(row, output); };
+  store<Shape>(p, part.matrix.outputs, tile, kTileInputs, address, [&](int i, int j) {
+    const float gate = result(i, j);
+    return static_cast<uint16_t>(
+        saturated_pair(__fdividef(gate, 1 + __expf(-gate)) * ups[i][j][lane], 0));
+  });
+}
+
+// Spreads the jobs evenly over a whole number of blocks per multiprocessor, then sizes the ring.
+template <typename Shape>
+void launch(Stream& stream, Product p) {
+  const int warps_per_job = p.gated.halves ? 2 : 1;
+  int warp_bytes = 0;
+  for (const Part& part : p.parts) {
+    p.jobs += part.matrix.tile_count / Shape::kTiles;
+    warp_bytes = std::max(warp_bytes, Shape::kTiles * part.matrix.tile_bytes);
+  }
+  p.jobs /= warps_per_job;
+
+  constexpr int kRowsBytes = Shape::kRows * kRowBytes;
+  const int limit = stream.shared_limit() - kRingHeaderBytes;
+  const int most_warps =
+      std::min(kMaxWarps, (limit / Shape::kLeastStages - kRowsBytes) / warp_bytes);
+  const int splits = ceil_div(p.slices, p.slices_per_split);
+  const int row_blocks = ceil_div(p.rows, Shape::kRows);
+  const int wave = std::max(1, stream.device().multiProcessorCount / (splits * row_blocks));
+  const int blocks = std::min(p.jobs, round_up(ceil_div(p.jobs, most_warps / warps_per_job), wave));
+  const int warps = ceil_div(p.jobs, blocks) * warps_per_job;
+
+  p.stage_bytes = kRowsBytes + warps * warp_bytes;
+  const int wanted = std::max(Shape::kLeastStages + 1, kRingBytes / p.stage_bytes);
+  p.stages = std::min({wanted, limit / p.stage_bytes, p.slices_per_split, kMaxStages});
+  p.hopper = stream.hopper();
+  const size_t exchange = sizeof(typename Shape::Sums) * kWarp * warps / 2;
+  stream.launch(multiply_kernel<Shape>,
+                {dim3(row_blocks, blocks, splits), (warps + 1) * kWarp,
+                 kRingHeaderBytes + std::max<size_t>(p.stages * p.stage_bytes, exchange), true},
+                p);
+}
+
+void launch(Stream& stream, const Product& p) {
+  if (p.rows <= 8) return launch<WarpShape<1, 1>>(stream, p);
+  if (p.rows <= 16) return launch<WarpShape<1, 2>>(stream, p);
+  if (p.rows <= 32) return launch<WarpShape<1, 4>>(stream, p);
+  launch<WarpShape<2, 8>>(stream, p);
+}
+
+// Unsplit, and with nowhere to go yet.
+Product product_of(const Activations& in, int rows, std::initializer_list<Linear> linears) {
+  Product p{};
+  p.in = view_of(in);
+  p.rows = rows;
+  p.slices = p.slices_per_split = ceil_div(in.width, kTileInputs);
+  p.out = {nullptr, 1, rows, 0};
+  Part* part = p.parts;
+  for (const Linear& linear : linears) {
+    if (!linear.weight) continue;
+    *part++ = {view_of(*linear.weight), linear.bias, p.out.columns};
+    p.out.columns += linear.weight->outputs;
+  }
+  return p;
+}
+
+struct CapArguments {
+  float* logits;
+  size_t count;
+  float scale;
+  float softcap;
+};
+
+__global__ void cap_kernel(CapArguments a) {
+  release_next();
+  await_previous();
+  const size_t i = size_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i >= a.count) return;
+  const float logit = a.logits[i] * a.scale;
+  a.logits[i] = a.softcap > 0 ? a.softcap * tanhf(logit / a.softcap) : logit;
+}
+
+}  // namespace
+
+Partials multiply_split(Stream& stream, const Activations& in, int rows,
+                        std::initializer_list<Linear> linears) {
+  // A narrow matrix has too few tiles to keep every multiprocessor's warps busy.
+  constexpr int kWarpsWanted = 6;
+  Product p = product_of(in, rows, linears);
+  const int tiles = ceil_div(p.out.columns, kTileOutputs);
+  int splits = 1;
+  while (splits < Partials::kMaxSplits &&
+         tiles * splits < kWarpsWanted * stream.device().multiProcessorCount) {
+    splits *= 2;
+  }
+  p.slices_per_split = std::max(2, ceil_div(p.slices, splits));
+  p.out.splits = ceil_div(p.slices, p.slices_per_split);
+  p.out.values =
+      reinterpret_cast<float*>(stream.scratch(sizeof(float) * p.out.splits * rows * p.out.columns));
+  launch(stream, p);
+  return p.out;
+}
+
+void multiply_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
+                    const Linear& up, Activations& out) {
+  Product p = product_of(in, rows, {gate, up});
+  p.gated = view_of(out);
+  launch(stream, p);
+}
+
+void multiply_logits(Stream& stream, const Activations& in, int rows, const Weight& head,
+                     float scale, float softcap, float* logits) {
+  Product p = product_of(in, rows, {Linear{&head}});
+  p.out.values = logits;
+  launch(stream, p);
+  if (scale == 1 && softcap <= 0) return;
+  constexpr size_t kThreads = 256;
+  const size_t count = static_cast<size_t>(rows) * head.outputs;
+  stream.launch(cap_kernel, {dim3(ceil_div(count, kThreads)), kThreads},
+                {logits, count, scale, softcap});
+}
+
+}  // namespace draftline::cuda

@@ -1,0 +1,132 @@
+// A ring of stages in shared memory, filled by one producer warp and drained by the others. Each
+// stage has a barrier that says it is full and one that says it is free, so no warp ever waits for
+// the whole block. From sm_90 on the copy engine does the filling; before, the warp's lanes do.
+#pragma once
+
+#include "cuda/ptx.cuh"
+
+namespace draftline::cuda {
+
+inline constexpr int kMaxStages = 16;
+inline constexpr int kRingHeaderBytes = kMaxStages * 16;  // the barriers, before the stages
+
+// A place in the ring, and the parity of the lap it is on.
+struct Cursor {
+  int stage = 0;
+  uint32_t lap = 0;
+
+  __device__ __forceinline__ void advance(int stages) {
+    if (++stage == stages) stage = 0, lap ^= 1;
+  }
+};
+
+class Ring {
+ public:
+  __device__ __forceinline__ Ring(const void* shared, [[maybe_unused]] bool copy_engine)
+      : base_(shared_address(shared)) {
+#if __CUDA_ARCH__ >= 900
+    copy_engine_ = copy_engine;
+#endif
+  }
+
+  // Called by the whole block.
+  __device__ __forceinline__ void open(int stages, int consumer_warps) const {
+    if (threadIdx.x < stages) {
+      init(full(threadIdx.x), copy_engine_ ? 1 : kWarp);
+      init(free(threadIdx.x), consumer_warps * kWarp);
+#if __CUDA_ARCH__ >= 900
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    }
+    __syncthreads();
+  }
+
+  // The producer warp calls await_free (after the first lap), expect, copy and publish.
+
+  __device__ __forceinline__ void await_free(Cursor at) const { await(free(at.stage), at.lap ^ 1); }
+
+  __device__ __forceinline__ void expect([[maybe_unused]] int stage,
+                                         [[maybe_unused]] int bytes) const {
+#if __CUDA_ARCH__ >= 900
+    if (copy_engine_ && is_leader()) {
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(stage)),
+                   "r"(bytes)
+                   : "memory");
+    }
+#endif
+  }
+
+  // `offset` is from the start of shared memory. Data that is read once leaves L2 first.
+  __device__ __forceinline__ void copy([[maybe_unused]] int stage, int offset,
+                                       const std::byte* from, int bytes,
+                                       [[maybe_unused]] bool read_once) const {
+#if __CUDA_ARCH__ >= 900
+    if (copy_engine_) {
+      if (!is_leader() || bytes == 0) return;
+      uint64_t policy;
+      if (read_once) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      } else {
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+      }
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+          "[%0], [%1], %2, [%3], %4;" ::"r"(base_ + offset),
+          "l"(from), "r"(bytes), "r"(full(stage)), "l"(policy)
+          : "memory");
+      return;
+    }
+#endif
+#pragma unroll 4
+    for (int at = 16 * (threadIdx.x % kWarp); at < bytes; at += 16 * kWarp) {
+      copy_async(base_ + offset + at, from + at);
+    }
+  }
+
+  __device__ __forceinline__ void publish(int stage) const {
+    if (copy_engine_) return;
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(stage)) : "memory");
+  }
+
+  // A consumer warp calls await_full, reads, and calls release.
+
+  __device__ __forceinline__ void await_full(Cursor at) const { await(full(at.stage), at.lap); }
+
+  __device__ __forceinline__ void release(int stage) const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(free(stage)) : "memory");
+  }
+
+ private:
+  __device__ __forceinline__ static bool is_leader() { return threadIdx.x % kWarp == 0; }
+  __device__ __forceinline__ uint32_t full(int stage) const { return base_ + 16 * stage; }
+  __device__ __forceinline__ uint32_t free(int stage) const { return base_ + 16 * stage + 8; }
+
+  __device__ __forceinline__ static void init(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ static void await(uint32_t barrier, uint32_t parity) {
+    for (;;) {
+      uint32_t done;
+      asm volatile(
+#if __CUDA_ARCH__ >= 900
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#else
+          "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; "
+          "}"
+#endif
+          : "=r"(done)
+          : "r"(barrier), "r"(parity)
+          : "memory");
+      if (done) return;
+#if __CUDA_ARCH__ < 900
+      __nanosleep(20);  // test_wait does not suspend, and spinning would starve the other warps
+#endif
+    }
+  }
+
+  uint32_t base_;
+  bool copy_engine_ = false;
+};
+
+}  // namespace draftline::cuda

@@ -1,0 +1,245 @@
+// Sampling and acceptance. Every filter keeps a best-first prefix of the tokens, so nothing is
+// sorted: one kernel finds the lowest rank that survives, and the next draws from those above it.
+// The only atomics are on integers, whose sums and maxima do not depend on the order.
+#include "cuda/kernels.h"
+#include "cuda/ptx.cuh"
+
+namespace draftline::cuda {
+namespace {
+
+using Rank = unsigned long long;
+
+constexpr int kFilterThreads = 1024;
+constexpr int kDrawThreads = 256;
+constexpr int kDrawTokens = 8 * kDrawThreads;  // per block
+constexpr int kDigitBits = 11;
+constexpr int kBuckets = 1 << kDigitBits;
+constexpr float kWholeMass = 0x1p31F;
+
+struct RowState {
+  Rank floor;   // the lowest rank that passes top-k and top-p
+  Rank winner;  // of the draw so far
+  float best;   // logit
+};
+
+struct SampleArguments {
+  float* logits;
+  int vocabulary;
+  const Draw* draws;
+  RowState* states;
+  uint32_t* seen;  // per row, one bit per token
+  int rows;
+  int32_t* tokens;
+};
+
+// Calls visit(token, logit) across the block, with several loads in flight for each thread.
+template <typename Visit>
+__device__ __forceinline__ void for_each_token(const float* logits, int vocabulary, Visit visit) {
+  constexpr int kBatch = 8;
+  for (int first = threadIdx.x; first < vocabulary; first += kBatch * kFilterThreads) {
+    float batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      batch[i] = logits[min(first + i * kFilterThreads, vocabulary - 1)];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kFilterThreads < vocabulary) visit(first + i * kFilterThreads, batch[i]);
+    }
+  }
+}
+
+__device__ void apply_penalty(float* logits, int vocabulary, const Draw& draw, uint32_t* seen) {
+  for (int i = threadIdx.x; i < ceil_div(vocabulary, 32); i += kFilterThreads) seen[i] = 0;
+  __syncthreads();
+  for (int i = threadIdx.x; i < draw.history_length + draw.recent_length; i += kFilterThreads) {
+    const int token =
+        i < draw.history_length ? draw.history[i] : draw.recent[i - draw.history_length];
+    const uint32_t bit = 1U << (token % 32);
+    if (!(atomicOr(&seen[token / 32], bit) & bit)) {
+      logits[token] = penalize(logits[token], draw.sampling.repetition_penalty);
+    }
+  }
+}
+
+// The rank at which the weights of the tokens from `floor` up, taken best first, reach `wanted`;
+// `floor` if they never do. A radix selection, from the top digit down.
+template <typename Weigh>
+__device__ Rank select_rank(const float* logits, int vocabulary, Rank floor, uint32_t wanted,
+                            Weigh weigh) {
+  __shared__ uint32_t histogram[kBuckets];
+  __shared__ uint32_t warp_totals[kWarp];
+  __shared__ struct {
+    int digit;
+    uint32_t wanted, weight;
+  } crossing;
+  static_assert(kBuckets == 2 * kFilterThreads);
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int high = kBuckets - 1 - 2 * threadIdx.x;  // this thread's two buckets: high, high - 1
+
+  Rank prefix = 0, known = 0;
+  for (int top = 64; top > 0; top -= kDigitBits) {
+    const int shift = max(top - kDigitBits, 0);
+    __syncthreads();
+    histogram[high] = histogram[high - 1] = 0;
+    if (threadIdx.x == 0) crossing.digit = -1;
+    __syncthreads();
+    for_each_token(logits, vocabulary, [&](int token, float logit) {
+      const Rank rank = rank_of(logit, token);
+      if (rank < floor || (rank & known) != prefix) return;
+      const uint32_t weight = weigh(logit);
+      if (weight > 0) atomicAdd(&histogram[(rank >> shift) % kBuckets], weight);
+    });
+    __syncthreads();
+
+    const uint32_t own = histogram[high] + histogram[high - 1];
+    uint32_t through = own;
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const uint32_t earlier = __shfl_up_sync(kAllLanes, through, distance);
+      if (lane >= distance) through += earlier;
+    }
+    if (lane == kWarp - 1) warp_totals[warp] = through;
+    __syncthreads();
+    uint32_t above = through - own + reduce_lanes(lane < warp ? warp_totals[lane] : 0, Sum{});
+    for (int digit = high; digit >= high - 1; above += histogram[digit--]) {
+      if (above < wanted && above + histogram[digit] >= wanted) {
+        crossing = {digit, wanted - above, histogram[digit]};
+      }
+    }
+    __syncthreads();
+
+    if (crossing.digit < 0) return floor;
+    prefix |= static_cast<Rank>(crossing.digit) << shift;
+    known = ~Rank{0} << shift;
+    wanted = crossing.wanted;
+    if (wanted == crossing.weight) break;  // the whole bucket is in
+  }
+  return max(prefix, floor);
+}
+
+__global__ void __launch_bounds__(kFilterThreads, 2) filter_kernel(SampleArguments a) {
+  __shared__ Rank rank_slots[kWarp];
+  __shared__ float sum_slots[kWarp];
+  release_next();
+  const Draw draw = a.draws[blockIdx.x];
+  const Sampling& sampling = draw.sampling;
+  float* logits = a.logits + size_t{blockIdx.x} * a.vocabulary;
+  await_previous();
+
+  for (int token = threadIdx.x; draw.allowed && token < a.vocabulary; token += kFilterThreads) {
+    if (!(draw.allowed[token / 32] >> (token % 32) & 1)) logits[token] = NAN;
+  }
+  if (sampling.repetition_penalty != 1) {
+    apply_penalty(logits, a.vocabulary, draw, a.seen + blockIdx.x * ceil_div(a.vocabulary, 32));
+  }
+  __syncthreads();
+
+  RowState state{};
+  if (sampling.temperature > 0) {
+    Rank top = 0;
+    for_each_token(logits, a.vocabulary,
+                   [&](int token, float logit) { top = max(top, Rank{rank_of(logit, token)}); });
+    state.best = score_of(reduce_block(top, rank_slots, Max{}));
+    const auto likelihood = [&](float logit) {
+      return isnan(logit) ? 0 : expf(tempered(logit, state.best, sampling.temperature));
+    };
+    if (sampling.top_k > 0 && sampling.top_k < a.vocabulary) {
+      state.floor = select_rank(logits, a.vocabulary, 0, sampling.top_k, [](float) { return 1U; });
+    }
+    if (sampling.top_p < 1) {
+      float sum = 0;
+      for_each_token(logits, a.vocabulary, [&](int token, float logit) {
+        if (rank_of(logit, token) >= state.floor) sum += likelihood(logit);
+      });
+      const float to_mass = kWholeMass / reduce_block(sum, sum_slots, Sum{});
+      state.floor = select_rank(
+          logits, a.vocabulary, state.floor, __float2uint_ru(sampling.top_p * kWholeMass),
+          [&](float logit) { return __float2uint_rn(likelihood(logit) * to_mass); });
+    }
+  }
+  if (threadIdx.x == 0) a.states[blockIdx.x] = state;
+}
+
+__global__ void __launch_bounds__(kDrawThreads) draw_kernel(SampleArguments a) {
+  __shared__ Rank slots[kWarp];
+  release_next();
+  const Draw& draw = a.draws[blockIdx.y];
+  const Sampling sampling = draw.sampling;
+  const uint64_t key = noise_key(sampling.seed, draw.position);
+  const float least = logf(sampling.min_p);
+  const float* logits = a.logits + size_t{blockIdx.y} * a.vocabulary;
+  await_previous();
+
+  RowState& state = a.states[blockIdx.y];
+  const Rank floor = state.floor;
+  const float best = state.best;
+  Rank winner = 0;
+#pragma unroll
+  for (int i = 0; i < kDrawTokens; i += kDrawThreads) {
+    const int token = min(blockIdx.x * kDrawTokens + i + threadIdx.x, a.vocabulary - 1);
+    Rank rank = rank_of(logits[token], token);
+    if (sampling.temperature > 0) {
+      const float score = tempered(logits[token], best, sampling.temperature);
+      rank = rank < floor || score < least ? 0
+                                           : rank_of(score + gumbel(noise_bits(key, token)), token);
+    }
+    winner = max(winner, rank);
+  }
+  winner = reduce_block(winner, slots, Max{});
+  if (threadIdx.x == 0) atomicMax(&state.winner, winner);
+}
+
+__global__ void deliver_kernel(SampleArguments a) {
+  release_next();
+  await_previous();
+  for (int row = threadIdx.x; row < a.rows; row += blockDim.x) {
+    a.tokens[a.draws[row].slot] = token_of(a.states[row].winner);
+  }
+}
+
+struct AcceptArguments {
+  const Segment* segments;
+  const int32_t* tokens;
+  const int32_t* drawn;
+  int32_t* accepted;
+};
+
+// One warp per segment.
+__global__ void accept_kernel(AcceptArguments a) {
+  release_next();
+  const Segment segment = a.segments[blockIdx.x];
+  await_previous();
+  int first_miss = segment.rows - 1;
+  for (int i = threadIdx.x; i < first_miss; i += kWarp) {
+    if (a.tokens[segment.first_row + i + 1] != a.drawn[segment.first_row + i]) first_miss = i;
+  }
+  first_miss = __reduce_min_sync(kAllLanes, first_miss);
+  if (threadIdx.x == 0) a.accepted[blockIdx.x] = first_miss;
+}
+
+}  // namespace
+
+void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw* draws,
+            int32_t* tokens) {
+  const size_t state_bytes = rows * sizeof(RowState);
+  std::byte* scratch =
+      stream.scratch(state_bytes + sizeof(uint32_t) * rows * ceil_div(vocabulary, 32));
+  const SampleArguments arguments{logits,
+                                  vocabulary,
+                                  draws,
+                                  reinterpret_cast<RowState*>(scratch),
+                                  reinterpret_cast<uint32_t*>(scratch + state_bytes),
+                                  rows,
+                                  tokens};
+  stream.launch(filter_kernel, {dim3(rows), kFilterThreads}, arguments);
+  stream.launch(draw_kernel, {dim3(ceil_div(vocabulary, kDrawTokens), rows), kDrawThreads},
+                arguments);
+  stream.launch(deliver_kernel, {dim3(1), kMaxLogitRows}, arguments);
+}
+
+void accept(Stream& stream, const Step& step, const int32_t* tokens, const int32_t* drawn,
+            int32_t* accepted) {
+  stream.launch(accept_kernel, {dim3(step.segment_count), kWarp},
+                {step.segments, tokens, drawn, accepted});
+}
+
+}  // namespace draftline::cuda

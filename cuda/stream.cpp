@@ -1,0 +1,160 @@
+#include "cuda/stream.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace draftline::cuda {
+namespace {
+
+constexpr size_t kMaxGraphs = 256;
+constexpr size_t kConsumerShared = size_t{99} << 10;  // a block's most on sm_86, sm_89 and sm_120
+
+}  // namespace
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // a recoverable error must not be blamed on the next call
+  fail(Fault::Device, "CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+}
+
+Stream::Stream(const Options& options)
+    : use_graphs_(options.graphs),
+      ampere_only_(options.ampere_only),
+      hopper_(!ampere_only_ && compiled_architecture() >= 90) {
+  check(cudaGetDeviceProperties(&device_, 0), "opening the GPU");
+
+  // A pool packs tensors tightly, where cudaMalloc would round each up to 2 MB.
+  cudaMemPoolProps pool{};
+  pool.allocType = cudaMemAllocationTypePinned;
+  pool.location = {cudaMemLocationTypeDevice, 0};
+  check(cudaMemPoolCreate(&pool_, &pool), "creating a memory pool");
+  const cudaError_t created = cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
+  if (created != cudaSuccess) cudaMemPoolDestroy(pool_);
+  check(created, "creating a stream");
+}
+
+// Errors are ignored: at exit the driver may be gone already.
+Stream::~Stream() {
+  discard_graphs();
+  scratch_.reset();
+  cudaStreamSynchronize(stream_);
+  cudaFreeHost(pinned_);
+  cudaMemPoolDestroy(pool_);
+  cudaStreamDestroy(stream_);
+}
+
+int Stream::shared_limit() const {
+  return static_cast<int>(ampere_only_ ? kConsumerShared : device_.sharedMemPerBlockOptin);
+}
+
+Memory Stream::allocate(size_t bytes) {
+  void* start = nullptr;
+  const cudaError_t status =
+      cudaMallocFromPoolAsync(&start, std::max<size_t>(bytes, 1), pool_, stream_);
+  if (status == cudaErrorMemoryAllocation) {
+    size_t free = 0, total = 0;
+    cudaGetLastError();
+    cudaMemGetInfo(&free, &total);
+    fail(Fault::Device, "out of GPU memory: ", bytes, " more bytes are needed, and ", free, " of ",
+         total, " are free");
+  }
+  check(status, "allocating memory");
+  Memory memory(static_cast<std::byte*>(start),
+                [this](std::byte* at) { cudaFreeAsync(at, stream_); });
+  check(cudaMemsetAsync(start, 0, bytes, stream_), "clearing memory");
+  return memory;
+}
+
+std::byte* Stream::scratch(size_t bytes) {
+  if (bytes > scratch_bytes_) {
+    discard_graphs();
+    scratch_bytes_ = 0;
+    scratch_.reset();
+    scratch_ = allocate(bytes);
+    scratch_bytes_ = bytes;
+  }
+  return scratch_.get();
+}
+
+void Stream::upload(void* device, const void* host, size_t bytes) {
+  check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream_),
+        "copying to the GPU");
+}
+
+const void* Stream::fetch(const void* device, size_t bytes) {
+  if (bytes > pinned_bytes_) {
+    cudaFreeHost(pinned_);
+    pinned_ = nullptr;
+    pinned_bytes_ = 0;
+    const size_t rounded = round_up(bytes, size_t{1} << 20);
+    check(cudaMallocHost(&pinned_, rounded), "pinning host memory");
+    pinned_bytes_ = rounded;
+  }
+  if (bytes > 0) {
+    check(cudaMemcpyAsync(pinned_, device, bytes, cudaMemcpyDeviceToHost, stream_),
+          "copying from the GPU");
+  }
+  check(cudaStreamSynchronize(stream_), "running a pass");
+  return pinned_;
+}
+
+void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
+  if (configured_.insert(kernel).second) {
+    // Kernels that split a multiprocessor's memory differently cannot share it.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "configuring a kernel");
+    if (shape.shared_bytes > 0) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(device_.sharedMemPerBlockOptin)),
+            "configuring a kernel");
+    }
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const size_t least = shape.spread && hopper_ ? device_.sharedMemPerMultiprocessor / 2 : 0;
+  const cudaLaunchConfig_t config{
+      shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, least), stream_,
+      &overlap,   hopper_ ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+}
+
+void Stream::run(const PassKey& key, const std::function<void()>& ops) {
+  const auto found = graphs_.find(key);
+  if (found == graphs_.end()) {
+    ops();
+    if (graphs_.size() == kMaxGraphs) discard_graphs();
+    if (use_graphs_) graphs_.emplace(key, nullptr);
+    return;
+  }
+  if (!found->second) found->second = record(ops);
+  check(cudaGraphLaunch(found->second, stream_), "launching a graph");
+}
+
+cudaGraphExec_t Stream::record(const std::function<void()>& ops) {
+  check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "recording a graph");
+  cudaGraph_t graph = nullptr;
+  try {
+    ops();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(stream_, &graph), "recording a graph");
+  cudaGraphExec_t executable = nullptr;
+  const cudaError_t status = cudaGraphInstantiate(&executable, graph);
+  cudaGraphDestroy(graph);
+  check(status, "instantiating a graph");
+  return executable;
+}
+
+void Stream::discard_graphs() {
+  for (const auto& [key, graph] : graphs_) {
+    if (graph) cudaGraphExecDestroy(graph);
+  }
+  graphs_.clear();
+}
+
+}  // namespace draftline::cuda

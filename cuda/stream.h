@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <set>
+
+#include "cuda/backend.h"
+
+namespace draftline::cuda {
+
+// Throws a Device error that says what was being done.
+void check(cudaError_t status, const char* doing);
+
+// The compute capability, times ten, that the GPU's kernels were compiled for; 0 if there are none.
+int compiled_architecture();
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  size_t shared_bytes = 0;
+  // Blocks that start early take whichever places come free first, often two on one multiprocessor
+  // and none on the next. This keeps them to one each, by claiming over half its shared memory.
+  bool spread = false;
+};
+
+// The one queue that a back end's work goes through, with its memory and its recorded graphs.
+class Stream {
+ public:
+  explicit Stream(const Options& options);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  const cudaDeviceProp& device() const { return device_; }
+  // Whether kernels may use what sm_90 added: the copy engine, and starting early (see ptx.cuh).
+  bool hopper() const { return hopper_; }
+  // The most shared memory that a block may have.
+  int shared_limit() const;
+
+  Memory allocate(size_t bytes);
+  // Good until the next call. Growing it moves it, which discards the recorded graphs.
+  std::byte* scratch(size_t bytes);
+
+  void upload(void* device, const void* host, size_t bytes);
+  const void* fetch(const void* device, size_t bytes);
+
+  // Every kernel takes one struct of arguments.
+  template <typename Arguments>
+  void launch(void (*kernel)(Arguments), const LaunchShape& shape, Arguments arguments) {
+    launch(reinterpret_cast<const void*>(kernel), shape, &arguments);
+  }
+
+  // A key's first run is eager and sizes the scratch, the second is recorded, the rest replay.
+  void run(const PassKey& key, const std::function<void()>& ops);
+
+ private:
+  void launch(const void* kernel, const LaunchShape& shape, void* arguments);
+  cudaGraphExec_t record(const std::function<void()>& ops);
+  void discard_graphs();
+
+  cudaDeviceProp device_{};
+  bool use_graphs_;
+  bool ampere_only_;
+  bool hopper_;
+  cudaStream_t stream_ = nullptr;
+  cudaMemPool_t pool_ = nullptr;
+  Memory scratch_;
+  size_t scratch_bytes_ = 0;
+  void* pinned_ = nullptr;
+  size_t pinned_bytes_ = 0;
+  std::set<const void*> configured_;
+  std::map<PassKey, cudaGraphExec_t> graphs_;  // null until recorded
+};
+
+}  // namespace draftline::cuda

@@ -1,0 +1,138 @@
+// Repacks GGUF matrices into tiles, on the GPU, and looks embeddings up in the result.
+#include <algorithm>
+
+#include "cuda/formats.cuh"
+#include "cuda/kernels.h"
+
+namespace draftline::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr size_t kUploadBytes = size_t{32} << 20;
+constexpr int kGroupsPerSlice = kTileInputs / kGroup;
+
+struct RepackArguments {
+  const std::byte* source;  // the matrix's rows from first_tile on
+  size_t row_bytes;
+  int inputs;
+  int first_tile;
+  MatrixView matrix;
+  std::byte* tiles;
+  float* scales;
+};
+
+// The power of two that brings `magnitude` to between 2^14 and 2^15.
+__device__ float fitting_power(float magnitude) {
+  if (magnitude == 0 || !isfinite(magnitude)) return 1;
+  return ldexpf(1, min(14 - ilogbf(magnitude), 100));
+}
+
+// A block packs one tile's outputs; its warps take the slices in turn.
+template <typename Format>
+__global__ void __launch_bounds__(kThreads) repack_kernel(RepackArguments a) {
+  __shared__ uint32_t largest[kTileOutputs];  // non-negative floats, which order as their bits do
+  const int lane = threadIdx.x % kWarp;
+  const int tile = a.first_tile + blockIdx.x;
+  const int slices = ceil_div(a.inputs, kTileInputs);
+  if (threadIdx.x < kTileOutputs) largest[threadIdx.x] = 0;
+  await_previous();
+  __syncthreads();
+
+  Source sources[2];
+#pragma unroll
+  for (int bottom = 0; bottom < 2; ++bottom) {
+    const int row = lane / 4 + 8 * bottom;
+    const bool real = tile * kTileOutputs + row < a.matrix.outputs;
+    const std::byte* start = a.source + (blockIdx.x * kTileOutputs + row) * a.row_bytes;
+    sources[bottom] = {a.matrix.type, real ? start : nullptr, a.inputs / kGroup};
+    float magnitude = 0;
+    for (int slice = threadIdx.x / kWarp; slice < slices; slice += kThreads / kWarp) {
+      const int group = slice * kGroupsPerSlice + lane % 4;
+      magnitude = fmaxf(magnitude, Format::magnitude(sources[bottom], group));
+    }
+    atomicMax(&largest[row], bits_of(magnitude));
+  }
+  __syncthreads();
+
+  const float powers[2] = {fitting_power(float_of(largest[lane / 4])),
+                           fitting_power(float_of(largest[lane / 4 + 8]))};
+  for (int slice = threadIdx.x / kWarp; slice < slices; slice += kThreads / kWarp) {
+    Format::pack(a.tiles + a.matrix.offset(slice, tile), lane, sources,
+                 slice * kGroupsPerSlice + lane % 4, powers);
+  }
+  if (threadIdx.x < kTileOutputs) {
+    const float power = fitting_power(float_of(largest[threadIdx.x]));
+    a.scales[tile * kTileOutputs + threadIdx.x] = 1 / (power * Format::unit(threadIdx.x >= 8));
+  }
+}
+
+struct EmbedArguments {
+  MatrixView table;
+  int width;
+  const int32_t* tokens;
+  float scale;
+  float* x;
+};
+
+// A thread unpacks one group, standing in for the lane that owns it in a product.
+template <typename Format>
+__global__ void __launch_bounds__(kThreads) embed_kernel(EmbedArguments a) {
+  release_next();
+  await_previous();
+  const int token = a.tokens[blockIdx.x];
+  const bool bottom = token % kTileOutputs >= 8;
+  const float scale = a.table.scales[token] * a.scale;
+  for (int group = threadIdx.x; group < a.width / kGroup; group += kThreads) {
+    Format format;
+    format.load(a.table.tile(group / kGroupsPerSlice, token / kTileOutputs),
+                token % 8 * 4 + group % kGroupsPerSlice);
+    auto* out = reinterpret_cast<float2*>(a.x + size_t{blockIdx.x} * a.width + group * kGroup);
+#pragma unroll
+    for (int p = 0; p < kGroup / 2; ++p) {
+      const Quarter q = format.quarter(p / 4);
+      const float2 pair = __half22float2(as_pair(bottom ? q.bottom[p % 4] : q.top[p % 4]));
+      out[p] = {pair.x * scale, pair.y * scale};
+    }
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
+  auto weight = std::make_unique<PackedWeight>(static_cast<int>(matrix.rows()),
+                                               static_cast<int>(matrix.columns()));
+  MatrixView& view = weight->view;
+  view.type = matrix.type;
+  view.outputs = weight->outputs;
+  view.tile_count = round_up(ceil_div(view.outputs, kTileOutputs), 2);
+  view.tile_bytes = with_format(view.type, [](auto tag) { return decltype(tag)::type::kBytes; });
+  weight->tiles = stream.allocate(view.offset(ceil_div(weight->inputs, kTileInputs), 0));
+  weight->scales = stream.allocate(sizeof(float) * view.tile_count * kTileOutputs);
+  auto* scales = reinterpret_cast<float*>(weight->scales.get());
+  view.tiles = weight->tiles.get();
+  view.scales = scales;
+
+  const auto kernel =
+      with_format(view.type, [](auto tag) { return &repack_kernel<typename decltype(tag)::type>; });
+  const int batch = static_cast<int>(ceil_div(kUploadBytes, matrix.row_bytes() * kTileOutputs));
+  for (int tile = 0; tile * kTileOutputs < view.outputs; tile += batch) {
+    const int rows = std::min(batch * kTileOutputs, view.outputs - tile * kTileOutputs);
+    std::byte* staged = stream.scratch(rows * matrix.row_bytes());
+    stream.upload(staged, matrix.row(tile * kTileOutputs), rows * matrix.row_bytes());
+    stream.launch(
+        kernel, {dim3(ceil_div(rows, kTileOutputs)), kThreads},
+        {staged, matrix.row_bytes(), weight->inputs, tile, view, weight->tiles.get(), scales});
+  }
+  stream.fetch(nullptr, 0);  // products read weights without waiting for the kernel before them
+  return weight;
+}
+
+void embed(Stream& stream, const Weight& table, const int32_t* tokens, int rows, float scale,
+           float* x) {
+  const MatrixView& view = view_of(table);
+  const auto kernel =
+      with_format(view.type, [](auto tag) { return &embed_kernel<typename decltype(tag)::type>; });
+  stream.launch(kernel, {dim3(rows), kThreads}, {view, table.inputs, tokens, scale, x});
+}
+
+}  // namespace draftline::cuda
