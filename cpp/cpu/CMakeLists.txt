@@ -6,6 +6,7 @@ add_library(draftline_cpu STATIC
   activations.cpp
   attention.cpp
   backend.cpp
+  bandwidth.cpp
   cores.cpp
   dispatch.cpp
   memory.cpp

@@ -18,6 +18,9 @@ std::vector<std::string> available_isas();
 
 int default_threads();
 
+// Measures the bytes per second at which that many threads (0: the default) read memory.
+double read_bandwidth(int threads);
+
 std::unique_ptr<Backend> make_backend(const Options& options);
 
 }  // namespace draftline::cpu

@@ -89,7 +89,7 @@ void pack_block(const Layout& layout, const std::byte* rows, size_t row_bytes, i
   });
 }
 
-const Tensor& checked(const Tensor& matrix) {
+DType checked_type(const Tensor& matrix) {
   const TypeInfo& info = type_info(matrix.type);
   if (!is_supported(matrix.type)) {
     fail(Fault::Unsupported, "tensor '", matrix.name, "' has the unsupported type ", info.name);
@@ -100,7 +100,7 @@ const Tensor& checked(const Tensor& matrix) {
     fail(Fault::Unsupported, "tensor '", matrix.name, "' has ", matrix.rows(), " rows of ",
          matrix.columns(), " values; a matrix needs rows of a multiple of ", multiple);
   }
-  return matrix;
+  return matrix.type;
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ const Tensor& checked(const Tensor& matrix) {
 PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightArena& arena,
                            ThreadPool& pool)
     : Weight(static_cast<int>(matrix.rows()), static_cast<int>(matrix.columns())),
-      type_(checked(matrix).type),
+      type_(checked_type(matrix)),
       unsigned_weights_(kernels.unsigned_weights),
       kernels_(kernels.for_type(type_)) {
   const Layout layout = layout_of(type_, unsigned_weights_);

@@ -61,8 +61,8 @@ class Attender {
     const Buffer<float> no_turn(backend, pairs);
     Port in(backend, kInputs);
     for (int sequence = 0; sequence < problem.sequences; ++sequence) {
-      std::vector<Place> places;
-      for (int at = 0; at < problem.length(sequence); ++at) places.push_back({sequence, at});
+      std::vector<Place> places(problem.length(sequence));
+      for (int at = 0; at < problem.length(sequence); ++at) places[at] = {sequence, at};
       for (int at = 0; at < problem.length(sequence); at += kMaxRows) {
         const int rows = std::min(kMaxRows, problem.length(sequence) - at);
         backend.project_qkv(

@@ -15,7 +15,8 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: draftline_op_tests [--device cpu|cuda] [--isa NAME] [FILTER]\n"
-    "Runs the cases whose names contain FILTER, by default on every instruction set of the CPU.";
+    "Runs the cases whose names contain FILTER, by default on every instruction set of the CPU.\n"
+    "On CUDA, NAME is sm80 or eager.";
 
 struct Arguments {
   std::string device = "cpu";
@@ -35,8 +36,7 @@ Arguments parse(int count, char** words) {
       arguments.filter = word;
     }
   }
-  expect(arguments.device == "cpu" || (arguments.device == "cuda" && arguments.isa.empty()),
-         kUsage);
+  expect(arguments.device == "cpu" || arguments.device == "cuda", kUsage);
   return arguments;
 }
 
@@ -45,7 +45,7 @@ std::vector<Device> open_devices(const Arguments& arguments) {
   if (arguments.device == "cuda") {
 #ifdef DRAFTLINE_WITH_CUDA
     devices.push_back({.cuda = true});
-    devices.back().backends.push_back(cuda::make_backend({}));
+    devices.back().backends.push_back(cuda::make_backend(cuda::options_named(arguments.isa)));
 #endif
     expect(!devices.empty(), "this build has no CUDA back end");
     return devices;

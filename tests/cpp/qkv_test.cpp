@@ -94,8 +94,8 @@ void rotate(Estimates& x, const Problem& problem, std::span<const Place> places)
     for (int j = 0; j < problem.pairs; ++j) {
       Estimate& a = x[head + (problem.adjacent ? 2 * j : j)];
       Estimate& b = x[head + (problem.adjacent ? 2 * j + 1 : j + problem.pairs)];
-      const double angle =
-          static_cast<float>(places[head / width].position) * problem.frequencies[j];
+      const int position = places[head / width].position;
+      const double angle = static_cast<float>(position) * problem.frequencies[j];
       const double cos = std::cos(angle) * problem.gain;
       const double sin = std::sin(angle) * problem.gain;
       const double bound = (a.bound + b.bound + 1e-6 * std::hypot(a.value, b.value)) * problem.gain;

@@ -49,7 +49,8 @@ void Caches::fill_with_junk() {
 void Caches::drop_before(int sequence, int position) {
   const std::vector<std::byte*> nulls(entry(0, position / kPageSize));
   if (nulls.empty()) return;
-  backend_.upload(tables_.data() + entry(sequence, 0), nulls.data(), std::span(nulls).size_bytes());
+  backend_.upload(static_cast<void*>(tables_.data() + entry(sequence, 0)),
+                  static_cast<const void*>(nulls.data()), std::span(nulls).size_bytes());
 }
 
 Step Caches::step(std::span<const Place> places) {

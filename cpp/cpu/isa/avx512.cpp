@@ -54,8 +54,10 @@ DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {
 }
 
 DRAFTLINE_INLINE Ints dot_bytes(Ints sum, Words weights, const int8_t* sixteen, int quad) {
-  const __m512i values = _mm512_set1_epi32(quad_of(sixteen, quad));
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), values));
+  // GCC would load the quad with an instruction of its own, and the decoder would be the limit.
+  const auto& values = *reinterpret_cast<const int8_t (*)[4]>(sixteen + 4 * quad);
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(values));
+  return sum;
 }
 
 DRAFTLINE_INLINE Ints widen(Ints sum, Ints factor) { return sum * factor; }
