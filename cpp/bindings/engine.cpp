@@ -142,6 +142,10 @@ void bind_engine(py::module_& module) {
   module.def("cuda_unavailable_reason", cuda_unavailable_reason);
   module.def("cpu_kernels", cpu::available_isas);
   module.def("default_threads", cpu::default_threads);
+  module.def(
+      "read_bandwidth",
+      [](const std::string& device, int threads) { return read_bandwidth({device, threads}); },
+      Unlocked());
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a)

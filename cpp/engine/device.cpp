@@ -17,18 +17,34 @@ std::string cuda_unavailable_reason() {
 #endif
 }
 
+namespace {
+
+bool chooses_cuda(const std::string& device) {
+  if (device != "auto" && device != "cpu" && device != "cuda") {
+    fail(Fault::Argument, "device must be 'auto', 'cpu' or 'cuda', not '", device, "'");
+  }
+  if (device == "cpu") return false;
+  const std::string reason = cuda_unavailable_reason();
+  if (device == "cuda" && !reason.empty()) fail(Fault::Device, "CUDA cannot be used: ", reason);
+  return reason.empty();
+}
+
+}  // namespace
+
 std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
-  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
-    fail(Fault::Argument, "device must be 'auto', 'cpu' or 'cuda', not '", options.device, "'");
-  }
-  if (options.device != "cpu") {
-    const std::string reason = cuda_unavailable_reason();
+  [[maybe_unused]] const bool on_gpu = chooses_cuda(options.device);
 #ifdef DRAFTLINE_WITH_CUDA
-    if (reason.empty()) return cuda::make_backend(cuda::options_named(options.kernels));
+  if (on_gpu) return cuda::make_backend(cuda::options_named(options.kernels));
 #endif
-    if (options.device == "cuda") fail(Fault::Device, "CUDA cannot be used: ", reason);
-  }
   return cpu::make_backend({options.threads, options.kernels});
+}
+
+double read_bandwidth(const DeviceOptions& options) {
+  [[maybe_unused]] const bool on_gpu = chooses_cuda(options.device);
+#ifdef DRAFTLINE_WITH_CUDA
+  if (on_gpu) return cuda::read_bandwidth();
+#endif
+  return cpu::read_bandwidth(options.threads);
 }
 
 }  // namespace draftline

@@ -20,4 +20,7 @@ std::string cuda_unavailable_reason();
 
 std::unique_ptr<Backend> open_backend(const DeviceOptions& options);
 
+// Measures the bytes per second at which the device reads its memory.
+double read_bandwidth(const DeviceOptions& options);
+
 }  // namespace draftline

@@ -1,20 +1,29 @@
 """What the machine can do, and what this process has used of it."""
 
 import resource
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 from draftline import _core
-from draftline.model import Model
+from draftline.errors import DeviceError
 
 _SETTLE_SECONDS = 0.02
 _SETTLE_TRIES = 50
 
 
-def measure_bandwidth(model: Model) -> float | None:
-    """The bytes a second that the model's device can read, if its back end can tell."""
-    read_bandwidth = getattr(model.native, "read_bandwidth", None)
-    return None if read_bandwidth is None else float(read_bandwidth())
+def measure_bandwidth(device: str, threads: int | None) -> float:
+    """The bytes a second that a device can read.
+
+    A child process measures it, so that its large buffer does not count towards our peak memory.
+    """
+    code = f"from draftline import _core; print(_core.read_bandwidth({device!r}, {threads or 0}))"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if child.returncode != 0:
+        reason = child.stderr.strip().rpartition("\n")[2]
+        raise DeviceError(f"cannot measure the memory's bandwidth ({reason}); give --bandwidth")
+    return float(child.stdout)
 
 
 def pass_bytes(target: Path, context: int) -> int:

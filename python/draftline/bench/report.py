@@ -9,19 +9,17 @@ Column = Sequence[str | None]
 
 
 def steps_lines(steps: Steps) -> Iterator[str]:
-    reads = f"After {steps.context} tokens a pass reads {steps.pass_bytes / 1e6:,.1f} MB"
-    if steps.floor_ms is not None:
-        reads += (
-            f": a floor of {steps.floor_ms:.2f} ms at {steps.bandwidth_gb_per_second:,.1f} GB/s"
-        )
-    yield reads
+    yield (
+        f"After {steps.context} tokens a pass reads {steps.pass_bytes / 1e6:,.1f} MB: "
+        f"a floor of {steps.floor_ms:.2f} ms at {steps.bandwidth_gb_per_second:,.1f} GB/s"
+    )
     rows = steps.by_rows
     yield from _table(
         {
             "rows": [str(step.rows) for step in rows],
             "ms": [f"{step.ms:.2f}" for step in rows],
             "GB/s": [f"{step.gb_per_second:,.1f}" for step in rows],
-            "of floor": [_cell(step.share_of_floor, "{:.0%}") for step in rows],
+            "of floor": [f"{step.share_of_floor:.0%}" for step in rows],
             "delivered ms": [f"{step.delivered_ms:.2f}" for step in rows],
             "llama.cpp ms": [_cell(step.peer_ms, "{:.2f}") for step in rows],
             "vs llama.cpp": [

@@ -143,14 +143,17 @@ def _open_peer(
 def _steps(
     model: Model, peer: Peer | None, arguments: argparse.Namespace, results: _Results
 ) -> Steps:
-    given = arguments.bandwidth
+    if arguments.bandwidth is None:
+        bandwidth = machine.measure_bandwidth(model.device, arguments.threads)
+    else:
+        bandwidth = arguments.bandwidth * 1e9
     steps = measure_steps(
         model,
         peer,
         rows=arguments.rows,
         context=arguments.context,
         repeats=arguments.repeats,
-        bandwidth=machine.measure_bandwidth(model) if given is None else given * 1e9,
+        bandwidth=bandwidth,
     )
     results.add(["", *report.steps_lines(steps)], steps=asdict(steps))
     return steps

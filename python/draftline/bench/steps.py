@@ -24,7 +24,7 @@ class Step:
     ms: float  # with the logits left on the device
     delivered_ms: float  # with the logits on the host
     gb_per_second: float
-    share_of_floor: float | None
+    share_of_floor: float
     peer_ms: float | None  # with the logits on the host
 
 
@@ -38,8 +38,8 @@ class Cycle:
 class Steps:
     context: int
     pass_bytes: int
-    bandwidth_gb_per_second: float | None
-    floor_ms: float | None
+    bandwidth_gb_per_second: float
+    floor_ms: float
     prefill_tokens_per_second: float
     peer_prefill_tokens_per_second: float | None
     by_rows: list[Step]
@@ -58,12 +58,12 @@ def measure_steps(
     rows: Sequence[int],
     context: int,
     repeats: int,
-    bandwidth: float | None,
+    bandwidth: float,
 ) -> Steps:
     """Medians over `repeats` passes after `context` tokens. `bandwidth` is in bytes a second."""
     ids = arbitrary_ids(context + max(rows), model.vocabulary)
     size = pass_bytes(model.path, context)
-    floor = None if bandwidth is None else size / bandwidth
+    floor = size / bandwidth
     by_rows = []
     with model.session(draft=False) as session:
         prefill, peer_prefill = _time_prefill(session.native, peer, ids[:context])
@@ -81,15 +81,15 @@ def measure_steps(
                 ms=kept * 1e3,
                 delivered_ms=delivered * 1e3,
                 gb_per_second=size / kept / 1e9,
-                share_of_floor=floor and floor / kept,
+                share_of_floor=floor / kept,
                 peer_ms=theirs[0] * 1e3 if theirs else None,
             )
             by_rows.append(step)
     return Steps(
         context=context,
         pass_bytes=size,
-        bandwidth_gb_per_second=bandwidth and bandwidth / 1e9,
-        floor_ms=floor and floor * 1e3,
+        bandwidth_gb_per_second=bandwidth / 1e9,
+        floor_ms=floor * 1e3,
         prefill_tokens_per_second=context / prefill,
         peer_prefill_tokens_per_second=peer_prefill and context / peer_prefill,
         by_rows=by_rows,
