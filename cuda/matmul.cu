@@ -211,7 +211,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShare
     Cursor at;
 #pragma unroll 1
     for (int slice = 0; slice < slices; ++slice, at.advance(p.stages)) {
-      const std::byte* stage = shared + kRingHeaderBytes + at.stage * p.stage_bytes;
+      const std::byte* stage = ring.data(kRingHeaderBytes + at.stage * p.stage_bytes);
       ring.await_full(at);
       multiply_slice<Shape, typename decltype(tag)::type>(stage, stage + offset, sums);
       ring.release(at.stage);

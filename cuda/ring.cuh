@@ -23,7 +23,9 @@ struct Cursor {
 class Ring {
  public:
   __device__ __forceinline__ Ring(const void* shared, [[maybe_unused]] bool copy_engine)
-      : base_(shared_address(shared)) {
+      // The shuffle hides that this is a constant, which would be fetched anew, slowly, at each
+      // use.
+      : base_(__shfl_sync(kAllLanes, shared_address(shared), 0)) {
 #if __CUDA_ARCH__ >= 900
     copy_engine_ = copy_engine;
 #endif
@@ -91,6 +93,10 @@ class Ring {
   // A consumer warp calls await_full, reads, and calls release.
 
   __device__ __forceinline__ void await_full(Cursor at) const { await(full(at.stage), at.lap); }
+
+  __device__ __forceinline__ const std::byte* data(int offset) const {
+    return static_cast<const std::byte*>(__cvta_shared_to_generic(base_ + offset));
+  }
 
   __device__ __forceinline__ void release(int stage) const {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(free(stage)) : "memory");

@@ -7,7 +7,7 @@
 namespace draftline::cuda {
 namespace {
 
-constexpr int kMaxThreads = 512;  // few enough to share a multiprocessor with a product
+constexpr int kMaxThreads = 512;
 
 // The columns that a thread works on at a time: 16 bytes of halves.
 struct Octet {
@@ -60,13 +60,15 @@ __device__ __forceinline__ void add_splits(const Partials& addends, int row, int
   }
 }
 
-// A block takes a row. Up to a width of 4096, every value stays in registers.
-__global__ void __launch_bounds__(kMaxThreads, 2) norm_kernel(NormArguments a) {
+// A block takes a row. Up to a width of 4096, every value stays in registers. The bounds cap those
+// at 56 a thread: with more, the next product could not start on this multiprocessor until the row
+// is done, and would finish late there.
+__global__ void __launch_bounds__(kMaxThreads + 2 * kWarp, 2) norm_kernel(NormArguments a) {
   __shared__ float slots[kWarp];
   release_next();
   const int row = blockIdx.x, first = 8 * threadIdx.x, stride = 8 * blockDim.x;
   const int last = first + (a.width - 1 - first) / stride * stride;
-  const Octet last_weight = first < a.width ? Octet::load(a.norm.weight + last) : Octet{};
+  if (first < a.width) prefetch_l2(a.norm.weight + last);
   await_previous();
   const size_t start = static_cast<size_t>(a.select ? a.select[row] : row) * a.width;
 
@@ -80,6 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) norm_kernel(NormArguments a) {
 #pragma unroll
     for (const float v : value.v) squares = fmaf(v, v, squares);
   }
+  const Octet last_weight = first < a.width ? Octet::load(a.norm.weight + last) : Octet{};
   const float scale = rsqrtf(reduce_block(squares, slots, Sum{}) / a.width + a.norm.epsilon);
 
   if (first < a.width) value.store_scaled(a.out.at(row, last), scale, last_weight);

@@ -27,7 +27,8 @@ struct SampleArguments {
   int vocabulary;
   const Draw* draws;
   RowState* states;
-  uint32_t* seen;  // per row, one bit per token
+  uint32_t* seen;       // per row, one bit per token
+  int32_t* shortlists;  // per row, room for every token
   int rows;
   int32_t* tokens;
 };
@@ -61,11 +62,10 @@ __device__ void apply_penalty(float* logits, int vocabulary, const Draw& draw, u
   }
 }
 
-// The rank at which the weights of the tokens from `floor` up, taken best first, reach `wanted`;
-// `floor` if they never do. A radix selection, from the top digit down.
-template <typename Weigh>
-__device__ Rank select_rank(const float* logits, int vocabulary, Rank floor, uint32_t wanted,
-                            Weigh weigh) {
+// The rank at which the weights, taken best first, reach `wanted`; 0 if they never do. This
+// thread's share of the ranks comes from each(visit). A radix selection, from the top digit down.
+template <typename Each, typename Weigh>
+__device__ Rank select_rank(Each each, Weigh weigh, uint32_t wanted) {
   __shared__ uint32_t histogram[kBuckets];
   __shared__ uint32_t warp_totals[kWarp];
   __shared__ struct {
@@ -83,11 +83,8 @@ __device__ Rank select_rank(const float* logits, int vocabulary, Rank floor, uin
     histogram[high] = histogram[high - 1] = 0;
     if (threadIdx.x == 0) crossing.digit = -1;
     __syncthreads();
-    for_each_token(logits, vocabulary, [&](int token, float logit) {
-      const Rank rank = rank_of(logit, token);
-      if (rank < floor || (rank & known) != prefix) return;
-      const uint32_t weight = weigh(logit);
-      if (weight > 0) atomicAdd(&histogram[(rank >> shift) % kBuckets], weight);
+    each([&](Rank rank) {
+      if ((rank & known) == prefix) atomicAdd(&histogram[(rank >> shift) % kBuckets], weigh(rank));
     });
     __syncthreads();
 
@@ -107,18 +104,71 @@ __device__ Rank select_rank(const float* logits, int vocabulary, Rank floor, uin
     }
     __syncthreads();
 
-    if (crossing.digit < 0) return floor;
+    if (crossing.digit < 0) return 0;
     prefix |= static_cast<Rank>(crossing.digit) << shift;
     known = ~Rank{0} << shift;
     wanted = crossing.wanted;
     if (wanted == crossing.weight) break;  // the whole bucket is in
   }
-  return max(prefix, floor);
+  return prefix;
+}
+
+// Finds the lowest rank that top-k and top-p keep. A cheap bound first shortlists the few tokens
+// that could matter, so that the selections need not read the whole row again and again.
+__device__ Rank find_floor(const float* logits, int vocabulary, const Sampling& sampling,
+                           float best, Rank thread_best, int32_t* shortlist) {
+  __shared__ int listed;
+  __shared__ Rank slots[kWarp];
+  const bool by_count = sampling.top_k > 0 && sampling.top_k < vocabulary;
+  if (!by_count && sampling.top_p >= 1) return 0;
+  const auto one = [](Rank) { return 1U; };
+  // In fixed point, since the order of the shortlist varies from run to run.
+  const auto likelihood = [&](float logit) -> Rank {
+    return isnan(logit)
+               ? 0
+               : __float2ull_rn(0x1p40F * expf(tempered(logit, best, sampling.temperature)));
+  };
+
+  Rank total = 0, least_rank = 0, least_likelihood = 0;
+  if (threadIdx.x == 0) listed = 0;
+  if (by_count) {
+    // The kth best of the threads' own best tokens is no better than the kth best token.
+    least_rank = select_rank([&](auto visit) { visit(thread_best); }, one, sampling.top_k);
+  } else {
+    // All the tokens below this bound together hold under half of what top-p discards.
+    for_each_token(logits, vocabulary, [&](int, float logit) { total += likelihood(logit); });
+    total = reduce_block(total, slots, Sum{});
+    least_likelihood = static_cast<Rank>((1 - sampling.top_p) * total / (2 * vocabulary));
+  }
+  for_each_token(logits, vocabulary, [&](int token, float logit) {
+    if (by_count ? rank_of(logit, token) >= least_rank : likelihood(logit) >= least_likelihood) {
+      shortlist[atomicAdd(&listed, 1)] = token;
+    }
+  });
+  __syncthreads();
+
+  Rank floor = 0;
+  const auto each_kept = [&](auto visit) {
+    for (int i = threadIdx.x; i < listed; i += kFilterThreads) {
+      const Rank rank = rank_of(logits[shortlist[i]], shortlist[i]);
+      if (rank >= floor) visit(rank);
+    }
+  };
+  if (by_count) {
+    floor = max(least_rank, select_rank(each_kept, one, sampling.top_k));
+    if (sampling.top_p >= 1) return floor;
+    each_kept([&](Rank rank) { total += likelihood(score_of(rank)); });
+    total = reduce_block(total, slots, Sum{});
+  }
+  const float to_mass = kWholeMass / static_cast<float>(total);
+  const auto mass = [&](Rank rank) {
+    return __float2uint_rn(likelihood(score_of(rank)) * to_mass);
+  };
+  return max(floor, select_rank(each_kept, mass, __float2uint_ru(sampling.top_p * kWholeMass)));
 }
 
 __global__ void __launch_bounds__(kFilterThreads, 2) filter_kernel(SampleArguments a) {
   __shared__ Rank rank_slots[kWarp];
-  __shared__ float sum_slots[kWarp];
   release_next();
   const Draw draw = a.draws[blockIdx.x];
   const Sampling& sampling = draw.sampling;
@@ -139,22 +189,8 @@ __global__ void __launch_bounds__(kFilterThreads, 2) filter_kernel(SampleArgumen
     for_each_token(logits, a.vocabulary,
                    [&](int token, float logit) { top = max(top, Rank{rank_of(logit, token)}); });
     state.best = score_of(reduce_block(top, rank_slots, Max{}));
-    const auto likelihood = [&](float logit) {
-      return isnan(logit) ? 0 : expf(tempered(logit, state.best, sampling.temperature));
-    };
-    if (sampling.top_k > 0 && sampling.top_k < a.vocabulary) {
-      state.floor = select_rank(logits, a.vocabulary, 0, sampling.top_k, [](float) { return 1U; });
-    }
-    if (sampling.top_p < 1) {
-      float sum = 0;
-      for_each_token(logits, a.vocabulary, [&](int token, float logit) {
-        if (rank_of(logit, token) >= state.floor) sum += likelihood(logit);
-      });
-      const float to_mass = kWholeMass / reduce_block(sum, sum_slots, Sum{});
-      state.floor = select_rank(
-          logits, a.vocabulary, state.floor, __float2uint_ru(sampling.top_p * kWholeMass),
-          [&](float logit) { return __float2uint_rn(likelihood(logit) * to_mass); });
-    }
+    state.floor = find_floor(logits, a.vocabulary, sampling, state.best, top,
+                             a.shortlists + size_t{blockIdx.x} * a.vocabulary);
   }
   if (threadIdx.x == 0) a.states[blockIdx.x] = state;
 }
@@ -221,13 +257,15 @@ __global__ void accept_kernel(AcceptArguments a) {
 void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw* draws,
             int32_t* tokens) {
   const size_t state_bytes = rows * sizeof(RowState);
+  const size_t seen_bytes = sizeof(uint32_t) * rows * ceil_div(vocabulary, 32);
   std::byte* scratch =
-      stream.scratch(state_bytes + sizeof(uint32_t) * rows * ceil_div(vocabulary, 32));
+      stream.scratch(state_bytes + seen_bytes + sizeof(int32_t) * rows * vocabulary);
   const SampleArguments arguments{logits,
                                   vocabulary,
                                   draws,
                                   reinterpret_cast<RowState*>(scratch),
                                   reinterpret_cast<uint32_t*>(scratch + state_bytes),
+                                  reinterpret_cast<int32_t*>(scratch + state_bytes + seen_bytes),
                                   rows,
                                   tokens};
   stream.launch(filter_kernel, {dim3(rows), kFilterThreads}, arguments);
