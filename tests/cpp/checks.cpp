@@ -9,7 +9,8 @@
 namespace draftline::test {
 namespace {
 
-constexpr int kGroupings[] = {1, 2, 3, 5, 6, 7, 8, 9, 16, 17, 33, 70};
+constexpr int kGroupings[] = {1, 9, 17, 2, 3, 5, 6, 7, 8, 16, 33, 70};
+constexpr size_t kBriefGroupings = 3;
 
 // Each value replaced by the largest magnitude in its block.
 Floats block_maxima(std::span<const float> values, int block) {
@@ -117,8 +118,9 @@ Floats expect_invariant(const Device& device, int rows,
   Floats alone;
   for (const auto& backend : device.backends) {
     const RowOp op = prepare(*backend);
-    for (int row = 0; row < rows && backend == device.backends.front(); ++row) {
-      const Floats result = op(row, 1);
+    const int together = device.brief ? rows : 1;
+    for (int row = 0; row < rows && backend == device.backends.front(); row += together) {
+      const Floats result = op(row, together);
       alone.insert(alone.end(), result.begin(), result.end());
     }
     const size_t width = alone.size() / rows;
@@ -129,8 +131,9 @@ Floats expect_invariant(const Device& device, int rows,
                        op(first, count), std::span(alone).subspan(first * width, count * width),
                        width);
     };
-    check(rows);
-    for (const int count : kGroupings) {
+    if (!device.brief) check(rows);
+    for (const int count :
+         std::span(kGroupings).first(device.brief ? kBriefGroupings : std::size(kGroupings))) {
       if (count < rows) check(count);
     }
   }

@@ -14,7 +14,8 @@ namespace draftline::test {
 
 // The device under test.
 struct Device {
-  bool cuda = false;  // multiplies halves, where the CPU multiplies floats or bytes
+  bool cuda = false;   // multiplies halves, where the CPU multiplies floats or bytes
+  bool brief = false;  // repeats each op only a few times, for slow sanitizers
   std::vector<std::unique_ptr<Backend>> backends;  // alike but for their thread counts
 
   Backend& backend() const { return *backends.front(); }

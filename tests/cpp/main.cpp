@@ -14,14 +14,15 @@ namespace draftline::test {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: draftline_op_tests [--device cpu|cuda] [--isa NAME] [FILTER]\n"
+    "usage: draftline_op_tests [--device cpu|cuda] [--isa NAME] [--brief] [FILTER]\n"
     "Runs the cases whose names contain FILTER, by default on every instruction set of the CPU.\n"
-    "On CUDA, NAME is sm80 or eager.";
+    "On CUDA, NAME is sm80 or eager. --brief repeats less, for slow sanitizers.";
 
 struct Arguments {
   std::string device = "cpu";
   std::string isa;
   std::string filter;
+  bool brief = false;
 };
 
 Arguments parse(int count, char** words) {
@@ -31,6 +32,8 @@ Arguments parse(int count, char** words) {
     if (word == "--device" || word == "--isa") {
       expect(++i < count, kUsage);
       (word == "--isa" ? arguments.isa : arguments.device) = words[i];
+    } else if (word == "--brief") {
+      arguments.brief = true;
     } else {
       expect(!word.starts_with('-') && arguments.filter.empty(), kUsage);
       arguments.filter = word;
@@ -44,7 +47,7 @@ std::vector<Device> open_devices(const Arguments& arguments) {
   std::vector<Device> devices;
   if (arguments.device == "cuda") {
 #ifdef DRAFTLINE_WITH_CUDA
-    devices.push_back({.cuda = true});
+    devices.push_back({.cuda = true, .brief = arguments.brief});
     devices.back().backends.push_back(cuda::make_backend(cuda::options_named(arguments.isa)));
 #endif
     expect(!devices.empty(), "this build has no CUDA back end");
@@ -52,7 +55,7 @@ std::vector<Device> open_devices(const Arguments& arguments) {
   }
   for (const auto& isa :
        arguments.isa.empty() ? cpu::available_isas() : std::vector{arguments.isa}) {
-    Device& device = devices.emplace_back();
+    Device& device = devices.emplace_back(Device{.brief = arguments.brief});
     for (const int threads : {1, 2, 5})
       device.backends.push_back(cpu::make_backend({threads, isa}));
   }

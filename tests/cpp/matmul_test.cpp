@@ -210,6 +210,7 @@ void add_matmul_cases(Cases& cases) {
   cases.insert(
       cases.end(),
       {{"logits/large", [](const Device& d) { test_logits(d, Q4_K, 4096, 2048, 17, 2); }},
+       {"logits/wide", [](const Device& d) { test_logits(d, Q5_0, 26001, 64, 34, 2); }},
        {"logits/softcap", test_softcap},
        {"residual/bias", [](const Device& d) { test_residual(d, Q4_0, 576, 64, 20, true, true); }},
        {"residual/replace",

@@ -137,14 +137,14 @@ void test_sample(const Device& device, std::span<const Sampling> samplings) {
 
 void test_frequencies(const Device& device) {
   constexpr double kProbabilities[] = {0.1, 0.6, 0.3};
-  constexpr int kDraws = 100'000;
+  const int draws = device.brief ? 500 : 100'000;
   constexpr int kRows = 125;
   std::vector<Request> requests(kRows, {.sampling = {.temperature = 0.5F, .seed = 7}});
   for (Request& request : requests) {
     for (const double p : kProbabilities) request.logits.push_back(0.5 * std::log(p));
   }
   int counts[3] = {};
-  for (int position = 0; position < kDraws;) {
+  for (int position = 0; position < draws;) {
     for (Request& request : requests) request.position = position++;
     for (const int32_t token : sample(device.backend(), requests)) {
       expect(token >= 0 && token < 3, "drew ", token);
@@ -153,8 +153,8 @@ void test_frequencies(const Device& device) {
   }
   for (int token = 0; token < 3; ++token) {
     const double p = kProbabilities[token];
-    expect(std::abs(counts[token] - p * kDraws) < 4 * std::sqrt(kDraws * p * (1 - p)), "token ",
-           token, " was drawn ", counts[token], " times in ", kDraws, ", at probability ", p);
+    expect(std::abs(counts[token] - p * draws) < 4 * std::sqrt(draws * p * (1 - p)), "token ",
+           token, " was drawn ", counts[token], " times in ", draws, ", at probability ", p);
   }
 }
 
