@@ -22,8 +22,8 @@ struct Group {
   int offset;         // 1 for Q4_1 and Q5_1, minus the 6-bit minimum for Q4_K and Q5_K, else 0
 
   DRAFTLINE_SHARED float weight(int i) const {
-    return half_to_float(d) * static_cast<float>(scale[i / 16]) *
-               static_cast<float>(code[i] - zero) +
+    const int own_scale = scale[i / 16];
+    return half_to_float(d) * static_cast<float>(own_scale) * static_cast<float>(code[i] - zero) +
            half_to_float(offset_d) * static_cast<float>(offset);
   }
 };
