@@ -113,3 +113,16 @@ def test_a_draft_function_may_raise_or_use_another_session(load, tiny):
         draft_tokens=4,
     )
     assert session.generate([1], max_tokens=20, ignore_eos=True).stats.acceptance_length == 5
+
+
+@pytest.mark.real
+def test_the_bundled_drafter_is_chosen_and_beats_lookup(load, smollm2):
+    model = load(smollm2, "auto", threads=2)
+    assert model.draft.parent == draftline.model.BUNDLED_DRAFTERS
+    assert model.draft.stat().st_size <= 16_000_000
+    messages = [{"role": "user", "content": "Write a Python function that reverses a string."}]
+    trained, lookup = (
+        model.session(draft=draft, draft_tokens=7).chat(messages, max_tokens=96).stats
+        for draft in (True, "ngram")
+    )
+    assert trained.acceptance_length > max(2.5, 1.5 * lookup.acceptance_length)
