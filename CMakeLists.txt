@@ -37,7 +37,10 @@ add_library(draftline STATIC
   cpp/engine/engine.cpp
   cpp/engine/generation.cpp
   cpp/engine/ngram.cpp
+  cpp/engine/scheduler.cpp
   cpp/engine/session.cpp
+  cpp/engine/session_pool.cpp
+  cpp/engine/stepper.cpp
   cpp/state/kv_cache.cpp
   cpp/state/sequence.cpp
   models/decoder.cpp

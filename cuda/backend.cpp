@@ -45,6 +45,7 @@ class CudaBackend final : public Backend {
   }
 
   void run(const PassKey& key, const std::function<void()>& ops) override { stream_.run(key, ops); }
+  bool records_passes() const override { return true; }
 
   void embed(const Weight& table, const int32_t* tokens, int rows, float scale, float* x) override {
     cuda::embed(stream_, table, tokens, rows, scale, x);
@@ -91,6 +92,11 @@ class CudaBackend final : public Backend {
   void sample(float* logits, int rows, int vocabulary, const Draw* draws,
               int32_t* tokens) override {
     cuda::sample(stream_, logits, rows, vocabulary, draws, tokens);
+  }
+
+  void score(const float* logits, int rows, int vocabulary, const Draw* draws,
+             const int32_t* tokens, Scores* out) override {
+    cuda::score(stream_, logits, rows, vocabulary, draws, tokens, out);
   }
 
   void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,

@@ -38,6 +38,8 @@ void attend(Stream& stream, const float* q, const Attention& attention, float sc
 // sampling.cu
 void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw* draws,
             int32_t* tokens);
+void score(Stream& stream, const float* logits, int rows, int vocabulary, const Draw* draws,
+           const int32_t* tokens, Scores* out);
 void accept(Stream& stream, const Step& step, const int32_t* tokens, const int32_t* drawn,
             int32_t* accepted);
 

@@ -1,6 +1,6 @@
-// Sampling and acceptance. Every filter keeps a best-first prefix of the tokens, so nothing is
-// sorted: one kernel finds the lowest rank that survives, and the next draws from those above it.
-// The only atomics are on integers, whose sums and maxima do not depend on the order.
+// Sampling, scoring and acceptance. Every filter keeps a best-first prefix of the tokens, so
+// nothing is sorted: one kernel finds the lowest rank that survives, and the next draws from those
+// above it. The only atomics are on integers, whose sums and maxima do not depend on the order.
 #include "cuda/kernels.h"
 #include "cuda/ptx.cuh"
 
@@ -27,7 +27,7 @@ struct SampleArguments {
   int vocabulary;
   const Draw* draws;
   RowState* states;
-  uint32_t* seen;  // per row, one bit per token
+  int32_t* counts;  // [rows][vocabulary], of which only the seen tokens' are ever set
   int rows;
   int32_t* tokens;
 };
@@ -48,16 +48,20 @@ __device__ __forceinline__ void for_each_token(const float* logits, int vocabula
   }
 }
 
-__device__ void apply_penalty(float* logits, int vocabulary, const Draw& draw, uint32_t* seen) {
-  for (int i = threadIdx.x; i < ceil_div(vocabulary, 32); i += kFilterThreads) seen[i] = 0;
+__device__ void apply_penalties(float* logits, const Draw& draw, int32_t* counts) {
+  constexpr int32_t kDone = -1;
+  const int own = threadIdx.x;
+  for (int i = own; i < draw.seen_count(); i += kFilterThreads) counts[draw.seen(i)] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; i < draw.history_length + draw.recent_length; i += kFilterThreads) {
-    const int token =
-        i < draw.history_length ? draw.history[i] : draw.recent[i - draw.history_length];
-    const uint32_t bit = 1U << (token % 32);
-    if (!(atomicOr(&seen[token / 32], bit) & bit)) {
-      logits[token] = penalize(logits[token], draw.sampling.repetition_penalty);
-    }
+  for (int i = draw.prompt_length + own; i < draw.seen_count(); i += kFilterThreads) {
+    atomicAdd(&counts[draw.seen(i)], 1);
+  }
+  __syncthreads();
+  // Of the threads that meet a token, one gets its count.
+  for (int i = own; i < draw.seen_count(); i += kFilterThreads) {
+    const int token = draw.seen(i);
+    const int32_t count = atomicExch(&counts[token], kDone);
+    if (count != kDone) logits[token] = penalize(logits[token], draw.sampling, count);
   }
 }
 
@@ -128,8 +132,8 @@ __global__ void __launch_bounds__(kFilterThreads, 2) filter_kernel(SampleArgumen
   for (int token = threadIdx.x; draw.allowed && token < a.vocabulary; token += kFilterThreads) {
     if (!(draw.allowed[token / 32] >> (token % 32) & 1)) logits[token] = NAN;
   }
-  if (sampling.repetition_penalty != 1) {
-    apply_penalty(logits, a.vocabulary, draw, a.seen + blockIdx.x * ceil_div(a.vocabulary, 32));
+  if (sampling.penalizes()) {
+    apply_penalties(logits, draw, a.counts + size_t{blockIdx.x} * a.vocabulary);
   }
   __syncthreads();
 
@@ -196,6 +200,53 @@ __global__ void deliver_kernel(SampleArguments a) {
   }
 }
 
+struct ScoreArguments {
+  const float* logits;
+  int vocabulary;
+  const Draw* draws;
+  const int32_t* tokens;
+  Scores* out;
+};
+
+// One block per row. Few alternatives are asked for, so each takes a pass of its own.
+__global__ void __launch_bounds__(kFilterThreads) score_kernel(ScoreArguments a) {
+  __shared__ Rank rank_slots[kWarp];
+  __shared__ float sum_slots[kWarp];
+  release_next();
+  const int wanted = a.draws[blockIdx.x].scores, slot = a.draws[blockIdx.x].slot;
+  const float* logits = a.logits + size_t{blockIdx.x} * a.vocabulary;
+  await_previous();
+  if (wanted == 0) return;
+
+  const auto best_below = [&](Rank ceiling) {
+    Rank top = 0;
+    for_each_token(logits, a.vocabulary, [&](int token, float logit) {
+      const Rank rank = rank_of(logit, token);
+      if (rank < ceiling) top = max(top, rank);
+    });
+    __syncthreads();  // the last call's slots have been read
+    return reduce_block(top, rank_slots, Max{});
+  };
+  Rank rank = best_below(~Rank{0});
+  const float best = score_of(rank);
+  float sum = 0;
+  for_each_token(logits, a.vocabulary, [&](int, float logit) {
+    if (!isnan(logit)) sum += expf(tempered(logit, best, 1));
+  });
+  const float log_total = logf(reduce_block(sum, sum_slots, Sum{}));
+  const auto write = [&](int entry, int32_t token) {
+    if (threadIdx.x != 0) return;
+    a.out[blockIdx.x].entries[entry] = {
+        token, token < 0 ? 0.0F : tempered(logits[token], best, 1) - log_total};
+  };
+
+  write(0, a.tokens[slot]);
+  for (int entry = 1; entry < wanted; ++entry) {
+    if (entry > 1) rank = best_below(rank);
+    write(entry, isnan(score_of(rank)) ? -1 : token_of(rank));
+  }
+}
+
 struct AcceptArguments {
   const Segment* segments;
   const int32_t* tokens;
@@ -220,20 +271,26 @@ __global__ void accept_kernel(AcceptArguments a) {
 
 void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw* draws,
             int32_t* tokens) {
-  const size_t state_bytes = rows * sizeof(RowState);
-  std::byte* scratch =
-      stream.scratch(state_bytes + sizeof(uint32_t) * rows * ceil_div(vocabulary, 32));
+  // Sized for the most rows at once, since scratch that grows discards the recorded graphs.
+  constexpr size_t kStateBytes = kMaxLogitRows * sizeof(RowState);
+  std::byte* scratch = stream.scratch(kStateBytes + sizeof(int32_t) * kMaxLogitRows * vocabulary);
   const SampleArguments arguments{logits,
                                   vocabulary,
                                   draws,
                                   reinterpret_cast<RowState*>(scratch),
-                                  reinterpret_cast<uint32_t*>(scratch + state_bytes),
+                                  reinterpret_cast<int32_t*>(scratch + kStateBytes),
                                   rows,
                                   tokens};
   stream.launch(filter_kernel, {dim3(rows), kFilterThreads}, arguments);
   stream.launch(draw_kernel, {dim3(ceil_div(vocabulary, kDrawTokens), rows), kDrawThreads},
                 arguments);
   stream.launch(deliver_kernel, {dim3(1), kMaxLogitRows}, arguments);
+}
+
+void score(Stream& stream, const float* logits, int rows, int vocabulary, const Draw* draws,
+           const int32_t* tokens, Scores* out) {
+  stream.launch(score_kernel, {dim3(rows), kFilterThreads},
+                {logits, vocabulary, draws, tokens, out});
 }
 
 void accept(Stream& stream, const Step& step, const int32_t* tokens, const int32_t* drawn,

@@ -9,7 +9,7 @@
 #include "bindings/bindings.h"
 #include "cpu/backend.h"
 #include "engine/device.h"
-#include "engine/generation.h"
+#include "engine/scheduler.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -106,6 +106,16 @@ void bind_session(py::module_& module) {
       .def("draft_state", state<&Session::draft_state>);
 }
 
+py::list take_scores(Generation& generation) {
+  py::list rows;
+  for (const std::vector<Score>& scores : generation.take_scores()) {
+    py::list row;
+    for (const auto& [token, value] : scores) row.append(py::make_tuple(token, value));
+    rows.append(row);
+  }
+  return rows;
+}
+
 void bind_generation(py::module_& module) {
   py::enum_<Finish>(module, "Finish")
       .value("RUNNING", Finish::Running)
@@ -113,8 +123,9 @@ void bind_generation(py::module_& module) {
       .value("LENGTH", Finish::Length);
 
   py::class_<Sampling>(module, "Sampling")
-      .def(py::init<float, int32_t, float, float, float, uint64_t>(), "temperature"_a, "top_k"_a,
-           "top_p"_a, "min_p"_a, "repetition_penalty"_a, "seed"_a);
+      .def(py::init<float, int32_t, float, float, float, uint64_t, float, float>(), "temperature"_a,
+           "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a, "seed"_a, "presence_penalty"_a,
+           "frequency_penalty"_a);
 
   py::class_<GenerationStats>(module, "GenerationStats")
       .def_readonly("reused_tokens", &GenerationStats::reused_tokens)
@@ -124,15 +135,44 @@ void bind_generation(py::module_& module) {
       .def_readonly("prefill_seconds", &GenerationStats::prefill_seconds)
       .def_readonly("decode_seconds", &GenerationStats::decode_seconds);
 
-  py::class_<Generation>(module, "Generation")
-      .def(py::init([](std::shared_ptr<Session> session, const Ids& prompt, int max_tokens,
-                       const Sampling& sampling, const Ids& end_tokens) {
-        return Generation(std::move(session), prompt, {max_tokens, sampling, end_tokens});
-      }))
+  py::class_<Generation, std::shared_ptr<Generation>>(module, "Generation")
+      .def(py::init([](const std::shared_ptr<Session>& session, const Ids& prompt, int max_tokens,
+                       const Sampling& sampling, const Ids& end_tokens,
+                       std::optional<int> alternatives) {
+             return Generation(session, prompt, {max_tokens, sampling, end_tokens, alternatives});
+           }),
+           "session"_a, "prompt"_a, "max_tokens"_a, "sampling"_a, "end_tokens"_a,
+           "alternatives"_a = py::none())
       .def("advance", &Generation::advance, Unlocked())
+      .def("take_tokens", &Generation::take_tokens)
+      .def("take_scores", take_scores)
       .def("stop", &Generation::stop)
       .def_property_readonly("finish", &Generation::finish)
       .def_property_readonly("stats", &Generation::stats, py::return_value_policy::copy);
+}
+
+std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine, int concurrency,
+                                          int cache_tokens, std::optional<int> context,
+                                          DraftSource source, std::optional<int> draft_tokens) {
+  const py::gil_scoped_release unlocked;
+  return std::make_unique<Scheduler>(
+      engine, SchedulerOptions{concurrency, cache_tokens, engine->records_passes()},
+      SessionOptions{context, source, {}, draft_tokens});
+}
+
+void bind_scheduler(py::module_& module) {
+  py::class_<Scheduler>(module, "Scheduler")
+      .def(py::init(&open_scheduler), "engine"_a, "concurrency"_a, "cache_tokens"_a, "context"_a,
+           "source"_a, "draft_tokens"_a)
+      .def("submit",
+           [](Scheduler& self, const Ids& prompt, int max_tokens, const Sampling& sampling,
+              const Ids& end_tokens, std::optional<int> alternatives) {
+             return self.submit(prompt, {max_tokens, sampling, end_tokens, alternatives});
+           })
+      .def("advance", &Scheduler::advance, Unlocked())
+      .def_property_readonly("context", &Scheduler::context)
+      .def_property_readonly("running", &Scheduler::running)
+      .def_property_readonly("cached_tokens", &Scheduler::cached_tokens);
 }
 
 }  // namespace
@@ -154,6 +194,7 @@ void bind_engine(py::module_& module) {
       });
   bind_session(module);
   bind_generation(module);
+  bind_scheduler(module);
 }
 
 }  // namespace draftline::bindings

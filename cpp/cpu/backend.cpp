@@ -185,6 +185,16 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void score(const float* logits, int rows, int vocabulary, const Draw* draws,
+             const int32_t* tokens, Scores* out) override {
+    pool_.for_each(rows, [&](size_t row, int thread) {
+      if (draws[row].scores == 0) return;
+      samplers_[thread].score(std::span(logits + row * vocabulary, vocabulary),
+                              tokens[draws[row].slot],
+                              std::span(out[row].entries).first(draws[row].scores));
+    });
+  }
+
   void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
               int32_t* accepted) override {
     for (int s = 0; s < step.segment_count; ++s) {

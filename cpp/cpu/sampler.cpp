@@ -5,6 +5,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <utility>
 
 namespace draftline::cpu {
 namespace {
@@ -65,7 +66,7 @@ class Race {
 int32_t Sampler::draw(std::span<float> logits, const Draw& draw) {
   const Sampling& sampling = draw.sampling;
   const int vocabulary = static_cast<int>(logits.size());
-  if (sampling.repetition_penalty != 1) penalize_repeats(logits, draw);
+  if (sampling.penalizes()) penalize_repeats(logits, draw);
   if (draw.allowed) apply_mask(logits, draw.allowed);
   const int32_t favourite = kernels_->argmax(logits.data(), vocabulary);
   const float best = logits[favourite];
@@ -91,21 +92,37 @@ int32_t Sampler::draw(std::span<float> logits, const Draw& draw) {
   return race.winner();
 }
 
-// Reading every logit before writing any penalizes a repeated token once.
+void Sampler::score(std::span<const float> logits, int32_t drawn, std::span<Score> out) {
+  const int vocabulary = static_cast<int>(logits.size());
+  const float best = logits[kernels_->argmax(logits.data(), vocabulary)];
+  floats_.resize(vocabulary);
+  const auto log_total = static_cast<float>(
+      std::log(kernels_->weigh(logits.data(), vocabulary, best, 1, floats_.data())));
+  const auto entry = [&](int32_t token) {
+    return Score{token, tempered(logits[token], best, 1) - log_total};
+  };
+  std::ranges::fill(out, Score{-1, 0});
+  out[0] = entry(drawn);
+  if (out.size() == 1) return;
+  keep_top_k(logits, out.size() - 1);
+  std::ranges::sort(kept_, std::greater());
+  for (size_t i = 0; i < kept_.size(); ++i) out[1 + i] = entry(token_of(kept_[i]));
+}
+
 void Sampler::penalize_repeats(std::span<float> logits, const Draw& draw) {
-  const auto for_each_seen = [&](const auto& visit) {
-    for (const auto list : {std::span(draw.history, draw.history_length),
-                            std::span(draw.recent, draw.recent_length)}) {
-      for (const int32_t token : list) {
-        if (static_cast<size_t>(token) < logits.size()) visit(logits[token]);
-      }
+  constexpr int32_t kDone = -1;
+  const auto for_each_seen = [&](int first, const auto& visit) {
+    for (int i = first; i < draw.seen_count(); ++i) {
+      if (const size_t token = draw.seen(i); token < logits.size()) visit(token);
     }
   };
-  floats_.clear();
-  for_each_seen([&](float logit) { floats_.push_back(logit); });
-  auto original = floats_.begin();
-  for_each_seen(
-      [&](float& logit) { logit = penalize(*original++, draw.sampling.repetition_penalty); });
+  counts_.resize(logits.size());
+  for_each_seen(0, [&](size_t token) { counts_[token] = 0; });
+  for_each_seen(draw.prompt_length, [&](size_t token) { ++counts_[token]; });
+  for_each_seen(0, [&](size_t token) {
+    const int32_t count = std::exchange(counts_[token], kDone);
+    if (count != kDone) logits[token] = penalize(logits[token], draw.sampling, count);
+  });
 }
 
 // Collects up to 2k tokens at a time; each cut back to k raises the bar for the rest.

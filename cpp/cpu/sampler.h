@@ -15,6 +15,7 @@ class Sampler {
   explicit Sampler(const Kernels& kernels) : kernels_(&kernels) {}
 
   int32_t draw(std::span<float> logits, const Draw& draw);
+  void score(std::span<const float> logits, int32_t drawn, std::span<Score> out);
 
  private:
   void penalize_repeats(std::span<float> logits, const Draw& draw);
@@ -24,6 +25,7 @@ class Sampler {
   const Kernels* kernels_;
   std::vector<uint64_t> kept_;  // ranks, in no order
   std::vector<float> floats_;
+  std::vector<int32_t> counts_;  // by token
 };
 
 }  // namespace draftline::cpu

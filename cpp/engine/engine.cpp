@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace draftline {
@@ -15,11 +16,12 @@ int rows_of(const Request& request) {
 // A draw that sees the computed tokens and the first `seen` of the sequence's rows at `rows`.
 Draw draw_for(const Request& request, int position, int slot, const int32_t* rows, int seen) {
   Draw draw{.sampling = request.sampling, .position = position, .slot = slot};
-  if (request.sampling.repetition_penalty != 1) {
+  if (request.sampling.penalizes()) {
     draw.history = request.sequence->history();
     draw.history_length = request.sequence->computed();
     draw.recent = rows;
     draw.recent_length = seen;
+    draw.prompt_length = request.prompt_length;
   }
   return draw;
 }
@@ -48,6 +50,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
   load();  // a dry run finds every fault before gigabytes are moved
   load(*backend_, storage_);
   logits_ = Buffer<float>(*backend_, size_t{kMaxLogitRows} * shape().vocabulary);
+  scores_ = Buffer<Scores>(*backend_, kMaxLogitRows);
 }
 
 Sequence Engine::new_sequence(int context, bool with_draft_cache) {
@@ -115,25 +118,34 @@ void Engine::run_target(const TargetPass& pass, const int32_t* tokens, float* lo
   if (pass.observed) drafter_->observe(*backend_, *pass.observed);
 }
 
-std::span<const float> Engine::compute(Sequence& sequence, int rows, float* logits, bool deliver) {
+std::span<const float> Engine::compute(std::span<const Run> runs, float* logits, bool deliver) {
+  std::vector<int32_t> ids;
+  for (const auto& [sequence, rows] : runs) {
+    const auto first = sequence->tokens().begin() + sequence->computed();
+    ids.insert(ids.end(), first, first + rows);
+  }
   mailbox_.clear();
-  const auto first = sequence.tokens().begin() + sequence.computed();
-  const int32_t* tokens = mailbox_.put(std::vector(first, first + rows));
-  const Run run{&sequence, rows};
-  const TargetPass pass = stage_target({&run, 1});
+  const int32_t* tokens = mailbox_.put(ids);
+  TargetPass pass = stage_target(runs);
   mailbox_.send();
-  backend_->run({kCompute, rows, pass.observed.has_value(), logits != nullptr},
+  // A loose bound lets prompts of different lengths share a key.
+  Step& step = pass.step;
+  step.longest_segment = std::min(round_up(step.longest_segment, kPageSize), step.row_count);
+  backend_->run({kCompute, step.row_count, step.segment_count, step.longest_segment,
+                 pass.observed.has_value(), logits != nullptr},
                 [&] { run_target(pass, tokens, logits); });
-  const size_t count = deliver ? static_cast<size_t>(rows) * shape().vocabulary : 0;
+  const size_t count = deliver ? ids.size() * shape().vocabulary : 0;
   const void* host = backend_->fetch(logits_.data(), count * sizeof(float));
-  sequence.commit(rows);
+  for (const auto& [sequence, rows] : runs) sequence->commit(rows);
   return {static_cast<const float*>(host), count};
 }
 
-void Engine::prefill(Sequence& sequence, int rows) { compute(sequence, rows, nullptr, false); }
+void Engine::prefill(Sequence& sequence, int rows) { prefill(std::array{Run{&sequence, rows}}); }
+
+void Engine::prefill(std::span<const Run> runs) { compute(runs, nullptr, false); }
 
 std::span<const float> Engine::evaluate(Sequence& sequence, int rows, bool deliver) {
-  return compute(sequence, rows, logits_.data(), deliver);
+  return compute(std::array{Run{&sequence, rows}}, logits_.data(), deliver);
 }
 
 Proposal Engine::propose(Sequence& sequence, int32_t anchor, int drafts) {
@@ -175,6 +187,7 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
     for (int i = 0; i < rows_of(request); ++i) {
       const int position = request.sequence->length() + i;
       draws.push_back(draw_for(request, position, first_row + i, tokens + first_row, i + 1));
+      draws.back().scores = request.scores;
     }
   }
   const Draw* device_draws = mailbox_.put(draws);
@@ -183,12 +196,17 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
   mailbox_.send();
 
   const Step& step = pass.step;
-  backend_->run({kCycle, rows, step.segment_count, step.longest_segment, pass.observed.has_value(),
-                 block.step.segment_count, block.drafts},
+  const bool scored = std::ranges::any_of(requests, &Request::scores);
+  backend_->run({kCycle, scored, rows, step.segment_count, step.longest_segment,
+                 pass.observed.has_value(), block.step.segment_count, block.drafts},
                 [&] {
                   if (block.drafts > 0) drafter_->propose(*backend_, block);
                   run_target(pass, tokens, logits_.data());
                   backend_->sample(logits_.data(), rows, shape().vocabulary, device_draws, drawn);
+                  if (scored) {
+                    backend_->score(logits_.data(), rows, shape().vocabulary, device_draws, drawn,
+                                    scores_.data());
+                  }
                   backend_->accept(step, tokens, drawn, accepted);
                 });
   exchange = copy_to_host(*backend_, tokens, exchange.size());
@@ -200,7 +218,21 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
     verdicts.push_back({{row + 1, row + run.rows}, {row + rows, row + rows + count + 1}});
     row += run.rows;
   }
+  if (scored) fetch_scores(requests, rows, verdicts);
   return verdicts;
+}
+
+void Engine::fetch_scores(std::span<const Request> requests, int rows,
+                          std::span<Verdict> verdicts) {
+  const auto* row =
+      static_cast<const Scores*>(backend_->fetch(scores_.data(), rows * sizeof(Scores)));
+  for (size_t r = 0; r < requests.size(); row += rows_of(requests[r++])) {
+    for (size_t i = 0; requests[r].scores > 0 && i < verdicts[r].tokens.size(); ++i) {
+      const Score* first = row[i].entries;
+      auto& scores = verdicts[r].scores.emplace_back(first, first + requests[r].scores);
+      std::erase_if(scores, [](const Score& score) { return score.token < 0; });
+    }
+  }
 }
 
 }  // namespace draftline

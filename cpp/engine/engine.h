@@ -19,11 +19,20 @@ struct Request {
   Sampling sampling;
   std::vector<int32_t> drafts;  // to verify after the anchor
   int block_drafts = 0;         // or else, how many the model's drafter is to make
+  int prompt_length = 0;        // the tokens from here on are the reply
+  int scores = 0;               // how many to report with each token: its own, then alternatives
+};
+
+// The next `rows` tokens of a sequence.
+struct Run {
+  Sequence* sequence;
+  int rows;
 };
 
 struct Verdict {
   std::vector<int32_t> drafts;
-  std::vector<int32_t> tokens;  // the accepted drafts, then the target's own next token
+  std::vector<int32_t> tokens;             // the accepted drafts, then the target's own next token
+  std::vector<std::vector<Score>> scores;  // for each of those, if any were asked for
 };
 
 struct Proposal {
@@ -40,6 +49,7 @@ class Engine {
 
   std::mutex& mutex() { return mutex_; }
   std::string device() const { return backend_->description(); }
+  bool records_passes() const { return backend_->records_passes(); }
   const ModelShape& shape() const { return target_->shape(); }
   const Drafter* drafter() const { return drafter_.get(); }
 
@@ -49,6 +59,9 @@ class Engine {
   void prefill(Sequence& sequence, int rows);
   // The same with logits, which stay on the device unless `deliver`. They last until the next pass.
   std::span<const float> evaluate(Sequence& sequence, int rows, bool deliver);
+
+  // Prefills several sequences in one pass.
+  void prefill(std::span<const Run> runs);
 
   // The drafter's greedy drafts after the computed tokens and `anchor`.
   Proposal propose(Sequence& sequence, int32_t anchor, int drafts);
@@ -63,16 +76,13 @@ class Engine {
     Step step;
     std::optional<Step> observed;
   };
-  struct Run {
-    Sequence* sequence;
-    int rows;
-  };
 
   TargetPass stage_target(std::span<const Run> runs);
   DraftPass stage_block(std::span<const Request> requests, std::span<const int32_t> host_tokens,
                         int32_t* tokens);
   void run_target(const TargetPass& pass, const int32_t* tokens, float* logits);
-  std::span<const float> compute(Sequence& sequence, int rows, float* logits, bool deliver);
+  std::span<const float> compute(std::span<const Run> runs, float* logits, bool deliver);
+  void fetch_scores(std::span<const Request> requests, int rows, std::span<Verdict> verdicts);
 
   std::mutex mutex_;
   std::unique_ptr<Backend> backend_;  // before all that it allocated
@@ -80,7 +90,8 @@ class Engine {
   std::unique_ptr<Target> target_;
   std::unique_ptr<Drafter> drafter_;
   Mailbox mailbox_;
-  Buffer<float> logits_;  // [kMaxLogitRows][vocabulary]
+  Buffer<float> logits_;   // [kMaxLogitRows][vocabulary]
+  Buffer<Scores> scores_;  // [kMaxLogitRows]
 };
 
 }  // namespace draftline

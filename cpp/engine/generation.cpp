@@ -1,10 +1,13 @@
 #include "engine/generation.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <iterator>
 #include <utility>
 
 #include "core/stopwatch.h"
+#include "engine/stepper.h"
 
 namespace draftline {
 namespace {
@@ -23,56 +26,110 @@ void check(const GenerationOptions& options) {
   require(s.min_p >= 0 && s.min_p <= 1, "min_p", "from 0 to 1", s.min_p);
   require(s.repetition_penalty > 0, "repetition_penalty", "finite and above 0",
           s.repetition_penalty);
+  require(std::abs(s.presence_penalty) <= 2, "presence_penalty", "from -2 to 2",
+          s.presence_penalty);
+  require(std::abs(s.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2",
+          s.frequency_penalty);
+  const int alternatives = options.alternatives.value_or(0);
+  if (alternatives < 0 || alternatives > kMaxAlternatives) {
+    fail(Fault::Argument, "logprobs must be from 0 to ", kMaxAlternatives, ", not ", alternatives);
+  }
 }
 
 }  // namespace
 
-Generation::Generation(std::shared_ptr<Session> session, std::span<const int32_t> prompt,
-                       GenerationOptions options)
-    : session_(std::move(session)), options_(std::move(options)) {
+Generation::Generation(std::span<const int32_t> prompt, GenerationOptions options, int context,
+                       int vocabulary)
+    : prompt_(prompt.begin(), prompt.end()), options_(std::move(options)) {
   check(options_);
-  if (std::ssize(prompt) >= session_->context()) {
+  if (prompt.empty()) fail(Fault::Argument, "the prompt is empty");
+  if (std::ssize(prompt) >= context) {
     fail(Fault::Context, "a prompt of ", prompt.size(),
-         " tokens leaves no room for a reply in a context of ", session_->context());
+         " tokens leaves no room for a reply in a context of ", context);
   }
-  stats_.reused_tokens = session_->adopt(prompt);
-  remaining_ = std::min(options_.max_tokens, session_->context() - static_cast<int>(prompt.size()));
+  check_ids(prompt, vocabulary, "token id");
+  remaining_ = std::min(options_.max_tokens, context - static_cast<int>(prompt.size()));
 }
 
-std::vector<int32_t> Generation::advance(double seconds) {
-  std::vector<int32_t> tokens;
+Generation::Generation(const std::shared_ptr<Session>& session, std::span<const int32_t> prompt,
+                       GenerationOptions options)
+    : Generation(prompt, std::move(options), session->context(), session->vocabulary()) {
+  start(session);
+}
+
+void Generation::start(std::shared_ptr<Session> session) {
+  session_ = std::move(session);
+  stats_.reused_tokens = session_->adopt(prompt_);
+}
+
+void Generation::advance(double seconds) {
+  Stepper stepper(session_->engine(), false);
   const Stopwatch total;
   while (finish_ == Finish::Running) {
-    const Stopwatch pass;
-    if (session_->prefill(1)) {
-      stats_.prefill_seconds += pass.seconds();
-    } else {
-      if (remaining_ > 0) decode(tokens);
-      if (finish_ == Finish::Running && remaining_ == 0) finish_ = Finish::Length;
-      stats_.decode_seconds += pass.seconds();
-    }
+    stepper.step(std::array{this});
     if (total.seconds() >= seconds) break;
   }
-  return tokens;
 }
 
-void Generation::decode(std::vector<int32_t>& out) {
-  auto [tokens, drafted] = session_->cycle(options_.sampling, remaining_);
+Request Generation::request(int drafts) const {
+  Request request{.sequence = &session_->sequence(),
+                  .sampling = options_.sampling,
+                  .prompt_length = static_cast<int>(prompt_.size()),
+                  .scores = options_.alternatives.value_or(-1) + 1};
+  if (session_->options().source == DraftSource::Model) {
+    request.block_drafts = drafts;
+  } else {
+    request.drafts = session_->look_up(session_->tokens(), drafts);
+  }
+  return request;
+}
+
+void Generation::settle(Verdict verdict, int drafted) {
+  auto& [drafts, tokens, scores] = verdict;
+  tokens.resize(std::min<size_t>(tokens.size(), drafted + 1));
+  if (session_->options().commit == Commit::Replay && drafted > 0) {
+    verdict = replay(tokens);
+  } else {
+    commit(tokens);
+  }
   last_tokens_ = static_cast<int>(tokens.size());
   last_accepted_ = last_tokens_ - 1;
   count(drafted, last_accepted_);
   if (const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
       end != tokens.end()) {
     stop(static_cast<int>(tokens.end() - end) - 1);
-    tokens.resize(last_tokens_);
   }
   remaining_ -= last_tokens_;
-  out.insert(out.end(), tokens.begin(), tokens.end());
+  if (finish_ == Finish::Running && remaining_ == 0) finish_ = Finish::Length;
+  std::copy_n(tokens.begin(), last_tokens_, std::back_inserter(new_tokens_));
+  if (options_.alternatives) {
+    std::move(scores.begin(), scores.begin() + last_tokens_, std::back_inserter(new_scores_));
+  }
+}
+
+// The anchor and all tokens but the last have been run; the last is the next anchor.
+void Generation::commit(const std::vector<int32_t>& tokens) {
+  session_->sequence().append(tokens);
+  session_->sequence().commit(static_cast<int>(tokens.size()));
+}
+
+// Takes nothing from the verifying pass but a guess at how far the drafts hold.
+Verdict Generation::replay(const std::vector<int32_t>& verified) {
+  const std::array plain{request(0)};
+  Verdict replayed;
+  for (const int32_t expected : verified) {
+    Verdict next = std::move(session_->engine()->cycle(plain).front());
+    commit(next.tokens);
+    replayed.tokens.push_back(next.tokens.front());
+    std::ranges::move(next.scores, std::back_inserter(replayed.scores));
+    if (next.tokens.front() != expected) break;
+  }
+  return replayed;
 }
 
 void Generation::stop(int surplus) {
   require(surplus >= 0 && surplus <= last_tokens_, "surplus", "within the latest pass", surplus);
-  session_->rewind(static_cast<int>(session_->tokens().size()) - surplus);
+  if (session_) session_->rewind(static_cast<int>(session_->tokens().size()) - surplus);
   last_tokens_ -= surplus;
   while (last_accepted_ > last_tokens_) --stats_.accepted[--last_accepted_];
   finish_ = Finish::Stop;

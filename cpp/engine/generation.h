@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "engine/session.h"
@@ -14,6 +17,7 @@ struct GenerationOptions {
   int max_tokens = 256;
   Sampling sampling;
   std::vector<int32_t> end_tokens;
+  std::optional<int> alternatives;  // if set, each token is scored, beside this many others
 };
 
 struct GenerationStats {
@@ -25,33 +29,64 @@ struct GenerationStats {
   double decode_seconds = 0;
 };
 
-// The decode loop, for one reply. Plain decoding is the same loop with drafts of length zero.
+// One reply in the making. A Stepper advances it, alone or among others.
 class Generation {
  public:
-  // Checks everything before it changes the session.
-  Generation(std::shared_ptr<Session> session, std::span<const int32_t> prompt,
+  // Checks everything. It has no session until start().
+  Generation(std::span<const int32_t> prompt, GenerationOptions options, int context,
+             int vocabulary);
+  // The same, started at once.
+  Generation(const std::shared_ptr<Session>& session, std::span<const int32_t> prompt,
              GenerationOptions options);
 
-  // Runs at least one pass, and more until `seconds` are up or the reply ends. Returns the new
-  // tokens; an end token is the last of them.
-  std::vector<int32_t> advance(double seconds);
+  // Makes the prompt the session's tokens.
+  void start(std::shared_ptr<Session> session);
+  // Gives the session up, once the reply has ended.
+  std::shared_ptr<Session> release() { return std::move(session_); }
+
+  // Runs at least one step as a batch of one, and more until `seconds` are up or the reply ends.
+  void advance(double seconds);
+
+  // What has been made since the last call. An end token is the last of the tokens.
+  std::vector<int32_t> take_tokens() { return std::exchange(new_tokens_, {}); }
+  std::vector<std::vector<Score>> take_scores() { return std::exchange(new_scores_, {}); }
+  bool has_news() const { return !new_tokens_.empty() || finish_ != Finish::Running; }
 
   // Ends the reply, and takes the last `surplus` tokens of the latest pass back from the session
   // and the statistics.
   void stop(int surplus);
 
+  const std::vector<int32_t>& prompt() const { return prompt_; }
+  Session& session() const { return *session_; }
   Finish finish() const { return finish_; }
   const GenerationStats& stats() const { return stats_; }
 
  private:
-  void decode(std::vector<int32_t>& out);
+  friend class Stepper;
+
+  // The tokens before the anchor that lack state.
+  int backlog() const {
+    return session_->sequence().length() - 1 - session_->sequence().computed();
+  }
+  int most_drafts() const { return std::min(session_->max_drafts(), remaining_ - 1); }
+  // Its part in a cycle with up to `drafts` drafts. The engine must not be locked.
+  Request request(int drafts) const;
+  // Takes the outcome of a cycle in which `drafted` drafts were its own, and any more were filler.
+  // The engine must be locked.
+  void settle(Verdict verdict, int drafted);
+
+  void commit(const std::vector<int32_t>& tokens);
+  Verdict replay(const std::vector<int32_t>& verified);
   void count(int drafted, int accepted);
 
-  std::shared_ptr<Session> session_;
+  std::vector<int32_t> prompt_;
   GenerationOptions options_;
+  std::shared_ptr<Session> session_;
   int remaining_;
   int last_tokens_ = 0;    // from the latest pass
   int last_accepted_ = 0;  // of those, the drafts
+  std::vector<int32_t> new_tokens_;
+  std::vector<std::vector<Score>> new_scores_;
   Finish finish_ = Finish::Running;
   GenerationStats stats_;
 };

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/stopwatch.h"
 #include "engine/ngram.h"
 
 namespace draftline {
@@ -39,6 +38,14 @@ int resolve_max_drafts(const Engine& engine, const SessionOptions& options) {
 
 }  // namespace
 
+void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= vocabulary) {
+      fail(Fault::Argument, origin, " ", id, " is outside the vocabulary of ", vocabulary);
+    }
+  }
+}
+
 Session::Session(std::shared_ptr<Engine> engine, SessionOptions options)
     : engine_(std::move(engine)),
       options_(std::move(options)),
@@ -54,16 +61,8 @@ Session::~Session() {
   sequence_.reset();
 }
 
-void Session::check_ids(std::span<const int32_t> ids, const char* origin) const {
-  for (const int32_t id : ids) {
-    if (id < 0 || id >= vocabulary()) {
-      fail(Fault::Argument, origin, " ", id, " is outside the vocabulary of ", vocabulary());
-    }
-  }
-}
-
 void Session::check(std::span<const int32_t> ids, size_t kept) const {
-  check_ids(ids, "token id");
+  check_ids(ids, vocabulary(), "token id");
   if (std::cmp_greater(kept + ids.size(), context())) {
     fail(Fault::Context, kept + ids.size(), " tokens do not fit the context of ", context());
   }
@@ -85,6 +84,12 @@ void Session::rewind(int length) {
 void Session::reset() {
   const std::scoped_lock lock(engine_->mutex());
   sequence_->reset();
+}
+
+void Session::evict() {
+  const std::vector<int32_t> kept = tokens();
+  reset();
+  sequence_->append(kept);
 }
 
 int Session::adopt(std::span<const int32_t> prompt) {
@@ -142,55 +147,8 @@ std::vector<int32_t> Session::look_up(const std::vector<int32_t>& text, int coun
   if (options_.source == DraftSource::Ngram) return ngram_lookup(text, count);
   std::vector<int32_t> drafts = options_.function(text);
   drafts.resize(std::min<size_t>(drafts.size(), count));
-  check_ids(drafts, "the drafter's token id");
+  check_ids(drafts, vocabulary(), "the drafter's token id");
   return drafts;
-}
-
-CycleResult Session::cycle(const Sampling& sampling, int most) {
-  catch_up(1);
-  const Stopwatch drafting;
-  const int limit = std::min(max_drafts_, most - 1);
-  const int count = options_.draft_tokens ? limit : draft_length_.choose(limit);
-  Request request{sequence_.get(), sampling};
-  if (options_.source == DraftSource::Model) {
-    request.block_drafts = count;
-  } else {
-    request.drafts = look_up(tokens(), count);  // unlocked, since it may be the caller's own code
-  }
-  const double lookup_seconds = drafting.seconds();
-
-  const std::scoped_lock lock(engine_->mutex());
-  const Stopwatch verifying;
-  Verdict verdict = std::move(engine_->cycle({&request, 1}).front());
-  if (options_.commit == Commit::Replay && !verdict.drafts.empty()) {
-    verdict.tokens = replay(sampling, verdict.tokens);
-  } else {
-    commit(verdict.tokens);
-  }
-  const int drafted = static_cast<int>(verdict.drafts.size());
-  const int accepted = static_cast<int>(verdict.tokens.size()) - 1;
-  draft_length_.record(drafted, accepted, lookup_seconds + verifying.seconds());
-  return {std::move(verdict.tokens), drafted};
-}
-
-// The anchor and all tokens but the last have been run; the last is the next anchor.
-void Session::commit(const std::vector<int32_t>& tokens) {
-  sequence_->append(tokens);
-  sequence_->commit(static_cast<int>(tokens.size()));
-}
-
-// Takes nothing from the verifying pass but a guess at how far the drafts hold.
-std::vector<int32_t> Session::replay(const Sampling& sampling,
-                                     const std::vector<int32_t>& verified) {
-  const Request request{sequence_.get(), sampling};
-  std::vector<int32_t> replayed;
-  for (const int32_t expected : verified) {
-    const std::vector<int32_t> next = engine_->cycle({&request, 1}).front().tokens;
-    commit(next);
-    replayed.push_back(next.front());
-    if (next.front() != expected) break;
-  }
-  return replayed;
 }
 
 std::vector<uint16_t> Session::state_of(const KvCache* cache) {

@@ -28,11 +28,8 @@ struct SessionOptions {
   Commit commit = Commit::Direct;
 };
 
-// What one cycle yielded. All of its tokens but the last are accepted drafts.
-struct CycleResult {
-  std::vector<int32_t> tokens;
-  int drafted = 0;
-};
+// Refuses ids outside the vocabulary, calling them `origin`.
+void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin);
 
 // One conversation with a model. Sessions of one engine may be used from different threads, each
 // from one at a time.
@@ -67,8 +64,21 @@ class Session {
 
   Proposal propose(int32_t anchor);
 
-  // One draft, verify and commit from the last token, appending 1 to `most` tokens.
-  CycleResult cycle(const Sampling& sampling, int most);
+  // Up to `count` drafts to follow `text`, from a source other than the model's drafter. It may run
+  // the caller's own code, so the engine must not be locked.
+  std::vector<int32_t> look_up(const std::vector<int32_t>& text, int count) const;
+
+  // For the decode loop, which runs passes on many sessions at once.
+  const std::shared_ptr<Engine>& engine() const { return engine_; }
+  const SessionOptions& options() const { return options_; }
+  int max_drafts() const { return max_drafts_; }
+  DraftLength& draft_length() { return draft_length_; }
+  Sequence& sequence() { return *sequence_; }
+
+  // The positions that the target's cache has memory for.
+  int cache_extent() const { return sequence_->target_cache().extent(); }
+  // Frees the caches but keeps the tokens, whose state is computed again when it is needed.
+  void evict();
 
   // The target's cache and the drafter's, as halves, once every token is computed.
   std::vector<uint16_t> target_state();
@@ -77,11 +87,7 @@ class Session {
   size_t draft_cache_bytes();
 
  private:
-  void check_ids(std::span<const int32_t> ids, const char* origin) const;
   void catch_up(int spare = 0);
-  std::vector<int32_t> look_up(const std::vector<int32_t>& text, int count) const;
-  void commit(const std::vector<int32_t>& tokens);
-  std::vector<int32_t> replay(const Sampling& sampling, const std::vector<int32_t>& verified);
   std::vector<uint16_t> state_of(const KvCache* cache);
 
   std::shared_ptr<Engine> engine_;

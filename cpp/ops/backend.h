@@ -88,6 +88,8 @@ class Backend {
 
   // Calls `ops`, or replays a recording of an earlier call under the same key.
   virtual void run(const PassKey& key, const std::function<void()>& ops) = 0;
+  // Whether it does record, so that a few spare rows cost less than a key that is new.
+  virtual bool records_passes() const { return false; }
 
   // x[r] = scale * table[tokens[r]]
   virtual void embed(const Weight& table, const int32_t* tokens, int rows, float scale,
@@ -125,6 +127,11 @@ class Backend {
   // tokens[draws[r].slot] = the draw from logits[r]. Masks and penalties are applied in place.
   virtual void sample(float* logits, int rows, int vocabulary, const Draw* draws,
                       int32_t* tokens) = 0;
+
+  // out[r] = the first draws[r].scores entries, from the log-softmax of logits[r] as `sample` left
+  // them. The drawn token is tokens[draws[r].slot].
+  virtual void score(const float* logits, int rows, int vocabulary, const Draw* draws,
+                     const int32_t* tokens, Scores* out) = 0;
 
   // accepted[s] = how many of segment s's leading drafts equal the draw from the row before
   virtual void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,

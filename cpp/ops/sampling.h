@@ -10,7 +10,7 @@
 
 namespace draftline {
 
-// Applied in this order: penalty, temperature, top-k, top-p (over what top-k kept), min-p.
+// Applied in this order: penalties, temperature, top-k, top-p (over what top-k kept), min-p.
 struct Sampling {
   float temperature = 0;  // 0 takes the best token
   int32_t top_k = 0;      // 0 is off
@@ -18,6 +18,25 @@ struct Sampling {
   float min_p = 0;        // keeps tokens at least this likely relative to the best
   float repetition_penalty = 1;
   uint64_t seed = 0;
+  float presence_penalty = 0;   // is taken from the logit of each token that is in the reply
+  float frequency_penalty = 0;  // is taken once for each time that it is there
+
+  DRAFTLINE_SHARED bool penalizes() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
+};
+
+inline constexpr int kMaxAlternatives = 20;
+
+struct Score {
+  int32_t token;
+  float log_probability;
+};
+
+// The drawn token's score, then those of the likeliest tokens, best first. A token of -1 says that
+// there are no more.
+struct Scores {
+  Score entries[1 + kMaxAlternatives];
 };
 
 // What to draw from one row of logits. The pointers are to device memory.
@@ -25,16 +44,27 @@ struct Draw {
   Sampling sampling;
   int32_t position;  // of the token being drawn
   int32_t slot;      // where in the output it goes
-  // The penalty applies once to each distinct token in these two lists.
+  // The penalties apply once to each distinct token in these two lists.
   const int32_t* history;
   const int32_t* recent;
   int32_t history_length;
   int32_t recent_length;
   const uint32_t* allowed;  // one bit per token, or null for all
+  int32_t prompt_length;    // the reply is what follows this many tokens of the two lists
+  int32_t scores;           // how many entries of Scores are wanted
+
+  DRAFTLINE_SHARED int seen_count() const { return history_length + recent_length; }
+  DRAFTLINE_SHARED int32_t seen(int index) const {
+    return index < history_length ? history[index] : recent[index - history_length];
+  }
 };
 
-DRAFTLINE_SHARED float penalize(float logit, float penalty) {
-  return logit > 0 ? logit / penalty : logit * penalty;
+// For a token that has been seen, `in_reply` times of them in the reply.
+DRAFTLINE_SHARED float penalize(float logit, const Sampling& sampling, int in_reply) {
+  logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+  if (in_reply == 0) return logit;
+  return logit -
+         fmaf(sampling.frequency_penalty, static_cast<float>(in_reply), sampling.presence_penalty);
 }
 
 // Orders (score, token) pairs as integers: a higher score wins, then a lower token id. A NaN

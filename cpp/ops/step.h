@@ -36,7 +36,7 @@ struct Row {
 struct Step {
   int row_count;
   int segment_count;
-  int longest_segment;
+  int longest_segment;  // or more
   const Row* rows;
   const Segment* segments;
 };

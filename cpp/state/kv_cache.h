@@ -26,6 +26,8 @@ class KvCache {
   void clear();
 
   size_t bytes() const;
+  // How many positions have been mapped since it was last cleared.
+  int extent() const { return static_cast<int>(table_.size() / layers_.size()) * kPageSize; }
 
   // Appends all that a row at position `length` could see, layer by layer, as halves.
   void read(int length, std::vector<uint16_t>& out) const;

@@ -1,5 +1,6 @@
 """Speculative decoding for GGUF models that does not change one bit of their output."""
 
+from draftline.batch import Batch
 from draftline.errors import (
     ContextError,
     DeviceError,
@@ -12,19 +13,21 @@ from draftline.errors import (
     UnsupportedError,
 )
 from draftline.model import Model
-from draftline.reply import Chunk, Reply, Stats
+from draftline.reply import Chunk, Logprob, Reply, Stats
 from draftline.session import Session, Stream
 from draftline.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "Chunk",
     "ContextError",
     "DeviceError",
     "Error",
     "FormatError",
     "HubError",
+    "Logprob",
     "MismatchError",
     "Model",
     "Reply",

@@ -104,6 +104,8 @@ class Sampling:
         min_p: float,
         repetition_penalty: float,
         seed: int,
+        presence_penalty: float,
+        frequency_penalty: float,
     ) -> None: ...
 
 class GenerationStats:
@@ -122,8 +124,35 @@ class Generation:
         max_tokens: int,
         sampling: Sampling,
         end_tokens: Sequence[int],
+        alternatives: int | None = None,
     ) -> None: ...
     finish: Finish
     stats: GenerationStats
-    def advance(self, seconds: float) -> list[int]: ...
+    def advance(self, seconds: float) -> None: ...
+    def take_tokens(self) -> list[int]: ...
+    def take_scores(self) -> list[list[tuple[int, float]]]: ...
     def stop(self, surplus: int) -> None: ...
+
+class Scheduler:
+    def __init__(
+        self,
+        engine: Engine,
+        concurrency: int,
+        cache_tokens: int,
+        context: int | None,
+        source: DraftSource,
+        draft_tokens: int | None,
+    ) -> None: ...
+    context: int
+    running: int
+    cached_tokens: int
+    def submit(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling,
+        end_tokens: Sequence[int],
+        alternatives: int | None,
+        /,
+    ) -> Generation: ...
+    def advance(self, seconds: float) -> list[Generation]: ...

@@ -1,17 +1,28 @@
 """One reply in the making: the extension's tokens, turned into text and cut at a stop string."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal
 
 from draftline import _core, arguments
-from draftline.reply import Chunk, NoText, Reply, Stats
+from draftline.errors import UnsupportedError
+from draftline.reply import Chunk, Logprob, NoText, Reply, Stats
 from draftline.text.stream import TextStream
+
+if TYPE_CHECKING:
+    from draftline.model import Model
+
+# Python handles signals only between calls into the extension.
+SLICE_SECONDS = 0.05
+
+# Makes the extension's generation from a prompt, max_tokens, sampling, end tokens and logprobs.
+Start = Callable[[list[int], int, _core.Sampling, list[int], int | None], _core.Generation]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords that `generate`, `chat` and `stream` share."""
+    """The keywords that every way of generating shares."""
 
     max_tokens: int = 256
     temperature: float = 0.0
@@ -19,9 +30,12 @@ class Options:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: int | None = None
     stop: str | Sequence[str] | None = ()
     ignore_eos: bool = False
+    logprobs: int | None = None
 
     def stop_strings(self) -> Sequence[str]:
         if self.stop is None:
@@ -38,61 +52,104 @@ class Options:
             min_p=arguments.real("min_p", self.min_p),
             repetition_penalty=arguments.real("repetition_penalty", self.repetition_penalty),
             seed=seed,
+            presence_penalty=arguments.real("presence_penalty", self.presence_penalty),
+            frequency_penalty=arguments.real("frequency_penalty", self.frequency_penalty),
         )
 
 
-class Generation:
-    """Checks its options, and only then makes `prompt` the session's tokens."""
+_OPTION_NAMES = frozenset(field.name for field in fields(Options))
 
-    def __init__(
-        self,
-        session: _core.Session,
-        prompt: list[int],
-        options: Options,
-        end_tokens: frozenset[int],
-        decoder: TextStream | NoText,
-    ) -> None:
+
+@dataclass(frozen=True)
+class Task:
+    """An encoded prompt, and how to answer it."""
+
+    prompt: list[int]
+    options: Options
+    continuation: bool  # whether the reply continues the prompt's text, or begins a message
+
+    @staticmethod
+    def of_prompt(model: "Model", prompt: object, options: Options) -> "Task":
+        if isinstance(prompt, str):
+            return Task(model.tokenizer.encode_prompt(prompt), options, True)
+        ids = arguments.token_ids("a prompt that is not text", prompt, model.vocabulary)
+        return Task(ids, options, True)
+
+    @staticmethod
+    def of_chat(model: "Model", messages: Any, keywords: Mapping[str, Any]) -> "Task":
+        """Keywords that are not generation options go to the chat template."""
+        rest = dict(keywords)
+        options = Options(**{name: rest.pop(name) for name in _OPTION_NAMES & rest.keys()})
+        return Task(model.tokenizer.encode_chat(messages, **rest), options, False)
+
+    @staticmethod
+    def of_either(
+        model: "Model", prompt: object, keywords: Mapping[str, Any], caller: str
+    ) -> "Task":
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            return Task.of_chat(model, prompt, keywords)
+        if unknown := sorted(keywords.keys() - _OPTION_NAMES):
+            raise TypeError(f"{caller}() got an unexpected keyword argument {unknown[0]!r}")
+        return Task.of_prompt(model, prompt, Options(**keywords))
+
+
+class Generation:
+    """Checks the task's options, and only then calls `start`."""
+
+    def __init__(self, model: "Model", task: Task, start: Start) -> None:
+        options = task.options
+        self._decoder = _decoder_for(model, task)
         seed = secrets.randbits(63) if options.seed is None else options.seed
         self._seed = arguments.integer("seed", seed, most=2**64 - 1)
         ignore_eos = arguments.flag("ignore_eos", options.ignore_eos)
-        self._end_tokens = frozenset() if ignore_eos else end_tokens
-        self._watches_text = bool(options.stop_strings())
-        self._decoder = decoder
-        self._prompt_tokens = len(prompt)
+        self._end_tokens = frozenset() if ignore_eos else model.end_tokens
+        # Only the latest pass can be taken back, so a stop string is looked for after each.
+        self.watches_text = bool(options.stop_strings())
+        self._prompt_tokens = len(task.prompt)
         self._tokens: list[int] = []
         self._pieces: list[str] = []
-        self._native: _core.Generation | None = _core.Generation(
-            session,
-            prompt,
+        self._logprobs: list[Logprob] | None = None if options.logprobs is None else []
+        self.native: _core.Generation | None = start(
+            task.prompt,
             arguments.integer("max_tokens", options.max_tokens),
             options.sampling(self._seed),
             sorted(self._end_tokens),
+            None if options.logprobs is None else arguments.integer("logprobs", options.logprobs),
         )
 
     @property
     def ended(self) -> bool:
-        return self._native is None
+        return self.native is None
 
     def end(self) -> None:
         """Lets go of the session, so that a forgotten stream keeps no memory alive."""
-        self._native = None
+        self.native = None
 
     def advance(self, seconds: float) -> Chunk:
-        """Runs one pass, and more while `seconds` last. A prefill pass gives no tokens."""
-        assert self._native is not None
-        # Only the latest pass can be taken back, so a stop string is looked for after each.
-        tokens = self._native.advance(0 if self._watches_text else seconds)
-        if self._native is None:  # the draft function closed the session
+        """Runs one step alone, and more while `seconds` last. One that only prefills is empty."""
+        assert self.native is not None
+        self.native.advance(0 if self.watches_text else seconds)
+        return self.collect()
+
+    def collect(self) -> Chunk:
+        """What has been made since the last call."""
+        if (native := self.native) is None:  # the draft function closed the session
             return Chunk([], "")
+        tokens = native.take_tokens()
         first_piece = len(self._pieces)
         if isinstance(self._decoder, TextStream):
-            del tokens[self._decode(tokens, self._decoder, self._native) :]
+            del tokens[self._decode(tokens, self._decoder, native) :]
         self._tokens += tokens
+        logprobs = None
+        if self._logprobs is not None:
+            rows = native.take_scores()[: len(tokens)]
+            logprobs = [Logprob(*own, tuple(others)) for own, *others in rows]
+            self._logprobs += logprobs
         reply = None
-        if self._native.finish != _core.Finish.RUNNING:
-            reply = self._reply(self._native)
+        if native.finish != _core.Finish.RUNNING:
+            reply = self._reply(native)
             self.end()
-        return Chunk(tokens, self._text(first_piece), reply)
+        return Chunk(tokens, self._text(first_piece), reply, logprobs=logprobs)
 
     def _decode(self, tokens: list[int], decoder: TextStream, native: _core.Generation) -> int:
         """Adds the text of `tokens`, and returns how many of them belong to the reply."""
@@ -124,7 +181,19 @@ class Generation:
             prefill_seconds=counts.prefill_seconds,
             decode_seconds=counts.decode_seconds,
         )
-        stopped = native.finish == _core.Finish.STOP
-        return Reply(
-            self._tokens, self._text(0), "stop" if stopped else "length", self._seed, stats
+        reason: Literal["stop", "length"] = (
+            "stop" if native.finish == _core.Finish.STOP else "length"
         )
+        return Reply(
+            self._tokens, self._text(0), reason, self._seed, stats, logprobs=self._logprobs
+        )
+
+
+def _decoder_for(model: "Model", task: Task) -> TextStream | NoText:
+    stop = task.options.stop_strings()
+    try:
+        return TextStream(model.tokenizer, stop, continuation=task.continuation)
+    except UnsupportedError as error:
+        if stop:
+            raise
+        return NoText(str(error))

@@ -13,9 +13,10 @@ _exiting = threading.Event()
 
 
 class Guard:
-    """Admits one call at a time to a session, until it is closed."""
+    """Admits one call at a time to a session or a batch, until it is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: str = "session") -> None:
+        self._owner = owner
         self.closed = False
         # Reentrant only so that a draft function may close its own session without a deadlock.
         self._lock = threading.RLock()
@@ -27,13 +28,15 @@ class Guard:
         if _exiting.is_set() and threading.current_thread().daemon:
             raise SystemExit
         if self.closed:
-            raise StateError("the session is closed")
+            raise StateError(f"the {self._owner} is closed")
 
     @contextmanager
     def hold(self) -> Iterator[None]:
         self.check()
         if self._busy or not self._lock.acquire(blocking=False):
-            raise StateError("the session is busy with another call; give each thread its own")
+            raise StateError(
+                f"the {self._owner} is busy with another call; give each thread its own"
+            )
         try:
             self._busy = True
             yield

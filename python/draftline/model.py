@@ -3,13 +3,16 @@
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from draftline import _core, arguments
+from draftline.batch import CONCURRENCY, Batch, BatchDraft, Prompt, answer_all
 from draftline.errors import StateError, UnsupportedError
 from draftline.files.resolve import resolve_draft, resolve_target
+from draftline.reply import Reply
 from draftline.session import Draft, Session
 from draftline.text.tokenizer import Tokenizer
 
@@ -61,7 +64,7 @@ class Model:
         self.device = "cuda" if self.description.startswith("cuda") else "cpu"
         self.vocabulary = self._native.vocabulary
         self.context = self._native.context
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._sessions: weakref.WeakSet[Session | Batch] = weakref.WeakSet()
         self._lock = threading.Lock()  # so that no session is opened while the model closes
 
     @property
@@ -119,8 +122,51 @@ class Model:
             self._sessions.add(session)
         return session
 
+    def batch(
+        self,
+        *,
+        concurrency: int = CONCURRENCY,
+        cache_tokens: int | None = None,
+        context: int | None = None,
+        draft: BatchDraft = True,
+        draft_tokens: int | None = None,
+    ) -> Batch:
+        """A queue of requests, of which up to `concurrency` share each pass.
+
+        Their caches hold at most `cache_tokens` tokens together, and each up to `context`.
+        """
+        with self._lock:
+            batch = Batch(self, concurrency, cache_tokens, context, draft, draft_tokens)
+            self._sessions.add(batch)
+        return batch
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = CONCURRENCY,
+        cache_tokens: int | None = None,
+        context: int | None = None,
+        draft: BatchDraft = True,
+        draft_tokens: int | None = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[Reply]:
+        """The reply that each prompt, or list of messages, would get alone with `options`.
+
+        With `progress`, a long job shows a bar if stderr is a terminal.
+        """
+        with self.batch(
+            concurrency=concurrency,
+            cache_tokens=cache_tokens,
+            context=context,
+            draft=draft,
+            draft_tokens=draft_tokens,
+        ) as batch:
+            return answer_all(batch, prompts, options, progress)
+
     def close(self) -> None:
-        """Closes every session and frees the weights."""
+        """Closes every session and batch, and frees the weights."""
         with self._lock:
             self._native = None
             sessions = list(self._sessions)

@@ -36,6 +36,15 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """How likely a token was, after the penalties but before the temperature and the filters."""
+
+    token: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...]  # the likeliest tokens and theirs, best first
+
+
+@dataclass(frozen=True)
 class NoText:
     """Stands for the text of a model that cannot make any."""
 
@@ -46,6 +55,7 @@ class NoText:
 class _Tokens:
     tokens: list[int]
     _text: str | NoText = field(repr=False)
+    logprobs: list[Logprob] | None = field(default=None, kw_only=True)  # by token, if asked for
 
     @property
     def text(self) -> str:

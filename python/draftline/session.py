@@ -3,16 +3,15 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from draftline import _core, arguments
 from draftline.arguments import Ids
-from draftline.errors import StateError, UnsupportedError
-from draftline.generation import Generation, Options
+from draftline.errors import StateError
+from draftline.generation import SLICE_SECONDS, Generation, Options, Task
 from draftline.guard import Guard
-from draftline.reply import Chunk, NoText, Reply
-from draftline.text.stream import TextStream
+from draftline.reply import Chunk, Reply
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,10 +23,7 @@ Messages = Sequence[Mapping[str, Any]]
 DraftFunction = Callable[[list[int]], Ids]
 Draft = bool | Literal["ngram"] | DraftFunction | None
 
-# Python handles signals only between calls into the extension.
-_SLICE_SECONDS = 0.05
 _COMMITS = {"direct": _core.Commit.DIRECT, "replay": _core.Commit.REPLAY}
-_OPTION_NAMES = frozenset(field.name for field in fields(Options))
 
 
 class Session:
@@ -48,7 +44,7 @@ class Session:
         self._native: _core.Session | None = _core.Session(
             model.native,
             None if context is None else arguments.integer("context", context, least=1),
-            _draft_source(draft, model),
+            draft_source(draft, model),
             # The garbage collector cannot see a reference that C++ holds, and draft functions
             # often refer back to their session.
             self._draft_function and weakref.proxy(self._draft_function),
@@ -84,9 +80,12 @@ class Session:
         top_p: float = Options.top_p,
         min_p: float = Options.min_p,
         repetition_penalty: float = Options.repetition_penalty,
+        presence_penalty: float = Options.presence_penalty,
+        frequency_penalty: float = Options.frequency_penalty,
         seed: int | None = Options.seed,
         stop: str | Sequence[str] | None = Options.stop,
         ignore_eos: bool = Options.ignore_eos,
+        logprobs: int | None = Options.logprobs,
     ) -> Reply:
         """Continues a whole prompt, reusing whatever prefix of it the session holds."""
         options = Options(
@@ -96,27 +95,27 @@ class Session:
             top_p=top_p,
             min_p=min_p,
             repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
             seed=seed,
             stop=stop,
             ignore_eos=ignore_eos,
+            logprobs=logprobs,
         )
-        return self._complete(self._encode(prompt), options, continuation=True)
+        self._guard.check()
+        return self._complete(Task.of_prompt(self._model, prompt, options))
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """Answers a conversation. Keywords that `generate` lacks go to the chat template."""
-        return self._complete(*self._encode_chat(messages, options), continuation=False)
+        self._guard.check()
+        return self._complete(Task.of_chat(self._model, messages, options))
 
     def stream(self, prompt: str | Ids | Messages, **options: Any) -> "Stream":
         """Like `generate`, or `chat` if given messages, but yields the reply pass by pass."""
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            ids, settings = self._encode_chat(prompt, options)
-            continuation = False
-        elif unknown := sorted(options.keys() - _OPTION_NAMES):
-            raise TypeError(f"stream() got an unexpected keyword argument {unknown[0]!r}")
-        else:
-            ids, settings, continuation = self._encode(prompt), Options(**options), True
+        self._guard.check()
+        task = Task.of_either(self._model, prompt, options, "stream")
         with self._guard.hold():
-            return Stream(self._guard, self._begin(ids, settings, continuation), self)
+            return Stream(self._guard, self._begin(task), self)
 
     def eval(self, ids: Ids) -> "NDArray[np.float32]":
         """Appends the ids and returns their logits, [len(ids), vocabulary]."""
@@ -183,35 +182,16 @@ class Session:
         while self.native.prefill():
             pass
 
-    def _encode(self, prompt: object) -> list[int]:
-        self._guard.check()
-        if isinstance(prompt, str):
-            return self._model.tokenizer.encode_prompt(prompt)
-        return arguments.token_ids("a prompt that is not text", prompt, self._model.vocabulary)
-
-    def _encode_chat(self, messages: Any, keywords: dict[str, Any]) -> tuple[list[int], Options]:
-        self._guard.check()
-        options = Options(**{name: keywords.pop(name) for name in _OPTION_NAMES & keywords.keys()})
-        return self._model.tokenizer.encode_chat(messages, **keywords), options
-
-    def _begin(self, prompt: list[int], options: Options, continuation: bool) -> Generation:
-        stop = options.stop_strings()
-        decoder: TextStream | NoText
-        try:
-            decoder = TextStream(self._model.tokenizer, stop, continuation=continuation)
-        except UnsupportedError as error:
-            if stop:
-                raise
-            decoder = NoText(str(error))
-        generation = Generation(self.native, prompt, options, self._model.end_tokens, decoder)
+    def _begin(self, task: Task) -> Generation:
+        generation = Generation(self._model, task, partial(_core.Generation, self.native))
         self._end_generation()
         self._generation = generation
         return generation
 
-    def _complete(self, prompt: list[int], options: Options, continuation: bool) -> Reply:
+    def _complete(self, task: Task) -> Reply:
         with self._guard.hold():
-            generation = self._begin(prompt, options, continuation)
-            while (reply := generation.advance(_SLICE_SECONDS).reply) is None:
+            generation = self._begin(task)
+            while (reply := generation.advance(SLICE_SECONDS).reply) is None:
                 self._guard.check()
             return reply
 
@@ -247,7 +227,7 @@ class Stream(Iterator[Chunk]):
         self._closed = True
 
 
-def _draft_source(draft: object, model: "Model") -> _core.DraftSource:
+def draft_source(draft: object, model: "Model") -> _core.DraftSource:
     if callable(draft):
         return _core.DraftSource.FUNCTION
     if isinstance(draft, str):

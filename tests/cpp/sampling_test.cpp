@@ -1,8 +1,8 @@
-// sample and accept
+// sample, score and accept
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <set>
+#include <map>
 
 #include "data.h"
 #include "harness.h"
@@ -21,24 +21,32 @@ struct Request {
   int32_t position = 0;
   Tokens history, recent;
   std::vector<uint32_t> allowed;
+  int32_t prompt_length = 0;
 };
 
-// The definition, with a full sort and noise for every token.
-int32_t reference(Request request) {
-  auto& [logits, sampling, position, history, recent, allowed] = request;
-  std::set<int32_t> seen(history.begin(), history.end());
-  seen.insert(recent.begin(), recent.end());
-  for (const int32_t token : seen) {
-    logits[token] = penalize(logits[token], sampling.repetition_penalty);
+Floats penalized(const Request& request) {
+  Tokens seen = request.history;
+  seen.insert(seen.end(), request.recent.begin(), request.recent.end());
+  std::map<int32_t, int> in_reply;
+  for (int i = 0; i < std::ssize(seen); ++i) in_reply[seen[i]] += i >= request.prompt_length;
+  Floats logits = request.logits;
+  for (const auto& [token, count] : in_reply) {
+    logits[token] = penalize(logits[token], request.sampling, count);
   }
+  return logits;
+}
+
+// The definition, with a full sort and noise for every token.
+int32_t reference(const Request& request) {
+  const auto& [raw, sampling, position, history, recent, allowed, prompt_length] = request;
+  const Floats logits = penalized(request);
   Tokens order;
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     const bool masked = !allowed.empty() && !(allowed[token / 32] >> token % 32 & 1);
     if (!masked && !std::isnan(logits[token])) order.push_back(token);
   }
   if (order.empty()) return 0;
-  const Floats& scores = logits;
-  std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return scores[a] > scores[b]; });
+  std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
   if (sampling.temperature == 0) return order[0];
 
   if (sampling.top_k > 0) order.resize(std::min<size_t>(order.size(), sampling.top_k));
@@ -70,12 +78,12 @@ Tokens sample(Backend& backend, std::span<const Request> requests) {
   std::vector<Buffer<uint32_t>> masks;
   for (const Request& request : requests) {
     logits.insert(logits.end(), request.logits.begin(), request.logits.end());
-    draws.push_back({request.sampling, request.position, rows - 1 - static_cast<int>(draws.size()),
-                     lists.emplace_back(to_device(backend, request.history)).data(),
-                     lists.emplace_back(to_device(backend, request.recent)).data(),
-                     static_cast<int32_t>(request.history.size()),
-                     static_cast<int32_t>(request.recent.size()),
-                     masks.emplace_back(to_device(backend, request.allowed)).data()});
+    draws.push_back(
+        {request.sampling, request.position, rows - 1 - static_cast<int>(draws.size()),
+         lists.emplace_back(to_device(backend, request.history)).data(),
+         lists.emplace_back(to_device(backend, request.recent)).data(),
+         static_cast<int32_t>(request.history.size()), static_cast<int32_t>(request.recent.size()),
+         masks.emplace_back(to_device(backend, request.allowed)).data(), request.prompt_length});
   }
   const auto device_logits = to_device(backend, logits);
   const auto device_draws = to_device(backend, draws);
@@ -105,12 +113,13 @@ Request make_request(Random& random, int row, int vocabulary, const Sampling& sa
   }
   // The likeliest tokens, some of them repeated within a list and across the two.
   const float high = row % 2 ? 1 : 6;
-  for (int32_t token = 0; sampling.repetition_penalty != 1 && token < vocabulary; ++token) {
+  for (int32_t token = 0; sampling.penalizes() && token < vocabulary; ++token) {
     if (request.logits[token] < high && vocabulary > 5) continue;
     request.history.insert(request.history.end(), random.below(3), token);
     if (request.recent.size() < 12)
       request.recent.insert(request.recent.end(), random.below(3), token);
   }
+  request.prompt_length = random.below(static_cast<int>(request.history.size()) + 2);
   return request;
 }
 
@@ -158,6 +167,82 @@ void test_frequencies(const Device& device) {
   }
 }
 
+// Returns each row's wanted entries. Row r's drawn token is tokens[r].
+std::vector<std::vector<Score>> score(Backend& backend, std::span<const Request> requests,
+                                      Tokens tokens, const std::vector<int>& wanted) {
+  const int rows = static_cast<int>(requests.size());
+  Floats logits;
+  std::vector<Draw> draws;
+  for (int row = 0; row < rows; ++row) {
+    logits.insert(logits.end(), requests[row].logits.begin(), requests[row].logits.end());
+    draws.push_back({.slot = rows - 1 - row, .scores = wanted[row]});
+  }
+  tokens.resize(rows);
+  std::ranges::reverse(tokens);
+  const auto device_logits = to_device(backend, logits);
+  const auto device_draws = to_device(backend, draws);
+  const auto device_tokens = to_device(backend, tokens);
+  const Buffer<Scores> out(backend, rows);
+  backend.score(device_logits.data(), rows, static_cast<int>(logits.size() / rows),
+                device_draws.data(), device_tokens.data(), out.data());
+  std::vector<std::vector<Score>> entries;
+  for (const Scores& row : to_host(backend, out, rows)) {
+    entries.emplace_back(row.entries, row.entries + wanted[entries.size()]);
+  }
+  return entries;
+}
+
+// The definition, with a full sort and a log-softmax in double precision.
+void expect_scores(const Floats& logits, int32_t drawn, const std::vector<Score>& got) {
+  Tokens order;
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (!std::isnan(logits[token])) order.push_back(token);
+  }
+  std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
+  double total = 0;
+  for (const int32_t token : order) total += std::exp(double{logits[token]});
+  order.insert(order.begin(), drawn);
+  order.resize(got.size(), -1);
+  for (size_t i = 0; i < got.size(); ++i) {
+    expect(got[i].token == order[i], "entry ", i, " is token ", got[i].token, ", not ", order[i]);
+    if (order[i] < 0) continue;
+    const double value = got[i].log_probability;
+    const double wanted = logits[order[i]] - std::log(total);
+    expect(value == wanted || std::abs(value - wanted) < 2e-5, "entry ", i, " has ", value,
+           ", not ", wanted);
+  }
+}
+
+void test_score(const Device& device) {
+  Random random(2);
+  for (const auto& [vocabulary, rows] : {std::pair{1, 4}, {5, 128}, {1003, 44}, {50'021, 8}}) {
+    std::vector<Request> requests;
+    Tokens drawn;
+    std::vector<int> wanted;
+    for (int row = 0; row < rows; ++row) {
+      // Of the kinds of row, the first eight have some ordinary logit.
+      Floats& logits = requests.emplace_back(make_request(random, row % 8, vocabulary, {})).logits;
+      drawn.push_back(random.below(vocabulary));
+      logits[drawn.back()] = 0.5F;
+      wanted.push_back((1 + kMaxAlternatives + 7 * row) % (2 + kMaxAlternatives));
+    }
+    const auto all = score(device.backend(), requests, drawn, wanted);
+    for (int row = 0; row < rows; ++row) expect_scores(requests[row].logits, drawn[row], all[row]);
+    const auto same = [](const Score& a, const Score& b) {
+      return a.token == b.token && bits_of(a.log_probability) == bits_of(b.log_probability);
+    };
+    for (const auto& backend : device.backends) {
+      for (const int count : {rows, 1, 3}) {
+        const auto some = score(*backend, std::span(requests).first(count), drawn, wanted);
+        for (int row = 0; row < count; ++row) {
+          expect(std::ranges::equal(some[row], all[row], same), "vocabulary ", vocabulary, ", row ",
+                 row, " of ", count, " has other bits");
+        }
+      }
+    }
+  }
+}
+
 // Segments of many lengths, with the first wrong draft at every place.
 void test_accept(const Device& device) {
   Backend& backend = device.backend();
@@ -197,8 +282,14 @@ void add_sampling_cases(Cases& cases) {
   add("top-p", {{1, 0, 0.9137F}, {2, 0, 0.3071F}, {1, 0, 1e-6F}});
   add("min-p", {{2, 0, 1, 0.3F}, {1, 0, 1, 0.02F}, {1, 0, 1, 1}});
   add("penalty", {{0, 0, 1, 0, 1.3F}, {0.7F, 0, 1, 0, 1.3F}, {0, 0, 1, 0, 0.8F}});
+  add("presence and frequency",
+      {{.presence_penalty = 1.5F},
+       {.frequency_penalty = 0.9F},
+       {.temperature = 0.7F, .presence_penalty = -0.4F, .frequency_penalty = 2},
+       {.repetition_penalty = 1.2F, .presence_penalty = 0.3F, .frequency_penalty = -0.6F}});
   add("everything", {{2, 20, 0.7031F, 0.1F, 1.2F}, {}, {0.7F, 50, 0.9513F, 0.05F, 1.1F}});
   cases.push_back({"sample/frequencies", test_frequencies});
+  cases.push_back({"score", test_score});
   cases.push_back({"accept", test_accept});
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from draftline.bench.concurrency import Load
 from draftline.bench.decoding import Decoding
 from draftline.bench.steps import Steps
 
@@ -60,6 +61,33 @@ def decoding_lines(decoding: Decoding) -> Iterator[str]:
             yield f"MISMATCH: {name} differs from plain on prompts {mode.differing_prompts}"
     if decoding.identical and len(modes) > 1:
         yield "Every mode gave the same tokens."
+
+
+def concurrency_lines(loads: Sequence[Load]) -> Iterator[str]:
+    plain = {load.concurrency: load.tokens_per_second for load in loads if load.mode == "plain"}
+    yield from _table(
+        {
+            "at once": [str(load.concurrency) for load in loads],
+            "mode": [load.mode for load in loads],
+            "requests": [str(load.requests) for load in loads],
+            "tokens/s": [f"{load.tokens_per_second:,.1f}" for load in loads],
+            "vs plain": [
+                f"{load.tokens_per_second / plain[load.concurrency]:.2f}x" for load in loads
+            ],
+            "tokens/pass": [f"{load.acceptance_length:.2f}" for load in loads],
+            "first token ms": [f"{load.median_first_token_ms:,.1f}" for load in loads],
+            "reply ms": [f"{load.median_reply_ms:,.1f}" for load in loads],
+            "p95 reply ms": [f"{load.p95_reply_ms:,.1f}" for load in loads],
+        }
+    )
+    for load in loads:
+        if load.differing_prompts:
+            yield (
+                f"MISMATCH: {load.mode}, {load.concurrency} at once, differs from solo plain "
+                f"decoding on prompts {load.differing_prompts}"
+            )
+    if not any(load.differing_prompts for load in loads):
+        yield "Every reply had the tokens of solo plain decoding."
 
 
 def _cell(value: float | None, form: str) -> str | None:

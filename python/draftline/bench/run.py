@@ -12,6 +12,7 @@ from typing import Any
 import draftline
 from draftline import _core
 from draftline.bench import machine, report
+from draftline.bench.concurrency import measure_concurrency
 from draftline.bench.decoding import BUILT_IN_PROMPTS, encode, measure_decoding
 from draftline.bench.peer import Peer, PeerError
 from draftline.bench.steps import Steps, measure_steps
@@ -84,6 +85,24 @@ def run(arguments: argparse.Namespace) -> int:
 
         plot_steps(steps, f"{model.path.name} on {model.description}", arguments.plot)
     return 0 if identical else 1
+
+
+def run_concurrency(arguments: argparse.Namespace) -> int:
+    """Returns 1 if a reply in a batch differed from the solo plain one."""
+    results = _Results(arguments.json)
+    prompts = BUILT_IN_PROMPTS if arguments.prompts is None else read_prompts(arguments.prompts)
+    with _load(arguments, results) as model:
+        loads = measure_concurrency(
+            model,
+            prompts[: arguments.limit],
+            arguments.concurrency,
+            max_tokens=arguments.max_tokens,
+            draft_tokens=arguments.draft_tokens,
+            temperature=arguments.temperature,
+        )
+    results.add(["", *report.concurrency_lines(loads)], concurrency=list(map(asdict, loads)))
+    results.finish()
+    return 1 if any(load.differing_prompts for load in loads) else 0
 
 
 def _load(arguments: argparse.Namespace, results: _Results) -> Model:

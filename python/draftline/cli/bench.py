@@ -34,17 +34,30 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--limit", type=count, metavar="N", help="use only the first N prompts")
     add("-n", "--max-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add(
+        "--concurrency",
+        type=count,
+        nargs="+",
+        metavar="N",
+        help="answer the prompts N at a time, drafted and plain, in place of every other part",
+    )
     parser.set_defaults(handler=_bench)
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    from draftline.bench.run import run
+    from draftline.bench.run import run, run_concurrency
 
     _check(arguments)
-    return run(arguments)
+    return run_concurrency(arguments) if arguments.concurrency else run(arguments)
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    if arguments.concurrency:
+        for option in ("no_prompts", "plot", "bandwidth"):
+            if getattr(arguments, option) not in (None, False):
+                raise ValueError(f"--{option.replace('_', '-')} cannot be used with --concurrency")
+        if max(arguments.concurrency) > _core.MAX_LOGIT_ROWS:
+            raise ValueError(f"--concurrency must be at most {_core.MAX_LOGIT_ROWS}")
     if arguments.no_steps and arguments.no_prompts:
         raise ValueError("--no-steps and --no-prompts leave nothing to measure")
     for option, part in (

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/session.h"
+
+namespace draftline {
+
+// Sessions between requests. They keep their caches, so that a later prompt can reuse a prefix.
+class SessionPool {
+ public:
+  // It makes at most `size` sessions, and checks `options` at once.
+  SessionPool(std::shared_ptr<Engine> engine, SessionOptions options, int size);
+
+  // The session that suits `prompt` best. Fewer than `size` must be out.
+  std::shared_ptr<Session> take(std::span<const int32_t> prompt);
+  void give_back(std::shared_ptr<Session> session) { idle_.push_back(std::move(session)); }
+
+  // Of the idle sessions, in positions.
+  int cache_extent() const;
+  // Empties the longest idle until no more than `positions` are left.
+  void shrink_to(int positions);
+
+  int context() const { return context_; }
+  int max_drafts() const { return max_drafts_; }
+
+ private:
+  std::shared_ptr<Session> make();
+
+  std::shared_ptr<Engine> engine_;
+  SessionOptions options_;
+  int unmade_;
+  std::vector<std::shared_ptr<Session>> idle_;  // the longest idle first
+  int context_;
+  int max_drafts_;
+};
+
+}  // namespace draftline

@@ -1,0 +1,222 @@
+"""Requests that share passes get the replies that they would get alone."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from draftline import ContextError, StateError
+from draftline.cli.main import main
+from support import models
+
+# A random drafter is right only when the noise that it shares with the target decides.
+HOT = {"temperature": 6.0, "ignore_eos": True}
+SETTINGS = [
+    {},
+    HOT,
+    HOT | {"top_k": 40, "top_p": 0.9, "logprobs": 2},
+    HOT | {"presence_penalty": 1.0, "frequency_penalty": 0.5, "logprobs": 0},
+    {"temperature": 1.0, "repetition_penalty": 1.2, "min_p": 0.05},
+    HOT | {"stop": ["a", "t"]},
+]
+
+
+def mixed_requests(count, longest=80, most_tokens=40):
+    rng = random.Random(count)
+    return [
+        (
+            models.random_ids(rng.randint(1, longest), seed=seed),
+            rng.choice(SETTINGS) | {"seed": seed, "max_tokens": rng.randint(0, most_tokens)},
+        )
+        for seed in range(count)
+    ]
+
+
+def essence(reply):
+    return reply.tokens, reply.text, reply.finish_reason, reply.logprobs
+
+
+def solo(model, requests, **session_options):
+    with model.session(draft=False, **session_options) as session:
+        return [essence(session.generate(prompt, **options)) for prompt, options in requests]
+
+
+def drain(batch, requests=(), each_step=lambda: None):
+    """Submits the requests at random steps, and returns every reply in the order of the tickets."""
+    rng, waiting, replies, tokens = random.Random(0), list(requests), {}, {}
+    while waiting or len(batch):
+        for _ in range(min(rng.choice([0, 0, 1, 5]), len(waiting))):
+            prompt, options = waiting.pop(0)
+            batch.submit(prompt, **options)
+        for ticket, chunk in batch.advance(0).items():
+            tokens[ticket] = tokens.get(ticket, []) + chunk.tokens
+            if chunk.reply:
+                assert tokens[ticket] == chunk.reply.tokens
+                replies[ticket] = chunk.reply
+        each_step()
+    return [replies[ticket] for ticket in sorted(replies)]
+
+
+def total(replies, name):
+    return sum(sum(getattr(reply.stats, name)) for reply in replies)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "draft_tokens"),
+    [(None, None), ("ngram", 4), ("dflash", None), ("dflash", 15), ("sliding", 3)],
+)
+def test_mixed_requests_get_their_solo_plain_replies(load, tiny, drafter, draft_tokens):
+    files = {"dflash": tiny("dflash"), "sliding": tiny("dflash", window=40)}
+    model = load(tiny(), files.get(drafter, drafter))
+    requests = mixed_requests(36)
+    requests.insert(9, (models.random_ids(700), HOT | {"seed": 1, "max_tokens": 9}))
+    requests.insert(20, ([5, 6, 7] * 9, {"max_tokens": 30}))
+    batch, sizes = model.batch(concurrency=11, draft_tokens=draft_tokens), set()
+    replies = drain(batch, requests, lambda: sizes.add(batch.running))
+    assert list(map(essence, replies)) == solo(model, requests)
+    assert max(sizes) == 11
+    assert (total(replies, "drafted") > 0) == (drafter is not None)
+    if drafter in files and draft_tokens:
+        assert 0 < total(replies, "accepted") < total(replies, "drafted")
+
+
+@pytest.mark.parametrize(("concurrency", "drafts"), [(8, 15), (32, 3), (128, 0)])
+def test_drafts_shrink_to_fit_a_full_batch(load, tiny, concurrency, drafts):
+    model, prompts = load(tiny(), tiny("dflash")), [[id] for id in range(concurrency)]
+    options = HOT | {"seed": 3, "max_tokens": 17}
+    batch = model.batch(concurrency=concurrency, draft_tokens=15)
+    for prompt in prompts:
+        batch.submit(prompt, **options)
+    replies = drain(batch)
+    assert list(map(essence, replies)) == solo(model, [(prompt, options) for prompt in prompts])
+    assert {len(reply.stats.drafted) for reply in replies} == {drafts}
+
+
+def test_replies_in_progress_go_on_while_a_long_prompt_is_prefilled(load, tiny):
+    batch = load(tiny()).batch()
+    short = batch.submit([1], ignore_eos=True)
+    long = batch.submit(models.random_ids(1000))
+    assert [list(batch.advance(0)) for _ in range(4)] == [[short]] * 3 + [[short, long]]
+
+
+@pytest.mark.parametrize("drafter", [None, "dflash"])
+def test_requests_wait_for_a_full_cache_and_all_finish(load, tiny, drafter):
+    model = load(tiny(), drafter and tiny(drafter))
+    # Several fit at first, but no two fit by the end, and the last outgrows the cache alone.
+    requests = [
+        (models.random_ids(20 + seed, seed=seed), HOT | {"seed": seed, "max_tokens": count})
+        for seed, count in enumerate([120, 130, 20, 140, 110, 400])
+    ]
+    batch, seen = model.batch(cache_tokens=256, draft_tokens=drafter and 3), []
+    for prompt, options in requests:
+        batch.submit(prompt, **options)
+    replies = drain(batch, each_step=lambda: seen.append((batch.cached_tokens, batch.running)))
+    assert list(map(essence, replies)) == solo(model, requests, context=256)
+    assert len(replies[-1].tokens) == 256 - 25
+    assert max(cached for cached, _ in seen) == 256
+    assert max(running for _, running in seen) == 4
+
+
+def test_memory_follows_the_tokens_in_use(load, tiny):
+    batch = load(tiny()).batch()
+    for id in range(8):
+        batch.submit([id] * 10, max_tokens=2000, ignore_eos=True)
+    batch.advance(0)
+    assert (batch.running, batch.cached_tokens) == (8, 8 * 64)
+
+
+def test_a_later_request_reuses_the_conversation_that_it_continues(load, tiny):
+    model, options = load(tiny()), {"max_tokens": 5, "ignore_eos": True}
+    batch, prompts = model.batch(), [[9, *models.random_ids(50, seed=seed)] for seed in range(3)]
+    firsts = [drain(batch, [(prompt, options)])[0] for prompt in prompts]
+    requests = [(p + first.tokens + [7], options) for p, first in zip(prompts, firsts, strict=True)]
+    replies = drain(batch, requests)
+    assert [reply.stats.reused_tokens for reply in replies] == [55] * 3
+    assert list(map(essence, replies)) == solo(model, requests)
+
+
+def test_cancelling_frees_the_place(load, tiny):
+    model, requests = load(tiny()), [([3], {"max_tokens": 5})]
+    batch = model.batch(concurrency=1)
+    running, waiting = (batch.submit([id], max_tokens=2000, ignore_eos=True) for id in (1, 2))
+    assert list(batch.advance(0)) == [running]
+    for ticket in (running, waiting, running):
+        batch.cancel(ticket)
+    assert len(batch) == 0
+    assert list(map(essence, drain(batch, requests))) == solo(model, requests)
+    with pytest.raises(ValueError, match="ticket must be at most 2"):
+        batch.cancel(3)
+
+
+def test_generate_batch_takes_text_ids_and_messages_beside_other_threads(load, tiny):
+    model, options = load(tiny(), tiny("dflash")), HOT | {"seed": 1, "max_tokens": 20}
+    messages = [{"role": "user", "content": "hello"}]
+    session = model.session(draft=False)
+    expected = [session.generate("the", **options), session.generate([4, 5], **options)]
+    expected.append(session.chat(messages, **options))
+
+    def answer(concurrency):
+        prompts = ["the", [4, 5], messages]
+        return list(map(essence, model.generate_batch(prompts, concurrency=concurrency, **options)))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, [1, 2, 3])) == [list(map(essence, expected))] * 3
+    assert model.generate_batch([]) == []
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "error", "message"),
+    [
+        ("text", {}, TypeError, "prompts must be a list of prompts, not str"),
+        ([[1], []], {}, ValueError, "prompt 1: the prompt is empty"),
+        ([[1], [1] * 64], {"context": 64}, ContextError, "prompt 1: a prompt of 64 tokens"),
+        ([[1]], {"top_p": 2}, ValueError, "top_p must be above 0"),
+        ([[1]], {"topk": 2}, TypeError, "unexpected keyword argument 'topk'"),
+        ([[1]], {"concurrency": 129}, ValueError, "concurrency must be from 1 to 128, not 129"),
+        ([[1]], {"cache_tokens": 63}, ValueError, "cache_tokens must be at least 64, not 63"),
+        ([[1]], {"cache_tokens": 64, "context": 65}, ValueError, "does not fit a cache of 64"),
+        ([[1]], {"draft": lambda ids: []}, TypeError, "a batch's draft must be True, False or"),
+        ([[1]], {"draft_tokens": 2}, ValueError, "has no drafter"),
+    ],
+)
+def test_bad_arguments_are_refused(load, tiny, prompts, options, error, message):
+    with pytest.raises(error, match=message):
+        load(tiny()).generate_batch(prompts, **options)
+
+
+def test_closing_the_model_closes_its_batches(load, tiny):
+    model = load(tiny())
+    batch = model.batch()
+    batch.submit([1])
+    model.close()
+    for use in (batch.advance, lambda: batch.submit([1])):
+        with pytest.raises(StateError, match="the batch is closed"):
+            use()
+
+
+def test_bench_measures_each_level_drafted_and_plain(tiny, placement, capsys):
+    command = ["bench", "-m", str(tiny()), "-d", str(tiny("dflash")), "-t", "1", "-n", "8"]
+    command += ["--device", placement["device"], "--limit", "3", "--concurrency", "1", "2"]
+    assert main([*command, "--json"]) == 0
+    loads = json.loads(capsys.readouterr().out)["concurrency"]
+    assert [(load["concurrency"], load["mode"], load["requests"]) for load in loads] == [
+        (1, "plain", 6),
+        (1, "drafted", 6),
+        (2, "plain", 9),
+        (2, "drafted", 9),
+    ]
+    assert all(0 < load["median_first_token_ms"] <= load["p95_reply_ms"] for load in loads)
+    assert main(command) == 0
+    assert "Every reply had the tokens of solo plain decoding." in capsys.readouterr().out
+
+
+@pytest.mark.real
+def test_the_bundled_drafter_is_accepted_in_a_batch(load, smollm2):
+    model = load(smollm2, "auto")
+    prompts = [[{"role": "user", "content": f"Count from {n} to 20."}] for n in range(1, 6)]
+    replies = model.generate_batch(prompts, max_tokens=16, draft_tokens=3, logprobs=1)
+    session = model.session(draft=False)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert essence(reply) == essence(session.chat(prompt, max_tokens=16, logprobs=1))
+    assert total(replies, "accepted") > 0
