@@ -24,7 +24,7 @@ _PROGRESS_DELAY_SECONDS = 2
 
 
 class Batch:
-    """Made by `Model.batch`. Requests join and leave between steps. It serves one call at a time."""
+    """Made by `Model.batch`. Requests join and leave between steps; calls come one at a time."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Batch:
             return ticket
 
     def advance(self, seconds: float = SLICE_SECONDS) -> dict[int, Chunk]:
-        """Runs one step, and more until `seconds` are up or a reply ends. Returns news by ticket."""
+        """Runs one step, and more until `seconds` are up or a reply ends. Keys are tickets."""
         seconds = arguments.real("seconds", seconds)
         try:
             with self._guard.hold():
