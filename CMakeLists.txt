@@ -32,6 +32,7 @@ target_include_directories(draftline_core PUBLIC cpp .)
 add_subdirectory(cpp/cpu)
 
 add_library(draftline STATIC
+  cpp/engine/batch_draft_length.cpp
   cpp/engine/device.cpp
   cpp/engine/draft_length.cpp
   cpp/engine/engine.cpp

@@ -90,7 +90,8 @@ def test_drafts_shrink_to_fit_a_full_batch(load, tiny, concurrency, drafts):
         batch.submit(prompt, **options)
     replies = drain(batch)
     assert list(map(essence, replies)) == solo(model, [(prompt, options) for prompt in prompts])
-    assert {len(reply.stats.drafted) for reply in replies} == {drafts}
+    # The first to finish never saw the batch thin out.
+    assert min(len(reply.stats.drafted) for reply in replies) == drafts
 
 
 def test_replies_in_progress_go_on_while_a_long_prompt_is_prefilled(load, tiny):

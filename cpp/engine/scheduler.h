@@ -48,6 +48,7 @@ class Scheduler {
   int vocabulary_;
   SchedulerOptions options_;
   SessionPool pool_;
+  BatchDraftLength draft_length_;
   Stepper stepper_;
   // In order of arrival: those that have a session, then those that have none.
   std::vector<std::shared_ptr<Generation>> started_;

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/draft_length.h"
+#include "engine/batch_draft_length.h"
 #include "engine/engine.h"
 
 namespace draftline {
@@ -72,7 +72,7 @@ class Session {
   const std::shared_ptr<Engine>& engine() const { return engine_; }
   const SessionOptions& options() const { return options_; }
   int max_drafts() const { return max_drafts_; }
-  DraftLength& draft_length() { return draft_length_; }
+  BatchDraftLength& draft_length() { return draft_length_; }
   Sequence& sequence() { return *sequence_; }
 
   // The positions that the target's cache has memory for.
@@ -93,7 +93,7 @@ class Session {
   std::shared_ptr<Engine> engine_;
   SessionOptions options_;
   int max_drafts_ = 0;
-  DraftLength draft_length_;
+  BatchDraftLength draft_length_;  // for the replies that it makes alone
   std::unique_ptr<Sequence> sequence_;
 };
 

@@ -12,19 +12,14 @@ constexpr int kSharedChunk = 256;  // rows of prefill that may hold up replies i
 constexpr int kPrefillUnit = 64;   // padded prefills are multiples of this
 constexpr int kFillerContext = std::max(kPrefillUnit, kMaxDrafts + 1) + 1;
 
-int size_class(int requests) {
-  constexpr int kSizes[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 42, 64, 96, kMaxLogitRows};
-  return *std::ranges::lower_bound(kSizes, requests);
-}
-
 int drafts_of(const Request& request) {
   return std::max(request.block_drafts, static_cast<int>(request.drafts.size()));
 }
 
 }  // namespace
 
-Stepper::Stepper(std::shared_ptr<Engine> engine, bool padded)
-    : engine_(std::move(engine)), padded_(padded) {}
+Stepper::Stepper(std::shared_ptr<Engine> engine, BatchDraftLength& draft_length, bool padded)
+    : engine_(std::move(engine)), draft_length_(draft_length), padded_(padded) {}
 
 Stepper::~Stepper() {
   if (!filler_) return;
@@ -75,12 +70,9 @@ void Stepper::decode(std::span<Generation* const> batch) {
   const Stopwatch clock;
   const int count = static_cast<int>(batch.size());
   const int size = padded_ ? size_class(count) : count;
-  Session& first = batch.front()->session();
-  // A session that is not one of a padded batch brings what it has learnt in earlier replies.
-  DraftLength& length =
-      count == 1 && !padded_ ? first.draft_length() : draft_lengths_[size_class(count)];
+  const bool fixed = batch.front()->session().options().draft_tokens.has_value();
   const int most = most_drafts(batch, size);
-  const int chosen = first.options().draft_tokens ? most : length.choose(most);
+  const int chosen = fixed ? most : draft_length_.choose(size, most);
 
   std::vector<Request> requests;
   std::vector<int> drafted;
@@ -100,7 +92,7 @@ void Stepper::decode(std::span<Generation* const> batch) {
   const int accepted =
       std::min(static_cast<int>(verdicts[sample].tokens.size()) - 1, drafted[sample]);
   for (int i = 0; i < count; ++i) batch[i]->settle(std::move(verdicts[i]), drafted[i]);
-  length.record(longest, accepted, (lookup_seconds + verifying.seconds()) / size);
+  draft_length_.record(size, longest, accepted, lookup_seconds + verifying.seconds());
 
   const double seconds = clock.seconds();
   for (Generation* generation : batch) generation->stats_.decode_seconds += seconds;

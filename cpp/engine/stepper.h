@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -16,7 +15,7 @@ class Stepper {
  public:
   // With `padded`, filler rows round each pass up to one of a few shapes, so that a device which
   // records passes can replay them as requests come and go. No row affects another's bits.
-  Stepper(std::shared_ptr<Engine> engine, bool padded);
+  Stepper(std::shared_ptr<Engine> engine, BatchDraftLength& draft_length, bool padded);
   Stepper(const Stepper&) = delete;
   Stepper& operator=(const Stepper&) = delete;
   ~Stepper();
@@ -33,10 +32,9 @@ class Stepper {
   Sequence& filler(int length, Sequence& like);
 
   std::shared_ptr<Engine> engine_;
+  BatchDraftLength& draft_length_;
   bool padded_;
   std::optional<Sequence> filler_;
-  // What drafts cost, and so what length pays, depends on the size of the batch.
-  std::map<int, DraftLength> draft_lengths_;
   size_t cycles_ = 0;
 };
 

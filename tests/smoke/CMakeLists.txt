@@ -12,6 +12,8 @@ foreach(name target_forward draft_forward speculative_generation batched_generat
   endif()
 endforeach()
 
-add_executable(smoke_draft_length draft_length.cpp)
-target_link_libraries(smoke_draft_length PRIVATE draftline_smoke)
-add_test(NAME smoke_draft_length COMMAND smoke_draft_length)
+foreach(name draft_length batch_draft_length)
+  add_executable(smoke_${name} ${name}.cpp)
+  target_link_libraries(smoke_${name} PRIVATE draftline_smoke)
+  add_test(NAME smoke_${name} COMMAND smoke_${name})
+endforeach()

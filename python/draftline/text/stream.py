@@ -48,7 +48,7 @@ class TextStream:
         if found := [start for string in self._stop if (start := text.find(string)) >= 0]:
             self.stopped = True
             return text[: min(found)]
-        safe = len(text) if final else self._possible_stop(text)
+        safe = len(text) if final or not self._stop else self._possible_stop(text)
         self._held = text[safe:]
         return text[:safe]
 

@@ -58,6 +58,7 @@ class Tokenizer:
             self._codec, default_bos, default_eos = BytePairCodec(vocabulary), None, None
         else:
             self._codec, default_bos, default_eos = SentencePieceCodec(vocabulary), 1, 2
+        self._spellings: dict[int, bytes] = {}  # remembered, as a batch decodes between its steps
         self._template_source = metadata.get("tokenizer.chat_template")
 
         self._special_ids = {
@@ -133,7 +134,9 @@ class Tokenizer:
             raise ValueError(f"token id {id} is outside the vocabulary of {len(self)}")
         token, type = self._vocabulary.tokens[id], self._vocabulary.types[id]
         if type == TokenType.NORMAL:
-            return self._codec.spell(token)
+            if (spelling := self._spellings.get(id)) is None:
+                spelling = self._spellings[id] = self._codec.spell(token)
+            return spelling
         if type == TokenType.BYTE and (byte := re.fullmatch("<0x([0-9A-F]{2})>", token)):
             return bytes.fromhex(byte[1])
         if type == TokenType.USER_DEFINED or (special and type in _HIDDEN):

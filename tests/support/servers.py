@@ -1,0 +1,83 @@
+"""A real `draftline serve` process on a free loopback port."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+PATIENCE = 120  # seconds; it only turns a hang into a failure
+
+
+class Endpoint:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}/v1"
+
+    def client(self, api_key="unused"):
+        import openai
+
+        transport = openai.DefaultHttpxClient(trust_env=False)  # no proxy
+        return openai.OpenAI(
+            base_url=self.url,
+            api_key=api_key,
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=transport,
+        )
+
+    def send(self, path, body=None, headers=None):
+        """Sends a request, and returns its connection without waiting for the response."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def ask(self, path, body=None, headers=None):
+        """The status and the text of the response."""
+        with closing(self.send(path, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        lines = self.ask("/metrics")[1].splitlines()
+        pairs = (line.removeprefix("draftline_").split() for line in lines if line[0] != "#")
+        return {name: float(value) for name, value in pairs}
+
+    def wait_for(self, **wanted):
+        deadline = time.monotonic() + PATIENCE
+        while not wanted.items() <= (metrics := self.metrics()).items():
+            assert time.monotonic() < deadline, metrics
+            time.sleep(0.01)
+
+
+class Server(Endpoint):
+    def __init__(self, placement, target, *options):
+        command = [sys.executable, "-m", "draftline", "serve", "--port", "0", "-m", target]
+        for name, value in placement.items():
+            command += [] if value is None else [f"--{name}", value]
+        self.process = subprocess.Popen(
+            list(map(str, [*command, *options])), stderr=subprocess.PIPE, text=True
+        )
+        line = self.process.stderr.readline()
+        found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)
+        assert found, line
+        super().__init__(int(found[1]))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        """It must leave when asked, and must have had nothing to complain of."""
+        self.process.terminate()
+        try:
+            complaints = self.process.communicate(timeout=PATIENCE)[1]
+        finally:
+            self.process.kill()
+        assert (self.process.returncode, complaints) == (0, "")
+
+    def resident_bytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) * 1024
