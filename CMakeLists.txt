@@ -32,12 +32,16 @@ target_include_directories(draftline_core PUBLIC cpp .)
 add_subdirectory(cpp/cpu)
 
 add_library(draftline STATIC
+  cpp/engine/batch_draft_length.cpp
   cpp/engine/device.cpp
   cpp/engine/draft_length.cpp
   cpp/engine/engine.cpp
   cpp/engine/generation.cpp
   cpp/engine/ngram.cpp
+  cpp/engine/scheduler.cpp
   cpp/engine/session.cpp
+  cpp/engine/session_pool.cpp
+  cpp/engine/stepper.cpp
   cpp/state/kv_cache.cpp
   cpp/state/sequence.cpp
   models/decoder.cpp
