@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from draftline.files.heads import DraftHead, DSpark, Shapes, Sizes
 from draftline.files.recipes import Recipe
 
-Shapes = dict[str, tuple[int, ...]]
+__all__ = ["D2T", "QKV", "Layout", "Shapes"]
 
+D2T = "d2t"  # I64: the target's id of each token in a reduced draft vocabulary
 QKV = ("attn_q", "attn_k", "attn_v")
 
 
@@ -32,6 +34,9 @@ class Layout:
     taps: tuple[int, ...] = ()
     block_size: int = 16
     mask_token: int = 0
+    draft_head: DraftHead | None = None  # without one, it is plain DFlash
+    sample_from_anchor: bool = False  # row j predicts draft j + 1, rather than filling in draft j
+    draft_vocabulary: int | None = None  # if reduced; the drafter then has its own head, and D2T
 
     def recipe(self, quant: str) -> Recipe:
         return Recipe(quant, self.layers, "output.weight" if self.head else "token_embd.weight")
@@ -58,14 +63,27 @@ class Layout:
         if self.taps:
             keys |= {"target_layers": list(self.taps), "block_size": self.block_size}
             general["tokenizer.ggml.mask_token_id"] = self.mask_token
+        if self.draft_head:
+            keys |= self.draft_head.keys()
+        if self.sample_from_anchor or isinstance(self.draft_head, DSpark):
+            keys["sample_from_anchor"] = self.sample_from_anchor
+        if self._extends_format():
+            general["draftline.format_version"] = 1
         return general | self.prefixed(keys)
+
+    def _extends_format(self) -> bool:
+        """Whether llama.cpp would refuse the file, or draft something else with it."""
+        if self.sample_from_anchor and not isinstance(self.draft_head, DSpark):
+            return True
+        return self.draft_head is not None and self.draft_head.extends_format
 
     def prefixed(self, keys: dict[str, Any]) -> dict[str, Any]:
         return {f"{self.architecture}.{key}": value for key, value in keys.items()}
 
     def shapes(self) -> Shapes:
-        """Every weight's name and shape, in NumPy order."""
+        """Every weight's name and shape, in NumPy order. D2T is not a weight."""
         shapes: Shapes = {}
+        outputs = self.draft_vocabulary or self.vocabulary
         if self.embedding:
             shapes["token_embd.weight"] = (self.vocabulary, self.width)
         if self.taps:
@@ -78,7 +96,15 @@ class Layout:
                     shapes[f"blk.{layer}.{role}.bias"] = shape[:1]
         shapes["output_norm.weight"] = (self.width,)
         if self.head:
-            shapes["output.weight"] = (self.vocabulary, self.width)
+            shapes["output.weight"] = (outputs, self.width)
+        if self.draft_head:
+            sizes = Sizes(
+                layers=self.layers,
+                width=self.width,
+                vocabulary=self.vocabulary,
+                draft_vocabulary=outputs,
+            )
+            shapes |= self.draft_head.shapes(sizes)
         return shapes
 
     def _layer_shapes(self) -> Shapes:
