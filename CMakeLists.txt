@@ -42,6 +42,10 @@ add_library(draftline STATIC
   cpp/state/sequence.cpp
   models/decoder.cpp
   models/dflash.cpp
+  models/dflash2.cpp
+  models/domino.cpp
+  models/draft_file.cpp
+  models/dspark.cpp
   models/llama.cpp
   models/loader.cpp
   models/registry.cpp

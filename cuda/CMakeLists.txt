@@ -3,6 +3,9 @@ cmake_minimum_required(VERSION 3.25.2)  # the first to know C++20 for CUDA
 add_library(draftline_cuda STATIC
   attention.cu
   backend.cpp
+  candidates.cu
+  convolution.cu
+  links.cu
   matmul.cu
   probe.cu
   rows.cu

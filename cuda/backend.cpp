@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "cuda/drafting.h"
 #include "cuda/kernels.h"
 
 namespace draftline::cuda {
@@ -98,8 +99,11 @@ class CudaBackend final : public Backend {
     cuda::accept(stream_, step, tokens, drawn, accepted);
   }
 
+  DraftOps& drafting() override { return drafting_; }
+
  private:
   Stream stream_;
+  CudaDraftOps drafting_{stream_};
 };
 
 }  // namespace

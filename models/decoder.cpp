@@ -11,6 +11,7 @@ constexpr int kMaxLayers = 1024;
 constexpr int kMaxWidth = 1 << 18;
 constexpr int kMaxHeads = 512;
 constexpr int kMaxHeadSize = 256;
+constexpr int kMaxConvolutionTaps = 64;
 
 Attention read_heads(const Metadata& keys, const std::string& prefix, int width) {
   const int heads = keys.integer(prefix + "head_count", 1, kMaxHeads);
@@ -31,7 +32,8 @@ Attention read_heads(const Metadata& keys, const std::string& prefix, int width)
 
 }  // namespace
 
-Decoder::Decoder(Loader& loader, const std::string& prefix, Style style) {
+Decoder::Decoder(Loader& loader, const std::string& prefix, Style style)
+    : convolved_block_(style.convolved_block) {
   const Metadata& keys = loader.keys();
   shape_.layers = keys.integer(prefix + "block_count", 1, kMaxLayers);
   shape_.width = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
@@ -56,6 +58,30 @@ Decoder::Decoder(Loader& loader, const std::string& prefix, Style style) {
   normed_ = loader.activations(shape_.width);
   attended_ = loader.activations(attention.heads * attention.head_size);
   hidden_ = loader.activations(ffn_width);
+  if (convolved_block_ > 0) load_convolutions(loader, prefix);
+}
+
+void Decoder::load_convolutions(Loader& loader, const std::string& prefix) {
+  const Metadata& keys = loader.keys();
+  const int width = shape_.width;
+  const int taps = keys.integer(prefix + "conv_kernel_size", 1, kMaxConvolutionTaps);
+  const int group = keys.integer(prefix + "conv_group_size", 1, width);
+  if (width % group != 0) {
+    keys.refuse(Fault::Format, prefix, "conv_group_size is ", group,
+                ", which does not divide the width of ", width);
+  }
+  const int outputs = 2 * taps * (width / group);
+  float* deltas = loader.rows(outputs);
+  for (int i = 0; i < shape_.layers; ++i) {
+    const auto load = [&](const char* sublayer) -> Convolution {
+      const std::string stem = concat("blk.", i, ".", sublayer, "_conv_");
+      return {loader.matrix(stem + "proj.weight", width, outputs),
+              loader.vector(stem + "base", width, taps, 2), taps, group, deltas};
+    };
+    layers_[i].attention_convolution = load("attn");
+    layers_[i].ffn_convolution = load("ffn");
+  }
+  convolved_ = loader.activations(width);
 }
 
 Decoder::Layer Decoder::load_layer(Loader& loader, const Attention& attention, int ffn_width,
@@ -99,14 +125,34 @@ const Activations& Decoder::forward(Backend& ops, const Weight& embedding, float
   for (int i = 0; i < shape_.layers; ++i) {
     const Layer& layer = layers_[i];
     const Norm& next_norm = i + 1 < shape_.layers ? layers_[i + 1].attention_norm : output_norm_;
-    ops.project_qkv(*normed_, layer.qkv, shape_.cache[i], step, q_);
+    ops.project_qkv(enter(ops, layer.attention_convolution, rows), layer.qkv, shape_.cache[i], step,
+                    q_);
     ops.attend(q_, shape_.cache[i], attention_scale_, step, *attended_);
-    ops.project_residual(*attended_, layer.output, rows, true, x_, layer.ffn_norm, *normed_);
-    ops.project_gated(*normed_, layer.gate, layer.up, rows, *hidden_);
-    ops.project_residual(*hidden_, layer.down, rows, true, x_, next_norm, *normed_);
+    leave(ops, *attended_, layer.output, layer.attention_convolution, rows, layer.ffn_norm);
+    ops.project_gated(enter(ops, layer.ffn_convolution, rows), layer.gate, layer.up, rows,
+                      *hidden_);
+    leave(ops, *hidden_, layer.down, layer.ffn_convolution, rows, next_norm);
     tap(ops, taps, i + 1, rows);
   }
   return *normed_;
+}
+
+// A sublayer's input.
+const Activations& Decoder::enter(Backend& ops, const Convolution& convolution, int rows) const {
+  if (!convolution.projection) return *normed_;
+  ops.drafting().convolve_input(*normed_, convolution, rows, convolved_block_, *convolved_);
+  return *convolved_;
+}
+
+// Adds a sublayer's last product to the stream, and normalizes that for the next.
+void Decoder::leave(Backend& ops, const Activations& in, const Linear& linear,
+                    const Convolution& convolution, int rows, const Norm& next_norm) const {
+  if (convolution.projection) {
+    ops.drafting().convolve_output(in, linear, convolution, rows, convolved_block_, x_);
+    ops.normalize(x_, nullptr, rows, next_norm, *normed_);
+  } else {
+    ops.project_residual(in, linear, rows, true, x_, next_norm, *normed_);
+  }
 }
 
 void Decoder::tap(Backend& ops, const Taps* taps, int depth, int rows) const {

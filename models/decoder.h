@@ -13,6 +13,7 @@ class Decoder {
   struct Style {
     bool adjacent_rope = false;
     bool qk_norm = false;
+    int convolved_block = 0;  // if set, sublayers are convolved along blocks of this many rows
   };
 
   // Reads the `<prefix>*` keys, the `blk.*` tensors and output_norm.
@@ -39,22 +40,29 @@ class Decoder {
     Linear output;
     Norm ffn_norm;
     Linear gate, up, down;
+    Convolution attention_convolution, ffn_convolution;
   };
 
   Layer load_layer(Loader& loader, const Attention& attention, int ffn_width, Style style) const;
+  void load_convolutions(Loader& loader, const std::string& prefix);
+  const Activations& enter(Backend& ops, const Convolution& convolution, int rows) const;
+  void leave(Backend& ops, const Activations& in, const Linear& linear,
+             const Convolution& convolution, int rows, const Norm& next_norm) const;
   void tap(Backend& ops, const Taps* taps, int depth, int rows) const;
 
   ModelShape shape_;
   float attention_scale_;
+  int convolved_block_;
   Rope rope_;
   Norm output_norm_;
   std::vector<Layer> layers_;
 
-  float* x_;               // [rows][width], the residual stream
-  float* q_;               // [rows][heads * head_size]
-  Activations* normed_;    // [rows][width]
-  Activations* attended_;  // [rows][heads * head_size]
-  Activations* hidden_;    // [rows][ffn_width]
+  float* x_;                          // [rows][width], the residual stream
+  float* q_;                          // [rows][heads * head_size]
+  Activations* normed_;               // [rows][width]
+  Activations* attended_;             // [rows][heads * head_size]
+  Activations* hidden_;               // [rows][ffn_width]
+  Activations* convolved_ = nullptr;  // [rows][width]
 };
 
 }  // namespace draftline

@@ -4,6 +4,9 @@
 #include <utility>
 
 #include "models/decoder.h"
+#include "models/dflash2.h"
+#include "models/domino.h"
+#include "models/dspark.h"
 
 namespace draftline {
 namespace {
@@ -15,11 +18,37 @@ constexpr size_t kMaxTaps = 64;
 // exactly, given an epsilon scaled to match.
 constexpr float kTapScale = 0x1p-4F;
 
-void refuse_variants(const Loader& loader) {
-  const Metadata& keys = loader.keys();
-  for (const auto& [tensor, kind] :
-       {std::pair{"markov_w1.weight", "DSpark"}, {"selector_hidden.weight", "DFlash2"}}) {
-    if (loader.has(tensor)) keys.refuse(Fault::Unsupported, kind, " drafters are not supported");
+enum class Kind { DFlash, DFlash2, DSpark, Domino };
+
+// Each head has a table with a row for every token. Any second head's tensors go unused, which is
+// refused.
+constexpr std::pair<Kind, const char*> kTables[] = {{Kind::DSpark, "markov_w1.weight"},
+                                                    {Kind::DFlash2, "selector_predecessor.weight"},
+                                                    {Kind::Domino, "domino_up.weight"}};
+
+Kind kind_of(const Loader& loader) {
+  for (const auto& [kind, table] : kTables) {
+    if (loader.has(table)) return kind;
+  }
+  return Kind::DFlash;
+}
+
+// With no target to ask, the file is at least held to its own word.
+int vocabulary_of(const Loader& loader, const Target* target) {
+  if (target) return target->shape().vocabulary;
+  for (const auto& [kind, table] : kTables) {
+    if (loader.has(table)) return loader.rows_of(table);
+  }
+  if (loader.has("token_embd.weight")) return loader.rows_of("token_embd.weight");
+  const bool whole_head = loader.has("output.weight") && !loader.has("d2t");
+  return whole_head ? loader.rows_of("output.weight") : kAnyCount;
+}
+
+void refuse_variants(const Metadata& keys) {
+  for (const auto& [key, value] : keys.entries()) {
+    if (key.starts_with("lilicorr.") || key.starts_with("dflash.lilicorr")) {
+      keys.refuse(Fault::Unsupported, "the LiliCorr head (", key, ") is not supported");
+    }
   }
   for (const char* key : {"dflash.attention.kv_lora_rank", "dflash.attention.value_scale",
                           "dflash.hyper_connection.count"}) {
@@ -54,13 +83,52 @@ float read_scale(const Metadata& keys, const char* key) {
   return scale > 0 ? static_cast<float>(scale) : 1;
 }
 
+// Draws every draft from its own row alone.
+class IndependentDrafts final : public DraftHead {
+ public:
+  explicit IndependentDrafts(const Backbone& backbone) : backbone_(backbone) {}
+
+  void draw(Backend& ops, const Activations&, const DraftPass& pass) const override {
+    if (!backbone_.ids) {
+      ops.sample(pass.logits, pass.drafts, backbone_.columns, pass.draws, pass.tokens);
+      return;
+    }
+    // sample() would key its noise by column, where the target's is keyed by token.
+    for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
+      ops.drafting().draw_link(backbone_.whole(pass.logits), link, pass.slots(), {});
+    }
+  }
+
+ private:
+  Backbone backbone_;
+};
+
+std::unique_ptr<DraftHead> load_head(Loader& loader, Kind kind, const Backbone& backbone,
+                                     const DraftOptions& options) {
+  if (kind == Kind::Domino) {
+    return load_domino(loader, backbone, options.pool.value_or(kDefaultPool));
+  }
+  if (options.pool) {
+    loader.keys().refuse(Fault::Argument, "only a Domino drafter has a candidate pool");
+  }
+  if (kind == Kind::DSpark) return load_dspark(loader, backbone);
+  if (kind == Kind::DFlash2) return load_selector(loader, backbone);
+  return std::make_unique<IndependentDrafts>(backbone);
+}
+
 class DFlash final : public Drafter {
  public:
-  DFlash(Loader& loader, const Target* target) : decoder_(loader, "dflash.", {.qk_norm = true}) {
+  DFlash(Loader& loader, Kind kind, const Target* target, const DraftOptions& options)
+      : block_size_(loader.keys().integer("dflash.block_size", 2, kMaxDrafts + 1, 16)),
+        decoder_(loader, "dflash.",
+                 {.qk_norm = true, .convolved_block = kind == Kind::DFlash2 ? block_size_ : 0}) {
     const Metadata& keys = loader.keys();
     const int width = shape().width;
     read_masks(keys, decoder_.shape().cache);
-    block_size_ = keys.integer("dflash.block_size", 2, kMaxDrafts + 1, 16);
+    first_row_ = keys.flag("dflash.sample_from_anchor", kind == Kind::DSpark) ? 0 : 1;
+    // Domino's chain is served one short of the block in both layouts, so a verifying pass has as
+    // many rows as the block.
+    max_drafts_ = std::min(block_size_ - (kind == Kind::Domino ? 1 : first_row_), kMaxDrafts);
     mask_token_ = keys.integer("tokenizer.ggml.mask_token_id", 0, kAnyCount);
     embedding_scale_ = read_scale(keys, "dflash.embedding_scale");
     logit_scale_ = read_scale(keys, "dflash.logit_scale");
@@ -79,19 +147,17 @@ class DFlash final : public Drafter {
     fused_ = loader.rows(width);
     context_ = loader.activations(width);
 
-    const auto own_or = [&](const std::string& name, const Weight* shared) {
-      if (!loader.has(name)) return shared;
-      return loader.matrix(name, width, target ? target->shape().vocabulary : loader.rows_of(name));
-    };
-    embedding_ = own_or("token_embd.weight", target ? target->embedding() : nullptr);
-    head_ = own_or("output.weight", target ? target->head() : nullptr);
+    head_ = load_head(loader, kind, load_vocabulary(loader, target), options);
   }
 
   const ModelShape& shape() const override { return decoder_.shape(); }
   const Taps& taps() const override { return taps_; }
   int block_size() const override { return block_size_; }
-  int max_drafts() const override { return block_size_ - 1; }
+  int max_drafts() const override { return max_drafts_; }
   int32_t mask_token() const override { return mask_token_; }
+  int first_row() const override { return first_row_; }
+  int logit_columns() const override { return output_->outputs; }
+  bool has_confidence() const override { return head_->has_confidence(); }
 
   void observe(Backend& ops, const Step& step) const override {
     ops.project_residual(*taps_.out, fc_, step.row_count, false, fused_, context_norm_, *context_);
@@ -102,11 +168,33 @@ class DFlash final : public Drafter {
   void propose(Backend& ops, const DraftPass& pass) const override {
     decoder_.forward(ops, *embedding_, embedding_scale_, pass.step, pass.inputs, nullptr);
     const Activations& states = decoder_.select(ops, pass.select, pass.drafts);
-    ops.project_logits(states, *head_, pass.drafts, logit_scale_, softcap_, pass.logits);
-    ops.sample(pass.logits, pass.drafts, head_->outputs, pass.draws, pass.tokens);
+    ops.project_logits(states, *output_, pass.drafts, logit_scale_, softcap_, pass.logits);
+    head_->draw(ops, states, pass);
   }
 
  private:
+  // The embedding and the output matrix are the target's, unless the file has its own.
+  Backbone load_vocabulary(Loader& loader, const Target* target) {
+    const int width = shape().width;
+    const int vocabulary = vocabulary_of(loader, target);
+    const bool reduced = loader.has("d2t");
+    const int columns = reduced ? loader.columns_of("d2t", vocabulary) : vocabulary;
+    if (target) embedding_ = target->embedding(), output_ = target->head();
+    if (loader.has("token_embd.weight")) {
+      embedding_ = loader.matrix("token_embd.weight", width, vocabulary);
+    }
+    if (reduced || loader.has("output.weight")) {
+      output_ = loader.matrix("output.weight", width, columns);
+    }
+    return {.width = width,
+            .vocabulary = vocabulary,
+            .columns = columns,
+            .ids = reduced ? loader.tokens("d2t", columns, vocabulary) : nullptr,
+            .embedding = embedding_,
+            .max_chains = std::min(kMaxRows / block_size_, kMaxLogitRows / 2),
+            .max_drafts = max_drafts_};
+  }
+
   void check_fit(const Metadata& keys, const ModelShape& target) const {
     if (shape().width != target.width) {
       keys.refuse(Fault::Mismatch, "the drafter's width is ", shape().width,
@@ -122,13 +210,16 @@ class DFlash final : public Drafter {
     }
   }
 
+  int block_size_;
   Decoder decoder_;
   Taps taps_;
   Linear fc_;
   Norm context_norm_;
-  const Weight* embedding_;
-  const Weight* head_;
-  int block_size_;
+  const Weight* embedding_ = nullptr;
+  const Weight* output_ = nullptr;
+  std::unique_ptr<DraftHead> head_;
+  int first_row_;
+  int max_drafts_;
   int32_t mask_token_;
   float embedding_scale_;
   float logit_scale_;
@@ -140,9 +231,10 @@ class DFlash final : public Drafter {
 
 }  // namespace
 
-std::unique_ptr<Drafter> load_dflash(Loader& loader, const Target* target) {
-  refuse_variants(loader);
-  return std::make_unique<DFlash>(loader, target);
+std::unique_ptr<Drafter> load_dflash(Loader& loader, const Target* target,
+                                     const DraftOptions& options) {
+  refuse_variants(loader.keys());
+  return std::make_unique<DFlash>(loader, kind_of(loader), target, options);
 }
 
 }  // namespace draftline

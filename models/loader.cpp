@@ -1,30 +1,84 @@
 #include "models/loader.h"
 
+#include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "core/blocks.h"
 
 namespace draftline {
+namespace {
+
+using Shape = decltype(Tensor::shape);
+
+constexpr auto kInt64 = static_cast<DType>(27);  // GGUF's id; nothing computes with it
+
+std::string spell(const Shape& shape) {
+  const int rank = shape[3] > 1 ? 4 : shape[2] > 1 ? 3 : 2;
+  std::string text = concat("[", shape[0]);
+  for (int i = 1; i < rank; ++i) text += concat(", ", shape[i]);
+  return text + "]";
+}
+
+// A copy of some columns in `bytes`. A cut through a quantized block makes floats of them.
+Tensor cut_columns(const Tensor& whole, int first, int count, std::vector<std::byte>& bytes) {
+  const TypeInfo& info = type_info(whole.type);
+  const bool aligned = first % info.block_values == 0 && count % info.block_values == 0;
+  Tensor part{whole.name, aligned ? whole.type : DType::F32, {count, whole.rows(), 1, 1}, 2};
+  const TypeInfo& kept = type_info(part.type);
+  const auto size_of = [&](size_t values) { return values / kept.block_values * kept.block_bytes; };
+  std::vector<float> floats(whole.columns());
+  for (int64_t r = 0; r < whole.rows(); ++r) {
+    const std::byte* row = whole.row(r);
+    if (!aligned) {
+      dequantize_row(whole.type, row, static_cast<int>(floats.size()), floats.data());
+      row = reinterpret_cast<const std::byte*>(floats.data());
+    }
+    bytes.insert(bytes.end(), row + size_of(first), row + size_of(first + count));
+  }
+  part.data = bytes;
+  return part;
+}
+
+}  // namespace
+
+void Loader::alias(const std::string& name, const std::string& stored) {
+  if (file_.find(stored)) aliases_.try_emplace(name, stored);
+}
+
+const std::string& Loader::stored_name(const std::string& name) const {
+  const auto found = aliases_.find(name);
+  return found == aliases_.end() ? name : found->second;
+}
 
 const Tensor& Loader::find(const std::string& name) const {
-  const Tensor* tensor = file_.find(name);
+  const Tensor* tensor = file_.find(stored_name(name));
   if (!tensor) keys().refuse(Fault::Format, "tensor ", name, " is missing");
   return *tensor;
 }
 
 int Loader::rows_of(const std::string& name) const { return static_cast<int>(find(name).shape[1]); }
 
-const Tensor& Loader::take(const std::string& name, int columns, int rows) {
+int Loader::columns_of(const std::string& name, int most) const {
+  const int64_t columns = find(name).columns();
+  if (columns < 1 || columns > most) {
+    keys().refuse(Fault::Unsupported, "tensor ", name, " has rows of ", columns,
+                  " values, outside 1 to ", most);
+  }
+  return static_cast<int>(columns);
+}
+
+const Tensor& Loader::take(const std::string& name, int columns, int rows, int planes) {
   const Tensor& tensor = find(name);
   if (!is_supported(tensor.type)) {
     keys().refuse(Fault::Unsupported, "tensor ", name, " has type ", type_info(tensor.type).name,
                   ", which is not supported");
   }
-  if (tensor.shape != std::array<int64_t, 4>{columns, rows, 1, 1}) {
-    keys().refuse(Fault::Format, "tensor ", name, " has shape [", tensor.columns(), ", ",
-                  tensor.rows(), "], but the keys call for [", columns, ", ", rows, "]");
+  if (const Shape wanted{columns, rows, planes, 1}; tensor.shape != wanted) {
+    keys().refuse(Fault::Format, "tensor ", name, " has shape ", spell(tensor.shape),
+                  ", but the keys call for ", spell(wanted));
   }
-  taken_.insert(name);
+  taken_.insert(tensor.name);
   return tensor;
 }
 
@@ -35,12 +89,35 @@ const Weight* Loader::load(const Tensor& matrix) {
   }
   if (!backend_) return nullptr;
   storage_->weights.push_back(backend_->load(matrix));
-  MappedFile::release(matrix.data);
   return storage_->weights.back().get();
 }
 
+const Weight* Loader::load_mapped(const Tensor& matrix) {
+  const Weight* weight = load(matrix);
+  if (weight) MappedFile::release(matrix.data);
+  return weight;
+}
+
 const Weight* Loader::matrix(const std::string& name, int inputs, int outputs) {
-  return load(take(name, inputs, outputs));
+  return load_mapped(take(name, inputs, outputs));
+}
+
+std::vector<const Weight*> Loader::side_by_side(const std::string& name,
+                                                const std::vector<int>& inputs, int outputs) {
+  const Tensor& whole = take(name, std::reduce(inputs.begin(), inputs.end()), outputs);
+  std::vector<const Weight*> parts;
+  int first = 0;
+  for (const int count : inputs) {
+    std::vector<std::byte> bytes;
+    parts.push_back(load(cut_columns(whole, first, count, bytes)));
+    first += count;
+  }
+  return parts;
+}
+
+const Weight* Loader::zeros(int inputs, int outputs) {
+  const std::vector<float> values(static_cast<size_t>(inputs) * outputs);
+  return load({"zeros", DType::F32, {inputs, outputs, 1, 1}, 2, std::as_bytes(std::span(values))});
 }
 
 Linear Loader::linear(const std::string& stem, int inputs, int outputs) {
@@ -58,7 +135,7 @@ std::vector<Linear> Loader::stacked(const std::string& stem, int inputs,
     Tensor part = whole;
     part.shape[1] = count;
     part.data = {whole.row(first), count * whole.row_bytes()};
-    parts.push_back({load(part), bias ? bias + first : nullptr});
+    parts.push_back({load_mapped(part), bias ? bias + first : nullptr});
     first += count;
   }
   return parts;
@@ -73,6 +150,37 @@ std::vector<float> Loader::host_vector(const std::string& name, int size) {
   std::vector<float> values(size);
   dequantize_row(tensor.type, tensor.row(0), size, values.data());
   return values;
+}
+
+const float* Loader::vector(const std::string& name, int columns, int rows, int planes) {
+  const Tensor& tensor = take(name, columns, rows, planes);
+  std::vector<float> values(tensor.rows() * columns);
+  for (int64_t r = 0; r < tensor.rows(); ++r) {
+    dequantize_row(tensor.type, tensor.row(r), columns, &values[r * columns]);
+  }
+  return constants(values);
+}
+
+const int32_t* Loader::tokens(const std::string& name, int size, int vocabulary) {
+  const Tensor& tensor = find(name);
+  if (tensor.type != kInt64 || tensor.shape != Shape{size, 1, 1, 1}) {
+    keys().refuse(Fault::Format, "tensor ", name, " must be ", size, " token ids of type I64");
+  }
+  taken_.insert(tensor.name);
+  std::vector<int64_t> wide(size);
+  std::memcpy(wide.data(), tensor.data.data(), tensor.data.size());
+  const std::vector<int32_t> ids(wide.begin(), wide.end());
+  std::ranges::sort(wide);
+  if (wide.front() < 0 || wide.back() >= vocabulary) {
+    keys().refuse(Fault::Mismatch, "tensor ", name, " holds ids from ", wide.front(), " to ",
+                  wide.back(), ", but the target has ", vocabulary, " tokens");
+  }
+  if (const auto twice = std::ranges::adjacent_find(wide); twice != wide.end()) {
+    keys().refuse(Fault::Format, "tensor ", name, " holds token ", *twice, " twice");
+  }
+  auto* device = buffer<int32_t>(size);
+  if (device) backend_->upload(device, ids.data(), ids.size() * sizeof(int32_t));
+  return device;
 }
 
 const float* Loader::constants(std::span<const float> values) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <set>
 #include <span>
@@ -16,6 +17,7 @@ struct Storage {
   std::vector<std::unique_ptr<Weight>> weights;
   std::vector<std::unique_ptr<Activations>> activations;
   std::vector<Buffer<float>> floats;
+  std::vector<Memory> buffers;
 };
 
 // Hands a model its tensors, checking each one's type and shape. Without a back end it only checks,
@@ -26,31 +28,54 @@ class Loader {
   Loader(const GgufFile& file, Backend& backend, Storage& storage)
       : file_(file), backend_(&backend), storage_(&storage) {}
 
-  const Metadata& keys() const { return file_.metadata(); }
-  bool has(const std::string& name) const { return file_.find(name) != nullptr; }
+  const Metadata& keys() const { return keys_; }
+  bool has(const std::string& name) const { return file_.find(stored_name(name)) != nullptr; }
   int rows_of(const std::string& name) const;
+  int columns_of(const std::string& name, int most) const;
+
+  // These make a file read as if it were written otherwise. An alias needs `stored` to exist.
+  void replace_keys(Metadata::Entries entries) { keys_ = {file_.path(), std::move(entries)}; }
+  void alias(const std::string& name, const std::string& stored);
 
   const Weight* matrix(const std::string& name, int inputs, int outputs);
   // `stem`.weight with `stem`.bias, if there is one.
   Linear linear(const std::string& stem, int inputs, int outputs);
   // The same, for matrices stored one above the other in a single tensor.
   std::vector<Linear> stacked(const std::string& stem, int inputs, const std::vector<int>& outputs);
+  // Cuts a matrix between its columns, for inputs that are not ready at the same time.
+  std::vector<const Weight*> side_by_side(const std::string& name, const std::vector<int>& inputs,
+                                          int outputs);
+  const Weight* zeros(int inputs, int outputs);
   Norm norm(const std::string& stem, int size, float epsilon);
   std::vector<float> host_vector(const std::string& name, int size);
+  // Floats on the device, of any shape.
+  const float* vector(const std::string& name, int columns, int rows = 1, int planes = 1);
+  // `size` distinct token ids.
+  const int32_t* tokens(const std::string& name, int size, int vocabulary);
 
   const float* constants(std::span<const float> values);
   float* rows(int width);  // kMaxRows of them
   Activations* activations(int width);
+  template <typename T>
+  T* buffer(size_t count) {
+    if (!backend_) return nullptr;
+    return reinterpret_cast<T*>(
+        storage_->buffers.emplace_back(backend_->allocate(count * sizeof(T))).get());
+  }
 
   // A tensor that nobody asked for belongs to maths that we would silently get wrong.
   void refuse_leftovers() const;
 
  private:
+  const std::string& stored_name(const std::string& name) const;
   const Tensor& find(const std::string& name) const;
-  const Tensor& take(const std::string& name, int columns, int rows);
+  const Tensor& take(const std::string& name, int columns, int rows, int planes = 1);
   const Weight* load(const Tensor& matrix);
+  const Weight* load_mapped(const Tensor& matrix);  // and lets go of the file's pages
 
   const GgufFile& file_;
+  Metadata keys_ = file_.metadata();
+  std::map<std::string, std::string> aliases_;
   Backend* backend_ = nullptr;
   Storage* storage_ = nullptr;
   std::set<std::string> taken_;

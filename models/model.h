@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "models/loader.h"
 #include "ops/backend.h"
+#include "ops/drafting.h"
 
 namespace draftline {
 
@@ -49,6 +51,20 @@ struct DraftPass {
   const Draw* draws;      // per draft
   float* logits;          // per draft
   int32_t* tokens;        // where the draws' slots are
+  Chains chains;          // each sequence's drafts
+  float* confidence;      // per draft, from a drafter that has it; may be null
+
+  DraftSlots slots() const { return {draws, tokens}; }
+};
+
+// Each replaces what the drafter's file says.
+struct DraftOptions {
+  std::optional<int> window;  // for every layer; 0 is unlimited
+  std::optional<bool> causal;
+  std::optional<double> embedding_scale;
+  std::optional<double> yarn_factor;
+  std::optional<int> yarn_context;  // with yarn_factor: the length that it stretches
+  std::optional<int> pool;          // Domino's candidates; 0 is the whole vocabulary
 };
 
 class Drafter {
@@ -59,6 +75,9 @@ class Drafter {
   virtual int block_size() const = 0;
   virtual int max_drafts() const = 0;
   virtual int32_t mask_token() const = 0;
+  virtual int first_row() const = 0;      // of a block: the one that predicts the first draft
+  virtual int logit_columns() const = 0;  // fewer than the vocabulary if it drafts only some tokens
+  virtual bool has_confidence() const = 0;
 
   // Caches what the target's last pass tapped. `step` has the same rows, with the draft caches.
   virtual void observe(Backend& ops, const Step& step) const = 0;
@@ -68,6 +87,7 @@ class Drafter {
 // Both choose by general.architecture. A drafter with no target can be checked but not run.
 bool is_drafter(const Metadata& keys);
 std::unique_ptr<Target> load_target(Loader& loader);
-std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target);
+std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target,
+                                      const DraftOptions& options = {});
 
 }  // namespace draftline

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "models/dflash.h"
+#include "models/draft_file.h"
 #include "models/llama.h"
 #include "models/model.h"
 
@@ -35,7 +36,9 @@ void refuse_extensions(const Metadata& keys) {
 
 }  // namespace
 
-bool is_drafter(const Metadata& keys) { return architecture_of(keys) == "dflash"; }
+bool is_drafter(const Metadata& keys) {
+  return architecture_of(keys) == "dflash" || is_lucebox(keys);
+}
 
 std::unique_ptr<Target> load_target(Loader& loader) {
   const Metadata& keys = loader.keys();
@@ -54,14 +57,17 @@ std::unique_ptr<Target> load_target(Loader& loader) {
   return target;
 }
 
-std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target) {
+std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target,
+                                      const DraftOptions& options) {
   const Metadata& keys = loader.keys();
   if (!is_drafter(keys)) {
     keys.refuse(Fault::Unsupported, "the architecture '", architecture_of(keys),
                 "' is not supported as a drafter (dflash is)");
   }
   refuse_extensions(keys);
-  std::unique_ptr<Drafter> drafter = load_dflash(loader, target);
+  if (is_lucebox(keys)) translate_lucebox(loader, target);
+  override_keys(loader, options);
+  std::unique_ptr<Drafter> drafter = load_dflash(loader, target, options);
   loader.refuse_leftovers();
   return drafter;
 }

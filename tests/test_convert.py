@@ -335,9 +335,9 @@ def test_a_drafters_windows_and_causality(tmp_path, target, overrides, pattern, 
 @pytest.mark.parametrize(
     ("overrides", "error", "message"),
     [
-        ({"dflash_config": {"selector_rank": 8}}, UnsupportedError, "DFlash2 .* selector_rank"),
-        ({"architectures": ["Qwen3DSparkModel"]}, UnsupportedError, "DSpark drafters"),
-        ({"dflash_config": {"gru_hidden_dim": 8}}, UnsupportedError, "Domino drafters"),
+        ({"dflash_config": {"selector_rank": 8}}, FormatError, "conv_kernel_size is missing"),
+        ({"architectures": ["Qwen3DSparkModel"]}, FormatError, "markov_rank is missing"),
+        ({"dflash_config": {"gru_hidden_dim": 8}}, FormatError, "emb_dim is missing"),
         ({"dflash_config": {"projector_type": "new"}}, UnsupportedError, 'projector_type = "new"'),
         ({"dflash_config": {"novelty": 1}}, UnsupportedError, "dflash_config.novelty = 1"),
         ({"dflash_config": {"attention_value_scale": 2}}, UnsupportedError, "value_scale = 2"),

@@ -138,7 +138,6 @@ def test_a_faulty_target(load, tiny, tmp_path, keys, tensors, error, message):
         ({"dflash.block_size": 1}, {}, FormatError, "block_size is 1, outside 2 to 64"),
         ({"dflash.attention.sliding_window_pattern": [True] * 3}, {}, FormatError, "0 slides"),
         ({"dflash.attention.causal_pattern": [True]}, {}, FormatError, "1 entries, not 3"),
-        ({}, {"markov_w1.weight": np.zeros((4, 32))}, UnsupportedError, "DSpark drafters"),
     ],
 )
 def test_a_faulty_drafter(load, tiny, tmp_path, keys, tensors, error, message):

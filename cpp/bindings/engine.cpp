@@ -23,12 +23,12 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 std::shared_ptr<Engine> open_engine(const Path& target, const std::optional<Path>& drafter,
                                     const std::string& device, int threads,
-                                    const std::string& kernels) {
+                                    const std::string& kernels, const DraftOptions& draft_options) {
   const py::gil_scoped_release unlocked;
   std::optional<std::string> drafter_path;
   if (drafter) drafter_path = drafter->string();
   return std::make_shared<Engine>(open_backend({device, threads, kernels}), target.string(),
-                                  drafter_path);
+                                  drafter_path, draft_options);
 }
 
 std::shared_ptr<Session> open_session(std::shared_ptr<Engine> engine, std::optional<int> context,
@@ -79,6 +79,7 @@ void bind_session(py::module_& module) {
 
   py::class_<Proposal>(module, "Proposal")
       .def_readonly("tokens", &Proposal::tokens)
+      .def_readonly("confidence", &Proposal::confidence)
       .def_property_readonly("logits", [](const Proposal& proposal) {
         return py::array_t<float>(std::ssize(proposal.logits), proposal.logits.data());
       });
@@ -143,8 +144,15 @@ void bind_engine(py::module_& module) {
   module.def("cpu_kernels", cpu::available_isas);
   module.def("default_threads", cpu::default_threads);
 
+  using Integer = std::optional<int>;
+  using Real = std::optional<double>;
+  py::class_<DraftOptions>(module, "DraftOptions")
+      .def(py::init<Integer, std::optional<bool>, Real, Real, Integer, Integer>(), "window"_a,
+           "causal"_a, "embedding_scale"_a, "yarn_factor"_a, "yarn_context"_a, "pool"_a);
+
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
-      .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a)
+      .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a,
+           "draft_options"_a)
       .def_property_readonly("device", &Engine::device)
       .def_property_readonly("vocabulary",
                              [](const Engine& self) { return self.shape().vocabulary; })

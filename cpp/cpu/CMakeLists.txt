@@ -8,6 +8,7 @@ add_library(draftline_cpu STATIC
   backend.cpp
   cores.cpp
   dispatch.cpp
+  drafting.cpp
   memory.cpp
   packed_weight.cpp
   rotation.cpp

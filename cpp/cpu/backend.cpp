@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "cpu/activations.h"
 #include "cpu/attention.h"
+#include "cpu/drafting.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/packed_weight.h"
@@ -196,6 +197,8 @@ class CpuBackend final : public Backend {
     }
   }
 
+  DraftOps& drafting() override { return *drafting_; }
+
  private:
   // Quantizes `in` for the weight's type, unless that has been done.
   Job prepare(const Activations& in, const Linear& linear, int rows, float* out,
@@ -238,6 +241,7 @@ class CpuBackend final : public Backend {
   Rotation rotation_;
   AttentionRunner attention_;
   std::vector<Sampler> samplers_;
+  std::unique_ptr<DraftOps> drafting_ = make_draft_ops(*this, kernels_, pool_);
 };
 
 }  // namespace

@@ -33,7 +33,7 @@ std::vector<T> copy_to_host(Backend& backend, const T* device, size_t count) {
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
-               const std::optional<std::string>& drafter_path)
+               const std::optional<std::string>& drafter_path, const DraftOptions& draft_options)
     : backend_(std::move(backend)), mailbox_(*backend_) {
   const GgufFile target_file(target_path);
   std::optional<GgufFile> drafter_file;
@@ -43,7 +43,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
     target_ = load_target(target_loader);
     if (!drafter_file) return;
     Loader drafter_loader(*drafter_file, destination...);
-    drafter_ = load_drafter(drafter_loader, target_.get());
+    drafter_ = load_drafter(drafter_loader, target_.get(), draft_options);
   };
   load();  // a dry run finds every fault before gigabytes are moved
   load(*backend_, storage_);
@@ -81,16 +81,20 @@ Engine::TargetPass Engine::stage_target(std::span<const Run> runs) {
 DraftPass Engine::stage_block(std::span<const Request> requests,
                               std::span<const int32_t> host_tokens, int32_t* tokens) {
   std::vector<Segment> segments;
-  std::vector<int32_t> inputs, select;
+  std::vector<int32_t> inputs, select, anchors;
   std::vector<Draw> draws;
-  int first_row = 0;
+  std::vector<Chain> chains;
+  int first_row = 0, longest = 0;
   for (const Request& request : requests) {
     if (request.block_drafts > 0) {
       Sequence& sequence = *request.sequence;
       const int anchor = sequence.computed();
       const int block = drafter_->block_size();
+      chains.push_back({static_cast<int32_t>(draws.size()), request.block_drafts});
+      anchors.push_back(host_tokens[first_row]);
+      longest = std::max(longest, request.block_drafts);
       for (int j = 1; j <= request.block_drafts; ++j) {
-        select.push_back(static_cast<int32_t>(inputs.size()) + j);
+        select.push_back(static_cast<int32_t>(inputs.size()) + drafter_->first_row() + j - 1);
         draws.push_back(draw_for(request, anchor + j, first_row + j, tokens + first_row, 1));
       }
       segments.push_back(
@@ -106,7 +110,8 @@ DraftPass Engine::stage_block(std::span<const Request> requests,
           mailbox_.put(select),
           mailbox_.put(draws),
           logits_.data(),
-          tokens};
+          tokens,
+          {static_cast<int>(chains.size()), longest, mailbox_.put(chains), mailbox_.put(anchors)}};
 }
 
 void Engine::run_target(const TargetPass& pass, const int32_t* tokens, float* logits) {
@@ -141,12 +146,14 @@ Proposal Engine::propose(Sequence& sequence, int32_t anchor, int drafts) {
   const Request request{.sequence = &sequence, .block_drafts = drafts};
   mailbox_.clear();
   int32_t* tokens = mailbox_.put(std::vector<int32_t>(1 + drafts, anchor));
-  const DraftPass pass = stage_block({&request, 1}, {&anchor, 1}, tokens);
+  DraftPass pass = stage_block({&request, 1}, {&anchor, 1}, tokens);
+  pass.confidence = mailbox_.put(std::vector<float>(drafts));
   mailbox_.send();
   drafter_->propose(*backend_, pass);
-  return {
-      copy_to_host(*backend_, tokens + 1, drafts),
-      copy_to_host(*backend_, logits_.data(), static_cast<size_t>(drafts) * shape().vocabulary)};
+  return {copy_to_host(*backend_, tokens + 1, drafts),
+          copy_to_host(*backend_, logits_.data(),
+                       static_cast<size_t>(drafts) * drafter_->logit_columns()),
+          copy_to_host(*backend_, pass.confidence, drafter_->has_confidence() ? drafts : 0)};
 }
 
 std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
@@ -184,7 +191,7 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
 
   const Step& step = pass.step;
   backend_->run({kCycle, rows, step.segment_count, step.longest_segment, pass.observed.has_value(),
-                 block.step.segment_count, block.drafts},
+                 block.step.segment_count, block.drafts, block.chains.longest},
                 [&] {
                   if (block.drafts > 0) drafter_->propose(*backend_, block);
                   run_target(pass, tokens, logits_.data());

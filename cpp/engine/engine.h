@@ -28,7 +28,8 @@ struct Verdict {
 
 struct Proposal {
   std::vector<int32_t> tokens;
-  std::vector<float> logits;  // [tokens][vocabulary]
+  std::vector<float> logits;      // [tokens][the drafter's logit columns]
+  std::vector<float> confidence;  // that each is accepted if those before are; empty if unknown
 };
 
 // A target and its drafter on one device, and the passes that they can run. It trusts its
@@ -36,7 +37,7 @@ struct Proposal {
 class Engine {
  public:
   Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
-         const std::optional<std::string>& drafter_path);
+         const std::optional<std::string>& drafter_path, const DraftOptions& draft_options = {});
 
   std::mutex& mutex() { return mutex_; }
   std::string device() const { return backend_->description(); }

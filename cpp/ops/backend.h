@@ -67,6 +67,8 @@ struct QkvProjection {
 // Names a fixed series of op calls: equal keys promise equal arguments.
 using PassKey = std::vector<int>;
 
+class DraftOps;  // ops/drafting.h
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -129,6 +131,8 @@ class Backend {
   // accepted[s] = how many of segment s's leading drafts equal the draw from the row before
   virtual void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
                       int32_t* accepted) = 0;
+
+  virtual DraftOps& drafting() = 0;
 };
 
 // A typed array in device memory.

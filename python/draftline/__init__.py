@@ -1,5 +1,6 @@
 """Speculative decoding for GGUF models that does not change one bit of their output."""
 
+from draftline.draft_options import DraftOptions
 from draftline.errors import (
     ContextError,
     DeviceError,
@@ -22,6 +23,7 @@ __all__ = [
     "Chunk",
     "ContextError",
     "DeviceError",
+    "DraftOptions",
     "Error",
     "FormatError",
     "HubError",

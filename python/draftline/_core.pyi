@@ -35,6 +35,17 @@ def cuda_unavailable_reason() -> str: ...
 def cpu_kernels() -> list[str]: ...
 def default_threads() -> int: ...
 
+class DraftOptions:
+    def __init__(
+        self,
+        window: int | None,
+        causal: bool | None,
+        embedding_scale: float | None,
+        yarn_factor: float | None,
+        yarn_context: int | None,
+        pool: int | None,
+    ) -> None: ...
+
 class Engine:
     def __init__(
         self,
@@ -43,6 +54,7 @@ class Engine:
         device: str,
         threads: int,
         kernels: str,
+        draft_options: DraftOptions,
     ) -> None: ...
     device: str
     vocabulary: int
@@ -67,6 +79,7 @@ class Finish(Enum):
 class Proposal:
     tokens: list[int]
     logits: NDArray[np.float32]
+    confidence: list[float]
 
 class Session:
     def __init__(

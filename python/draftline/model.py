@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from draftline import _core, arguments
+from draftline.draft_options import DraftOptions
 from draftline.errors import StateError, UnsupportedError
 from draftline.files.resolve import resolve_draft, resolve_target
 from draftline.session import Draft, Session
@@ -25,6 +26,7 @@ class Model:
     `target` is a GGUF file, a safetensors folder or a hub name. `draft` is one of those, "ngram",
     None, or "auto": a bundled drafter if one was trained for this target, and else "ngram".
     `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
+    `draft_options` replaces settings in a block drafter's file.
     """
 
     path: Path  # the target's GGUF file
@@ -42,6 +44,7 @@ class Model:
         threads: int | None = None,
         *,
         kernels: str | None = None,
+        draft_options: DraftOptions | None = None,
     ) -> None:
         arguments.choice("device", device, DEVICES)
         if threads is not None:
@@ -50,12 +53,17 @@ class Model:
             arguments.refuse_type("kernels", "a string", kernels)
         if not isinstance(draft, str | os.PathLike | None):
             arguments.refuse_type("draft", "'auto', 'ngram', None, a path or a hub name", draft)
+        if not isinstance(draft_options, DraftOptions | None):
+            arguments.refuse_type("draft_options", "a DraftOptions", draft_options)
 
         self.path = resolve_target(target).absolute()
         self.draft = choose_draft(draft, self.path)
         drafter = self.draft if isinstance(self.draft, Path) else None
+        options = draft_options or DraftOptions()
+        if drafter is None and options != DraftOptions():
+            raise ValueError(f"draft options need a block drafter, but the draft is {self.draft}")
         self._native: _core.Engine | None = _core.Engine(
-            self.path, drafter, device, threads or 0, kernels or ""
+            self.path, drafter, device, threads or 0, kernels or "", options.native()
         )
         self.description = self._native.device
         self.device = "cuda" if self.description.startswith("cuda") else "cpu"

@@ -1,8 +1,11 @@
 add_executable(draftline_op_tests
   attention_test.cpp
+  candidates_test.cpp
   checks.cpp
+  convolution_test.cpp
   cpu_test.cpp
   data.cpp
+  links_test.cpp
   main.cpp
   matmul_test.cpp
   qkv_test.cpp

@@ -33,6 +33,9 @@ void add_row_cases(Cases& cases);
 void add_qkv_cases(Cases& cases);
 void add_attention_cases(Cases& cases, bool cuda);
 void add_sampling_cases(Cases& cases);
+void add_link_cases(Cases& cases);
+void add_candidate_cases(Cases& cases);
+void add_convolution_cases(Cases& cases);
 void add_cpu_cases(Cases& cases);
 
 template <typename... Parts>

@@ -66,6 +66,9 @@ Cases cases_for(const Device& device) {
   add_qkv_cases(cases);
   add_attention_cases(cases, device.cuda);
   add_sampling_cases(cases);
+  add_link_cases(cases);
+  add_candidate_cases(cases);
+  add_convolution_cases(cases);
   if (!device.cuda) add_cpu_cases(cases);
   return cases;
 }

@@ -3,7 +3,7 @@ target_link_libraries(draftline_smoke PUBLIC draftline)
 # The models are tiny, so time goes to compiling and not to running.
 target_compile_options(draftline_smoke PUBLIC -O1)
 
-foreach(name target_forward draft_forward speculative_generation)
+foreach(name target_forward draft_forward batched_drafts speculative_generation)
   add_executable(smoke_${name} ${name}.cpp)
   target_link_libraries(smoke_${name} PRIVATE draftline_smoke)
   add_test(NAME smoke_${name}_cpu COMMAND smoke_${name} --device cpu)

@@ -62,11 +62,11 @@ void GgufWriter::add_flags(std::string_view key, const std::vector<bool>& values
 }
 
 void GgufWriter::add_tensor(std::string_view name, uint64_t columns,
-                            const std::vector<float>& values) {
+                            const std::vector<float>& values, uint64_t planes) {
   ++tensor_count_;
   put_text(tensors_, name);
-  put(tensors_, uint32_t{2}, columns, uint64_t{values.size() / columns}, kTensorF32,
-      uint64_t{data_.size()});
+  put(tensors_, uint32_t{3}, columns, uint64_t{values.size() / columns / planes}, planes,
+      kTensorF32, uint64_t{data_.size()});
   for (const float value : values) put(data_, value);
   align(data_);
 }

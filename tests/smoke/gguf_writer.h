@@ -15,7 +15,8 @@ class GgufWriter {
   void add_text(std::string_view key, std::string_view value);
   void add_integers(std::string_view key, const std::vector<int32_t>& values);
   void add_flags(std::string_view key, const std::vector<bool>& values);
-  void add_tensor(std::string_view name, uint64_t columns, const std::vector<float>& values);
+  void add_tensor(std::string_view name, uint64_t columns, const std::vector<float>& values,
+                  uint64_t planes = 1);
 
   void write(const std::string& path) const;
 

@@ -32,12 +32,14 @@ DeviceOptions parse(std::span<char*> words) {
 
 }  // namespace
 
-Models::Models(const DeviceOptions& device) {
+Models::Models(const DeviceOptions& device, Head head, const DraftOptions& options)
+    : drafter(random_drafter(head)) {
   const TemporaryFile target_file("target.gguf");
   const TemporaryFile drafter_file("drafter.gguf");
   write_target(target, target_file.path);
   write_drafter(drafter, drafter_file.path);
-  engine = std::make_shared<Engine>(open_backend(device), target_file.path, drafter_file.path);
+  engine =
+      std::make_shared<Engine>(open_backend(device), target_file.path, drafter_file.path, options);
   passed("loaded on ", engine->device());
 }
 

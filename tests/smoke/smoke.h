@@ -28,13 +28,14 @@ void passed(const Parts&... what) {
 
 // The tiny models, written to temporary files and loaded from there.
 struct Models {
-  explicit Models(const DeviceOptions& device);
+  explicit Models(const DeviceOptions& device, Head head = Head::None,
+                  const DraftOptions& options = {});
 
   // Returns the largest error as a share of the logits' spread, and throws if that is too much.
   double compare(std::span<const float> actual, std::span<const double> expected) const;
 
   Weights target = random_target();
-  Weights drafter = random_drafter();
+  Weights drafter;
   std::shared_ptr<Engine> engine;
 };
 

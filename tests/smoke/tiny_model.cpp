@@ -10,6 +10,9 @@ namespace draftline::smoke {
 namespace {
 
 constexpr int kFfnWidth = 96;
+constexpr int kRank = 32;
+constexpr int kConvolutionTaps = 3;
+constexpr int kConvolutionGroup = 8;
 
 // Draws weights that keep activations near unit size.
 class Drawer {
@@ -66,9 +69,40 @@ GgufWriter describe_stack(const Weights& weights, const std::string& architectur
   file.add_real(architecture + ".attention.layer_norm_rms_epsilon", kEpsilon);
   file.add_real(architecture + ".rope.freq_base", kRopeBase);
   for (const auto& [name, matrix] : weights) {
-    file.add_tensor(name + ".weight", matrix.columns, matrix.values);
+    const bool base = name.ends_with("_conv_base");
+    file.add_tensor(base || name.ends_with(".bias") ? name : name + ".weight", matrix.columns,
+                    matrix.values, base ? 2 : 1);
   }
   return file;
+}
+
+void add_head(Drawer& draw, Head head, Weights& weights) {
+  if (head == Head::Selector) {
+    for (int i = 0; i < 2 * kDraftLayers; ++i) {
+      const std::string stem = concat("blk.", i / 2, i % 2 == 0 ? ".attn" : ".ffn", "_conv_");
+      weights[stem + "base"] = draw.matrix(2 * kConvolutionTaps, kWidth, 4);
+      weights[stem + "proj"] =
+          draw.matrix(2 * kConvolutionTaps * kWidth / kConvolutionGroup, kWidth, 0.3F);
+    }
+    weights["selector_hidden"] = draw.matrix(kRank, kWidth);
+    weights["selector_predecessor"] = draw.matrix(kVocabulary, kRank, 10);
+    weights["selector_successor"] = draw.matrix(kVocabulary, kRank);
+  } else if (head == Head::Domino) {
+    weights["domino_gru_input"] = draw.matrix(3 * kRank, kWidth);
+    weights["domino_gru_state"] = draw.matrix(3 * kRank, kRank);
+    weights["domino_down"] = draw.matrix(kRank, kWidth + kRank, 2);
+    weights["domino_up"] = draw.matrix(kVocabulary, kRank, 2);
+  } else if (head != Head::None) {
+    weights["markov_w1"] = draw.matrix(kVocabulary, kRank, 6);
+    weights["markov_w2"] = draw.matrix(kVocabulary, kRank, 3);
+  }
+  if (head == Head::GatedMarkov) {
+    weights["markov_gate"] = draw.matrix(kRank, kWidth + kRank);
+    weights["markov_gate.bias"] = draw.matrix(1, kRank);
+  } else if (head == Head::RnnMarkov) {
+    weights["markov_joint"] = draw.matrix(3 * kRank, 2 * kRank + kWidth);
+    weights["markov_joint.bias"] = draw.matrix(1, 3 * kRank);
+  }
 }
 
 }  // namespace
@@ -81,11 +115,12 @@ Weights random_target() {
   return weights;
 }
 
-Weights random_drafter() {
+Weights random_drafter(Head head) {
   Drawer draw(2);
   Weights weights = draw.stack(kDraftLayers);
   weights["fc"] = draw.matrix(kWidth, kTaps.size() * kWidth);
   weights["enc.output_norm"] = draw.norm(kWidth);
+  add_head(draw, head, weights);
   return weights;
 }
 
@@ -101,6 +136,13 @@ void write_drafter(const Weights& weights, const std::string& path) {
   file.add_flags("dflash.attention.sliding_window_pattern", {true, false});
   file.add_flags("dflash.attention.causal_pattern", {true, false});
   file.add_integer("tokenizer.ggml.mask_token_id", kMaskToken);
+  if (weights.contains("selector_hidden")) {
+    file.add_integer("dflash.conv_kernel_size", kConvolutionTaps);
+    file.add_integer("dflash.conv_group_size", kConvolutionGroup);
+    file.add_integer("dflash.selector_rank", kRank);
+    file.add_integer("dflash.selector_top_k", 10);
+  }
+  if (weights.contains("domino_up")) file.add_integer("dflash.domino.plain_prefix", 1);
   file.write(path);
 }
 

@@ -34,8 +34,10 @@ struct Matrix {
 // By GGUF name, without ".weight".
 using Weights = std::map<std::string, Matrix>;
 
+enum class Head { None, Selector, Markov, GatedMarkov, RnnMarkov, Domino };
+
 Weights random_target();
-Weights random_drafter();
+Weights random_drafter(Head head = Head::None);
 void write_target(const Weights& weights, const std::string& path);
 void write_drafter(const Weights& weights, const std::string& path);
 

@@ -36,7 +36,7 @@ def build_target(architecture, *, seed=0, **overrides):
     return _randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
 
 
-def build_drafter(target=None, *, seed=1, dflash_config=None, **overrides):
+def build_drafter(target=None, *, seed=1, dflash_config=None, model_class=None, **overrides):
     """A float32 drafter of the dflash package for `target`, or for any target of default size.
 
     Keywords replace values of its config, and `dflash_config` those of that section.
@@ -52,7 +52,7 @@ def build_drafter(target=None, *, seed=1, dflash_config=None, **overrides):
     taps = sorted({0, settings["num_target_layers"] - 2})
     section = {"target_layer_ids": taps, "mask_token_id": settings["vocab_size"] - 1}
     config = transformers.Qwen3Config(**settings, dflash_config=section | (dflash_config or {}))
-    return _randomize(dflash.DFlashDraftModel(config), seed)
+    return _randomize((model_class or dflash.DFlashDraftModel)(config), seed)
 
 
 def save(model, folder, *, shards=1, dtype=torch.float32):
@@ -61,6 +61,7 @@ def save(model, folder, *, shards=1, dtype=torch.float32):
     model.config.save_pretrained(folder)
     # Unlike state_dict, named_parameters lists a tied head once, as published checkpoints do.
     weights = {name: value.detach().to(dtype) for name, value in model.named_parameters()}
+    weights |= model.tables() if hasattr(model, "tables") else {}
     if shards == 1:
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
         return folder

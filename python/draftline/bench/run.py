@@ -15,7 +15,7 @@ from draftline.bench import machine, report
 from draftline.bench.decoding import BUILT_IN_PROMPTS, encode, measure_decoding
 from draftline.bench.peer import Peer, PeerError
 from draftline.bench.steps import Steps, measure_steps
-from draftline.cli.options import drafter_name
+from draftline.cli.options import draft_options, drafter_name
 from draftline.errors import ContextError, TemplateError, UnsupportedError
 from draftline.files.prompts import Prompt, read_prompts
 from draftline.files.resolve import resolve_target
@@ -91,7 +91,14 @@ def _load(arguments: argparse.Namespace, results: _Results) -> Model:
     target = resolve_target(arguments.model)
     draft = choose_draft(arguments.draft, target)
     start = time.perf_counter()
-    model = Model(target, draft, arguments.device, arguments.threads, kernels=arguments.kernels)
+    model = Model(
+        target,
+        draft,
+        arguments.device,
+        arguments.threads,
+        kernels=arguments.kernels,
+        draft_options=draft_options(arguments),
+    )
     seconds = time.perf_counter() - start
     name = drafter_name(model)
     results.add(

@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 
+from draftline.draft_options import DraftOptions
 from draftline.files.resolve import DEFAULT_MODEL
 from draftline.model import DEVICES, Model
 
@@ -40,6 +42,21 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=at_least(1), metavar="N", help="CPU threads (default: all usable)")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
 
+    add = parser.add_argument_group(
+        "block drafter", "these replace what its file says"
+    ).add_argument
+    add("--draft-window", type=at_least(0), metavar="N", help="for every layer; 0 is unlimited")
+    add("--draft-causal", action=argparse.BooleanOptionalAction, help="attention within a block")
+    add("--draft-embedding-scale", type=float, metavar="X", help="multiplies its input tokens")
+    add("--draft-yarn-factor", type=float, metavar="X", help="stretches its RoPE; 1 is off")
+    add("--draft-yarn-context", type=at_least(1), metavar="N", help="the length that is stretched")
+    add("--draft-pool", type=at_least(0), metavar="N", help="Domino's candidates; 0 is all tokens")
+
+
+def draft_options(arguments: argparse.Namespace) -> DraftOptions:
+    names = (field.name for field in fields(DraftOptions))
+    return DraftOptions(**{name: getattr(arguments, f"draft_{name}") for name in names})
+
 
 def load_model(arguments: argparse.Namespace) -> Model:
     return Model(
@@ -48,6 +65,7 @@ def load_model(arguments: argparse.Namespace) -> Model:
         arguments.device,
         arguments.threads,
         kernels=arguments.kernels,
+        draft_options=draft_options(arguments),
     )
 
 

@@ -13,7 +13,7 @@ from draftline.errors import FormatError, MismatchError
 from draftline.files import quants
 from draftline.files.hf_model import read_model
 from draftline.files.hf_tokenizer import read_tokenizer
-from draftline.files.layout import Layout
+from draftline.files.layout import D2T, Layout
 from draftline.files.recipes import parse_quant
 from draftline.files.safetensors import StoredTensor
 from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
@@ -57,7 +57,7 @@ def convert(
     recipe = layout.recipe(quant or largest.type)
     tensors = []
     for name, stored in checkpoint.tensors.items():
-        keep = quant is None and len(stored.shape) > 1
+        keep = name == D2T or (quant is None and len(stored.shape) == 2)
         type = stored.type if keep else recipe.type_of(name, stored.shape)
         order = _row_order(layout, name, stored.shape[0])
         tensors.append(
@@ -80,6 +80,10 @@ def _check_fit(folder: Path, drafter: Layout, target: Path) -> None:
         problem = f"its width is {drafter.width} and the target's is {model.width}"
     elif max(drafter.taps) > model.layers:
         problem = f"it reads the output of {max(drafter.taps)} layers, of only {model.layers}"
+    elif drafter.draft_head and drafter.vocabulary != model.vocabulary:
+        problem = (
+            f"its head is for {drafter.vocabulary} tokens and the target has {model.vocabulary}"
+        )
     elif drafter.mask_token >= model.vocabulary:
         problem = f"its mask token {drafter.mask_token} is not among {model.vocabulary} tokens"
     else:

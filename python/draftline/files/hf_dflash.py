@@ -1,32 +1,27 @@
-"""The settings that a DFlash drafter's config.json has beyond those of a Qwen3 stack."""
+"""The settings that a block drafter's config.json has beyond those of a Qwen3 stack."""
 
 from dataclasses import replace
 from typing import Any
 
 from draftline.errors import UnsupportedError
 from draftline.files.config import Config
+from draftline.files.heads import MARKOV_KINDS, DFlash2, Domino, DraftHead, DSpark
 from draftline.files.layout import Layout
 
 MASK_FILE = "mask_embedding.pt"
 
-# Relatives that share DFlash's backbone. Loaded as DFlash they would run, and draft badly.
-_RELATIVES = {
-    "DFlash2": ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
-    "DSpark": ("markov_rank", "markov_head_type", "enable_confidence_head"),
-    "Domino": ("gru_hidden_dim", "emb_dim"),
-}
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+_DSPARK_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head")
+_DOMINO_KEYS = ("gru_hidden_dim", "emb_dim", "pure_draft_prefix_len", "shift_label")
+_KINDS = {"DFlash2": _DFLASH2_KEYS, "DSpark": _DSPARK_KEYS, "Domino": _DOMINO_KEYS}
+_OTHER_BACKBONES = ("Gemma4DSparkModel", "Qwen35DSparkModel")
 _NEUTRAL = {
     "attention_sink_bias": False,
     "attention_value_scale": 1,
     "aux_hidden_state_layer_ids": None,
     "conditional_head": None,
     "partial_rotary_factor": 1,
-    "projector_type": None,
-    "pure_draft_prefix_len": 0,
     "rope_is_neox_style": True,
-    "sample_from_anchor": False,
-    "shift_label": False,
-    "spec_config": None,
     "speculators_config": None,
 }
 _SCALARS = {
@@ -34,32 +29,34 @@ _SCALARS = {
     "output_multiplier": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
 }
+_SECTIONS = ("spec_config", "dflash_config")
 _KNOWN = {
     *_NEUTRAL,
     *_SCALARS,
+    *(key for keys in _KINDS.values() for key in keys),
     *("block_size", "mask_token_id", "num_target_layers", "target_hidden_size"),
-    *("target_layer_ids", "causal", "use_swa", "swa_window_size"),
+    *("target_layer_ids", "causal", "use_swa", "swa_window_size", "attention_mode"),
+    *("projector_type", "sample_from_anchor", "draft_vocab_size"),
+    *("confidence_head_with_markov", "confidence_head_alpha"),
 }
 
 
 def is_drafter(config: Config) -> bool:
-    classes = " ".join(config.items("architectures", str, []))
-    return "dflash_config" in config or any(name in classes for name in ("DFlash", *_RELATIVES))
+    named = any(name in _classes(config) for name in ("DFlash", *_KINDS))
+    return named or any(section in config for section in _SECTIONS)
 
 
-def require_plain_dflash(config: Config) -> None:
+def require_supported(config: Config) -> None:
     """Refuses every setting that would make the drafter compute something else."""
+    if any(name in _classes(config) for name in _OTHER_BACKBONES):
+        raise config.unsupported("architectures", "the backbone must be a dense Qwen3 stack")
     settings = _settings(config)
-    classes = " ".join(config.items("architectures", str, []))
-    for name, keys in _RELATIVES.items():
-        signs = [key for key in keys if settings.values.get(key)]
-        if signs or name in classes:
-            raise UnsupportedError(
-                f"{config.source}: {name} drafters are not supported "
-                f"(found {', '.join(signs) or classes})"
-            )
     settings.require_neutral({**_NEUTRAL, "target_hidden_size": config.count("hidden_size")})
-    config.section("dflash_config").require_known(_KNOWN)
+    if settings.get("attention_mode", str, "gqa") not in ("gqa", "mha"):
+        raise settings.unsupported("attention_mode")
+    for section in _SECTIONS:
+        config.section(section).require_known(_KNOWN)
+    _draft_head(config)
     if (side_file := config.source.with_name(MASK_FILE)).exists():
         raise UnsupportedError(f"{side_file}: a separate mask embedding is not supported")
 
@@ -69,11 +66,80 @@ def drafter_layout(config: Config, stack: Layout) -> Layout:
     mask_token = settings.get("mask_token_id", int)
     if mask_token < 0:
         raise settings.fault("mask_token_id", f"must not be negative, got {mask_token}")
+    kind, head = _kind(config), _draft_head(config)
+    # DeepSpec's DFlash checkpoints are DSpark ones of rank 0, and keep DSpark's layout.
+    from_anchor = settings.get("shift_label", bool, kind == "DSpark")
+    drafted = settings.count("draft_vocab_size", stack.vocabulary)
+    if drafted > stack.vocabulary:
+        raise settings.fault("draft_vocab_size", f"is {drafted}, more than vocab_size")
+    if drafted < stack.vocabulary and isinstance(head, DFlash2 | Domino):
+        raise settings.unsupported("draft_vocab_size", f"{kind} needs the whole vocabulary")
     return replace(
         stack,
         taps=_taps(settings, stack.layers),
         block_size=settings.count("block_size", 16),
         mask_token=mask_token,
+        draft_head=head,
+        sample_from_anchor=settings.get("sample_from_anchor", bool, from_anchor),
+        draft_vocabulary=drafted if drafted < stack.vocabulary else None,
+        head=stack.head or drafted < stack.vocabulary,
+    )
+
+
+def _classes(config: Config) -> str:
+    return " ".join(config.items("architectures", str, []))
+
+
+def _kind(config: Config) -> str:
+    """Class names are not enough: Domino checkpoints may call themselves DFlashDraftModel."""
+    settings = _settings(config)
+    projector = settings.get("projector_type", str, "")
+    if projector not in ("", "dspark", "domino"):
+        raise settings.unsupported("projector_type", "choose from dspark, domino")
+    kinds = [
+        name
+        for name, keys in _KINDS.items()
+        if name in _classes(config)
+        or name.lower() == projector
+        or any(settings.values.get(key) for key in keys if key != "shift_label")
+    ]
+    if len(kinds) > 1:
+        raise UnsupportedError(f"{config.source}: it has the settings of {' and '.join(kinds)}")
+    return kinds[0] if kinds else "DFlash"
+
+
+def _draft_head(config: Config) -> DraftHead | None:
+    kind, settings = _kind(config), _settings(config)
+    if kind == "DFlash2":
+        kernel_size, group_size, rank, top_k = map(settings.count, _DFLASH2_KEYS)
+        if config.count("hidden_size") % group_size:
+            raise settings.fault("conv_group_size", "must divide hidden_size")
+        return DFlash2(kernel_size=kernel_size, group_size=group_size, rank=rank, top_k=top_k)
+    if kind == "Domino":
+        prefix = settings.get("pure_draft_prefix_len", int, 0)
+        if prefix < 0:
+            raise settings.fault("pure_draft_prefix_len", f"must not be negative, got {prefix}")
+        gru_width, rank = settings.count("gru_hidden_dim"), settings.count("emb_dim")
+        return Domino(gru_width=gru_width, rank=rank, plain_prefix=prefix)
+    return _dspark_head(settings) if kind == "DSpark" else None
+
+
+def _dspark_head(settings: Config) -> DSpark | None:
+    trained = settings.get("confidence_head_alpha", float, 0.0) > 0
+    confidence = settings.get("enable_confidence_head", bool, trained)
+    if settings.get("markov_rank", int) == 0:
+        if confidence:
+            raise settings.unsupported("markov_rank", "a confidence head needs a Markov head")
+        return None
+    named = settings.get("markov_head_type", str, "vanilla").lower()
+    markov = next((kind for kind in MARKOV_KINDS if kind == named), None)
+    if markov is None:
+        raise settings.unsupported("markov_head_type", f"choose from {', '.join(MARKOV_KINDS)}")
+    return DSpark(
+        rank=settings.count("markov_rank"),
+        markov=markov,
+        confidence=confidence,
+        confidence_with_markov=settings.get("confidence_head_with_markov", bool, False),
     )
 
 
@@ -103,8 +169,11 @@ def drafter_metadata(config: Config, layout: Layout, sliding: list[bool]) -> dic
 
 
 def _settings(config: Config) -> Config:
-    """Newer checkpoints nest in dflash_config the keys that older ones have at the top."""
-    return Config(config.values | config.section("dflash_config").values, config.source)
+    """Newer checkpoints nest in a section the keys that older ones have at the top."""
+    values = dict(config.values)
+    for section in _SECTIONS:
+        values |= config.section(section).values
+    return Config(values, config.source)
 
 
 def _taps(settings: Config, layers: int) -> tuple[int, ...]:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from draftline.errors import FormatError, UnsupportedError
-from draftline.files import hf_dflash
+from draftline.files import hf_dflash, hf_speculators
 from draftline.files.config import Config
 from draftline.files.hf_rope import read_rope
-from draftline.files.layout import QKV, Layout
+from draftline.files.layout import D2T, QKV, Layout
 from draftline.files.safetensors import StoredTensor, read_checkpoint
 
 _TARGETS = ("llama", "qwen2", "qwen3")
@@ -28,6 +28,16 @@ _MODULES = {
     "output": "lm_head",
     "fc": "fc",
     "enc.output_norm": "hidden_norm",
+    "selector_hidden": "candidate_selector.hidden_projection",
+    "selector_predecessor": "candidate_selector.predecessor_codebook",
+    "selector_successor": "candidate_selector.successor_codebook",
+    "markov_w1": "markov_head.markov_w1",
+    "markov_w2": "markov_head.markov_w2",
+    "markov_gate": "markov_head.gate_proj",
+    "markov_joint": "markov_head.joint_proj",
+    "conf_proj": "confidence_head.proj",
+    "domino_down": "embed_proj.0",
+    "domino_up": "embed_proj.2",
 }
 _LAYER_MODULES = {
     "attn_norm": "input_layernorm",
@@ -41,6 +51,17 @@ _LAYER_MODULES = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "attn_conv_proj": "attention_conv.kernel_projection",
+    "ffn_conv_proj": "mlp_conv.kernel_projection",
+}
+# Parameters that are not a module's weight or bias.
+_PARAMETERS = {
+    "domino_gru_input.weight": "prefix_gru.weight_ih_l0",
+    "domino_gru_state.weight": "prefix_gru.weight_hh_l0",
+}
+_LAYER_PARAMETERS = {
+    "attn_conv_base": "attention_conv.base_kernel",
+    "ffn_conv_base": "mlp_conv.base_kernel",
 }
 
 
@@ -52,10 +73,10 @@ class Checkpoint:
 
 
 def read_model(folder: Path) -> Checkpoint:
-    config = Config.read(folder / "config.json")
+    config = hf_speculators.flatten(Config.read(folder / "config.json"))
     architecture = architecture_of(config)
     stored = {
-        name.removeprefix("model."): tensor
+        _plain_name(name): tensor
         for name, tensor in read_checkpoint(folder).items()
         if not name.endswith("rotary_emb.inv_freq")  # a cache that old versions saved
     }
@@ -82,7 +103,8 @@ def read_model(folder: Path) -> Checkpoint:
             layout = replace(layout, head="lm_head.weight" in stored)
         metadata = {}
 
-    tensors = _match_tensors(folder, layout, stored)
+    token_ids = _take_token_ids(folder, layout, stored) if architecture == "dflash" else {}
+    tensors = _match_tensors(folder, layout, stored) | token_ids
     if rope.divisors is not None:
         tensors["rope_freqs.weight"] = StoredTensor("F32", rope.divisors.astype(np.float32))
     return Checkpoint(layout, layout.metadata() | layout.prefixed(rope.keys) | metadata, tensors)
@@ -90,9 +112,10 @@ def read_model(folder: Path) -> Checkpoint:
 
 def architecture_of(config: Config) -> str:
     """The GGUF architecture for a config.json, if it is one that can be converted."""
+    config = hf_speculators.flatten(config)
     config.require_neutral(_NEUTRAL)
     if hf_dflash.is_drafter(config):
-        hf_dflash.require_plain_dflash(config)
+        hf_dflash.require_supported(config)
         config.require_neutral({"model_type": "qwen3"})
         return "dflash"
     if (model_type := config.get("model_type", str)) not in _TARGETS:
@@ -152,6 +175,25 @@ def _drop_copied_head(stored: dict[str, StoredTensor]) -> None:
         del stored["lm_head.weight"]
 
 
+def _take_token_ids(
+    folder: Path, layout: Layout, stored: dict[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """A reduced vocabulary's table. A checkpoint holds each id less its index, and GGUF the id."""
+    stored.pop("t2d", None)  # the same set as a mask, for training
+    offsets = stored.pop(D2T, None)
+    size = layout.draft_vocabulary
+    if size is None:
+        if offsets is not None and (offsets.raw.any() or offsets.shape != (layout.vocabulary,)):
+            raise FormatError(f"{folder}: there is a tensor d2t, but no smaller draft_vocab_size")
+        return {}
+    if offsets is None or offsets.shape != (size,) or offsets.type not in ("I32", "I64"):
+        raise FormatError(f"{folder}: draft_vocab_size calls for a tensor d2t of {size} integers")
+    ids = offsets.raw + np.arange(size, dtype="<i8")
+    if ids.min() < 0 or ids.max() >= layout.vocabulary or len(np.unique(ids)) < size:
+        raise FormatError(f"{folder}: d2t must map to distinct tokens below {layout.vocabulary}")
+    return {D2T: StoredTensor("I64", ids)}
+
+
 def _match_tensors(
     folder: Path, layout: Layout, stored: dict[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
@@ -174,8 +216,18 @@ def _match_tensors(
     return {name: stored[source] for name, source in sources.items()}
 
 
+def _plain_name(name: str) -> str:
+    """One spelling for what checkpoints spell in two ways."""
+    name = name.removeprefix("model.")
+    return f"{name}.weight" if name.endswith("_codebook") else name
+
+
 def _checkpoint_name(name: str) -> str:
+    if name in _PARAMETERS:
+        return _PARAMETERS[name]
     module, _, suffix = name.rpartition(".")
+    if suffix in _LAYER_PARAMETERS:
+        return f"layers.{module.removeprefix('blk.')}.{_LAYER_PARAMETERS[suffix]}"
     if module in _MODULES:
         return f"{_MODULES[module]}.{suffix}"
     _, layer, role = module.split(".")

@@ -45,7 +45,7 @@ class Recipe:
 
     def type_of(self, name: str, shape: Sequence[int]) -> str:
         """The type of a tensor, whose shape is in NumPy order."""
-        if len(shape) != 2 or shape[0] == 1:  # only matrices go through the quantized kernels
+        if len(shape) != 2 or name == "conf_proj.weight":  # which is a vector in all but shape
             return "F32"
         type = "Q6_K" if self._is_sensitive(name) else self.quant.removesuffix("_M")
         if shape[-1] % 256:

@@ -18,7 +18,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 
 
 def resolve_target(name: str | os.PathLike[str] | None) -> Path:
-    """The GGUF file for a GGUF path, a safetensors folder, "owner/repo[:QUANT]", or the default."""
+    """The GGUF file for a GGUF path, "folder[:QUANT]", "owner/repo[:QUANT]", or the default."""
     return _resolve(DEFAULT_MODEL if name is None else name, target=None)
 
 
@@ -34,11 +34,14 @@ def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
         raise ValueError("a model's name must not be empty")
     path = Path(name).expanduser()
     if path.is_dir():
-        return _resolve_folder(path, target)
+        return _resolve_folder(path, None, target)
     if path.exists():
         if path.suffix == ".safetensors":
             raise ValueError(f"{path} is only part of a checkpoint; give the folder that holds it")
         return path
+    stem, _, suffix = path.name.rpartition(":")
+    if stem and (path.parent / stem).is_dir():
+        return _resolve_folder(path.parent / stem, parse_quant(suffix), target)
 
     hub_name = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if hub_name is None:
@@ -50,17 +53,17 @@ def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
     return _resolve_hub_name(repository, quant and quant.upper(), target)
 
 
-def _resolve_folder(source: Path, target: Path | None) -> Path:
+def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path:
     if not (source / "config.json").is_file():
         raise FileNotFoundError(f"{source} has no config.json; for a GGUF model, name its file")
     source = source.resolve()
     key = cache.digest(source, target and target.resolve())
-    folder = cache.cache_root() / "converted" / f"{source.name}-{key}"
+    folder = cache.cache_root() / "converted" / "-".join(filter(None, (source.name, quant, key)))
     inputs = [file for file in (*source.iterdir(), target) if file and file.is_file()]
     output = folder / f"{cache.stamp(inputs)}.gguf"
 
     def make() -> Path:
-        _convert(source.name, source, output, None, target)
+        _convert(source.name, source, output, quant, target)
         for outdated in set(folder.glob("*.gguf")) - {output}:
             outdated.unlink()
         return output

@@ -16,12 +16,14 @@ INDEX_FILE = "model.safetensors.index.json"
 
 # NumPy has no bfloat16, so its bits are held as integers.
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_TABLE_DTYPES = {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
+_TABLES = ("d2t", "t2d")  # a reduced draft vocabulary: the only tensors that are not weights
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    type: str  # "F32", "F16" or "BF16", spelled as in GGUF
+    type: str  # such as "BF16", spelled as in GGUF
     raw: NDArray[Any]
 
     @property
@@ -86,15 +88,16 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
 
 def _read_tensor(entry: Config, name: str, data: NDArray[np.uint8]) -> StoredTensor:
     type = entry.get("dtype", str)
-    if type not in _DTYPES:
+    dtypes = _TABLE_DTYPES if name in _TABLES else _DTYPES
+    if type not in dtypes:
         raise UnsupportedError(
-            f"{entry.source}: tensor {name} has type {type}; supported: {', '.join(_DTYPES)}"
+            f"{entry.source}: tensor {name} has type {type}; supported: {', '.join(dtypes)}"
         )
     shape, offsets = entry.items("shape", int), entry.items("data_offsets", int)
     if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1] <= len(data):
         raise entry.fault("data_offsets", f"{offsets} lie outside the {len(data)} bytes of data")
     begin, end = offsets
     valid = len(shape) <= 8 and all(size > 0 for size in shape)
-    if not valid or prod(shape) * np.dtype(_DTYPES[type]).itemsize != end - begin:
+    if not valid or prod(shape) * np.dtype(dtypes[type]).itemsize != end - begin:
         raise entry.fault("shape", f"{shape} does not match its {end - begin} bytes of {type}")
-    return StoredTensor(type, data[begin:end].view(_DTYPES[type]).reshape(shape))
+    return StoredTensor(type, data[begin:end].view(dtypes[type]).reshape(shape))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from draftline.files import tiny_vocabulary
+from draftline.files.heads import DFlash2, Domino, DSpark
 from draftline.files.layout import QKV, Layout
 
 _SMOLLM2_135M = Layout(
@@ -61,6 +62,9 @@ def _drafter(target: Layout, layers: int, taps: tuple[int, ...], mask_token: int
     )
 
 
+_QWEN3_8B_DFLASH = _drafter(_QWEN3_8B, 5, taps=(2, 10, 18, 26, 34), mask_token=151669)
+_TINY_DFLASH = _drafter(_TINY, 3, taps=(1, 3), mask_token=tiny_vocabulary.MASK)
+
 SHAPES = {
     "smollm2-135m": _SMOLLM2_135M,
     "smollm2-360m": replace(
@@ -69,9 +73,17 @@ SHAPES = {
     "qwen3-0.6b": replace(_QWEN3_8B, layers=28, width=1024, heads=16, ffn_width=3072, head=False),
     "qwen3-4b": replace(_QWEN3_8B, width=2560, ffn_width=9728, head=False),
     "qwen3-8b": _QWEN3_8B,
-    "qwen3-8b-dflash": _drafter(_QWEN3_8B, 5, taps=(2, 10, 18, 26, 34), mask_token=151669),
+    "qwen3-8b-dflash": _QWEN3_8B_DFLASH,
+    "qwen3-8b-dflash2": replace(_QWEN3_8B_DFLASH, draft_head=DFlash2()),
+    "qwen3-8b-dspark": replace(_QWEN3_8B_DFLASH, draft_head=DSpark(), sample_from_anchor=True),
+    "qwen3-8b-domino": replace(_QWEN3_8B_DFLASH, draft_head=Domino(), sample_from_anchor=True),
     "tiny-llama": replace(_TINY, heads=12, kv_heads=4, ffn_width=512),
     "tiny-qwen2": replace(_TINY, architecture="qwen2", head=False, biases=QKV),
     "tiny-qwen3": replace(_TINY, architecture="qwen3", kv_heads=4, rope_base=1e6),
-    "tiny-dflash": _drafter(_TINY, 3, taps=(1, 3), mask_token=tiny_vocabulary.MASK),
+    "tiny-dflash": _TINY_DFLASH,
+    "tiny-dflash2": replace(_TINY_DFLASH, draft_head=DFlash2(kernel_size=3, rank=64, top_k=12)),
+    "tiny-dspark": replace(_TINY_DFLASH, draft_head=DSpark(rank=64), sample_from_anchor=True),
+    "tiny-domino": replace(
+        _TINY_DFLASH, draft_head=Domino(gru_width=96, rank=64), sample_from_anchor=True
+    ),
 }

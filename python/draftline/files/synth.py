@@ -41,7 +41,9 @@ def synthesize(shape: str, quant: str, path: Path, *, seed: int = 0) -> None:
             tensors.append(Tensor.from_array(name, weights.norm_before_tied_head(name, *size)))
         elif len(size) == 1:
             tensors.append(Tensor.from_array(name, weights.vector(name, *size)))
-        elif tiny:
+        elif name.endswith("_conv_base"):
+            tensors.append(Tensor.from_array(name, weights.convolution(name, size)))
+        elif tiny or size[0] < _DISTINCT_ROWS:
             tensors.append(Tensor.from_array(name, weights.matrix(name, size, gain), type))
         else:
             chunks = partial(weights.repeated_rows, name, size, gain, type)
@@ -59,6 +61,8 @@ def _gain(name: str, columns: int) -> float:
     soon repeats one token. Sharp, quiet attention and a loud embedding keep the output varied.
     """
     gains = {"token_embd": sqrt(columns), "attn_q": 2, "attn_output": 0.5, "output": _LOGIT_SPREAD}
+    gains |= dict.fromkeys(("markov_w1", "selector_predecessor"), sqrt(columns))
+    gains |= dict.fromkeys(("attn_conv_proj", "ffn_conv_proj"), 0.2)
     return gains.get(name.split(".")[-2], 1.0)
 
 
@@ -72,6 +76,12 @@ class _RandomWeights:
     def vector(self, name: str, size: int) -> NDArray[np.float64]:
         centre = 0.0 if name.endswith(".bias") else 1.0
         return centre + self._generator(name).uniform(-0.5, 0.5, size)
+
+    def convolution(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        """[side][tap][channel]. A row's own tap outweighs those of the rows before it."""
+        kernel = self._generator(name).uniform(-0.3, 0.3, shape)
+        kernel[:, 0] += 1
+        return kernel
 
     def norm_before_tied_head(self, name: str, size: int) -> NDArray[np.float64]:
         """Scales the loud embedding down to a head. Positive weights would echo the input token."""

@@ -1,0 +1,262 @@
+#include "cpu/drafting.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <limits>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "cpu/activations.h"
+#include "cpu/memory.h"
+
+namespace draftline::cpu {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+float* overwrite(Activations& out) { return static_cast<HostActivations&>(out).overwrite(); }
+
+// Sums term(i) in lanes, which the compiler can keep in vectors. `count` is a multiple of 32.
+template <typename Term>
+float sum_of(int count, const Term& term) {
+  std::array<float, kPanel> lanes{};
+  for (int first = 0; first < count; first += kPanel) {
+    for (int i = 0; i < kPanel; ++i) lanes[i] += term(first + i);
+  }
+  return std::accumulate(lanes.begin(), lanes.end(), 0.0F);
+}
+
+// out += one side's convolution of y, at one row.
+void add_convolved(const Convolution& convolution, size_t side, const float* y, size_t width,
+                   size_t row, size_t block, float* out) {
+  const size_t taps = convolution.taps, group = convolution.group, groups = width / group;
+  for (size_t tap = 0; tap < taps && tap <= row % block; ++tap) {
+    const float* base = convolution.base + (side * taps + tap) * width;
+    const float* deltas = convolution.deltas + ((2 * row + side) * taps + tap) * groups;
+    const float* source = y + (row - tap) * width;
+    for (size_t g = 0; g < groups; ++g) {
+      const float delta = deltas[g];
+      for (size_t c = g * group; c < (g + 1) * group; ++c) out[c] += (base[c] + delta) * source[c];
+    }
+  }
+}
+
+class CpuDraftOps final : public DraftOps {
+ public:
+  CpuDraftOps(Backend& backend, const Kernels& kernels, ThreadPool& pool)
+      : backend_(backend), kernels_(kernels), pool_(pool), ranks_(pool.size()) {}
+
+  void project_cell(const Activations& in, const Weight& weight, const Cell& cell, const Link& link,
+                    Activations* out) override {
+    const float* products = project(in, weight, link.chains.count);
+    float* values = out ? overwrite(*out) : nullptr;
+    pool_.for_each_light(link.chains.count, 16 * weight.outputs, [&](int chain, int) {
+      const int draft = link.draft(chain);
+      if (draft < 0) return;
+      const float* row = products + static_cast<size_t>(chain) * weight.outputs;
+      for (int column = 0; column < cell.width; ++column) {
+        float y[3] = {};
+        for (int gate = 0; gate < cell.gates(); ++gate) y[gate] = row[gate * cell.width + column];
+        const float value = apply_cell(cell, link.index == 0, chain, draft, column, y);
+        if (values) values[chain * cell.width + column] = value;
+      }
+    });
+  }
+
+  void project_pool(const float* in, const float* rows, int chains, int count, int width,
+                    float* out) override {
+    pool_.for_each_light(chains * count, width / 4, [&](size_t i, int) {
+      const float* x = in + i / count * width;
+      const float* row = rows + i * width;
+      out[i] = sum_of(width, [&](int k) { return row[k] * x[k]; });
+    });
+  }
+
+  void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
+                 const Feedback& feedback) override {
+    pool_.for_each_light(link.chains.count, logits.candidates, [&](int chain, int) {
+      if (const int draft = link.draft(chain); draft >= 0) {
+        const Draw& draw = slots.draws[draft];
+        slots.tokens[draw.slot] = race(logits, chain, draft, draw);
+      }
+    });
+    if (!feedback.table) return;
+    const size_t width = feedback.table->inputs;
+    float* rows = overwrite(*feedback.rows);
+    for (int chain = 0; chain < link.chains.count; ++chain) {
+      if (const int draft = link.draft(chain); draft >= 0) {
+        float* row = feedback.floats + chain * width;
+        backend_.embed(*feedback.table, &slots.tokens[slots.draws[draft].slot], 1, 1, row);
+        std::copy_n(row, width, rows + chain * width);
+      }
+    }
+  }
+
+  void max_from_link(const float* logits, int columns, const Link& link, float* out) override {
+    pool_.for_each_light(link.chains.count, columns, [&](size_t chain, int) {
+      const Chain span = link.chains.spans[chain];
+      float* best = out + chain * columns;
+      std::fill_n(best, columns, -kInfinity);
+      for (int index = link.index; index < span.drafts; ++index) {
+        const float* row = logits + static_cast<size_t>(span.first_draft + index) * columns;
+        for (int i = 0; i < columns; ++i) best[i] = std::max(best[i], row[i]);
+      }
+    });
+  }
+
+  void top_k(const float* logits, int rows, int columns, int k, int32_t* ids,
+             float* values) override {
+    check_top_k(k, columns);
+    pool_.for_each(rows, [&](size_t row, int thread) {
+      const float* x = logits + row * columns;
+      std::vector<uint64_t>& ranks = ranks_[thread];
+      collect_best(x, columns, k, ranks);
+      std::ranges::sort(ranks, std::greater());
+      for (int i = 0; i < k; ++i) {
+        ids[row * k + i] = token_of(ranks[i]);
+        values[row * k + i] = x[token_of(ranks[i])];
+      }
+    });
+  }
+
+  void score_edges(const Candidates& candidates, const Chains& chains,
+                   const Lattice& lattice) override {
+    check_lattice(lattice, chains, candidates.count);
+    const size_t count = candidates.count;
+    const int rank = candidates.rank;
+    pool_.for_each(chains.count * chains.longest, [&](int at, int) {
+      const int chain = at / chains.longest, index = at % chains.longest;
+      const ptrdiff_t draft = Link{chains, index}.draft(chain);
+      if (draft < 0) return;
+      const float* hidden = candidates.hidden + draft * rank;
+      for (size_t a = 0; a < count; ++a) {
+        const float* from = index == 0 ? candidates.anchors + static_cast<size_t>(chain) * rank
+                                       : candidates.predecessors + ((draft - 1) * count + a) * rank;
+        for (size_t b = 0; b < count; ++b) {
+          const float* to = candidates.successors + (draft * count + b) * rank;
+          lattice.scores[(at * count + a) * count + b] =
+              candidates.values[draft * count + b] +
+              sum_of(rank, [&](int r) { return from[r] * hidden[r] * to[r]; });
+        }
+      }
+    });
+  }
+
+  void walk(const Lattice& lattice, const int32_t* ids, int count, const Chains& chains,
+            const DraftSlots& slots) override {
+    check_lattice(lattice, chains, count);
+    for (size_t chain = 0; chain < static_cast<size_t>(chains.count); ++chain) {
+      const Chain span = chains.spans[chain];
+      int taken = 0;
+      for (int index = 0; index < span.drafts; ++index) {
+        const size_t draft = span.first_draft + index;
+        const Draw& draw = slots.draws[draft];
+        const uint64_t key = noise_key(draw.sampling.seed, draw.position);
+        const int32_t* tokens = ids + draft * count;
+        const float* scores =
+            lattice.scores + ((chain * chains.longest + index) * count + taken) * count;
+        uint64_t leader = 0;
+        for (int i = 0; i < count; ++i) {
+          const float score = noisy_score(scores[i], draw.sampling.temperature, key, tokens[i]);
+          leader = std::max(leader, rank_of(score, i));
+        }
+        taken = token_of(leader);
+        slots.tokens[draw.slot] = tokens[taken];
+      }
+    }
+  }
+
+  void convolve_input(const Activations& in, const Convolution& convolution, int rows, int block,
+                      Activations& out) override {
+    backend_.project_logits(in, *convolution.projection, rows, 1, 0, convolution.deltas);
+    const auto* y = reinterpret_cast<const float*>(
+        static_cast<const HostActivations&>(in).read(InputFormat{}, rows, pool_));
+    float* values = overwrite(out);
+    pool_.for_each_light(rows, in.width, [&](size_t row, int) {
+      std::fill_n(values + row * in.width, in.width, 0);
+      add_convolved(convolution, 0, y, in.width, row, block, values + row * in.width);
+    });
+  }
+
+  void convolve_output(const Activations& in, const Linear& linear, const Convolution& convolution,
+                       int rows, int block, float* x) override {
+    const int width = linear.weight->outputs;
+    float* y = project(in, *linear.weight, rows);
+    for (size_t row = 0; linear.bias && row < static_cast<size_t>(rows); ++row) {
+      std::transform(linear.bias, linear.bias + width, y + row * width, y + row * width,
+                     std::plus());
+    }
+    pool_.for_each_light(rows, width, [&](size_t row, int) {
+      add_convolved(convolution, 1, y, width, row, block, x + row * width);
+    });
+  }
+
+ private:
+  // Good until the next call.
+  float* project(const Activations& in, const Weight& weight, int rows) {
+    auto* out = products_.reserve<float>(static_cast<size_t>(rows) * weight.outputs);
+    backend_.project_logits(in, weight, rows, 1, 0, out);
+    return out;
+  }
+
+  int32_t race(const LinkLogits& logits, int chain, size_t draft, const Draw& draw) const {
+    float* row = logits.logits + draft * logits.columns;
+    if (logits.addition) {
+      const float* addition = logits.addition + static_cast<size_t>(chain) * logits.candidates;
+      for (int i = 0; i < logits.candidates; ++i) row[logits.column(chain, i)] += addition[i];
+    }
+    const float temperature = draw.sampling.temperature;
+    const bool whole = !logits.pool && !logits.ids;
+    if (whole && temperature <= 0) return kernels_.argmax(row, logits.columns);
+
+    const uint64_t key = noise_key(draw.sampling.seed, draw.position);
+    uint64_t leader = 0;
+    float lead = -kInfinity;
+    for (int i = 0; i < logits.candidates; ++i) {
+      const int column = logits.column(chain, i);
+      const int32_t token = logits.token(column);
+      // The noise is below -log(bits / 2^32), which the leading zeros bound; 0.7 is over log(2).
+      const auto zeros = static_cast<float>(std::countl_zero(noise_bits(key, token)));
+      if (row[column] + temperature * 0.7F * (zeros + 1) < lead) continue;
+      leader = std::max(leader, rank_of(noisy_score(row[column], temperature, key, token), token));
+      lead = score_of(leader);
+    }
+    return token_of(leader);
+  }
+
+  // Collects up to 2k ranks at a time; each cut back to k raises the bar for the rest. Until a cut
+  // has found k numbers, NaNs are collected too.
+  void collect_best(const float* x, int columns, size_t k, std::vector<uint64_t>& ranks) const {
+    const auto cut = [&] {
+      std::nth_element(ranks.begin(), ranks.begin() + static_cast<ptrdiff_t>(k - 1), ranks.end(),
+                       std::greater());
+      ranks.resize(k);
+      return score_of(ranks.back());
+    };
+    ranks.clear();
+    float bar = std::numeric_limits<float>::quiet_NaN();
+    for (int i = 0; i < columns; ++i) {
+      if (!std::isnan(bar) && (i = kernels_.find_at_least(x, i, columns, bar)) == columns) break;
+      ranks.push_back(rank_of(x[i], i));
+      if (ranks.size() == 2 * k) bar = cut();
+    }
+    cut();
+  }
+
+  Backend& backend_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Scratch products_;
+  std::vector<std::vector<uint64_t>> ranks_;  // per thread
+};
+
+}  // namespace
+
+std::unique_ptr<DraftOps> make_draft_ops(Backend& backend, const Kernels& kernels,
+                                         ThreadPool& pool) {
+  return std::make_unique<CpuDraftOps>(backend, kernels, pool);
+}
+
+}  // namespace draftline::cpu
