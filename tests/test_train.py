@@ -4,25 +4,30 @@ import argparse
 import hashlib
 import itertools
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
 from draftline import _core
 from draftline.cli import train as command
-from draftline.errors import ContextError, DeviceError, FormatError, UnsupportedError
+from draftline.errors import ContextError, DeviceError, FormatError, MismatchError, UnsupportedError
 from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.files.prompts import Prompt, read_prompts
 from draftline.files.synth import synthesize
 from draftline.train.checkpoint import Checkpoint
 from draftline.train.run import train
-from draftline.train.settings import Settings
+from draftline.train.settings import KINDS, Settings
+from support import models
 
 QUICK = Settings(steps=4, answers=2, max_answer_tokens=10, layers=1, block_size=4, batch_tokens=96)
 
@@ -58,10 +63,11 @@ def run_command(*words):
     return arguments.handler(arguments)
 
 
-def test_the_command_learns_and_writes_a_drafter(target, prompts, tmp_path, capsys):
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_command_learns_and_writes_a_drafter(target, prompts, tmp_path, capsys, kind):
     output = tmp_path / "drafter.gguf"
-    options = "--steps 32 --answers 1 --max-answer-tokens 10 --layers 1 --block-size 4 --device cpu"
-    assert run_command(prompts, "-m", target, "-o", output, *options.split()) == 0
+    options = "--steps 24 --answers 1 --max-answer-tokens 10 --layers 1 --block-size 4 --device cpu"
+    assert run_command(prompts, "-m", target, "-o", output, "--kind", kind, *options.split()) == 0
     log = capsys.readouterr().err
     assert "skipped 1 over 256 tokens and 1 repeated" in log
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", log)]
@@ -76,14 +82,22 @@ def test_the_command_learns_and_writes_a_drafter(target, prompts, tmp_path, caps
     tokens = keys["tokenizer.ggml.tokens"]
     assert tokens == original.metadata()["tokenizer.ggml.tokens"]
     assert re.fullmatch(r"<\|mask\|>|\[PAD\d+\]", tokens[keys["tokenizer.ggml.mask_token_id"]])
-    assert {tensor.type for tensor in drafter.tensors() if len(tensor.shape) == 2} == {"Q8_0"}
+    assert {t.type for t in drafter.tensors() if len(t.shape) == 2 and t.shape[1] > 1} == {"Q8_0"}
+    # Every weight of a head that starts at zero has left it.
+    assert all(any(bytes(drafter.tensor_bytes(t.name))) for t in drafter.tensors())
 
 
 @pytest.mark.parametrize(
-    ("save", "message"),
-    [("save_answers", "resuming with 5 saved answers"), ("save_state", "resuming at step 2")],
+    ("kind", "save", "message"),
+    [
+        ("dflash", "save_answers", "resuming with 5 saved answers"),
+        *((kind, "save_state", "resuming at step 2") for kind in KINDS),
+    ],
 )
-def test_a_resumed_run_equals_an_uninterrupted_one(run, monkeypatch, capsys, save, message):
+def test_a_resumed_run_equals_an_uninterrupted_one(run, monkeypatch, capsys, kind, save, message):
+    # DSpark stands for the runs that start from a file, which have a second optimizer.
+    init = run(name="init.gguf") if kind == "dspark" else None
+    run = partial(run, replace(QUICK, kind=kind), init=init)
     original, calls = getattr(Checkpoint, save), itertools.count(1)
 
     def interrupted(*arguments):
@@ -97,6 +111,117 @@ def test_a_resumed_run_equals_an_uninterrupted_one(run, monkeypatch, capsys, sav
     resumed = run()
     assert message in capsys.readouterr().err
     assert resumed.read_bytes() == run(name="whole.gguf").read_bytes()
+
+
+def test_a_head_is_added_to_a_drafter_with_its_answers(run, tmp_path, capsys):
+    first = run(name="first.gguf")
+    final = re.search(r"([\d.]+) in Q8_0", capsys.readouterr().err)[1]
+    settings = replace(QUICK, kind="dspark", rank=64, layers=None, block_size=None)
+    shared = tmp_path / "first.gguf.checkpoint"
+    second = _core.GgufFile(str(run(settings, init=first, answers_from=shared, quant="q5_0")))
+    log = capsys.readouterr().err
+    assert f"step 0: held-out acceptance {final}" in log
+    assert "generate" not in log
+    assert not list((tmp_path / "drafter.gguf.checkpoint").glob("answers*"))
+    assert second.metadata()["dflash.block_size"] == QUICK.block_size
+    tensors = {tensor.name: (tensor.type, list(tensor.shape)) for tensor in second.tensors()}
+    assert tensors["markov_w2.weight"] == ("Q5_0", [64, 509])
+    assert tensors["fc.weight"][0] == "Q8_0"
+
+    with pytest.raises(ValueError, match=r"cannot use the answers in .*seed was 0 and is now 1"):
+        run(replace(QUICK, seed=1), name="third.gguf", answers_from=shared)
+    with pytest.raises(ValueError, match="holds no answers"):
+        run(name="third.gguf", answers_from=tmp_path / "drafter.gguf.checkpoint")
+    with pytest.raises(FileNotFoundError, match="there is no training checkpoint in"):
+        run(name="third.gguf", answers_from=tmp_path)
+    with pytest.raises(ValueError, match="answers_from or generate_minutes, not both"):
+        run(replace(QUICK, generate_minutes=1), answers_from=shared)
+
+
+def test_skipped_answers_leave_the_later_ones(run, tmp_path):
+    def saved(name, **changes):
+        run(replace(QUICK, steps=1, **changes), name=name)
+        paths = sorted((tmp_path / f"{name}.checkpoint").glob("answers*"))
+        return [np.load(path)["tokens"].tolist() for path in paths]
+
+    held_out, greedy, drawn = saved("both")
+    assert saved("later", answers=1, skip_answers=1) == [held_out, drawn] != [held_out, greedy]
+
+
+def test_a_start_that_would_change_the_drafts_is_refused(run, target, tmp_path):
+    first = run(replace(QUICK, kind="dspark", steps=1), name="first.gguf")
+
+    def refused(error, message, keys=None, init=first, **changes):
+        if keys:
+            init = models.rewrite(init, tmp_path / "edited.gguf", keys)
+        with pytest.raises(error, match=message):
+            run(replace(QUICK, **{"kind": "dspark", **changes}), init=init)
+
+    refused(
+        UnsupportedError, "a domino drafter from .* no place for tensor markov_w1", kind="domino"
+    )
+    refused(MismatchError, r"markov_w1.weight is \(509, 32\), and must be \(509, 64\)", rank=64)
+    refused(ValueError, "layers is 1 in .* cannot be changed", layers=2)
+    refused(FormatError, "it is not a dflash drafter", init=target)
+    refused(FileNotFoundError, "there is no such file", init=tmp_path / "missing.gguf")
+    refused(MismatchError, "trained for another target", {FINGERPRINT_KEY: "0"})
+    refused(
+        UnsupportedError, "sample_from_anchor must be False", {"dflash.sample_from_anchor": True}
+    )
+    refused(UnsupportedError, "not support dflash.logit_scale", {"dflash.logit_scale": 2.0})
+
+
+# Runs the command, and leaves behind what this process learnt from and wrote.
+WORKER = """
+import os, sys, torch
+from draftline.cli.main import main
+from draftline.train.trainer import Trainer
+
+learn, seen, written = Trainer._learn, [], []
+sys.addaudithook(lambda event, names: event == "os.rename" and written.append(str(names[1])))
+
+def watched(self, batch, *rest):
+    seen.append((self, batch.tokens.tolist()))
+    return learn(self, batch, *rest)
+
+Trainer._learn = watched
+status = main(sys.argv[1:])
+batches, weights = [batch for _, batch in seen], seen[0][0].drafter.parameters
+torch.save((weights, batches, written), f"rank{os.environ['RANK']}.pt")
+sys.exit(status)
+"""
+
+
+def test_two_processes_train_one_drafter(target, prompts, tmp_path):
+    (tmp_path / "worker.py").write_text(WORKER)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    options = (
+        "--kind dspark --steps 3 --answers 2 --max-answer-tokens 10 --layers 1 --batch-tokens 96"
+    )
+    words = ["train", prompts, "-m", target, "-o", "drafter.gguf", "--device", "cpu"]
+    result = subprocess.run(
+        [sys.executable, *torchrun.split(), "worker.py", *words, *options.split()],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("9 of 9 answers") == result.stderr.count("wrote drafter.gguf") == 1
+    (weights, batches, written), (other_weights, other_batches, other_written) = (
+        torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)
+    )
+    assert len(batches) == len(other_batches) == 3
+    assert batches != other_batches
+    torch.testing.assert_close(weights, other_weights, atol=0, rtol=0)
+    assert weights["markov_w2.weight"].any()
+    assert {"drafter.gguf", "drafter.gguf.checkpoint/state.pt"} <= set(written)
+    assert not [path for path in other_written if "drafter.gguf" in path]
 
 
 def test_the_clock_ends_generation_and_training(run, monkeypatch, capsys):
@@ -131,6 +256,9 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path, name):
     ("changes", "error", "message"),
     [
         ({"minutes": 1}, ValueError, "minutes or steps, not both"),
+        ({"kind": "eagle"}, ValueError, "kind must be one of dflash, dflash2, dspark, domino"),
+        ({"rank": 32}, ValueError, "a dflash drafter has none"),
+        ({"kind": "domino", "block_size": 2}, ValueError, "block_size must exceed 2"),
         ({"block_size": 1}, ValueError, "block_size must be at least 2, got 1"),
         ({"learning_rate": float("nan")}, ValueError, "learning_rate must be a positive number"),
         ({"steps": None, "generate_minutes": 30}, ValueError, "must be less than minutes"),

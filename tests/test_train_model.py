@@ -1,4 +1,4 @@
-"""The arithmetic of training: the target's pass, generation, the block pass and the loss."""
+"""The arithmetic of training: the target's pass, generation, the block pass, heads and loss."""
 
 from dataclasses import replace
 
@@ -8,19 +8,24 @@ import pytest
 import torch
 import transformers
 
+import draftline
 from draftline import _core
 from draftline.errors import UnsupportedError
 from draftline.files.convert import convert
 from draftline.files.synth import synthesize
 from draftline.files.writer import Tensor, write_gguf
 from draftline.train import loss
-from draftline.train.backbone import Drafter, block_states, drafter_layout
+from draftline.train.backbone import add_backbone, block_states, slot_states
 from draftline.train.batches import anchor_positions, make_batch, training_batches
-from draftline.train.evaluate import Acceptance, acceptance, count_passes
+from draftline.train.drafter import Drafter
+from draftline.train.evaluate import Acceptance, acceptance, count_passes, greedy_drafts
 from draftline.train.export import read_drafter, write_drafter
 from draftline.train.generate import TEACHER_TEMPERATURE, Answer, Generator, top_ids
+from draftline.train.heads import head_of
 from draftline.train.ops import Backend, rms_norm
 from draftline.train.optimizer import Optimizer, orthogonalize
+from draftline.train.plan import inherit, new_layout
+from draftline.train.settings import KINDS, Settings
 from draftline.train.target import Target
 
 CPU = Backend.open("cpu")
@@ -31,6 +36,12 @@ END_TOKENS = range(0, 509, 20)  # so many that answers end at all lengths
 NAMES = {
     "blk.": "layers.",
     "token_embd": "embed_tokens",
+    "attn_conv": "attention_conv",
+    "ffn_conv": "mlp_conv",
+    "conv_base": "conv.base_kernel",
+    "conv_proj": "conv.kernel_projection",
+    "selector_hidden": "candidate_selector.hidden_projection",
+    **{f"selector_{x}": f"candidate_selector.{x}_codebook" for x in ("predecessor", "successor")},
     "enc.output_norm": "hidden_norm",
     "output_norm": "norm",
     "attn_norm": "input_layernorm",
@@ -77,15 +88,39 @@ def answers(target, prompts):
     return Generator(target, END_TOKENS, 40, 20).answer(prompts, None)
 
 
-@pytest.fixture
-def drafter(target):
-    random = torch.Generator().manual_seed(0)
-    layout = drafter_layout(target, layers=2, block_size=BLOCK, mask_token=3)
-    sample = torch.randn(2, len(layout.taps) * layout.width, generator=random)
-    drafter = Drafter(layout, target, sample, seed=0)
-    for parameter in drafter.parameters.values():
-        parameter.detach().mul_(1 + torch.rand(parameter.shape, generator=random))
+def start_drafter(target, layout, given, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    drafter = Drafter(layout, target, seed, given)
+    add_backbone(drafter, target, torch.randn(2, len(layout.taps) * layout.width, generator=random))
+    head_of(layout, target).add_parameters(drafter)
     return drafter
+
+
+@pytest.fixture
+def kind():
+    return "dflash"
+
+
+@pytest.fixture
+def drafter(target, kind):
+    """A drafter with no weight left at zero or one."""
+    random = torch.Generator().manual_seed(0)
+    layout = new_layout(target, Settings(kind=kind, layers=2, block_size=BLOCK), mask_token=3)
+    if kind == "dflash2":  # with two taps, they could be confused with the two sides
+        layout = replace(layout, draft_head=replace(layout.draft_head, kernel_size=3))
+    drafter = start_drafter(target, layout, {})
+    for name, parameter in drafter.parameters.items():
+        noise = torch.randn(parameter.shape, generator=random)
+        spread = 1.0 if name in drafter.tables else 0.5 * parameter.shape[-1] ** -0.5
+        parameter.detach().mul_(1 + torch.rand(parameter.shape, generator=random))
+        parameter.detach().add_(noise, alpha=spread)
+    return drafter
+
+
+def states_of(drafter, weights, target, batch):
+    backend, layout = target.backend, drafter.layout
+    features = target.features(batch.tokens, layout.taps, backend)
+    return slot_states(block_states(layout, weights, features, batch, target.embedding, backend))
 
 
 def logits_of(target, tokens):
@@ -188,6 +223,7 @@ def test_slots_are_supervised_inside_the_answer_and_up_to_a_drawn_token():
     answer = Answer(np.array([1, 2]), tokens, candidates, np.zeros((6, 8), dtype=np.float16))
     batch = whole_batch([answer])
     assert batch.anchors[0, :6].tolist() == [2, 3, 4, 5, 6, 0]
+    assert batch.previous[0, :3].tolist() == [[10, 11, 99], [11, 99, 13], [99, 13, 14]]
     assert (batch.candidates[0, :6, :, 0] * batch.supervised[0, :6]).tolist() == [
         [11, 12, 0],
         [12, 0, 0],
@@ -199,20 +235,29 @@ def test_slots_are_supervised_inside_the_answer_and_up_to_a_drawn_token():
 
 
 def test_batches_resume_in_any_epoch(answers):
-    def anchors(first_step, count):
+    def anchors(first, count, stride=1):
         batches = training_batches(
-            answers, batch_tokens=128, block_size=BLOCK, seed=0, first_step=first_step, backend=CPU
+            answers,
+            batch_tokens=128,
+            block_size=BLOCK,
+            seed=0,
+            first=first,
+            stride=stride,
+            backend=CPU,
         )
         return [next(batches).anchors.tolist() for _ in range(count)]
 
-    assert anchors(0, 20)[11:] == anchors(11, 9)
+    whole = anchors(0, 20)
+    assert whole[11:] == anchors(11, 9)
+    assert whole[2::3] == anchors(2, 6, stride=3)
 
 
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
 @torch.no_grad()
-def test_blocks_match_the_dflash_package(target, target_path, drafter, answers, tmp_path):
+def test_blocks_match_the_dflash_package(target, target_path, kind, drafter, answers, tmp_path):
     reference = pytest.importorskip("dflash.model")
     path = tmp_path / "drafter.gguf"
-    write_drafter(path, drafter.layout, drafter.weights(), target_path)
+    write_drafter(path, drafter.layout, drafter.weights(), target_path, "Q8_0")
     keys = _core.GgufFile(str(path)).metadata()
     config = transformers.Qwen3Config(
         hidden_size=keys["dflash.embedding_length"],
@@ -224,9 +269,15 @@ def test_blocks_match_the_dflash_package(target, target_path, drafter, answers, 
         rms_norm_eps=keys["dflash.attention.layer_norm_rms_epsilon"],
         rope_parameters={"rope_type": "default", "rope_theta": keys["dflash.rope.freq_base"]},
         num_target_layers=len(target.layers),
-        dflash_config={"target_layer_ids": [tap - 1 for tap in keys["dflash.target_layers"]]},
+        vocab_size=keys["dflash.vocab_size"],
+        dflash_config={
+            "target_layer_ids": [tap - 1 for tap in keys["dflash.target_layers"]],
+            **{key[7:]: keys[key] for key in keys if key.startswith(("dflash.conv", "dflash.sel"))},
+        },
     )
-    model = reference.DFlashDraftModel(config).eval()
+    model = (reference.DFlash2DraftModel if kind == "dflash2" else reference.DFlashDraftModel)(
+        config
+    )
     model.load_state_dict(
         {
             checkpoint_name(t.name): torch.tensor(gguf.dequantize(t.data, t.tensor_type))
@@ -238,6 +289,7 @@ def test_blocks_match_the_dflash_package(target, target_path, drafter, answers, 
     features = target.features(batch.tokens, keys["dflash.target_layers"], CPU)
     stored = read_drafter(path, drafter.layout, CPU)
     states = block_states(drafter.layout, stored, features, batch, target.embedding, CPU)
+    drafts = greedy_drafts(drafter.layout, stored, target, batch)
     masks = [keys["tokenizer.ggml.mask_token_id"]] * (keys["dflash.block_size"] - 1)
     for group, block in batch.anchors.nonzero()[::7]:
         owner, anchor = batch.owners[group], batch.anchors[group, block]
@@ -247,6 +299,10 @@ def test_blocks_match_the_dflash_package(target, target_path, drafter, answers, 
             target_hidden=features[owner, :anchor][None],
         )
         torch.testing.assert_close(states[group, block], expected[0], atol=1e-4, rtol=0)
+        if kind == "dflash2":
+            token = batch.tokens[owner, anchor][None]
+            path_, *_ = model.propose(expected[:, 1:], token, lambda h: h @ target.head.T, 0.0)
+            assert drafts[group, block].tolist() == path_[0].tolist()
 
     trained = block_states(
         drafter.layout, drafter.weights(), features, batch, target.embedding, CPU
@@ -254,6 +310,7 @@ def test_blocks_match_the_dflash_package(target, target_path, drafter, answers, 
     assert 0 < (states - trained).norm() < 0.05 * trained.norm()
 
 
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
 def test_a_block_sees_only_the_context_below_its_anchor(target, drafter, answers):
     batch = whole_batch(answers)
     group = int(batch.anchors.count_nonzero(dim=1).argmax())
@@ -262,26 +319,113 @@ def test_a_block_sees_only_the_context_below_its_anchor(target, drafter, answers
     # Numbering the tokens gives each an embedding row of its own, whose gradient shows its use.
     numbered = 4 + torch.arange(batch.tokens.numel()).view_as(batch.tokens)
     table = torch.randn(4 + numbered.numel(), target.width, requires_grad=True)
-    batch = replace(batch, tokens=numbered)
+    previous = numbered[batch.owners[:, None], batch.anchors][..., None]
+    batch = replace(batch, tokens=numbered, previous=previous)
     states = block_states(drafter.layout, drafter.weights(), features, batch, table, CPU)
     states[group, 5].sum().backward()
     assert features.grad.any(dim=-1).nonzero().tolist() == [[owner, t] for t in range(anchor)]
     assert table.grad.any(dim=-1).nonzero()[:, 0].tolist() == [3, numbered[owner, anchor]]
 
 
-def test_cross_entropy_matches_autograd(monkeypatch):
-    monkeypatch.setattr(loss, "_CHUNK_LOGITS", 4 * 50)
+@pytest.mark.parametrize("rank", [0, 4])
+def test_cross_entropy_matches_autograd(answers, monkeypatch, rank):
+    monkeypatch.setattr(loss, "_CHUNK_LOGITS", 7 * (BLOCK - 1) * 509)
     torch.manual_seed(0)
-    hidden, head = torch.randn(10, 16, requires_grad=True), torch.randn(50, 16)
-    candidates, teacher = torch.rand(10, 50).topk(3).indices, torch.randn(10, 3).softmax(-1)
-    weights = torch.rand(10)
-    losses, student = loss.teacher_cross_entropy(hidden, head, candidates, teacher)
-    log_student = (hidden @ head.T).log_softmax(-1).gather(1, candidates)
-    expected = -(teacher * log_student).sum(-1)
-    torch.testing.assert_close((losses, student), (expected, log_student.exp()))
+    batch = whole_batch(answers[:3])
+    inputs = torch.randn(*batch.supervised.shape, 8 + rank, requires_grad=True)
+    head, table = torch.randn(509, 8), torch.randn(509, rank, requires_grad=True)
+    fit = loss.fit(inputs, head, batch, table=table if rank else None, keep=2)
+
+    log_all = (inputs @ torch.cat([head, table], dim=1).T).log_softmax(-1)
+    log_student = log_all.gather(-1, batch.candidates)
+    weights = loss.slot_weights(log_student[..., 0].detach().exp(), batch.supervised)
+    expected = -(weights[..., None] * batch.probabilities * log_student).sum()
+    best = log_all.exp().topk(2)
+    torch.testing.assert_close(tuple(fit), (expected, log_student.exp(), best.indices, best.values))
+    trained = (inputs, table) if rank else (inputs,)
     torch.testing.assert_close(
-        torch.autograd.grad(losses @ weights, hidden),
-        torch.autograd.grad(expected @ weights, hidden),
+        torch.autograd.grad(3 * fit.objective, trained),
+        torch.autograd.grad(3 * expected, trained),
+        atol=1e-3,
+        rtol=1e-3,
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_head_is_taught_from_earlier_tokens_only(target, drafter, answers):
+    batch, weights = whole_batch(answers[:2]), drafter.weights()
+    states = states_of(drafter, weights, target, batch)
+
+    def second_slot_loss(changed_slot):
+        """Slots 0 and 1 are supervised, and one slot's token is changed wherever it is an input."""
+        previous = batch.previous.clone()
+        if changed_slot is not None:
+            previous[..., changed_slot + 1] += 1
+        supervised = batch.supervised & (torch.arange(BLOCK - 1) < 2)
+        changed = replace(batch, previous=previous % 509, supervised=supervised)
+        return head_of(drafter.layout, target).loss(weights, states, changed).objective
+
+    assert second_slot_loss(0) != second_slot_loss(None) == second_slot_loss(1)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "domino"])
+@torch.no_grad()
+def test_teacher_forcing_on_its_own_drafts_scores_those_drafts(
+    target, kind, drafter, answers, monkeypatch
+):
+    batch, weights, fits = whole_batch(answers[:4]), drafter.weights(), []
+    drafts = greedy_drafts(drafter.layout, weights, target, batch)
+    forced = replace(batch, previous=torch.cat([batch.previous[..., :1], drafts[..., :-1]], dim=-1))
+
+    def keeping_the_best(*arguments, **options):
+        fits.append(loss.fit(*arguments, **options, keep=1))
+        return fits[0]
+
+    monkeypatch.setattr(f"draftline.train.heads.{kind}.fit", keeping_the_best)
+    states = states_of(drafter, weights, target, batch)
+    head_of(drafter.layout, target).loss(weights, states, forced)
+    assert torch.equal(fits[0].best_ids[..., 0], drafts)
+
+
+@pytest.mark.parametrize("kind", ["dflash"])
+@torch.no_grad()
+def test_the_runtime_drafts_what_training_does(
+    target, target_path, kind, drafter, answers, placement, tmp_path
+):
+    path, weights = tmp_path / "drafter.gguf", drafter.weights()
+    write_drafter(path, drafter.layout, weights, target_path, "F32")
+    answer = max(answers, key=len)
+    batch, anchors = whole_batch([answer]), anchor_positions(answer)
+    expected = greedy_drafts(drafter.layout, weights, target, batch).flatten(0, 1)[: len(anchors)]
+    plain = (states_of(drafter, weights, target, batch) @ target.head.T).argmax(-1).flatten(0, 1)
+    if kind != "dflash":
+        assert (expected != plain[: len(anchors)]).any(dim=1).float().mean() > 0.5
+
+    tokens, agreed = batch.tokens[0].tolist(), 0
+    with draftline.Model(target_path, path, **placement) as model:
+        session = model.session(draft_tokens=BLOCK - 1)
+        for anchor, drafts in zip(anchors, expected.tolist(), strict=True):
+            session.eval(tokens[len(session.tokens) : anchor])
+            agreed += session.propose(tokens[anchor]) == drafts
+    # The runtime caches keys and values as halves, so a near-tie may fall the other way.
+    assert agreed >= 0.9 * len(anchors) > 30
+
+
+@pytest.mark.parametrize(
+    ("kind", "new_kind"), [*(("dflash", kind) for kind in KINDS), ("dspark",) * 2, ("domino",) * 2]
+)
+def test_a_drafter_starts_with_the_drafts_of_its_file(
+    target, target_path, drafter, new_kind, answers, tmp_path
+):
+    path, batch = tmp_path / "drafter.gguf", whole_batch(answers[:4])
+    write_drafter(path, drafter.layout, drafter.weights(), target_path, "Q8_0")
+    stored = read_drafter(path, drafter.layout, CPU)
+    layout, given = inherit(path, target, _core.GgufFile(str(target_path)), Settings(kind=new_kind))
+    # Another seed samples other features, so the gains are not those folded into the file.
+    started = start_drafter(target, layout, given, seed=1)
+    assert torch.equal(
+        greedy_drafts(layout, started.weights(), target, batch),
+        greedy_drafts(drafter.layout, stored, target, batch),
     )
 
 
@@ -296,6 +440,17 @@ def test_orthogonalize_evens_out_singular_values():
     matrices[1] *= 1000
     values = torch.linalg.svdvals(orthogonalize(matrices))
     assert 0.6 < values.min() <= values.max() < 1.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_table_moves_the_rows_of_tokens_that_occur(dtype):
+    parameters = {name: torch.zeros(4, 8, requires_grad=True) for name in ("matrix", "table")}
+    for parameter in parameters.values():
+        parameter.grad = torch.eye(4, 8) * torch.tensor([[1.0], [1.0], [1e-2], [1e-2]])
+    Optimizer(parameters, ["table"], dtype).step(0.1)
+    matrix, table = (-parameter.diagonal() for parameter in parameters.values())
+    assert matrix[2] > 0.5 * matrix[0] > 0
+    assert 0 < table[2] < 0.2 * table[0]
 
 
 def test_passes_skip_the_accepted_drafts():
@@ -331,21 +486,27 @@ def test_acceptance_is_that_of_decoding_block_by_block(target, drafter, answers)
     assert acceptance(layout, weights, target, planted) == Acceptance(drafted, passes)
 
 
-def test_the_gpu_precision_tracks_float32(target, target_path, drafter, answers, prompts):
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_gpu_precision_tracks_float32(target, target_path, drafter, answers):
     half = load(target_path, replace(CPU, dtype=torch.bfloat16))
     short = [min(answers, key=lambda answer: abs(len(answer.tokens) - 12))]
 
     def gradient(target):
         backend, layout = target.backend, drafter.layout
         batch = whole_batch(short, backend)
-        features = target.features(batch.tokens, layout.taps, backend)
-        states = block_states(layout, drafter.weights(), features, batch, target.embedding, backend)
-        loss.dflash_loss(states, target.head, batch)[0].backward()
-        flat = torch.cat([parameter.grad.flatten() for parameter in drafter.parameters.values()])
-        Optimizer(drafter.parameters.values(), backend.dtype).step(0.0)
-        return flat
+        weights = drafter.weights()
+        states = states_of(drafter, weights, target, batch)
+        objective = head_of(layout, target).loss(weights, states, batch).objective
+        drafts = head_of(layout, target).draft(weights, states[0], batch.previous[0, :, 0])
+        assert drafts.shape == batch.previous[0].shape
+        gradients = torch.autograd.grad(objective, list(drafter.parameters.values()))
+        return torch.cat([gradient.flatten() for gradient in gradients])
 
     assert torch.cosine_similarity(gradient(half), gradient(target), dim=0) > 0.99
+
+
+def test_answers_in_the_gpu_precision_track_float32(target_path, answers, prompts):
+    half = load(target_path, replace(CPU, dtype=torch.bfloat16))
     rounded = Generator(half, END_TOKENS, 2, 20).answer(prompts, None)
     for ours, exact in zip(rounded, answers, strict=True):
         assert ours.tokens[0] in exact.candidates[0, :2]

@@ -1,84 +1,49 @@
 """The DFlash backbone: from the target's features and an anchor to a hidden state per block row.
 
-It knows no head. DFlash's is the target's output matrix alone (see `loss`); one with weights of its
-own would add them under further names and read the same hidden states.
+DFlash2's convolutions are here too, since they wrap its sublayers. The heads are in `heads`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from draftline.files.heads import DFlash2
 from draftline.files.layout import Layout
 from draftline.train.batches import Batch
+from draftline.train.drafter import Drafter, Weights
 from draftline.train.ops import Backend, attend, attention_bias, rms_norm, rope_table
 from draftline.train.target import Target
 
-Weights = Mapping[str, Tensor]
-"""A drafter's tensors, named as in its GGUF file."""
-
-_TAP_DEPTHS = (0.07, 0.35, 0.68, 0.87, 1.0)
+# The dynamic part of a kernel scales a whole sublayer, so it must move gently.
+_KERNEL_GAIN = 0.25
 
 
-def drafter_layout(target: Target, layers: int, block_size: int, mask_token: int) -> Layout:
-    """Layers of the target's own shape, and taps spread over its depth."""
-    depth = len(target.layers)
-    # llama.cpp can tap the input of any layer, but not the output of the last.
-    taps = {min(max(1, round(share * depth)), depth - 1) for share in _TAP_DEPTHS}
-    return Layout(
-        architecture="dflash",
-        layers=layers,
-        width=target.width,
-        heads=target.heads,
-        kv_heads=target.kv_heads,
-        head_size=target.head_size,
-        ffn_width=target.ffn_width,
-        vocabulary=len(target.embedding),
-        context=target.context_length,
-        rope_base=target.rope_base,
-        norm_epsilon=1e-6,
-        embedding=False,
-        head=False,
-        taps=tuple(sorted(taps)),
-        block_size=block_size,
-        mask_token=mask_token,
-    )
-
-
-class Drafter:
-    """The float32 parameters being trained.
-
-    A weight is its parameter times a fixed gain. The gains absorb the scales that the frozen target
-    dictates, so one learning rate suits every parameter and the file needs no extra key.
-    """
-
-    def __init__(self, layout: Layout, target: Target, features: Tensor, seed: int) -> None:
-        """`features` is a sample [rows, taps * width] of ordinary tokens' taps."""
-        self.layout = layout
-        random = torch.Generator().manual_seed(seed)
-        self.parameters: dict[str, Tensor] = {}
-        for name, size in layout.shapes().items():
-            if len(size) == 1:
-                initial = torch.ones(size)
-            else:
-                initial = torch.randn(size, generator=random) * 0.5 * size[1] ** -0.5
-            self.parameters[name] = initial.to(target.backend.device).requires_grad_()
-
-        # Sublayers write in proportion to the embedding. They must not drown the anchor's, yet must
-        # outgrow the mask's, which a tied head reads as a vote for the mask token.
-        residual_gain = 8 * target.embedding.float().square().mean().sqrt()
-        writers = ("attn_output.weight", "ffn_down.weight")
-        self.gains = {name: residual_gain for name in self.parameters if name.endswith(writers)}
-        self.gains["fc.weight"] = _feature_gains(features, len(layout.taps))
-        # The logits start with a standard deviation of about 2.
-        self.gains["output_norm.weight"] = 2 / target.head.float().norm(dim=-1).mean()
-
-    def weights(self) -> dict[str, Tensor]:
-        return {
-            name: parameter * self.gains[name] if name in self.gains else parameter
-            for name, parameter in self.parameters.items()
-        }
+def add_backbone(drafter: Drafter, target: Target, features: Tensor) -> None:
+    """Adds the parameters. `features` is a sample [rows, taps * width] of ordinary tokens' taps."""
+    layout = drafter.layout
+    shapes = replace(layout, draft_head=None).shapes()
+    # Sublayers write in proportion to the embedding. They must not drown the anchor's, yet must
+    # outgrow the mask's, which a tied head reads as a vote for the mask token.
+    residual_gain = 8 * target.embedding.float().square().mean().sqrt()
+    writers = ("attn_output.weight", "ffn_down.weight")
+    gains = {name: residual_gain for name in shapes if name.endswith(writers)}
+    gains["fc.weight"] = _feature_gains(features, len(layout.taps))
+    # The logits start with a standard deviation of about 2.
+    gains["output_norm.weight"] = 2 / target.head.float().norm(dim=-1).mean()
+    for name, shape in shapes.items():
+        if len(shape) == 1:
+            drafter.add(name, 1.0, gains.get(name, 1.0))
+        else:
+            drafter.add_matrix(name, 0.5, gains.get(name, 1.0))
+    # A convolution starts as the identity.
+    for name, shape in layout.shapes().items():
+        if name.endswith("_conv_base"):
+            drafter.add(name, torch.eye(shape[1], 1))
+        elif name.endswith("_conv_proj.weight"):
+            drafter.add(name, 0.0, _KERNEL_GAIN)
 
 
 def _feature_gains(features: Tensor, taps: int) -> Tensor:
@@ -129,21 +94,60 @@ def block_states(
         owned = of_context.reshape(sequences, *size).index_select(0, batch.owners)
         return torch.cat([owned, of_blocks.reshape(groups, *size)], dim=1).transpose(1, 2)
 
+    def attention(u: Tensor, name: str) -> Tensor:
+        q = torch.unflatten(rotated(u, block_rope, f"{name}_q"), 0, (groups, -1))
+        k = joined(rotated(context, context_rope, f"{name}_k"), rotated(u, block_rope, f"{name}_k"))
+        v = joined(linear(context, f"{name}_v"), linear(u, f"{name}_v"))
+        return linear(attend(q, k, v, bias).flatten(0, 1), f"{name}_output")
+
+    def mlp(u: Tensor, name: str) -> Tensor:
+        gated = backend.swiglu(linear(u, f"{name}_gate"), linear(u, f"{name}_up"))
+        return linear(gated, f"{name}_down")
+
+    def sublayer(x: Tensor, function: Callable[[Tensor, str], Tensor], name: str) -> Tensor:
+        u = norm(x, f"{name}_norm")
+        if not isinstance(layout.draft_head, DFlash2):
+            return x + function(u, name)
+        base = cast[f"{name}_conv_base"]
+        size = (
+            -1,
+            layout.block_size,
+            *base.shape[:2],
+            layout.width // layout.draft_head.group_size,
+        )
+        before, after = linear(u, f"{name}_conv_proj").view(size).unbind(2)
+        return x + _convolve(function(_convolve(u, base[0], before), name), base[1], after)
+
     context = norm(linear(features.flatten(0, 1), "fc"), "enc.output_norm")
-    anchor_tokens = batch.tokens[batch.owners[:, None], batch.anchors]
-    tokens = torch.where(row == 0, anchor_tokens[..., None], layout.mask_token)
+    tokens = torch.where(row == 0, batch.previous[..., :1], layout.mask_token)
     x = functional.embedding(tokens.flatten(), table)
     for index in range(layout.layers):
-        attn, ffn = f"blk.{index}.attn", f"blk.{index}.ffn"
-        u = norm(x, f"{attn}_norm")
-        q = torch.unflatten(rotated(u, block_rope, f"{attn}_q"), 0, (groups, -1))
-        k = joined(rotated(context, context_rope, f"{attn}_k"), rotated(u, block_rope, f"{attn}_k"))
-        v = joined(linear(context, f"{attn}_v"), linear(u, f"{attn}_v"))
-        x = x + linear(attend(q, k, v, bias).flatten(0, 1), f"{attn}_output")
-        u = norm(x, f"{ffn}_norm")
-        gated = backend.swiglu(linear(u, f"{ffn}_gate"), linear(u, f"{ffn}_up"))
-        x = x + linear(gated, f"{ffn}_down")
+        x = sublayer(x, attention, f"blk.{index}.attn")
+        x = sublayer(x, mlp, f"blk.{index}.ffn")
     return norm(x, "output_norm").view(*tokens.shape, -1)
+
+
+def slot_states(states: Tensor) -> Tensor:
+    """The rows that draft. In the fill-in layout, the anchor's own row predicts nothing."""
+    return states[:, :, 1:]
+
+
+def _convolve(x: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
+    """A causal convolution along each block of x [blocks * rows, width].
+
+    A row's kernel is `base` [taps, width] plus its own `dynamic` [blocks, rows, taps, groups].
+    """
+    blocks, rows, taps, groups = dynamic.shape
+    shifted = x.view(blocks, rows, groups, -1)
+    kernels = (
+        fixed + own[..., None]
+        for fixed, own in zip(base.view(taps, groups, -1), dynamic.unbind(2), strict=True)
+    )
+    y: Tensor = next(kernels) * shifted
+    for kernel in kernels:
+        shifted = functional.pad(shifted, (0, 0, 0, 0, 1, -1))
+        y = torch.addcmul(y, kernel, shifted)
+    return y.reshape(x.shape)
 
 
 def _block_bias(layout: Layout, anchors: Tensor, length: int, dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 import numpy.typing as npt
@@ -27,6 +27,7 @@ class Batch:
     tokens: Tensor  # [sequences, length], padded on the right
     owners: Tensor  # [groups]: the sequence of each group
     anchors: Tensor  # [groups, blocks]: positions; 0 pads a group
+    previous: Tensor  # [groups, blocks, slots]: the token before each slot, first the anchor
     candidates: Tensor  # [groups, blocks, slots, candidates]: the teacher's tokens, best first
     probabilities: Tensor  # the same shape
     supervised: Tensor  # [groups, blocks, slots]: in the answer, and after greedy tokens only
@@ -72,6 +73,7 @@ def make_batch(
         tokens=backend.upload(np.ascontiguousarray(tokens[:, :length])),
         owners=owners,
         anchors=blocks,
+        previous=backend.upload(tokens)[slots[0], slots[1] - 1],
         candidates=backend.upload(candidates)[slots].long(),
         probabilities=backend.upload(probabilities)[slots].float(),
         supervised=backend.upload(in_answer)[slots] & on_track & (blocks > 0)[..., None],
@@ -94,20 +96,29 @@ def training_batches(
     batch_tokens: int,
     block_size: int,
     seed: int,
-    first_step: int,
+    first: int,
+    stride: int,
     backend: Backend,
 ) -> Iterator[Batch]:
-    """Endless shuffled batches. Each depends only on the seed and its step, so a run can resume."""
+    """Every `stride`th of an endless series of shuffled batches, from the one numbered `first`.
+
+    A batch depends only on the seed and its number, so runs can resume and processes take turns.
+    """
     # Shuffling changes which answers share a batch, but not how many batches there are.
-    first_epoch, skipped = divmod(first_step, len(by_length(answers, batch_tokens)))
-    for epoch in count(first_epoch):
-        random = np.random.default_rng([seed, epoch])
-        batches = by_length([answers[i] for i in random.permutation(len(answers))], batch_tokens)
-        for index in random.permutation(len(batches))[skipped:]:
-            draws = np.random.default_rng([seed, epoch, 1 + index])
-            anchors = [_draw_anchors(answer, draws) for answer in batches[index]]
-            yield make_batch(batches[index], anchors, block_size, backend)
-        skipped = 0
+    first_epoch, skipped = divmod(first, len(by_length(answers, batch_tokens)))
+
+    def series() -> Iterator[tuple[list[Answer], list[int]]]:
+        for epoch in count(first_epoch):
+            random = np.random.default_rng([seed, epoch])
+            shuffled = [answers[i] for i in random.permutation(len(answers))]
+            batches = by_length(shuffled, batch_tokens)
+            for index in random.permutation(len(batches)):
+                yield batches[index], [seed, epoch, 1 + index]
+
+    for batch, entropy in islice(series(), skipped, None, stride):
+        draws = np.random.default_rng(entropy)
+        anchors = [_draw_anchors(answer, draws) for answer in batch]
+        yield make_batch(batch, anchors, block_size, backend)
 
 
 def _draw_anchors(answer: Answer, random: np.random.Generator) -> npt.NDArray[np.int64]:

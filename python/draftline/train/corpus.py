@@ -1,7 +1,7 @@
 """From a prompt file to the answers that a drafter is trained and scored on."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from draftline.train.generate import Answer, Generator, Tokens
 from draftline.train.progress import progress, say
 from draftline.train.settings import Settings
 from draftline.train.target import Target
+from draftline.train.team import Team
 
 _MOST_HELD_OUT = 256
 
@@ -49,23 +50,27 @@ def encode_prompts(
     return encoded
 
 
-def build_corpus(
+def generate_answers(
     target: Target,
     prompts: Sequence[Tokens],
     end_tokens: Collection[int],
     settings: Settings,
     checkpoint: Checkpoint,
-) -> Corpus:
+    team: Team,
+) -> dict[AnswerKey, Answer]:
     """Loads the saved answers, and generates the rest as far as the time allows."""
-    held_out = min(_MOST_HELD_OUT, max(1, len(prompts) // 10))
     answers = checkpoint.load_answers(prompts)
     if answers:
         say(f"resuming with {len(answers):,} saved answers")
     if not checkpoint.training_began:
         longest = max(map(len, prompts))
         generator = Generator(target, end_tokens, settings.max_answer_tokens, longest)
-        _generate(generator, prompts, held_out, answers, settings, checkpoint)
+        _generate(generator, prompts, answers, settings, checkpoint, team)
+    return answers
 
+
+def split_answers(answers: Mapping[AnswerKey, Answer], prompts: Sequence[Tokens]) -> Corpus:
+    held_out = _held_out(prompts)
     # An answer of one token has nothing to draft.
     usable = [(key[1], answers[key]) for key in sorted(answers) if len(answers[key].tokens) > 1]
     corpus = Corpus(
@@ -81,34 +86,55 @@ def build_corpus(
     return corpus
 
 
+def _held_out(prompts: Sequence[Tokens]) -> int:
+    """How many of the first prompts are held out."""
+    return min(_MOST_HELD_OUT, max(1, len(prompts) // 10))
+
+
 def _generate(
     generator: Generator,
     prompts: Sequence[Tokens],
-    held_out: int,
     answers: dict[AnswerKey, Answer],
     settings: Settings,
     checkpoint: Checkpoint,
+    team: Team,
 ) -> None:
+    """Each process answers its share of the prompts, and all exchange them after every batch."""
+    held_out = _held_out(prompts)
     wanted = held_out + settings.answers * (len(prompts) - held_out)
     training = range(held_out, len(prompts))
-    rounds = [(0, range(held_out)), *((round_, training) for round_ in range(settings.answers))]
+    numbers = range(settings.skip_answers, settings.skip_answers + settings.answers)
+    rounds = [(0, range(held_out)), *((round_, training) for round_ in numbers)]
     batches = (
         (round_, batch)
         for round_, indices in rounds
-        for batch in _plan(generator, prompts, [i for i in indices if (round_, i) not in answers])
+        for batch in _plan(
+            generator,
+            prompts,
+            [i for i in indices[team.rank :: team.size] if (round_, i) not in answers],
+        )
     )
+
+    def answer(round_: int, batch: list[int]) -> tuple[int, list[int], list[Answer]]:
+        seed = np.random.SeedSequence([settings.seed, round_, batch[0]]).generate_state(1)[0]
+        new = generator.answer([prompts[i] for i in batch], int(seed) if round_ else None)
+        return round_, batch, new
+
     start, tokens, rate = time.monotonic(), 0, 0.0
     with progress("generate") as report:
-        for round_, batch in batches:
-            if len(answers) > held_out and checkpoint.seconds >= settings.generate_seconds:
+        while len(answers) < wanted:
+            if (
+                len(answers) > held_out
+                and team.agree(checkpoint.seconds) >= settings.generate_seconds
+            ):
                 break
-            began = time.monotonic()
-            seed = np.random.SeedSequence([settings.seed, round_, batch[0]]).generate_state(1)[0]
-            new = generator.answer([prompts[i] for i in batch], int(seed) if round_ else None)
-            checkpoint.save_answers(round_, batch, new)
-            answers.update(((round_, i), answer) for i, answer in zip(batch, new, strict=True))
-            tokens += _tokens(new)
-            rate = _tokens(new) / (time.monotonic() - began)
+            began, earlier = time.monotonic(), tokens
+            mine = next(batches, None)
+            for round_, batch, new in filter(None, team.gather(answer(*mine) if mine else None)):
+                checkpoint.save_answers(round_, batch, new)
+                answers.update(zip(((round_, i) for i in batch), new, strict=True))
+                tokens += _tokens(new)
+            rate = (tokens - earlier) / (time.monotonic() - began)
             done = max(len(answers) / wanted, checkpoint.seconds / settings.generate_seconds)
             report(done, f"{len(answers):,} answers, {rate:,.0f} tokens/s")
     say(

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from draftline.files.layout import Layout
-from draftline.train.backbone import Weights, block_states
-from draftline.train.batches import GROUP_BLOCKS, anchor_positions, by_length, make_batch
+from draftline.train.backbone import block_states, slot_states
+from draftline.train.batches import GROUP_BLOCKS, Batch, anchor_positions, by_length, make_batch
+from draftline.train.drafter import Weights
 from draftline.train.generate import Answer
-from draftline.train.loss import slot_states
+from draftline.train.heads import head_of
 from draftline.train.target import Target
 
 _BATCH_TOKENS = 4096
-_HEAD_ROWS = 4096
+_HEAD_BLOCKS = 4096
 
 
 @dataclass(frozen=True)
@@ -37,22 +39,26 @@ def count_passes(accepted: Sequence[int]) -> int:
 
 
 @torch.no_grad()
+def greedy_drafts(layout: Layout, weights: Weights, target: Target, batch: Batch) -> Tensor:
+    """What decoding would propose at each anchor: [groups, blocks, slots]."""
+    backend, head = target.backend, head_of(layout, target)
+    features = target.features(batch.tokens, layout.taps, backend)
+    states = slot_states(block_states(layout, weights, features, batch, target.embedding, backend))
+    chunks = (torch.split(x.flatten(0, 1), _HEAD_BLOCKS) for x in (states, batch.previous[..., 0]))
+    drafts = [head.draft(weights, *chunk) for chunk in zip(*chunks, strict=True)]
+    return torch.cat(drafts).view_as(batch.previous)
+
+
 def acceptance(
     layout: Layout, weights: Weights, target: Target, answers: Sequence[Answer]
 ) -> Acceptance:
     """Drafts from every position of greedy answers, then follows the anchors decoding would use."""
-    backend = target.backend
     tokens = passes = 0
     for group in by_length(answers, _BATCH_TOKENS):
         anchors = [anchor_positions(answer) for answer in group]
-        batch = make_batch(group, anchors, layout.block_size, backend)
-        features = target.features(batch.tokens, layout.taps, backend)
-        states = slot_states(
-            block_states(layout, weights, features, batch, target.embedding, backend)
-        )
-        chunks = torch.split(states.flatten(0, 2), _HEAD_ROWS)
-        drafts = torch.cat([(rows @ target.head.T).argmax(dim=-1) for rows in chunks])
-        right = (drafts.view_as(batch.supervised) == batch.candidates[..., 0]) & batch.supervised
+        batch = make_batch(group, anchors, layout.block_size, target.backend)
+        drafts = greedy_drafts(layout, weights, target, batch)
+        right = (drafts == batch.candidates[..., 0]) & batch.supervised
         accepted = right.long().cumprod(dim=-1).sum(dim=-1).flatten().tolist()
         first = 0
         for positions in anchors:

@@ -6,16 +6,16 @@ from draftline import _core
 from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.files.layout import Layout
 from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
-from draftline.train.backbone import Weights
+from draftline.train.drafter import Weights
 from draftline.train.ops import Backend
 from draftline.train.reader import WeightReader
 
 _FORMAT_VERSION = 1
 
 
-def write_drafter(path: Path, layout: Layout, weights: Weights, target: Path) -> None:
-    """Writes a Q8_0 drafter that carries its target's tokenizer and fingerprint."""
-    recipe = layout.recipe("Q8_0")
+def write_drafter(path: Path, layout: Layout, weights: Weights, target: Path, quant: str) -> None:
+    """Writes a drafter that carries its target's tokenizer and fingerprint."""
+    recipe = layout.recipe(quant)
     metadata = {
         **tokenizer_metadata(target),
         **layout.metadata(),
@@ -24,10 +24,11 @@ def write_drafter(path: Path, layout: Layout, weights: Weights, target: Path) ->
         "draftline.format_version": _FORMAT_VERSION,
     }
     arrays = {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
-    tensors = [
-        Tensor.from_array(name, values, recipe.type_of(name, values.shape))
-        for name, values in arrays.items()
-    ]
+    types = {name: recipe.type_of(name, values.shape) for name, values in arrays.items()}
+    # The taps' factors make neighbouring columns of fc differ too much in size for fewer bits.
+    if types["fc.weight"].startswith("Q"):
+        types["fc.weight"] = "Q8_0"
+    tensors = [Tensor.from_array(name, values, types[name]) for name, values in arrays.items()]
     write_gguf(path, metadata, tensors)
 
 

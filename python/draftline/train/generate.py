@@ -191,9 +191,11 @@ def top_ids(logits: Tensor, count: int) -> Tensor:
         return logits.topk(count).indices
     if padding := -logits.shape[1] % size:
         logits = functional.pad(logits, (0, padding), value=-torch.inf)
-    chunks = logits.view(len(logits), -1, size).amax(-1).topk(count).indices
-    ids = (chunks[:, :, None] * size + torch.arange(size, device=logits.device)).flatten(1)
-    return ids.gather(1, logits.gather(1, ids).topk(count).indices)
+    chunked = logits.view(len(logits), -1, size)
+    chunks = chunked.amax(-1).topk(count).indices
+    within = chunked.gather(1, chunks[:, :, None].expand(-1, -1, size)).flatten(1)
+    places = within.topk(count).indices
+    return chunks.gather(1, places // size) * size + places % size
 
 
 def _vary(logits: Tensor, ids: Tensor, step: int, random: torch.Generator) -> Tensor:

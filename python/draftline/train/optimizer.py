@@ -1,7 +1,7 @@
-"""Muon for the matrices and AdamW for the norms."""
+"""Muon for the matrices and AdamW for the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,12 @@ from torch import Tensor
 _MOMENTUM = 0.95
 _WEIGHT_DECAY = 0.1
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+# A row of a table moves only when its token occurs, so it takes longer strides. The epsilon is
+# near the gradient of one occurrence: it stops AdamW from magnifying the faint pull that the
+# softmax exerts on the rows of absent tokens.
+_TABLE_RATE = 5.0
+_TABLE_EPSILON = 0.1
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -25,18 +31,24 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Optimizer:
     """Matrices of one shape are orthogonalized as a batch, as a step is bound by launches."""
 
-    def __init__(self, parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], tables: Collection[str], dtype: torch.dtype
+    ) -> None:
+        """`tables` names the parameters that have a row for each token."""
         by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        vectors = []
-        for parameter in parameters:
-            if parameter.ndim == 2:
+        rows, others = [], []
+        for name, parameter in parameters.items():
+            if name in tables:
+                rows.append(parameter)
+            elif parameter.ndim == 2 and len(parameter) > 1:
                 by_shape[tuple(sorted(parameter.shape))].append(parameter)
             else:
-                vectors.append(parameter)
+                others.append(parameter)
         self._dtype = dtype
         self._groups = list(by_shape.values())
         self._momenta = [group[0].new_zeros(len(group), *size) for size, group in by_shape.items()]
-        self._adamw = torch.optim.AdamW(vectors, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+        groups: list[dict[str, Any]] = [{"params": others}, {"params": rows, "eps": _TABLE_EPSILON}]
+        self._adamw = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
@@ -51,6 +63,7 @@ class Optimizer:
                 parameter.mul_(1 - learning_rate * _WEIGHT_DECAY)
                 _wide(parameter).sub_(update, alpha=rate)
         self._adamw.param_groups[0]["lr"] = learning_rate
+        self._adamw.param_groups[1]["lr"] = learning_rate * _TABLE_RATE
         self._adamw.step()
         self._adamw.zero_grad()
 

@@ -2,30 +2,33 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from math import prod
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
 from draftline import _core
 from draftline.errors import ContextError, DeviceError
 from draftline.files.fingerprint import fingerprint
+from draftline.files.layout import Layout
 from draftline.files.prompts import read_prompts
+from draftline.files.recipes import parse_quant
 from draftline.text.tokenizer import Tokenizer
-from draftline.text.vocabulary import TokenType
-from draftline.train.backbone import drafter_layout
-from draftline.train.checkpoint import Checkpoint
-from draftline.train.corpus import build_corpus, encode_prompts
+from draftline.train.checkpoint import Checkpoint, borrow_answers
+from draftline.train.corpus import encode_prompts, generate_answers, split_answers
+from draftline.train.drafter import Weights
 from draftline.train.evaluate import acceptance
 from draftline.train.export import read_drafter, write_drafter
-from draftline.train.generate import Tokens
+from draftline.train.generate import Answer, Tokens
 from draftline.train.ops import Backend, unplanned_attention
+from draftline.train.plan import inherit, new_layout, spare_token
 from draftline.train.progress import say
 from draftline.train.settings import Settings
 from draftline.train.target import Target
+from draftline.train.team import join_team
 from draftline.train.trainer import Trainer
 
 _BATCH_TOKENS = {"cuda": 12288, "cpu": 1024}
@@ -37,60 +40,102 @@ def train(
     output: Path,
     settings: Settings,
     *,
+    init: Path | None = None,
+    answers_from: Path | None = None,
     checkpoint_folder: Path | None = None,
+    quant: str = "Q8_0",
     device: str = "auto",
     compile: bool = False,
     save_seconds: float = 60.0,
 ) -> float:
-    """Trains a DFlash drafter, or resumes its training, and writes it to `output`.
+    """Trains a drafter, or resumes its training, and writes it to `output`.
 
-    Returns the file's acceptance length on the held-out prompts.
+    `init` is a drafter to start from, and `answers_from` the checkpoint folder of a run whose
+    answers serve this one too. Returns the file's acceptance length on the held-out prompts.
     """
     started = time.monotonic()
-    _check_output(output, inputs=(target_path, prompts_path))
+    quant = parse_quant(quant)
+    if answers_from and settings.generate_minutes is not None:
+        raise ValueError("give answers_from or generate_minutes, not both")
+    if init and not init.is_file():
+        raise FileNotFoundError(f"cannot start from {init}: there is no such file")
+    _check_output(output, inputs=(target_path, prompts_path, *([init] if init else [])))
     texts = read_prompts(prompts_path)
     backend = Backend.open(device)
     file, tokenizer = _core.GgufFile(str(target_path)), Tokenizer(target_path)
     batch_tokens = settings.batch_tokens or _BATCH_TOKENS[backend.device.type]
-    try:
-        target = Target(file, backend)
+    with join_team(backend) as team, unplanned_attention(), _memory_errors():
+        target, ends = Target(file, backend), tokenizer.end_tokens
         say(f"target: {target_path.name} on {backend.device} in {time.monotonic() - started:.1f} s")
         prompts = encode_prompts(texts, tokenizer, settings)
         _check_context(target, prompts, settings)
-        mask_token = settings.mask_token
-        if mask_token is None:
-            mask_token = _spare_token(target, file.metadata(), prompts, tokenizer.end_tokens)
-        elif mask_token >= len(target.embedding):
-            raise ValueError(f"mask_token must be below {len(target.embedding)}, got {mask_token}")
-        layout = drafter_layout(target, settings.layers, settings.block_size, mask_token)
-        count = sum(int(np.prod(shape)) for shape in layout.shapes().values())
-        say(f"drafter: {count:,} weights, taps {list(layout.taps)}, mask token {mask_token}")
+        if init:
+            layout, given = inherit(init, target, file, settings)
+        else:
+            mask_token = settings.mask_token
+            if mask_token is None:
+                mask_token = spare_token(target, file.metadata(), prompts, ends)
+            layout, given = new_layout(target, settings, mask_token), {}
+        say(
+            f"drafter: {settings.kind}, {sum(map(prod, layout.shapes().values())):,} weights, "
+            f"taps {list(layout.taps)}, mask token {layout.mask_token}"
+        )
 
         identity = asdict(settings) | {
             "batch_tokens": batch_tokens,
+            "processes": team.size,
             "target": fingerprint(file)[:16],
-            "prompts": hashlib.sha256(repr([p.text for p in texts]).encode()).hexdigest()[:16],
+            "prompts": _digest(repr([prompt.text for prompt in texts]).encode()),
+            "init": _digest(init.read_bytes()) if init else None,
+            "answers_from": str(answers_from) if answers_from else None,
         }
         folder = checkpoint_folder or output.with_name(f"{output.name}.checkpoint")
-        checkpoint = Checkpoint(folder, identity, started)
-        with unplanned_attention():
-            corpus = build_corpus(target, prompts, tokenizer.end_tokens, settings, checkpoint)
+        if answers_from:
+            answers = borrow_answers(answers_from, identity, prompts)
+        checkpoint = Checkpoint(folder, identity, started, team)
+        if not answers_from:
+            answers = generate_answers(target, prompts, ends, settings, checkpoint, team)
             torch.cuda.empty_cache()  # hands generation's KV cache back to other programs
-            trainer = Trainer(target, layout, corpus, settings, checkpoint)
-            trainer.run(backend.compiled() if compile else backend, batch_tokens, save_seconds)
+        corpus = split_answers(answers, prompts)
+        trainer = Trainer(target, layout, given, corpus, settings, checkpoint, team)
+        trainer.run(backend.compiled() if compile else backend, batch_tokens, save_seconds)
+        length = 0.0
+        if team.leads:
             weights = trainer.drafter.weights()
-            write_drafter(output, layout, weights, target_path)
-            exact = acceptance(layout, weights, target, corpus.held_out)
-            stored = read_drafter(output, layout, backend)
-            rounded = acceptance(layout, stored, target, corpus.held_out)
-    except torch.OutOfMemoryError as error:
-        raise DeviceError("the GPU ran out of memory; free some, or lower batch_tokens") from error
+            write_drafter(output, layout, weights, target_path, quant)
+            length = _score_file(output, quant, layout, weights, target, corpus.held_out)
+            size = output.stat().st_size
+            say(f"wrote {output}: {size:,} bytes, {checkpoint.seconds:.1f} s in all")
+        return team.agree(length)
+
+
+def _score_file(
+    path: Path,
+    quant: str,
+    layout: Layout,
+    weights: Weights,
+    target: Target,
+    held_out: Sequence[Answer],
+) -> float:
+    exact = acceptance(layout, weights, target, held_out)
+    rounded = acceptance(layout, read_drafter(path, layout, target.backend), target, held_out)
     say(
-        f"held-out acceptance: {exact.length:.3f} as trained, {rounded.length:.3f} in Q8_0, "
+        f"held-out acceptance: {exact.length:.3f} as trained, {rounded.length:.3f} in {quant}, "
         f"over {exact.tokens:,} tokens"
     )
-    say(f"wrote {output}: {output.stat().st_size:,} bytes, {checkpoint.seconds:.1f} s in all")
     return rounded.length
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DeviceError("the GPU ran out of memory; free some, or lower batch_tokens") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _check_output(output: Path, inputs: Sequence[Path]) -> None:
@@ -110,20 +155,3 @@ def _check_context(target: Target, prompts: Sequence[Tokens], settings: Settings
             f"a prompt of {longest} tokens and an answer of {settings.max_answer_tokens} "
             f"exceed the target's context of {target.context_length}"
         )
-
-
-def _spare_token(
-    target: Target,
-    metadata: Mapping[str, Any],
-    prompts: Sequence[Tokens],
-    end_tokens: Collection[int],
-) -> int:
-    """A special token that no chat contains, and whose frozen embedding is of ordinary size."""
-    special = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
-    types = metadata.get("tokenizer.ggml.token_type", [])[: len(target.embedding)]
-    used = {*np.unique(np.concatenate(prompts)).tolist(), *end_tokens}
-    spare = [token for token, kind in enumerate(types) if kind in special and token not in used]
-    if not spare:
-        raise ValueError("the target has no spare special token to mask with; give mask_token")
-    sizes = target.embedding.float().norm(dim=-1)
-    return spare[int((sizes[spare] - sizes.median()).abs().argmin())]

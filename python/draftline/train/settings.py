@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 
 DEFAULT_MINUTES = 30.0
+DEFAULT_LAYERS = 3
+DEFAULT_BLOCK_SIZE = 8
+KINDS = ("dflash", "dflash2", "dspark", "domino")
 
 
 @dataclass(frozen=True)
@@ -13,20 +16,27 @@ class Settings:
     docs/training.md describes each field, under the name of its command-line option.
     """
 
+    kind: str = "dflash"
+    rank: int | None = None
     minutes: float | None = None
     steps: int | None = None
     generate_minutes: float | None = None
     answers: int = 4
+    skip_answers: int = 0
     max_prompt_tokens: int = 256
     max_answer_tokens: int = 320
-    layers: int = 3
-    block_size: int = 8
+    layers: int | None = None
+    block_size: int | None = None
     mask_token: int | None = None
     batch_tokens: int | None = None
     learning_rate: float = 2e-3
     seed: int = 0
 
     def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {self.kind!r}")
+        if self.kind == "dflash" and self.rank is not None:
+            raise ValueError("rank is the size of a head, and a dflash drafter has none")
         if self.minutes is not None and self.steps is not None:
             raise ValueError("give minutes or steps, not both")
         for name in ("minutes", "generate_minutes", "learning_rate"):
@@ -37,6 +47,8 @@ class Settings:
             value = getattr(self, name)
             if value is not None and value < least:
                 raise ValueError(f"{name} must be at least {least}, got {value}")
+        if self.kind != "dflash" and self.block_size == 2:
+            raise ValueError(f"{self.kind} links drafts to each other: block_size must exceed 2")
         if self.generate_minutes is not None and self.generate_seconds >= self.total_seconds:
             raise ValueError("generate_minutes must be less than minutes, which includes it")
 
@@ -54,8 +66,10 @@ class Settings:
 
 
 _LEAST = {
+    "rank": 1,
     "steps": 1,
     "answers": 1,
+    "skip_answers": 0,
     "max_prompt_tokens": 1,
     "max_answer_tokens": 2,
     "layers": 1,

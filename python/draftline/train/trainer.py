@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,28 @@ from torch import Tensor
 
 from draftline.errors import Error
 from draftline.files.layout import Layout
-from draftline.train.backbone import Drafter, block_states
+from draftline.train.backbone import add_backbone, block_states, slot_states
 from draftline.train.batches import Batch, training_batches
 from draftline.train.checkpoint import Checkpoint
 from draftline.train.corpus import Corpus
+from draftline.train.drafter import Drafter, Weights
 from draftline.train.evaluate import acceptance
-from draftline.train.loss import dflash_loss
+from draftline.train.heads import head_of
 from draftline.train.ops import Backend
 from draftline.train.optimizer import Optimizer
 from draftline.train.progress import progress, say
 from draftline.train.settings import Settings
 from draftline.train.target import Target
+from draftline.train.team import Team
 
 _WARMUP_STEPS = 100
 _EVALUATIONS = 8
 _SAMPLE_ANSWERS = 32
 _GPU_STEPS_PER_SYNC = 20
+
+# Weights that were trained before restart at this share of the learning rate. At the full rate a
+# short run would be spent winning back what its first steps had shaken loose.
+_PRETRAINED_RATE = 0.25
 
 
 class Trainer:
@@ -35,16 +42,30 @@ class Trainer:
         self,
         target: Target,
         layout: Layout,
+        given: Weights,
         corpus: Corpus,
         settings: Settings,
         checkpoint: Checkpoint,
+        team: Team,
     ) -> None:
-        self._target, self._corpus = target, corpus
+        """`given` holds the weights that start from an earlier drafter's."""
+        self._target, self._corpus, self._team = target, corpus, team
         self._settings, self._checkpoint = settings, checkpoint
-        self.drafter = Drafter(layout, target, self._sample_features(layout), settings.seed)
-        self._optimizer = Optimizer(self.drafter.parameters.values(), target.backend.dtype)
+        self._head = head_of(layout, target)
+        self.drafter = drafter = Drafter(layout, target, settings.seed, given)
+        add_backbone(drafter, target, self._sample_features(layout))
+        self._head.add_parameters(drafter)
+        # Unlike GPUs would not round the gains alike.
+        team.copy_from_leader([*drafter.parameters.values(), *drafter.gains.values()])
+        by_rate: dict[float, dict[str, Tensor]] = defaultdict(dict)
+        for name, parameter in drafter.parameters.items():
+            by_rate[_PRETRAINED_RATE if name in drafter.pretrained else 1.0][name] = parameter
+        self._optimizers = {
+            rate: Optimizer(parameters, drafter.tables, target.backend.dtype)
+            for rate, parameters in by_rate.items()
+        }
         self.step = 0
-        self._began = checkpoint.seconds
+        self._began = team.agree(checkpoint.seconds)
         if checkpoint.training_began:
             self._restore(checkpoint.load_state(target.backend.device))
             say(f"resuming at step {self.step:,}")
@@ -70,7 +91,7 @@ class Trainer:
         if self._settings.steps is not None:
             return self.step / self._settings.steps
         budget = self._settings.total_seconds - self._began
-        return (self._checkpoint.seconds - self._began) / budget
+        return (self._team.agree(self._checkpoint.seconds) - self._began) / budget
 
     def run(self, backend: Backend, batch_tokens: int, save_seconds: float) -> None:
         """Trains with `backend`'s kernels, and saves its state every `save_seconds`."""
@@ -79,16 +100,19 @@ class Trainer:
             batch_tokens=batch_tokens,
             block_size=self.drafter.layout.block_size,
             seed=self._settings.seed,
-            first_step=self.step,
+            first=self.step * self._team.size + self._team.rank,
+            stride=self._team.size,
             backend=backend,
         )
+        if self.step == 0 and self.drafter.pretrained:
+            self._evaluate("before training")
         meter = _Meter(_GPU_STEPS_PER_SYNC if backend.is_gpu else 1)
         saved, evaluations = time.monotonic(), int(self._done * _EVALUATIONS)
         with progress("train") as report:
             while (done := self._done) < 1:
                 if int(done * _EVALUATIONS) > evaluations:
                     evaluations = int(done * _EVALUATIONS)
-                    self._evaluate(meter)
+                    self._evaluate(meter.status)
                 batch = next(batches)
                 if meter.add(batch, self._learn(batch, done, backend)):
                     report(done, f"step {self.step:,}, {meter.status}")
@@ -104,18 +128,22 @@ class Trainer:
             features = target.features(batch.tokens, layout.taps, backend)
         weights = self.drafter.weights()
         states = block_states(layout, weights, features, batch, target.embedding, backend)
-        objective, loss = dflash_loss(states, target.head, batch)
+        objective, loss = self._head.loss(weights, slot_states(states), batch)
         objective.backward()  # type: ignore[no-untyped-call]
+        self._team.sum_gradients(self.drafter.parameters.values())
         self.step += 1
         warmup = min(1.0, self.step / min(_WARMUP_STEPS, (self._settings.steps or math.inf) / 10))
-        self._optimizer.step(self._settings.learning_rate * warmup * (1 - done))
+        for rate, optimizer in self._optimizers.items():
+            optimizer.step(self._settings.learning_rate * rate * warmup * (1 - done))
         return loss
 
-    def _evaluate(self, meter: "_Meter") -> None:
+    def _evaluate(self, status: str) -> None:
+        if not self._team.leads:
+            return
         with torch.no_grad():
             weights = self.drafter.weights()
         score = acceptance(self.drafter.layout, weights, self._target, self._corpus.held_out)
-        say(f"step {self.step:,}: held-out acceptance {score.length:.3f}, {meter.status}")
+        say(f"step {self.step:,}: held-out acceptance {score.length:.3f}, {status}")
 
     def _save(self) -> None:
         parameters = self.drafter.parameters
@@ -127,7 +155,7 @@ class Trainer:
                 "began": self._began,
                 "parameters": parameters,
                 "gains": self.drafter.gains,
-                "optimizer": self._optimizer.state(),
+                "optimizers": [optimizer.state() for optimizer in self._optimizers.values()],
             }
         )
 
@@ -135,7 +163,8 @@ class Trainer:
         self.step, self._began, self.drafter.gains = state["step"], state["began"], state["gains"]
         for name, parameter in self.drafter.parameters.items():
             parameter.detach().copy_(state["parameters"][name])
-        self._optimizer.restore(state["optimizer"])
+        for optimizer, saved in zip(self._optimizers.values(), state["optimizers"], strict=True):
+            optimizer.restore(saved)
 
 
 class _Meter:

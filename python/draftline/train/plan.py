@@ -1,0 +1,142 @@
+"""The drafter that a run is to make: its layout, and any weights that it starts from."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from draftline import _core
+from draftline.errors import FormatError, MismatchError, UnsupportedError
+from draftline.files import heads
+from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
+from draftline.files.layout import Layout
+from draftline.text.vocabulary import TokenType
+from draftline.train.drafter import Weights
+from draftline.train.generate import Tokens
+from draftline.train.reader import WeightReader
+from draftline.train.settings import DEFAULT_BLOCK_SIZE, DEFAULT_LAYERS, Settings
+from draftline.train.target import Target
+
+_TAP_DEPTHS = (0.07, 0.35, 0.68, 0.87, 1.0)
+
+# The key, after "dflash.", of each field of Layout that an earlier drafter decides.
+_INHERITED = {
+    "layers": "block_count",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "head_size": "attention.key_length",
+    "ffn_width": "feed_forward_length",
+    "context": "context_length",
+    "rope_base": "rope.freq_base",
+    "norm_epsilon": "attention.layer_norm_rms_epsilon",
+    "taps": "target_layers",
+    "block_size": "block_size",
+}
+
+
+def new_layout(target: Target, settings: Settings, mask_token: int) -> Layout:
+    """Layers of the target's own shape, and taps spread over its depth."""
+    if mask_token >= len(target.embedding):
+        raise ValueError(f"mask_token must be below {len(target.embedding)}, got {mask_token}")
+    depth = len(target.layers)
+    # llama.cpp can tap the input of any layer, but not the output of the last.
+    taps = {min(max(1, round(share * depth)), depth - 1) for share in _TAP_DEPTHS}
+    return Layout(
+        architecture="dflash",
+        layers=settings.layers or DEFAULT_LAYERS,
+        width=target.width,
+        heads=target.heads,
+        kv_heads=target.kv_heads,
+        head_size=target.head_size,
+        ffn_width=target.ffn_width,
+        vocabulary=len(target.embedding),
+        context=target.context_length,
+        rope_base=target.rope_base,
+        norm_epsilon=1e-6,
+        embedding=False,
+        head=False,
+        taps=tuple(sorted(taps)),
+        block_size=settings.block_size or DEFAULT_BLOCK_SIZE,
+        mask_token=mask_token,
+        draft_head=_draft_head(settings, target.width),
+    )
+
+
+def _draft_head(settings: Settings, width: int) -> heads.DraftHead | None:
+    # Published heads have rank 256, which would outweigh a small target's whole drafter.
+    rank = settings.rank or min(256, 32 * max(1, width // 256))
+    return {
+        "dflash": None,
+        "dflash2": heads.DFlash2(rank=rank, group_size=math.gcd(16, width)),
+        "dspark": heads.DSpark(rank=rank),
+        "domino": heads.Domino(rank=rank, gru_width=4 * rank),
+    }[settings.kind]
+
+
+def spare_token(
+    target: Target,
+    metadata: Mapping[str, Any],
+    prompts: Sequence[Tokens],
+    end_tokens: Collection[int],
+) -> int:
+    """A special token that no chat contains, and whose frozen embedding is of ordinary size."""
+    special = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
+    types = metadata.get("tokenizer.ggml.token_type", [])[: len(target.embedding)]
+    used = {*np.unique(np.concatenate(prompts)).tolist(), *end_tokens}
+    spare = [token for token, kind in enumerate(types) if kind in special and token not in used]
+    if not spare:
+        raise ValueError("the target has no spare special token to mask with; give mask_token")
+    sizes = target.embedding.float().norm(dim=-1)
+    return spare[int((sizes[spare] - sizes.median()).abs().argmin())]
+
+
+def inherit(
+    path: Path, target: Target, target_file: _core.GgufFile, settings: Settings
+) -> tuple[Layout, Weights]:
+    """The layout of the drafter in `path` under the head that `settings` names, and its weights.
+
+    Whatever training would drop from the file is an error, since the drafts would change with it.
+    """
+    file = _core.GgufFile(str(path))
+    keys = file.metadata()
+    if keys.get("general.architecture") != "dflash":
+        raise FormatError(f"cannot start from {path}: it is not a dflash drafter")
+    layout = _inherited_layout(path, keys, target, settings)
+    ours = fingerprint(target_file)
+    if keys.get(FINGERPRINT_KEY, ours) != ours or max(layout.taps) > len(target.layers):
+        raise MismatchError(f"cannot start from {path}: it was trained for another target")
+
+    refusal = f"cannot start a {settings.kind} drafter from {path}"
+    reader, shapes = WeightReader(file, target.backend), layout.shapes()
+    for name, info in reader.unused.items():
+        if name not in shapes:
+            raise UnsupportedError(f"{refusal}: it has no place for tensor {name}")
+        if (shape := tuple(reversed(info.shape))) != shapes[name]:
+            raise MismatchError(f"{refusal}: {name} is {shape}, and must be {shapes[name]}")
+    for key, wanted in ({"dflash.sample_from_anchor": False} | layout.metadata()).items():
+        if key != "dflash.block_size" and keys.pop(key, wanted) != wanted:
+            raise UnsupportedError(f"{refusal}: {key} must be {wanted}")
+    if unknown := {key for key in keys if key.startswith("dflash.")} - {"dflash.block_size"}:
+        raise UnsupportedError(f"{refusal}: training does not support {min(unknown)}")
+    backbone = replace(layout, draft_head=None).shapes()
+    has_head = reader.unused.keys() - backbone.keys()
+    return layout, {name: reader.exact(name) for name in (shapes if has_head else backbone)}
+
+
+def _inherited_layout(
+    path: Path, keys: Mapping[str, Any], target: Target, settings: Settings
+) -> Layout:
+    try:
+        fields = {field: keys[f"dflash.{key}"] for field, key in _INHERITED.items()}
+        mask_token = keys["tokenizer.ggml.mask_token_id"]
+    except KeyError as error:
+        raise FormatError(f"cannot start from {path}: it has no key {error.args[0]}") from None
+    for name, theirs in (("layers", fields["layers"]), ("mask_token", mask_token)):
+        if getattr(settings, name) not in (None, theirs):
+            raise ValueError(f"{name} is {theirs} in {path}, and cannot be changed")
+    fields["taps"] = tuple(fields["taps"])
+    fields["block_size"] = settings.block_size or fields["block_size"]
+    return replace(new_layout(target, settings, mask_token), **fields)
