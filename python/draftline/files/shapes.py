@@ -75,7 +75,10 @@ SHAPES = {
     "qwen3-8b": _QWEN3_8B,
     "qwen3-8b-dflash": _QWEN3_8B_DFLASH,
     "qwen3-8b-dflash2": replace(_QWEN3_8B_DFLASH, draft_head=DFlash2()),
-    "qwen3-8b-dspark": replace(_QWEN3_8B_DFLASH, draft_head=DSpark(), sample_from_anchor=True),
+    # All four make 15 drafts, so that their cycles can be compared.
+    "qwen3-8b-dspark": replace(
+        _QWEN3_8B_DFLASH, block_size=15, draft_head=DSpark(), sample_from_anchor=True
+    ),
     "qwen3-8b-domino": replace(_QWEN3_8B_DFLASH, draft_head=Domino(), sample_from_anchor=True),
     "tiny-llama": replace(_TINY, heads=12, kv_heads=4, ffn_width=512),
     "tiny-qwen2": replace(_TINY, architecture="qwen2", head=False, biases=QKV),
