@@ -143,6 +143,10 @@ void bind_engine(py::module_& module) {
   module.def("cuda_unavailable_reason", cuda_unavailable_reason);
   module.def("cpu_kernels", cpu::available_isas);
   module.def("default_threads", cpu::default_threads);
+  module.def(
+      "read_bandwidth",
+      [](const std::string& device, int threads) { return read_bandwidth({device, threads}); },
+      Unlocked());
 
   using Integer = std::optional<int>;
   using Real = std::optional<double>;
