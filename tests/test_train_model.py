@@ -387,7 +387,7 @@ def test_teacher_forcing_on_its_own_drafts_scores_those_drafts(
     assert torch.equal(fits[0].best_ids[..., 0], drafts)
 
 
-@pytest.mark.parametrize("kind", ["dflash"])
+@pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
 def test_the_runtime_drafts_what_training_does(
     target, target_path, kind, drafter, answers, placement, tmp_path
@@ -409,6 +409,26 @@ def test_the_runtime_drafts_what_training_does(
             agreed += session.propose(tokens[anchor]) == drafts
     # The runtime caches keys and values as halves, so a near-tie may fall the other way.
     assert agreed >= 0.9 * len(anchors) > 30
+
+
+@pytest.mark.parametrize("kind", ["dspark"])
+def test_the_confidence_that_is_trained_is_the_runtime_s(
+    target, target_path, drafter, answers, placement, tmp_path
+):
+    path, weights = tmp_path / "drafter.gguf", drafter.weights()
+    write_drafter(path, drafter.layout, weights, target_path, "F32")
+    answer = max(answers, key=len)
+    with draftline.Model(target_path, path, **placement) as model:
+        session = model.session(draft_tokens=BLOCK - 1)
+        session.eval(answer.prompt.tolist())
+        confidence = session.native.propose(int(answer.tokens[0])).confidence[0]
+
+    # With no teacher, only the confidence head has a loss, and its label is zero.
+    batch = make_batch([answer], [anchor_positions(answer)[:1]], BLOCK, CPU)
+    batch = replace(batch, probabilities=torch.zeros_like(batch.probabilities))
+    states = states_of(drafter, weights, target, batch)
+    objective = head_of(drafter.layout, target).loss(weights, states, batch).objective
+    assert objective.item() == pytest.approx(-np.log1p(-confidence), rel=0.02)
 
 
 @pytest.mark.parametrize(
