@@ -238,7 +238,8 @@ class CpuDraftOps final : public DraftOps {
     ranks.clear();
     float bar = std::numeric_limits<float>::quiet_NaN();
     for (int i = 0; i < columns; ++i) {
-      if (!std::isnan(bar) && (i = kernels_.find_at_least(x, i, columns, bar)) == columns) break;
+      if (!std::isnan(bar)) i = kernels_.find_at_least(x, i, columns, bar);
+      if (i == columns) break;
       ranks.push_back(rank_of(x[i], i));
       if (ranks.size() == 2 * k) bar = cut();
     }
