@@ -1,6 +1,7 @@
 #include "engine/batch_draft_length.h"
 
 #include <algorithm>
+#include <numbers>
 
 namespace draftline {
 namespace {
@@ -31,10 +32,16 @@ int BatchDraftLength::choose(int requests, int most) {
   return own.length.choose(std::min(most, own.ceiling));
 }
 
-void BatchDraftLength::record(int requests, int drafted, int accepted, double seconds) {
+void BatchDraftLength::record(int requests, int drafted, std::span<int> accepted, double seconds) {
+  // A step has one cost, so one request stands for it. Stepping through their ranks by the golden
+  // ratio follows the batch's acceptance much more closely than picking at random would.
+  quantile_ = std::fmod(quantile_ + std::numbers::phi, 1);
+  const auto sample = accepted.begin() + static_cast<int>(quantile_ * std::ssize(accepted));
+  std::ranges::nth_element(accepted, sample);
+
   SizeClass& own = classes_[size_class(requests)];
   const double cost = seconds / requests;
-  own.length.record(drafted, accepted, cost);
+  own.length.record(drafted, *sample, cost);
   if (drafted < 2) own.least_cost[drafted] = std::min(own.least_cost[drafted], cost);
   if (drafted == own.ceiling) own.trials = std::min(own.trials + 1, kTrials);
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <span>
 
 #include "engine/draft_length.h"
 
@@ -20,8 +21,9 @@ class BatchDraftLength {
  public:
   // From 0 to `most`.
   int choose(int requests, int most);
-  // `accepted` is one request's count, and `seconds` the whole step's time.
-  void record(int requests, int drafted, int accepted, double seconds);
+  // `accepted` has each real request's count, which it may reorder, and `seconds` the whole step's
+  // time.
+  void record(int requests, int drafted, std::span<int> accepted, double seconds);
 
  private:
   struct SizeClass {
@@ -34,6 +36,7 @@ class BatchDraftLength {
   };
 
   std::map<int, SizeClass> classes_;
+  double quantile_ = 0;
 };
 
 }  // namespace draftline

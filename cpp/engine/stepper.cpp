@@ -87,11 +87,11 @@ void Stepper::decode(std::span<Generation* const> batch) {
   const Stopwatch verifying;  // the wait for another thread's pass is no cost of drafting
   if (padded_) pad(requests, size, longest);
   std::vector<Verdict> verdicts = engine_->cycle(requests);
-  // The requests take turns to stand for the batch, whose cost is known only as a whole.
-  const size_t sample = cycles_++ % count;
-  const int accepted =
-      std::min(static_cast<int>(verdicts[sample].tokens.size()) - 1, drafted[sample]);
-  for (int i = 0; i < count; ++i) batch[i]->settle(std::move(verdicts[i]), drafted[i]);
+  std::vector<int> accepted(count);
+  for (int i = 0; i < count; ++i) {
+    accepted[i] = std::min(static_cast<int>(verdicts[i].tokens.size()) - 1, drafted[i]);
+    batch[i]->settle(std::move(verdicts[i]), drafted[i]);
+  }
   draft_length_.record(size, longest, accepted, lookup_seconds + verifying.seconds());
 
   const double seconds = clock.seconds();

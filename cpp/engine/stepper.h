@@ -35,7 +35,6 @@ class Stepper {
   BatchDraftLength& draft_length_;
   bool padded_;
   std::optional<Sequence> filler_;
-  size_t cycles_ = 0;
 };
 
 }  // namespace draftline

@@ -26,10 +26,10 @@ double simulate(double per_row, int requests, double acceptance) {
   int made = 0;
   for (int step = 0; step < kSteps; ++step) {
     const int drafts = length.choose(requests, std::min(kBlock, kMaxLogitRows / requests) - 1);
-    int accepted = 0;
-    for (int request = 0; request < requests; ++request) {
-      for (accepted = 0; accepted < drafts && random() * 0x1p-32 < acceptance;) ++accepted;
-      made += accepted + 1;
+    std::vector<int> accepted(requests);
+    for (int& count : accepted) {
+      while (count < drafts && random() * 0x1p-32 < acceptance) ++count;
+      made += count + 1;
     }
     length.record(requests, drafts, accepted, cost(per_row, requests, drafts));
     clock += cost(per_row, requests, drafts);
