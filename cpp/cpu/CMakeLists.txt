@@ -9,6 +9,7 @@ add_library(draftline_cpu STATIC
   bandwidth.cpp
   cores.cpp
   dispatch.cpp
+  drafting.cpp
   memory.cpp
   packed_weight.cpp
   rotation.cpp

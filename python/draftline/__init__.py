@@ -1,6 +1,7 @@
 """Speculative decoding for GGUF models that does not change one bit of their output."""
 
 from draftline.batch import Batch
+from draftline.draft_options import DraftOptions
 from draftline.errors import (
     ContextError,
     DeviceError,
@@ -24,6 +25,7 @@ __all__ = [
     "Chunk",
     "ContextError",
     "DeviceError",
+    "DraftOptions",
     "Error",
     "FormatError",
     "HubError",
