@@ -64,10 +64,14 @@ def total(replies, name):
 
 @pytest.mark.parametrize(
     ("drafter", "draft_tokens"),
-    [(None, None), ("ngram", 4), ("dflash", None), ("dflash", 15), ("sliding", 3)],
+    [
+        *((None, None), ("ngram", 4), ("dflash", None), ("dflash", 15), ("sliding", 3)),
+        *(("dflash2", 5), ("dspark", 5), ("domino", 5)),
+    ],
 )
 def test_mixed_requests_get_their_solo_plain_replies(load, tiny, drafter, draft_tokens):
-    files = {"dflash": tiny("dflash"), "sliding": tiny("dflash", window=40)}
+    files = {kind: tiny(kind) for kind in ("dflash", "dflash2", "dspark", "domino")}
+    files["sliding"] = tiny("dflash", window=40)
     model = load(tiny(), files.get(drafter, drafter))
     requests = mixed_requests(36)
     requests.insert(9, (models.random_ids(700), HOT | {"seed": 1, "max_tokens": 9}))

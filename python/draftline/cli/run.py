@@ -31,10 +31,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--top-p", type=float, default=1.0, metavar="P", help="keep this much probability")
     add("--min-p", type=float, default=0.0, metavar="P", help="keep tokens within P of the best")
     add("--repetition-penalty", type=float, default=1.0, metavar="X", help="default: 1, for none")
+    add("--presence-penalty", type=float, default=0.0, metavar="X", help="from -2 to 2")
+    add("--frequency-penalty", type=float, default=0.0, metavar="X", help="from -2 to 2")
     add("--seed", type=int, metavar="N", help="default: a fresh one for each reply")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past an end token")
-    parser.set_defaults(handler=_run)
+    parser.set_defaults(handler=_run, logprobs=None)
 
 
 def _run(arguments: argparse.Namespace) -> int:
