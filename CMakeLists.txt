@@ -33,7 +33,9 @@ add_subdirectory(cpp/cpu)
 
 add_library(draftline STATIC
   cpp/engine/batch_draft_length.cpp
+  cpp/engine/cycle_costs.cpp
   cpp/engine/device.cpp
+  cpp/engine/draft_cut.cpp
   cpp/engine/draft_length.cpp
   cpp/engine/engine.cpp
   cpp/engine/generation.cpp

@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 
+#include "engine/draft_cut.h"
 #include "engine/draft_length.h"
 
 namespace draftline {
@@ -25,6 +26,9 @@ class BatchDraftLength {
   // time.
   void record(int requests, int drafted, std::span<int> accepted, double seconds);
 
+  // Takes the place of both for a lone request whose drafts can be rated before they are verified.
+  DraftCut& cut() { return cut_; }
+
  private:
   struct SizeClass {
     DraftLength length;
@@ -36,6 +40,7 @@ class BatchDraftLength {
   };
 
   std::map<int, SizeClass> classes_;
+  DraftCut cut_;
   double quantile_ = 0;
 };
 

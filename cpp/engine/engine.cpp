@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 namespace draftline {
@@ -99,6 +100,7 @@ DraftPass Engine::stage_block(std::span<const Request> requests,
       for (int j = 1; j <= request.block_drafts; ++j) {
         select.push_back(static_cast<int32_t>(inputs.size()) + drafter_->first_row() + j - 1);
         draws.push_back(draw_for(request, anchor + j, first_row + j, tokens + first_row, 1));
+        draws.back().scores = 1;  // for draft()
       }
       segments.push_back(
           {sequence.draft_cache()->prepare(anchor, anchor + block), 0, block, anchor});
@@ -153,19 +155,45 @@ std::span<const float> Engine::evaluate(Sequence& sequence, int rows, bool deliv
   return compute(std::array{Run{&sequence, rows}}, logits_.data(), deliver);
 }
 
-Proposal Engine::propose(Sequence& sequence, int32_t anchor, int drafts) {
-  if (drafts == 0) return {};
-  const Request request{.sequence = &sequence, .block_drafts = drafts};
+// The drafts land after the anchor in the pass's tokens.
+DraftPass Engine::run_block(const Request& request, int32_t anchor) {
   mailbox_.clear();
-  int32_t* tokens = mailbox_.put(std::vector<int32_t>(1 + drafts, anchor));
+  int32_t* tokens = mailbox_.put(std::vector<int32_t>(1 + request.block_drafts, anchor));
   DraftPass pass = stage_block({&request, 1}, {&anchor, 1}, tokens);
-  pass.confidence = mailbox_.put(std::vector<float>(drafts));
+  pass.confidence = mailbox_.put(std::vector<float>(request.block_drafts));
   mailbox_.send();
   drafter_->propose(*backend_, pass);
-  return {copy_to_host(*backend_, tokens + 1, drafts),
-          copy_to_host(*backend_, logits_.data(),
-                       static_cast<size_t>(drafts) * drafter_->logit_columns()),
-          copy_to_host(*backend_, pass.confidence, drafter_->has_confidence() ? drafts : 0)};
+  return pass;
+}
+
+Proposal Engine::propose(Sequence& sequence, int32_t anchor, int drafts) {
+  if (drafts == 0) return {};
+  const DraftPass pass = run_block({.sequence = &sequence, .block_drafts = drafts}, anchor);
+  return {
+      copy_to_host(*backend_, pass.tokens + 1, drafts),
+      copy_to_host(*backend_, pass.logits, static_cast<size_t>(drafts) * drafter_->logit_columns()),
+      copy_to_host(*backend_, pass.confidence, drafter_->has_confidence() ? drafts : 0)};
+}
+
+bool Engine::rates_drafts() const {
+  return drafter_ && !records_passes() &&
+         (drafter_->has_confidence() || drafter_->logit_columns() == shape().vocabulary);
+}
+
+Proposal Engine::draft(const Request& request) {
+  const int drafts = request.block_drafts;
+  const DraftPass pass = run_block(request, request.sequence->tokens().back());
+  Proposal proposal{copy_to_host(*backend_, pass.tokens + 1, drafts)};
+  if (drafter_->has_confidence()) {
+    proposal.confidence = copy_to_host(*backend_, pass.confidence, drafts);
+    return proposal;
+  }
+  // Without a head for it, the confidence is the probability that the drafter gave its own choice.
+  backend_->score(pass.logits, drafts, shape().vocabulary, pass.draws, pass.tokens, scores_.data());
+  for (const Scores& scores : copy_to_host(*backend_, scores_.data(), drafts)) {
+    proposal.confidence.push_back(std::exp(scores.entries[0].log_probability));
+  }
+  return proposal;
 }
 
 std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {

@@ -67,6 +67,11 @@ class Engine {
   // The drafter's greedy drafts after the computed tokens and `anchor`.
   Proposal propose(Sequence& sequence, int32_t anchor, int drafts);
 
+  // Whether draft() is worth a pass of its own: it can rate drafts, and no graph is cut in two.
+  bool rates_drafts() const;
+  // The drafts that a cycle would make for `request`, with a confidence in each and no logits.
+  Proposal draft(const Request& request);
+
   // Drafts, verifies, samples and accepts, waiting for the device once. The state of every verified
   // row is written, but committing it is up to the caller.
   std::vector<Verdict> cycle(std::span<const Request> requests);
@@ -81,6 +86,7 @@ class Engine {
   TargetPass stage_target(std::span<const Run> runs);
   DraftPass stage_block(std::span<const Request> requests, std::span<const int32_t> host_tokens,
                         int32_t* tokens);
+  DraftPass run_block(const Request& request, int32_t anchor);
   void run_target(const TargetPass& pass, const int32_t* tokens, float* logits);
   std::span<const float> compute(std::span<const Run> runs, float* logits, bool deliver);
   void fetch_scores(std::span<const Request> requests, int rows, std::span<Verdict> verdicts);

@@ -70,9 +70,16 @@ void Stepper::decode(std::span<Generation* const> batch) {
   const Stopwatch clock;
   const int count = static_cast<int>(batch.size());
   const int size = padded_ ? size_class(count) : count;
-  const bool fixed = batch.front()->session().options().draft_tokens.has_value();
-  const int most = most_drafts(batch, size);
-  const int chosen = fixed ? most : draft_length_.choose(size, most);
+  const SessionOptions& options = batch.front()->session().options();
+  const bool cuts = size == 1 && !options.draft_tokens && options.source == DraftSource::Model &&
+                    engine_->rates_drafts();
+  DraftCut& cut = draft_length_.cut();
+  int chosen = most_drafts(batch, size);
+  if (cuts) {
+    if (!cut.worth_drafting()) chosen = 0;
+  } else if (!options.draft_tokens) {
+    chosen = draft_length_.choose(size, chosen);
+  }
 
   std::vector<Request> requests;
   std::vector<int> drafted;
@@ -81,9 +88,14 @@ void Stepper::decode(std::span<Generation* const> batch) {
     drafted.push_back(drafts_of(requests.back()));
   }
   const int longest = std::ranges::max(drafted);
-  const double lookup_seconds = clock.seconds();
+  double drafting_seconds = clock.seconds();
 
   const std::scoped_lock lock(engine_->mutex());
+  if (cuts && longest > 0) {
+    const Stopwatch drafting;
+    drafted.front() = draft_and_cut(requests.front(), cut);
+    drafting_seconds += drafting.seconds();
+  }
   const Stopwatch verifying;  // the wait for another thread's pass is no cost of drafting
   if (padded_) pad(requests, size, longest);
   std::vector<Verdict> verdicts = engine_->cycle(requests);
@@ -92,10 +104,25 @@ void Stepper::decode(std::span<Generation* const> batch) {
     accepted[i] = std::min(static_cast<int>(verdicts[i].tokens.size()) - 1, drafted[i]);
     batch[i]->settle(std::move(verdicts[i]), drafted[i]);
   }
-  draft_length_.record(size, longest, accepted, lookup_seconds + verifying.seconds());
+  if (!cuts) {
+    draft_length_.record(size, longest, accepted, drafting_seconds + verifying.seconds());
+  } else if (longest > 0) {
+    cut.record(accepted.front(), drafting_seconds, verifying.seconds());
+  } else {
+    cut.record_plain(verifying.seconds());
+  }
 
   const double seconds = clock.seconds();
   for (Generation* generation : batch) generation->stats_.decode_seconds += seconds;
+}
+
+// Runs the drafter now, and leaves in the request the drafts that are worth verifying.
+int Stepper::draft_and_cut(Request& request, DraftCut& cut) {
+  const Proposal proposal = engine_->draft(request);
+  const int kept = cut.choose(proposal.confidence);
+  request.drafts.assign(proposal.tokens.begin(), proposal.tokens.begin() + kept);
+  request.block_drafts = 0;
+  return kept;
 }
 
 // The longest draft that some generation can use, and that leaves rows for `size` of them.

@@ -27,6 +27,7 @@ class Stepper {
  private:
   void prefill(std::span<Generation* const> generations);
   void decode(std::span<Generation* const> batch);
+  int draft_and_cut(Request& request, DraftCut& cut);
   int most_drafts(std::span<Generation* const> batch, int size) const;
   void pad(std::vector<Request>& requests, int size, int drafts);
   Sequence& filler(int length, Sequence& like);

@@ -64,7 +64,7 @@ std::vector<Outcome> run_together(Engine& engine, std::span<const Plan> plans) {
   for (int cycle = 0; cycle < kCycles; ++cycle) {
     const std::vector<Verdict> verdicts = engine.cycle(requests);
     for (size_t i = 0; i < plans.size(); ++i) {
-      const auto& [drafts, tokens] = verdicts[i];
+      const auto& [drafts, tokens, scores] = verdicts[i];
       sequences[i]->append(tokens);
       sequences[i]->commit(static_cast<int>(tokens.size()));
       outcomes[i].drafts.insert(outcomes[i].drafts.end(), drafts.begin(), drafts.end());
