@@ -23,7 +23,7 @@ SchedulerOptions checked(SchedulerOptions options) {
 }
 
 SessionOptions within(int cache_tokens, const Engine& engine, SessionOptions session) {
-  if (session.context > cache_tokens) {
+  if (session.context && *session.context > cache_tokens) {
     fail(Fault::Argument, "a context of ", *session.context, " does not fit a cache of ",
          cache_tokens, " tokens");
   }
