@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kAnyCount = 1 << 30;
 constexpr size_t kMaxTaps = 64;
+constexpr const char* kShortlistKey = "draftline.shortlist";
 
 // Raw residual streams can pass the largest half. The RMS norm after `fc` undoes the scaling
 // exactly, given an epsilon scaled to match.
@@ -83,6 +84,22 @@ float read_scale(const Metadata& keys, const char* key) {
   return scale > 0 ? static_cast<float>(scale) : 1;
 }
 
+// A small model's head is much of the cost of drafting on a CPU, and most of its rows are for
+// tokens that seldom come. A file may list the others. On a GPU the saving is not worth the missed
+// drafts.
+std::vector<int32_t> read_shortlist(const Loader& loader, Kind kind, int vocabulary,
+                                    const DraftOptions& options) {
+  const Metadata& keys = loader.keys();
+  if (!keys.has(kShortlistKey)) return {};
+  if (kind != Kind::DFlash || loader.has("output.weight")) {
+    keys.refuse(Fault::Unsupported, kShortlistKey,
+                " is only for a DFlash drafter that shares its target's head");
+  }
+  std::vector<int32_t> ids = loader.key_tokens(kShortlistKey, vocabulary);
+  if (!options.shortlist.value_or(!loader.for_gpu())) ids.clear();
+  return ids;
+}
+
 // Draws every draft from its own row alone.
 class IndependentDrafts final : public DraftHead {
  public:
@@ -147,7 +164,7 @@ class DFlash final : public Drafter {
     fused_ = loader.rows(width);
     context_ = loader.activations(width);
 
-    head_ = load_head(loader, kind, load_vocabulary(loader, target), options);
+    head_ = load_head(loader, kind, load_vocabulary(loader, kind, target, options), options);
   }
 
   const ModelShape& shape() const override { return decoder_.shape(); }
@@ -157,6 +174,9 @@ class DFlash final : public Drafter {
   int32_t mask_token() const override { return mask_token_; }
   int first_row() const override { return first_row_; }
   int logit_columns() const override { return output_->outputs; }
+  int column_of(int32_t token) const override {
+    return ids_.empty() ? token : static_cast<int>(std::ranges::find(ids_, token) - ids_.begin());
+  }
   bool has_confidence() const override { return head_->has_confidence(); }
 
   void observe(Backend& ops, const Step& step) const override {
@@ -174,22 +194,30 @@ class DFlash final : public Drafter {
 
  private:
   // The embedding and the output matrix are the target's, unless the file has its own.
-  Backbone load_vocabulary(Loader& loader, const Target* target) {
+  Backbone load_vocabulary(Loader& loader, Kind kind, const Target* target,
+                           const DraftOptions& options) {
     const int width = shape().width;
     const int vocabulary = vocabulary_of(loader, target);
     const bool reduced = loader.has("d2t");
-    const int columns = reduced ? loader.columns_of("d2t", vocabulary) : vocabulary;
+    if (options.shortlist == true && (reduced || !loader.keys().has(kShortlistKey))) {
+      loader.keys().refuse(Fault::Argument, "the drafter has no shortlist");
+    }
+    ids_ = reduced ? loader.tensor_tokens("d2t", vocabulary)
+                   : read_shortlist(loader, kind, vocabulary, options);
+    const int columns = ids_.empty() ? vocabulary : static_cast<int>(ids_.size());
     if (target) embedding_ = target->embedding(), output_ = target->head();
     if (loader.has("token_embd.weight")) {
       embedding_ = loader.matrix("token_embd.weight", width, vocabulary);
     }
     if (reduced || loader.has("output.weight")) {
       output_ = loader.matrix("output.weight", width, columns);
+    } else if (target && !ids_.empty()) {
+      output_ = loader.gather(target->stored_head(), ids_);
     }
     return {.width = width,
             .vocabulary = vocabulary,
             .columns = columns,
-            .ids = reduced ? loader.tokens("d2t", columns, vocabulary) : nullptr,
+            .ids = ids_.empty() ? nullptr : loader.constants(ids_),
             .embedding = embedding_,
             .max_chains = std::min(kMaxRows / block_size_, kMaxLogitRows / 2),
             .max_drafts = max_drafts_};
@@ -217,6 +245,7 @@ class DFlash final : public Drafter {
   Norm context_norm_;
   const Weight* embedding_ = nullptr;
   const Weight* output_ = nullptr;
+  std::vector<int32_t> ids_;  // the token of each of its rows; empty if it has them all
   std::unique_ptr<DraftHead> head_;
   int first_row_;
   int max_drafts_;

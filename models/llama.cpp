@@ -21,11 +21,13 @@ class Llama final : public Target {
     head_ = loader.has("output.weight")
                 ? loader.matrix("output.weight", shape.width, shape.vocabulary)
                 : embedding_;
+    stored_head_ = loader.find(loader.has("output.weight") ? "output.weight" : "token_embd.weight");
   }
 
   const ModelShape& shape() const override { return decoder_.shape(); }
   const Weight* embedding() const override { return embedding_; }
   const Weight* head() const override { return head_; }
+  const Tensor& stored_head() const override { return stored_head_; }
 
   void forward(Backend& ops, const Step& step, const int32_t* tokens, const Taps* taps,
                float* logits) const override {
@@ -37,6 +39,7 @@ class Llama final : public Target {
   Decoder decoder_;
   const Weight* embedding_;
   const Weight* head_;
+  Tensor stored_head_;
 };
 
 std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Decoder::Style style) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <numeric>
 
 #include "core/blocks.h"
@@ -161,25 +162,53 @@ const float* Loader::vector(const std::string& name, int columns, int rows, int 
   return constants(values);
 }
 
-const int32_t* Loader::tokens(const std::string& name, int size, int vocabulary) {
+const Weight* Loader::gather(const Tensor& matrix, std::span<const int32_t> rows) {
+  if (!backend_) return nullptr;
+  std::vector<std::byte> bytes;
+  bytes.reserve(rows.size() * matrix.row_bytes());
+  for (const int32_t row : rows) bytes.insert(bytes.end(), matrix.row(row), matrix.row(row + 1));
+  MappedFile::release(matrix.data);
+  Tensor part = matrix;
+  part.shape[1] = std::ssize(rows);
+  part.data = bytes;
+  return load(part);
+}
+
+std::vector<int32_t> Loader::tensor_tokens(const std::string& name, int vocabulary) {
+  const int size = columns_of(name, vocabulary);
   const Tensor& tensor = find(name);
   if (tensor.type != kInt64 || tensor.shape != Shape{size, 1, 1, 1}) {
     keys().refuse(Fault::Format, "tensor ", name, " must be ", size, " token ids of type I64");
   }
   taken_.insert(tensor.name);
-  std::vector<int64_t> wide(size);
-  std::memcpy(wide.data(), tensor.data.data(), tensor.data.size());
-  const std::vector<int32_t> ids(wide.begin(), wide.end());
-  std::ranges::sort(wide);
-  if (wide.front() < 0 || wide.back() >= vocabulary) {
-    keys().refuse(Fault::Mismatch, "tensor ", name, " holds ids from ", wide.front(), " to ",
-                  wide.back(), ", but the target has ", vocabulary, " tokens");
+  std::vector<int64_t> ids(size);
+  std::memcpy(ids.data(), tensor.data.data(), tensor.data.size());
+  return checked_tokens("tensor " + name, std::move(ids), vocabulary);
+}
+
+std::vector<int32_t> Loader::key_tokens(const std::string& key, int vocabulary) const {
+  const std::vector<int> ids = keys().integers(key, 0, std::numeric_limits<int>::max());
+  if (ids.empty()) keys().refuse(Fault::Format, key, " is empty");
+  return checked_tokens(key, {ids.begin(), ids.end()}, vocabulary);
+}
+
+std::vector<int32_t> Loader::checked_tokens(const std::string& origin, std::vector<int64_t> ids,
+                                            int vocabulary) const {
+  std::vector<int32_t> narrow(ids.begin(), ids.end());
+  std::ranges::sort(ids);
+  if (ids.front() < 0 || ids.back() >= vocabulary) {
+    keys().refuse(Fault::Mismatch, origin, " holds ids from ", ids.front(), " to ", ids.back(),
+                  ", but the target has ", vocabulary, " tokens");
   }
-  if (const auto twice = std::ranges::adjacent_find(wide); twice != wide.end()) {
-    keys().refuse(Fault::Format, "tensor ", name, " holds token ", *twice, " twice");
+  if (const auto twice = std::ranges::adjacent_find(ids); twice != ids.end()) {
+    keys().refuse(Fault::Format, origin, " holds token ", *twice, " twice");
   }
-  auto* device = buffer<int32_t>(size);
-  if (device) backend_->upload(device, ids.data(), ids.size() * sizeof(int32_t));
+  return narrow;
+}
+
+const int32_t* Loader::constants(std::span<const int32_t> values) {
+  auto* device = buffer<int32_t>(values.size());
+  if (device) backend_->upload(device, values.data(), values.size_bytes());
   return device;
 }
 

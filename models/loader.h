@@ -29,7 +29,9 @@ class Loader {
       : file_(file), backend_(&backend), storage_(&storage) {}
 
   const Metadata& keys() const { return keys_; }
+  bool for_gpu() const { return backend_ && backend_->records_passes(); }
   bool has(const std::string& name) const { return file_.find(stored_name(name)) != nullptr; }
+  const Tensor& find(const std::string& name) const;
   int rows_of(const std::string& name) const;
   int columns_of(const std::string& name, int most) const;
 
@@ -45,15 +47,19 @@ class Loader {
   // Cuts a matrix between its columns, for inputs that are not ready at the same time.
   std::vector<const Weight*> side_by_side(const std::string& name, const std::vector<int>& inputs,
                                           int outputs);
+  // A matrix of some rows of one that may be in another file.
+  const Weight* gather(const Tensor& matrix, std::span<const int32_t> rows);
   const Weight* zeros(int inputs, int outputs);
   Norm norm(const std::string& stem, int size, float epsilon);
   std::vector<float> host_vector(const std::string& name, int size);
   // Floats on the device, of any shape.
   const float* vector(const std::string& name, int columns, int rows = 1, int planes = 1);
-  // `size` distinct token ids.
-  const int32_t* tokens(const std::string& name, int size, int vocabulary);
+  // Distinct token ids, from a tensor or from a key.
+  std::vector<int32_t> tensor_tokens(const std::string& name, int vocabulary);
+  std::vector<int32_t> key_tokens(const std::string& key, int vocabulary) const;
 
   const float* constants(std::span<const float> values);
+  const int32_t* constants(std::span<const int32_t> values);
   float* rows(int width);  // kMaxRows of them
   Activations* activations(int width);
   template <typename T>
@@ -68,8 +74,9 @@ class Loader {
 
  private:
   const std::string& stored_name(const std::string& name) const;
-  const Tensor& find(const std::string& name) const;
   const Tensor& take(const std::string& name, int columns, int rows, int planes = 1);
+  std::vector<int32_t> checked_tokens(const std::string& origin, std::vector<int64_t> ids,
+                                      int vocabulary) const;
   const Weight* load(const Tensor& matrix);
   const Weight* load_mapped(const Tensor& matrix);  // and lets go of the file's pages
 

@@ -36,6 +36,9 @@ class Target {
   virtual const ModelShape& shape() const = 0;
   virtual const Weight* embedding() const = 0;
   virtual const Weight* head() const = 0;
+  // The head as stored, for a drafter that takes some of its rows. Good only while the file is
+  // open.
+  virtual const Tensor& stored_head() const = 0;
 
   // Runs a step's rows and caches them. `taps` and `logits` may be null.
   virtual void forward(Backend& ops, const Step& step, const int32_t* tokens, const Taps* taps,
@@ -65,6 +68,7 @@ struct DraftOptions {
   std::optional<double> yarn_factor;
   std::optional<int> yarn_context;  // with yarn_factor: the length that it stretches
   std::optional<int> pool;          // Domino's candidates; 0 is the whole vocabulary
+  std::optional<bool> shortlist;    // whether to draft only from the file's; by default, on a CPU
 };
 
 class Drafter {
@@ -77,6 +81,7 @@ class Drafter {
   virtual int32_t mask_token() const = 0;
   virtual int first_row() const = 0;      // of a block: the one that predicts the first draft
   virtual int logit_columns() const = 0;  // fewer than the vocabulary if it drafts only some tokens
+  virtual int column_of(int32_t token) const = 0;  // in the logits, of a token that it drafted
   virtual bool has_confidence() const = 0;
 
   // Caches what the target's last pass tapped. `step` has the same rows, with the draft caches.

@@ -126,3 +126,44 @@ def test_the_bundled_drafter_is_chosen_and_beats_lookup(load, smollm2):
         for draft in (True, "ngram")
     )
     assert trained.acceptance_length > max(2.5, 1.5 * lookup.acceptance_length)
+
+
+def test_a_shortlist_keeps_the_logits_of_its_tokens_and_drafts_no_others(load, tiny, tmp_path):
+    ids = list(range(500, 3, -7))
+    listed = models.rewrite(tiny("dflash"), tmp_path / "listed.gguf", {"draftline.shortlist": ids})
+
+    def proposal(drafter, shortlist):
+        options = draftline.DraftOptions(shortlist=shortlist)
+        session = load(tiny(), drafter, draft_options=options).session()
+        session.eval(models.random_ids(20))
+        result = session.native.propose(5)
+        return result.tokens, result.logits.reshape(15, -1)
+
+    whole_tokens, whole = proposal(tiny("dflash"), None)
+    tokens, logits = proposal(listed, True)
+    # A GPU scales a row by its place in a tile, which can change the last bits.
+    assert logits == pytest.approx(whole[:, ids], abs=2e-3 * float(whole.std()))
+    assert tokens == [ids[column] for column in logits.argmax(axis=1)] != whole_tokens
+    assert proposal(listed, False)[0] == whole_tokens
+
+    model = load(tiny(), listed)
+    assert (proposal(listed, None)[0] == tokens) == (model.device == "cpu")
+    options = {"max_tokens": 30, "temperature": 0.8, "seed": 1, "ignore_eos": True}
+    drafted = model.session().generate([1, 2], **options)
+    assert drafted.tokens == model.session(draft=False).generate([1, 2], **options).tokens
+    assert drafted.stats.drafted[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "ids", "error", "message"),
+    [
+        ("dflash", None, ValueError, "the drafter has no shortlist"),
+        ("dflash", [1, 2, 1], draftline.FormatError, "draftline.shortlist holds token 1 twice"),
+        ("dflash", [1, 509], draftline.MismatchError, "to 509, but the target has 509 tokens"),
+        ("domino", [1, 2], draftline.UnsupportedError, "only for a DFlash drafter"),
+    ],
+)
+def test_a_bad_shortlist_is_refused(load, tiny, tmp_path, kind, ids, error, message):
+    path = models.rewrite(tiny(kind), tmp_path / "listed.gguf", {"draftline.shortlist": ids})
+    with pytest.raises(error, match=message):
+        load(tiny(), path, draft_options=draftline.DraftOptions(shortlist=True))

@@ -12,6 +12,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -25,6 +26,7 @@ from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.files.prompts import Prompt, read_prompts
 from draftline.files.synth import synthesize
 from draftline.train.checkpoint import Checkpoint
+from draftline.train.export import commonest_tokens
 from draftline.train.run import train
 from draftline.train.settings import KINDS, Settings
 from support import models
@@ -342,3 +344,13 @@ def test_missing_and_empty_prompt_files(tmp_path):
     path.write_text("\n")
     with pytest.raises(FormatError, match="holds no prompts"):
         read_prompts(path)
+
+
+def test_a_shortlist_holds_the_commonest_tokens(run):
+    answers = [SimpleNamespace(tokens=np.array(ids)) for ids in ([9, 7, 9], [7, 4, 9, 8])]
+    assert commonest_tokens(answers, 12, 3) == [4, 7, 9]
+    listed = _core.GgufFile(run(shortlist=40)).metadata()["draftline.shortlist"]
+    assert len(set(listed)) == 40
+    assert "draftline.shortlist" not in _core.GgufFile(run()).metadata()
+    with pytest.raises(ValueError, match="only a dflash drafter can have a shortlist"):
+        run(replace(QUICK, kind="dspark"), shortlist=40)

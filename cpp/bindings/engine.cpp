@@ -189,10 +189,11 @@ void bind_engine(py::module_& module) {
       Unlocked());
 
   using Integer = std::optional<int>;
+  using Flag = std::optional<bool>;
   using Real = std::optional<double>;
   py::class_<DraftOptions>(module, "DraftOptions")
-      .def(py::init<Integer, std::optional<bool>, Real, Real, Integer, Integer>(), "window"_a,
-           "causal"_a, "embedding_scale"_a, "yarn_factor"_a, "yarn_context"_a, "pool"_a);
+      .def(py::init<Integer, Flag, Real, Real, Integer, Integer, Flag>(), "window"_a, "causal"_a,
+           "embedding_scale"_a, "yarn_factor"_a, "yarn_context"_a, "pool"_a, "shortlist"_a);
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a,

@@ -175,11 +175,6 @@ Proposal Engine::propose(Sequence& sequence, int32_t anchor, int drafts) {
       copy_to_host(*backend_, pass.confidence, drafter_->has_confidence() ? drafts : 0)};
 }
 
-bool Engine::rates_drafts() const {
-  return drafter_ && !records_passes() &&
-         (drafter_->has_confidence() || drafter_->logit_columns() == shape().vocabulary);
-}
-
 Proposal Engine::draft(const Request& request) {
   const int drafts = request.block_drafts;
   const DraftPass pass = run_block(request, request.sequence->tokens().back());
@@ -189,7 +184,11 @@ Proposal Engine::draft(const Request& request) {
     return proposal;
   }
   // Without a head for it, the confidence is the probability that the drafter gave its own choice.
-  backend_->score(pass.logits, drafts, shape().vocabulary, pass.draws, pass.tokens, scores_.data());
+  std::vector<int32_t> columns;
+  for (const int32_t token : proposal.tokens) columns.push_back(drafter_->column_of(token));
+  backend_->upload(pass.tokens + 1, columns.data(), columns.size() * sizeof(int32_t));
+  backend_->score(pass.logits, drafts, drafter_->logit_columns(), pass.draws, pass.tokens,
+                  scores_.data());
   for (const Scores& scores : copy_to_host(*backend_, scores_.data(), drafts)) {
     proposal.confidence.push_back(std::exp(scores.entries[0].log_probability));
   }

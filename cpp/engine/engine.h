@@ -67,8 +67,6 @@ class Engine {
   // The drafter's greedy drafts after the computed tokens and `anchor`.
   Proposal propose(Sequence& sequence, int32_t anchor, int drafts);
 
-  // Whether draft() is worth a pass of its own: it can rate drafts, and no graph is cut in two.
-  bool rates_drafts() const;
   // The drafts that a cycle would make for `request`, with a confidence in each and no logits.
   Proposal draft(const Request& request);
 

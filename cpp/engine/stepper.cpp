@@ -71,8 +71,9 @@ void Stepper::decode(std::span<Generation* const> batch) {
   const int count = static_cast<int>(batch.size());
   const int size = padded_ ? size_class(count) : count;
   const SessionOptions& options = batch.front()->session().options();
+  // Looking at the drafts before verifying them would cut a recorded cycle in two.
   const bool cuts = size == 1 && !options.draft_tokens && options.source == DraftSource::Model &&
-                    engine_->rates_drafts();
+                    !engine_->records_passes();
   DraftCut& cut = draft_length_.cut();
   int chosen = most_drafts(batch, size);
   if (cuts) {

@@ -45,6 +45,7 @@ class DraftOptions:
         yarn_factor: float | None,
         yarn_context: int | None,
         pool: int | None,
+        shortlist: bool | None,
     ) -> None: ...
 
 class Engine:

@@ -18,13 +18,15 @@ class DraftOptions:
     yarn_factor: float | None = None  # 1 turns YaRN off
     yarn_context: int | None = None  # the trained length that `yarn_factor` stretches
     pool: int | None = None  # Domino's candidates (default 2048); 0 is the whole vocabulary
+    shortlist: bool | None = None  # draft only the file's common tokens; by default, on the CPU
 
     def __post_init__(self) -> None:
         for name, least in (("window", 0), ("yarn_context", 1), ("pool", 0)):
             if (value := getattr(self, name)) is not None:
                 arguments.integer(name, value, least, _MAX_CONTEXT)
-        if self.causal is not None:
-            arguments.flag("causal", self.causal)
+        for name in ("causal", "shortlist"):
+            if (value := getattr(self, name)) is not None:
+                arguments.flag(name, value)
         for name, low in (("embedding_scale", _FLOAT32_RANGE[0]), ("yarn_factor", 1.0)):
             if (value := getattr(self, name)) is not None:
                 high = _FLOAT32_RANGE[1]

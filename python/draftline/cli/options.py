@@ -51,6 +51,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--draft-yarn-factor", type=float, metavar="X", help="stretches its RoPE; 1 is off")
     add("--draft-yarn-context", type=at_least(1), metavar="N", help="the length that is stretched")
     add("--draft-pool", type=at_least(0), metavar="N", help="Domino's candidates; 0 is all tokens")
+    add("--draft-shortlist", action=argparse.BooleanOptionalAction, help="draft only common tokens")
 
 
 def draft_options(arguments: argparse.Namespace) -> DraftOptions:

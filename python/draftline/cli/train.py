@@ -49,6 +49,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("-m", "--model", metavar="TARGET", help="GGUF file, safetensors folder or hub name")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF file to write")
     add("--quant", default="Q8_0", metavar="TYPE", help="the file's quantization (default: Q8_0)")
+    add("--shortlist", type=int, default=0, metavar="N", help="tokens that a CPU drafts from")
     add("--init", type=Path, metavar="DRAFTER", help="start from this drafter's GGUF file")
     add("--answers-from", type=Path, metavar="FOLDER", help="use another checkpoint's answers")
     add("--checkpoint", type=Path, metavar="FOLDER", help="saved work (default: FILE.checkpoint)")
@@ -81,6 +82,7 @@ def _train(arguments: argparse.Namespace) -> int:
         init=arguments.init,
         answers_from=arguments.answers_from,
         quant=arguments.quant,
+        shortlist=arguments.shortlist,
         checkpoint_folder=arguments.checkpoint,
         device=arguments.device,
         compile=arguments.compile,

@@ -1,19 +1,36 @@
 """A trained drafter's GGUF file."""
 
+from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from draftline import _core
 from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.files.layout import Layout
 from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
 from draftline.train.drafter import Weights
+from draftline.train.generate import Answer
 from draftline.train.ops import Backend
 from draftline.train.reader import WeightReader
 
 _FORMAT_VERSION = 1
 
 
-def write_drafter(path: Path, layout: Layout, weights: Weights, target: Path, quant: str) -> None:
+def commonest_tokens(answers: Sequence[Answer], vocabulary: int, count: int) -> list[int]:
+    """In order of id. Ties go to low ids, which a BPE vocabulary gives to common tokens."""
+    uses = np.bincount(np.concatenate([answer.tokens for answer in answers]), minlength=vocabulary)
+    return sorted(np.argsort(-uses, kind="stable")[:count].tolist())
+
+
+def write_drafter(
+    path: Path,
+    layout: Layout,
+    weights: Weights,
+    target: Path,
+    quant: str,
+    shortlist: Sequence[int] = (),
+) -> None:
     """Writes a drafter that carries its target's tokenizer and fingerprint."""
     recipe = layout.recipe(quant)
     metadata = {
@@ -22,6 +39,7 @@ def write_drafter(path: Path, layout: Layout, weights: Weights, target: Path, qu
         **recipe.metadata(),
         FINGERPRINT_KEY: fingerprint(_core.GgufFile(str(target))),
         "draftline.format_version": _FORMAT_VERSION,
+        "draftline.shortlist": list(shortlist),  # left out if empty
     }
     arrays = {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
     types = {name: recipe.type_of(name, values.shape) for name, values in arrays.items()}

@@ -21,7 +21,7 @@ from draftline.train.checkpoint import Checkpoint, borrow_answers
 from draftline.train.corpus import encode_prompts, generate_answers, split_answers
 from draftline.train.drafter import Weights
 from draftline.train.evaluate import acceptance
-from draftline.train.export import read_drafter, write_drafter
+from draftline.train.export import commonest_tokens, read_drafter, write_drafter
 from draftline.train.generate import Answer, Tokens
 from draftline.train.ops import Backend, unplanned_attention
 from draftline.train.plan import inherit, new_layout, spare_token
@@ -44,6 +44,7 @@ def train(
     answers_from: Path | None = None,
     checkpoint_folder: Path | None = None,
     quant: str = "Q8_0",
+    shortlist: int = 0,
     device: str = "auto",
     compile: bool = False,
     save_seconds: float = 60.0,
@@ -51,12 +52,17 @@ def train(
     """Trains a drafter, or resumes its training, and writes it to `output`.
 
     `init` is a drafter to start from, and `answers_from` the checkpoint folder of a run whose
-    answers serve this one too. Returns the file's acceptance length on the held-out prompts.
+    answers serve this one too. `shortlist` is how many of the answers' commonest tokens the file
+    lists. Returns its acceptance length on the held-out prompts, drafting from every token.
     """
     started = time.monotonic()
     quant = parse_quant(quant)
     if answers_from and settings.generate_minutes is not None:
         raise ValueError("give answers_from or generate_minutes, not both")
+    if shortlist < 0:
+        raise ValueError(f"shortlist must be at least 0, got {shortlist}")
+    if shortlist and settings.kind != "dflash":
+        raise ValueError("only a dflash drafter can have a shortlist")
     if init and not init.is_file():
         raise FileNotFoundError(f"cannot start from {init}: there is no such file")
     _check_output(output, inputs=(target_path, prompts_path, *([init] if init else [])))
@@ -102,7 +108,8 @@ def train(
         length = 0.0
         if team.leads:
             weights = trainer.drafter.weights()
-            write_drafter(output, layout, weights, target_path, quant)
+            common = commonest_tokens(corpus.training, len(target.embedding), shortlist)
+            write_drafter(output, layout, weights, target_path, quant, common)
             length = _score_file(output, quant, layout, weights, target, corpus.held_out)
             size = output.stat().st_size
             say(f"wrote {output}: {size:,} bytes, {checkpoint.seconds:.1f} s in all")
