@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(draftline LANGUAGES CXX)
 
 set(DRAFTLINE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc and a GPU are found)")
-option(DRAFTLINE_PYTHON "Build the Python extension" ${SKBUILD})
+option(DRAFTLINE_PYTHON "Build the Python extension" OFF)
 option(DRAFTLINE_TESTS "Build the kernel tests and smoke executables" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -184,8 +184,8 @@ Proposal Engine::draft(const Request& request) {
     return proposal;
   }
   // Without a head for it, the confidence is the probability that the drafter gave its own choice.
-  std::vector<int32_t> columns;
-  for (const int32_t token : proposal.tokens) columns.push_back(drafter_->column_of(token));
+  std::vector<int32_t> columns = proposal.tokens;
+  for (int32_t& each : columns) each = drafter_->column_of(each);
   backend_->upload(pass.tokens + 1, columns.data(), columns.size() * sizeof(int32_t));
   backend_->score(pass.logits, drafts, drafter_->logit_columns(), pass.draws, pass.tokens,
                   scores_.data());
