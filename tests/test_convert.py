@@ -294,7 +294,7 @@ def test_a_drafter_gets_its_tensors_taps_and_the_targets_tokenizer(tmp_path, tar
 
 @pytest.mark.parametrize("layers", [1, 3])
 def test_absent_taps_are_those_that_the_dflash_package_picks(tmp_path, layers):
-    from dflash.model import build_target_layer_ids
+    build_target_layer_ids = pytest.importorskip("dflash.model").build_target_layer_ids
 
     model = build_target("qwen3", num_hidden_layers=9)
     ids = build_target_layer_ids(9, layers)
