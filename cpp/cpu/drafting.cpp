@@ -1,7 +1,6 @@
 #include "cpu/drafting.h"
 
 #include <algorithm>
-#include <bit>
 #include <functional>
 #include <limits>
 #include <numeric>
@@ -10,6 +9,7 @@
 
 #include "cpu/activations.h"
 #include "cpu/memory.h"
+#include "cpu/sampler.h"
 
 namespace draftline::cpu {
 namespace {
@@ -217,9 +217,7 @@ class CpuDraftOps final : public DraftOps {
     for (int i = 0; i < logits.candidates; ++i) {
       const int column = logits.column(chain, i);
       const int32_t token = logits.token(column);
-      // The noise is below -log(bits / 2^32), which the leading zeros bound; 0.7 is over log(2).
-      const auto zeros = static_cast<float>(std::countl_zero(noise_bits(key, token)));
-      if (row[column] + temperature * 0.7F * (zeros + 1) < lead) continue;
+      if (row[column] + temperature * gumbel_bound(noise_bits(key, token)) < lead) continue;
       leader = std::max(leader, rank_of(noisy_score(row[column], temperature, key, token), token));
       lead = score_of(leader);
     }

@@ -1,7 +1,6 @@
 #include "cpu/sampler.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -41,9 +40,8 @@ class Race {
   void enter(float logit, int32_t token) {
     const float score = tempered(logit, best_, temperature_);
     if (!(score >= floor_)) return;
-    // The noise is below -log(bits / 2^32), which the leading zeros bound; 0.7 is over log(2).
     const uint32_t bits = noise_bits(key_, token);
-    if (score + 0.7F * static_cast<float>(std::countl_zero(bits) + 1) < lead_) return;
+    if (score + gumbel_bound(bits) < lead_) return;
     leader_ = std::max(leader_, rank_of(score + gumbel(bits), token));
     lead_ = score_of(leader_);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -8,6 +9,12 @@
 #include "ops/sampling.h"
 
 namespace draftline::cpu {
+
+// More than gumbel(bits), without a logarithm. The noise is below -log(bits / 2^32), which the
+// leading zeros bound; 0.7 is over log(2).
+inline float gumbel_bound(uint32_t bits) {
+  return 0.7F * static_cast<float>(std::countl_zero(bits) + 1);
+}
 
 // Draws tokens as ops/sampling.h defines. It holds only working space, so each thread has its own.
 class Sampler {
