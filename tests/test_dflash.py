@@ -8,9 +8,9 @@ from support import models
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
-dflash = pytest.importorskip("dflash.model")
+pytest.importorskip("dflash.model")
 
-from support import checkpoints  # noqa: E402 (it imports torch)
+from support import checkpoints, heads  # noqa: E402 (they import torch)
 
 pytestmark = pytest.mark.usefixtures("private_cache")
 
@@ -56,14 +56,7 @@ def target_file(target, tmp_path_factory):
 @torch.no_grad()
 def reference_logits(target, drafter, tokens, anchor):
     """The block's logits, computed with no cache."""
-    streams = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    block = torch.tensor([[anchor] + [drafter.mask_token_id] * (drafter.block_size - 1)])
-    scale = drafter.config.dflash_config.get("input_embedding_scale", 1.0)
-    hidden = drafter(
-        target_hidden=dflash.extract_context_feature(streams, drafter.target_layer_ids),
-        noise_embedding=target.get_input_embeddings()(block) * scale,
-        position_ids=torch.arange(len(tokens) + drafter.block_size)[None],
-    )
+    hidden = heads.block_states(target, drafter, tokens, anchor)
     return drafter.compute_logits(hidden[:, 1:], target.lm_head)[0].numpy()
 
 

@@ -171,16 +171,21 @@ def _build(model_class, name, defaults, settings):
 
 
 @torch.no_grad()
-def hidden_states(target, drafter, tokens, anchor, count):
-    """The backbone's rows that predict the first `count` drafts, computed with no cache."""
+def block_states(target, drafter, tokens, anchor):
+    """The backbone's output for a whole block, [1, rows, width], computed with no cache."""
     streams = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     block = torch.tensor([[anchor] + [drafter.mask_token_id] * (drafter.block_size - 1)])
     scale = drafter.config.dflash_config.get("input_embedding_scale", 1.0)
-    hidden = drafter(
+    return drafter(
         target_hidden=dflash.extract_context_feature(streams, drafter.target_layer_ids),
         noise_embedding=target.get_input_embeddings()(block) * scale,
         position_ids=torch.arange(len(tokens) + drafter.block_size)[None],
     )
+
+
+def hidden_states(target, drafter, tokens, anchor, count):
+    """The backbone's rows that predict the first `count` drafts."""
+    hidden = block_states(target, drafter, tokens, anchor)
     return hidden[0, drafter.first_row : drafter.first_row + count]
 
 
