@@ -20,43 +20,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # a row's bits depend on the row count, so every FMA is written out.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 
-add_library(draftline_core STATIC
-  cpp/core/dtype.cpp
-  cpp/gguf/gguf_file.cpp
-  cpp/gguf/mapped_file.cpp
-  cpp/gguf/metadata.cpp
-  cpp/gguf/parser.cpp
-)
+file(GLOB sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/gguf/*.cpp)
+add_library(draftline_core STATIC ${sources})
 target_include_directories(draftline_core PUBLIC cpp .)
 
 add_subdirectory(cpp/cpu)
 
-add_library(draftline STATIC
-  cpp/engine/batch_draft_length.cpp
-  cpp/engine/cycle_costs.cpp
-  cpp/engine/device.cpp
-  cpp/engine/draft_cut.cpp
-  cpp/engine/draft_length.cpp
-  cpp/engine/engine.cpp
-  cpp/engine/generation.cpp
-  cpp/engine/ngram.cpp
-  cpp/engine/scheduler.cpp
-  cpp/engine/session.cpp
-  cpp/engine/session_pool.cpp
-  cpp/engine/stepper.cpp
-  cpp/state/kv_cache.cpp
-  cpp/state/sequence.cpp
-  models/decoder.cpp
-  models/dflash.cpp
-  models/dflash2.cpp
-  models/domino.cpp
-  models/draft_file.cpp
-  models/dspark.cpp
-  models/llama.cpp
-  models/loader.cpp
-  models/registry.cpp
-  models/rope.cpp
-)
+file(GLOB sources CONFIGURE_DEPENDS cpp/engine/*.cpp cpp/state/*.cpp models/*.cpp)
+add_library(draftline STATIC ${sources})
 target_link_libraries(draftline PUBLIC draftline_core draftline_cpu)
 
 include(cuda/choose.cmake)
@@ -69,8 +40,8 @@ endif()
 if(DRAFTLINE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_core NO_EXTRAS OPT_SIZE
-    cpp/bindings/engine.cpp cpp/bindings/files.cpp cpp/bindings/module.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+  pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${sources})
   target_link_libraries(_core PRIVATE draftline)
   install(TARGETS _core DESTINATION draftline)
 endif()

@@ -1,18 +1,7 @@
 cmake_minimum_required(VERSION 3.25.2)  # the first to know C++20 for CUDA
 
-add_library(draftline_cuda STATIC
-  attention.cu
-  backend.cpp
-  candidates.cu
-  convolution.cu
-  links.cu
-  matmul.cu
-  probe.cu
-  rows.cu
-  sampling.cu
-  stream.cpp
-  weights.cu
-)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+add_library(draftline_cuda STATIC ${sources})
 set_target_properties(draftline_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(draftline_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -330,24 +330,24 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(AttendArguments a) {
 }  // namespace
 
 void rotate_and_store(Stream& stream, const Partials& qkv, const QkvProjection& projection,
-                      const Attention& attention, const Step& step, float* q) {
+                      const Attention& attention, const Step& step, Queries q) {
   const int q_heads = projection.q.weight ? attention.heads : 0;
   const dim3 grid(ceil_div(q_heads + 2 * attention.kv_heads, kWarps), step.row_count);
   with_head_size(attention.head_size, [&](auto size) {
     stream.launch(rotate_kernel<size.value>, {grid, kThreads},
                   {qkv, q_heads, projection.q_norm, projection.k_norm, projection.rope, attention,
-                   step.rows, q});
+                   step.rows, q.values});
   });
 }
 
-void attend(Stream& stream, const float* q, const Attention& attention, float scale,
-            const Step& step, Activations& out) {
+void attend(Stream& stream, Queries q, const Attention& attention, float scale, const Step& step,
+            Activations& out) {
   const size_t parts = static_cast<size_t>(step.row_count) * attention.heads * kSplits;
   const size_t mean_bytes = parts * attention.head_size * sizeof(half);
   std::byte* scratch = stream.scratch(mean_bytes + parts * sizeof(float));
   const int tiles =
       ceil_div(step.longest_segment * attention.heads / attention.kv_heads, kQueryTile);
-  const AttendArguments arguments{q,
+  const AttendArguments arguments{q.values,
                                   attention,
                                   scale * 1.44269504F,
                                   step,

@@ -4,7 +4,9 @@
 
 #include "core/error.h"
 #include "cuda/drafting.h"
+#include "cuda/experts.h"
 #include "cuda/kernels.h"
+#include "cuda/recurrent.h"
 
 namespace draftline::cuda {
 namespace {
@@ -28,6 +30,10 @@ class CudaBackend final : public Backend {
 
   void upload(void* device, const void* host, size_t bytes) override {
     stream_.upload(device, host, bytes);
+  }
+
+  void copy(void* device, const void* from, size_t bytes) override {
+    stream_.copy(device, from, bytes);
   }
 
   const void* fetch(const void* device, size_t bytes) override {
@@ -63,13 +69,13 @@ class CudaBackend final : public Backend {
   }
 
   void project_qkv(const Activations& in, const QkvProjection& projection,
-                   const Attention& attention, const Step& step, float* q) override {
+                   const Attention& attention, const Step& step, Queries q) override {
     const Partials qkv =
         multiply_split(stream_, in, step.row_count, {projection.q, projection.k, projection.v});
     rotate_and_store(stream_, qkv, projection, attention, step, q);
   }
 
-  void attend(const float* q, const Attention& attention, float scale, const Step& step,
+  void attend(Queries q, const Attention& attention, float scale, const Step& step,
               Activations& out) override {
     cuda::attend(stream_, q, attention, scale, step, out);
   }
@@ -80,9 +86,9 @@ class CudaBackend final : public Backend {
                       out);
   }
 
-  void project_gated(const Activations& in, const Linear& gate, const Linear& up, int rows,
-                     Activations& out) override {
-    multiply_gated(stream_, in, rows, gate, up, out);
+  void project_gated(const Activations& in, const Linear& gate, const Linear& up,
+                     const Gating& gating, int rows, Activations& out) override {
+    multiply_gated(stream_, in, rows, gate, up, gating, out);
   }
 
   void project_logits(const Activations& in, const Weight& head, int rows, float scale,
@@ -106,10 +112,14 @@ class CudaBackend final : public Backend {
   }
 
   DraftOps& drafting() override { return drafting_; }
+  ExpertOps& experts() override { return *experts_; }
+  RecurrentOps& recurrent() override { return *recurrent_; }
 
  private:
   Stream stream_;
   CudaDraftOps drafting_{stream_};
+  std::unique_ptr<ExpertOps> experts_ = make_expert_ops(stream_);
+  std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(stream_);
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ void embed(Stream& stream, const Weight& table, const int32_t* tokens, int rows,
 Partials multiply_split(Stream& stream, const Activations& in, int rows,
                         std::initializer_list<Linear> linears);
 void multiply_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
-                    const Linear& up, Activations& out);
+                    const Linear& up, const Gating& gating, Activations& out);
 void multiply_logits(Stream& stream, const Activations& in, int rows, const Weight& head,
                      float scale, float softcap, float* logits);
 
@@ -31,9 +31,9 @@ void tap(Stream& stream, const float* x, int rows, int width, float scale, Activ
 
 // attention.cu
 void rotate_and_store(Stream& stream, const Partials& qkv, const QkvProjection& projection,
-                      const Attention& attention, const Step& step, float* q);
-void attend(Stream& stream, const float* q, const Attention& attention, float scale,
-            const Step& step, Activations& out);
+                      const Attention& attention, const Step& step, Queries q);
+void attend(Stream& stream, Queries q, const Attention& attention, float scale, const Step& step,
+            Activations& out);
 
 // sampling.cu
 void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw* draws,

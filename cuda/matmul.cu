@@ -50,7 +50,8 @@ struct Product {
   int slices_per_split;
 
   Partials out;
-  RowsView gated;  // if set, it gets silu(part 0) * part 1 instead
+  RowsView gated;  // if set, it gets gating(part 0, part 1) instead
+  Gating gating;
 
   int jobs;  // one per warp, or if gated, per pair of warps
   int stages;
@@ -138,6 +139,12 @@ __device__ __forceinline__ void multiply_slice(const std::byte* rows, const std:
       }
     }
   }
+}
+
+__device__ __forceinline__ float apply(const Gating& gating, float gate, float value) {
+  gate = fminf(gate, gating.limit);
+  const float turn = gate * fmaf(gating.cubic * gate, gate, gating.slope);
+  return __fdividef(gate, 1 + __expf(-turn)) * fmaxf(fminf(value, gating.limit), -gating.limit);
 }
 
 // A lane's sums, by output i (8i + g from the warp's first) and row j (8(j / 2) + 2t + j % 2).
@@ -244,9 +251,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShare
   if (which == 1) return;
   const auto address = [&](int row, int output) { return p.gated.at(row, output); };
   store<Shape>(p, part.matrix.outputs, tile, kTileInputs, address, [&](int i, int j) {
-    const float gate = result(i, j);
-    return static_cast<uint16_t>(
-        saturated_pair(__fdividef(gate, 1 + __expf(-gate)) * ups[i][j][lane], 0));
+    return static_cast<uint16_t>(saturated_pair(apply(p.gating, result(i, j), ups[i][j][lane]), 0));
   });
 }
 
@@ -343,9 +348,10 @@ Partials multiply_split(Stream& stream, const Activations& in, int rows,
 }
 
 void multiply_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
-                    const Linear& up, Activations& out) {
+                    const Linear& up, const Gating& gating, Activations& out) {
   Product p = product_of(in, rows, {gate, up});
   p.gated = view_of(out);
+  p.gating = gating;
   launch(stream, p);
 }
 

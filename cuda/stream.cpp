@@ -82,6 +82,11 @@ void Stream::upload(void* device, const void* host, size_t bytes) {
         "copying to the GPU");
 }
 
+void Stream::copy(void* device, const void* from, size_t bytes) {
+  check(cudaMemcpyAsync(device, from, bytes, cudaMemcpyDeviceToDevice, stream_),
+        "copying within the GPU");
+}
+
 const void* Stream::fetch(const void* device, size_t bytes) {
   if (bytes > pinned_bytes_) {
     cudaFreeHost(pinned_);

@@ -45,6 +45,7 @@ class Stream {
   std::byte* scratch(size_t bytes);
 
   void upload(void* device, const void* host, size_t bytes);
+  void copy(void* device, const void* from, size_t bytes);
   const void* fetch(const void* device, size_t bytes);
 
   // Every kernel takes one struct of arguments.

@@ -126,10 +126,10 @@ const Activations& Decoder::forward(Backend& ops, const Weight& embedding, float
     const Layer& layer = layers_[i];
     const Norm& next_norm = i + 1 < shape_.layers ? layers_[i + 1].attention_norm : output_norm_;
     ops.project_qkv(enter(ops, layer.attention_convolution, rows), layer.qkv, shape_.cache[i], step,
-                    q_);
-    ops.attend(q_, shape_.cache[i], attention_scale_, step, *attended_);
+                    {q_});
+    ops.attend({q_}, shape_.cache[i], attention_scale_, step, *attended_);
     leave(ops, *attended_, layer.output, layer.attention_convolution, rows, layer.ffn_norm);
-    ops.project_gated(enter(ops, layer.ffn_convolution, rows), layer.gate, layer.up, rows,
+    ops.project_gated(enter(ops, layer.ffn_convolution, rows), layer.gate, layer.up, {}, rows,
                       *hidden_);
     leave(ops, *hidden_, layer.down, layer.ffn_convolution, rows, next_norm);
     tap(ops, taps, i + 1, rows);
@@ -173,7 +173,7 @@ void Decoder::cache_context(Backend& ops, const Activations& context, const Step
   for (int i = 0; i < shape_.layers; ++i) {
     QkvProjection kv = layers_[i].qkv;
     kv.q = {};
-    ops.project_qkv(context, kv, shape_.cache[i], step, nullptr);
+    ops.project_qkv(context, kv, shape_.cache[i], step, {});
   }
 }
 

@@ -2,24 +2,8 @@ find_package(Threads REQUIRED)
 
 # No file gets instruction-set flags: those in isa/ switch targets themselves, as kernels/prelude.h
 # explains, and are empty on other architectures.
-add_library(draftline_cpu STATIC
-  activations.cpp
-  attention.cpp
-  backend.cpp
-  bandwidth.cpp
-  cores.cpp
-  dispatch.cpp
-  drafting.cpp
-  memory.cpp
-  packed_weight.cpp
-  rotation.cpp
-  sampler.cpp
-  thread_pool.cpp
-  isa/avx2.cpp
-  isa/avx512.cpp
-  isa/neon.cpp
-  isa/portable.cpp
-)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp isa/*.cpp)
+add_library(draftline_cpu STATIC ${sources})
 target_link_libraries(draftline_cpu PUBLIC draftline_core PRIVATE Threads::Threads)
 
 # On ARM, GCC's first scheduling pass hoists a whole tile's loads and then has to spill them.

@@ -9,9 +9,12 @@
 #include "cpu/activations.h"
 #include "cpu/attention.h"
 #include "cpu/drafting.h"
+#include "cpu/experts.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/packed_weight.h"
+#include "cpu/products.h"
+#include "cpu/recurrent.h"
 #include "cpu/rotation.h"
 #include "cpu/sampler.h"
 #include "cpu/thread_pool.h"
@@ -20,28 +23,6 @@ namespace draftline::cpu {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-
-// Every panel meets this many bytes of activations, which stay in the L2 cache, before any meets
-// the next rows.
-constexpr size_t kRowBlockBytes = size_t{256} << 10;
-constexpr int kRowBlockUnit = 24;  // whole register tiles on every instruction set
-
-const PackedWeight& packed(const Weight& weight) {
-  return static_cast<const PackedWeight&>(weight);
-}
-
-float* overwrite(Activations& out) { return static_cast<HostActivations&>(out).overwrite(); }
-
-// A matrix product that is ready to run, a panel at a time.
-struct Job {
-  Product product{};
-  decltype(TypeKernels::multiply) multiply = nullptr;
-  int panels = 0;
-
-  void operator()(int panel, int first_row, int rows) const {
-    multiply(product, panel, first_row, rows);
-  }
-};
 
 class CpuBackend final : public Backend {
  public:
@@ -69,6 +50,8 @@ class CpuBackend final : public Backend {
   void upload(void* device, const void* host, size_t bytes) override {
     if (bytes > 0) std::memcpy(device, host, bytes);
   }
+
+  void copy(void* device, const void* from, size_t bytes) override { upload(device, from, bytes); }
 
   const void* fetch(const void* device, size_t) override { return device; }
 
@@ -110,22 +93,19 @@ class CpuBackend final : public Backend {
   }
 
   void project_qkv(const Activations& in, const QkvProjection& projection,
-                   const Attention& attention, const Step& step, float* q) override {
+                   const Attention& attention, const Step& step, Queries queries) override {
     check_shape(attention);
+    float* q = queries.values;
     const int rows = step.row_count;
     const size_t q_width = projection.q.weight ? attention.heads * attention.head_size : 0;
     const size_t kv_width = attention.kv_heads * attention.head_size;
     auto* k = keys_and_values_.reserve<float>(2 * kv_width * rows);
     float* v = k + kv_width * rows;
 
-    const Job jobs[] = {projection.q.weight ? prepare(in, projection.q, rows, q) : Job{},
-                        prepare(in, projection.k, rows, k), prepare(in, projection.v, rows, v)};
-    for_each_panel(jobs[1], jobs[0].panels + jobs[1].panels + jobs[2].panels, rows,
-                   [&](int panel, int first_row, int count) {
-                     const Job* job = jobs;
-                     for (; panel >= job->panels; ++job) panel -= job->panels;
-                     (*job)(panel, first_row, count);
-                   });
+    const auto job = [&](const Linear& linear, float* out) {
+      return linear.weight ? prepare(pool_, in, linear, rows, out) : Job{};
+    };
+    run_together(pool_, {job(projection.q, q), job(projection.k, k), job(projection.v, v)}, rows);
 
     rotation_.select(projection.rope);
     pool_.for_each_light(rows, static_cast<int>(q_width / 2 + 2 * kv_width), [&](int row, int) {
@@ -146,25 +126,26 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void attend(const float* q, const Attention& attention, float scale, const Step& step,
+  void attend(Queries q, const Attention& attention, float scale, const Step& step,
               Activations& out) override {
     check_shape(attention);
-    attention_.run(q, attention, scale, step, overwrite(out));
+    attention_.run(q.values, attention, scale, step, overwrite(out));
   }
 
   void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
                         float* x, const Norm& norm, Activations& out) override {
-    const Job job = prepare(in, linear, rows, x, accumulate ? Combine::Add : Combine::Store);
-    for_each_panel(job, job.panels, rows, job);
+    const Job job = prepare(pool_, in, linear, rows, x, accumulate ? Combine::Add : Combine::Store);
+    for_each_panel(pool_, job, job.panels, rows, job);
     normalize(x, nullptr, rows, norm, out);
   }
 
-  void project_gated(const Activations& in, const Linear& gate, const Linear& up, int rows,
-                     Activations& out) override {
+  void project_gated(const Activations& in, const Linear& gate, const Linear& up,
+                     const Gating& gating, int rows, Activations& out) override {
     float* values = overwrite(out);
-    const Job gates = prepare(in, gate, rows, values);
-    const Job ups = prepare(in, up, rows, values, Combine::Gate);
-    for_each_panel(gates, gates.panels, rows, [&](int panel, int first_row, int count) {
+    const Job gates = prepare(pool_, in, gate, rows, values);
+    Job ups = prepare(pool_, in, up, rows, values, Combine::Gate);
+    ups.product.gating = gating;
+    for_each_panel(pool_, gates, gates.panels, rows, [&](int panel, int first_row, int count) {
       gates(panel, first_row, count);
       ups(panel, first_row, count);
     });
@@ -172,10 +153,11 @@ class CpuBackend final : public Backend {
 
   void project_logits(const Activations& in, const Weight& head, int rows, float scale,
                       float softcap, float* logits) override {
-    Job job = prepare(in, {&head}, rows, logits, softcap > 0 ? Combine::Cap : Combine::Store);
+    Job job =
+        prepare(pool_, in, {&head}, rows, logits, softcap > 0 ? Combine::Cap : Combine::Store);
     job.product.scale = scale;
     job.product.softcap = softcap;
-    for_each_panel(job, job.panels, rows, job);
+    for_each_panel(pool_, job, job.panels, rows, job);
   }
 
   void sample(float* logits, int rows, int vocabulary, const Draw* draws,
@@ -208,41 +190,10 @@ class CpuBackend final : public Backend {
   }
 
   DraftOps& drafting() override { return *drafting_; }
+  ExpertOps& experts() override { return *experts_; }
+  RecurrentOps& recurrent() override { return *recurrent_; }
 
  private:
-  // Quantizes `in` for the weight's type, unless that has been done.
-  Job prepare(const Activations& in, const Linear& linear, int rows, float* out,
-              Combine combine = Combine::Store) {
-    const PackedWeight& weight = packed(*linear.weight);
-    const auto& [format, multiply] = weight.kernels();
-    const Product product{
-        .weights = weight.stripes(),
-        .outputs = weight.outputs,
-        .inputs = weight.inputs,
-        .input = static_cast<const HostActivations&>(in).read(format, rows, pool_),
-        .input_stride = format.row_bytes(in.width),
-        .bias = linear.bias,
-        .out = out,
-        .out_stride = static_cast<size_t>(weight.outputs),
-        .combine = combine,
-        .scale = 1,
-        .softcap = 0,
-    };
-    return {product, multiply, weight.panels()};
-  }
-
-  // Calls body(panel, first row, rows) until all are covered, in blocks sized for `job`'s input.
-  template <typename Body>
-  void for_each_panel(const Job& job, int panels, int rows, const Body& body) {
-    if (rows == 0) return;
-    const int fit = static_cast<int>(kRowBlockBytes / job.product.input_stride);
-    const int block = round_up(ceil_div(rows, ceil_div(rows, std::max(fit, 1))), kRowBlockUnit);
-    pool_.for_each(panels * ceil_div(rows, block), [&](int index, int) {
-      const int first_row = index / panels * block;
-      body(index % panels, first_row, std::min(block, rows - first_row));
-    });
-  }
-
   std::string isa_;
   const Kernels& kernels_;
   ThreadPool pool_;
@@ -252,6 +203,8 @@ class CpuBackend final : public Backend {
   AttentionRunner attention_;
   std::vector<Sampler> samplers_;
   std::unique_ptr<DraftOps> drafting_ = make_draft_ops(*this, kernels_, pool_);
+  std::unique_ptr<ExpertOps> experts_ = make_expert_ops(kernels_, pool_, arena_);
+  std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(kernels_, pool_);
 };
 
 }  // namespace

@@ -42,7 +42,7 @@ struct InputFormat {
 enum class Combine {
   Store,  // out = y
   Add,    // out += y
-  Gate,   // out = silu(out) * y
+  Gate,   // out = gating(out, y)
   Cap,    // out = softcap * tanh(y / softcap)
 };
 
@@ -58,6 +58,7 @@ struct Product {
   Combine combine;
   float scale;
   float softcap;
+  Gating gating;
 };
 
 struct TypeKernels {

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "ops/gating.h"
 #include "ops/sampling.h"
 #include "ops/step.h"
 
@@ -59,15 +60,27 @@ struct Rope {
 };
 
 struct QkvProjection {
-  Linear q, k, v;       // no queries are made without q.weight
+  // Without q.weight no queries are made, and without k.weight no keys or values. With k.weight
+  // but no v.weight, the values start from the keys' product.
+  Linear q, k, v;
   Norm q_norm, k_norm;  // per head, before RoPE; skipped without a weight
   Rope rope;
+  Norm v_norm;
+};
+
+// Both are [rows][heads * head_size]. With gates, each head of the query product is twice as long:
+// the query, then its gate.
+struct Queries {
+  float* values = nullptr;
+  float* gates = nullptr;
 };
 
 // Names a fixed series of op calls: equal keys promise equal arguments.
 using PassKey = std::vector<int>;
 
-class DraftOps;  // ops/drafting.h
+class DraftOps;      // ops/drafting.h
+class ExpertOps;     // ops/experts.h
+class RecurrentOps;  // ops/recurrent.h
 
 class Backend {
  public:
@@ -82,6 +95,8 @@ class Backend {
 
   // Copies after the ops called so far. The host bytes may be reused on return.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
+  // The same from device memory.
+  virtual void copy(void* device, const void* from, size_t bytes) = 0;
   // Waits for the ops called so far. The host view lasts until the next call on this back end.
   virtual const void* fetch(const void* device, size_t bytes) = 0;
   // A position's keys then values, [2][kv_heads][head_size] halves, for audits.
@@ -105,22 +120,23 @@ class Backend {
   virtual void tap(const float* x, int rows, int width, float scale, Activations& out,
                    int column) = 0;
 
-  // Projects, normalizes and rotates. Queries go to q [rows][heads * head_size]; keys and values,
+  // Projects, normalizes and rotates. Keys and values,
   // clamped to finite halves, go to the cache, except where the row's page is null.
   virtual void project_qkv(const Activations& in, const QkvProjection& projection,
-                           const Attention& attention, const Step& step, float* q) = 0;
+                           const Attention& attention, const Step& step, Queries q) = 0;
 
-  // out[r] = softmax(scale * q[r] . keys) . values, over first_key to last_key
-  virtual void attend(const float* q, const Attention& attention, float scale, const Step& step,
+  // out[r] = softmax(scale * q[r] . keys) . values, over first_key to last_key, and times
+  // logistic(gate) if there are gates
+  virtual void attend(Queries q, const Attention& attention, float scale, const Step& step,
                       Activations& out) = 0;
 
   // x = (accumulate ? x : 0) + linear(in), then out = norm(x)
   virtual void project_residual(const Activations& in, const Linear& linear, int rows,
                                 bool accumulate, float* x, const Norm& norm, Activations& out) = 0;
 
-  // out = silu(gate(in)) * up(in)
-  virtual void project_gated(const Activations& in, const Linear& gate, const Linear& up, int rows,
-                             Activations& out) = 0;
+  // out = gating(gate(in), up(in))
+  virtual void project_gated(const Activations& in, const Linear& gate, const Linear& up,
+                             const Gating& gating, int rows, Activations& out) = 0;
 
   // logits = cap(scale * head(in)), where cap(y) = softcap * tanh(y / softcap) if softcap > 0
   virtual void project_logits(const Activations& in, const Weight& head, int rows, float scale,
@@ -140,6 +156,8 @@ class Backend {
                       int32_t* accepted) = 0;
 
   virtual DraftOps& drafting() = 0;
+  virtual ExpertOps& experts() = 0;
+  virtual RecurrentOps& recurrent() = 0;
 };
 
 // A typed array in device memory.

@@ -1,18 +1,5 @@
-add_executable(draftline_op_tests
-  attention_test.cpp
-  candidates_test.cpp
-  checks.cpp
-  convolution_test.cpp
-  cpu_test.cpp
-  data.cpp
-  links_test.cpp
-  main.cpp
-  matmul_test.cpp
-  qkv_test.cpp
-  rows_test.cpp
-  sampling_test.cpp
-  steps.cpp
-)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(draftline_op_tests ${sources})
 # The references need little optimizing.
 target_compile_options(draftline_op_tests PRIVATE -O1)
 target_link_libraries(draftline_op_tests PRIVATE draftline_cpu)

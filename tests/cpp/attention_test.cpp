@@ -68,7 +68,7 @@ class Attender {
         backend.project_qkv(
             in.write(&problem.inputs[sequence][at * kInputs], rows),
             {.k = {keys.get()}, .v = {values.get()}, .rope = {no_turn.data(), pairs}},
-            problem.attention, caches_.step(std::span(places).subspan(at, rows)), nullptr);
+            problem.attention, caches_.step(std::span(places).subspan(at, rows)), {});
       }
       const Place first = *std::ranges::find(problem.places, sequence, &Place::sequence);
       caches_.drop_before(sequence, problem.attention.first_key(first.position));
@@ -82,7 +82,7 @@ class Attender {
                     sizeof(float) * count * problem_.width);
     const Step step = caches_.step(std::span(problem_.places).subspan(first, count));
     const auto ops = [&] {
-      backend_.attend(q_.data(), problem_.attention, problem_.scale, step, *out_);
+      backend_.attend({q_.data()}, problem_.attention, problem_.scale, step, *out_);
     };
     key.empty() ? ops() : backend_.run(key, ops);
     return out_.read(count);

@@ -30,7 +30,7 @@ void test_errors(const Device& device) {
   expect_error(Fault::Unsupported, "a multiple of 32",
                [&] { Matrix(2, 40, Floats(80)).load(backend); });
   expect_error(Fault::Unsupported, "head size is 24",
-               [&] { backend.attend(nullptr, {4, 4, 24, 0, 1}, 1, {}, *backend.activations(96)); });
+               [&] { backend.attend({}, {4, 4, 24, 0, 1}, 1, {}, *backend.activations(96)); });
 }
 
 // The bad token visits every thread's share of the rows, and the pool must work afterwards.

@@ -37,6 +37,8 @@ void add_sampling_cases(Cases& cases);
 void add_link_cases(Cases& cases);
 void add_candidate_cases(Cases& cases);
 void add_convolution_cases(Cases& cases);
+void add_expert_cases(Cases& cases);
+void add_recurrent_cases(Cases& cases);
 void add_cpu_cases(Cases& cases);
 
 template <typename... Parts>

@@ -68,6 +68,8 @@ Cases cases_for(const Device& device) {
   add_matmul_cases(cases);
   add_qkv_cases(cases);
   add_attention_cases(cases, device.cuda);
+  add_expert_cases(cases);
+  add_recurrent_cases(cases);
   add_sampling_cases(cases);
   add_link_cases(cases);
   add_candidate_cases(cases);

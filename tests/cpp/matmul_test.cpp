@@ -157,7 +157,7 @@ void test_gated(const Device& device, DType gate_type, DType up_type, int output
     return [&, s](int first, int count) {
       backend.project_gated(s->in.write(&in[first * inputs], count),
                             {s->gate.get(), s->gate_bias.data()}, {s->up.get(), s->up_bias.data()},
-                            count, *s->out);
+                            {}, count, *s->out);
       return s->out.read(count);
     };
   });

@@ -67,7 +67,7 @@ class Projector {
   Floats project(const float* x, std::span<const Place> places) {
     const int rows = static_cast<int>(places.size());
     backend_.project_qkv(in_.write(x, rows), projection_, problem_.attention, caches.step(places),
-                         problem_.queries ? q_.data() : nullptr);
+                         {problem_.queries ? q_.data() : nullptr});
     return problem_.queries ? to_host(backend_, q_, rows * projection_.q.weight->outputs)
                             : Floats();
   }

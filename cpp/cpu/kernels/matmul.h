@@ -22,8 +22,7 @@ void finish_tile(const Product& product, const float* tile, int panel, int first
       if constexpr (kCombine == Combine::Add) {
         y += load_first(out, count);
       } else if constexpr (kCombine == Combine::Gate) {
-        const Floats gate = load_first(out, count);
-        y *= gate / (1.0F + exponential(-gate));
+        y = gated(product.gating, load_first(out, count), y);
       } else if constexpr (kCombine == Combine::Cap) {
         const Floats growth = exponential(y * (2 / product.softcap));
         y = (growth - 1.0F) / (growth + 1.0F) * product.softcap;

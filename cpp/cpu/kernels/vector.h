@@ -116,5 +116,12 @@ DRAFTLINE_INLINE Floats exponential(Floats x) {
   return x < -60.0F ? Floats{} : series * power;
 }
 
+DRAFTLINE_INLINE Floats gated(const Gating& gating, Floats gate, Floats value) {
+  const Floats limit = splat(gating.limit);
+  gate = smaller(limit, gate);
+  const Floats turn = gate * fused(gate * gating.cubic, gate, splat(gating.slope));
+  return larger(-limit, smaller(limit, value)) * (gate / (1.0F + exponential(-turn)));
+}
+
 }  // namespace
 }  // namespace draftline::cpu

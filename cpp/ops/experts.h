@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace draftline {
+
+class ExpertOps {
+ public:
+  virtual ~ExpertOps() = default;
+};
+
+}  // namespace draftline

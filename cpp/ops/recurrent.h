@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace draftline {
+
+class RecurrentOps {
+ public:
+  virtual ~RecurrentOps() = default;
+};
+
+}  // namespace draftline

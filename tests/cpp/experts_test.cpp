@@ -1,0 +1,7 @@
+#include "harness.h"
+
+namespace draftline::test {
+
+void add_expert_cases(Cases&) {}
+
+}  // namespace draftline::test
