@@ -5,17 +5,13 @@
 // Ranks are distinct and are sorted at the end, so the order of the integer atomics cannot show.
 #include "cuda/drafting.h"
 #include "cuda/ptx.cuh"
+#include "cuda/selection.cuh"
 
 namespace draftline::cuda {
 namespace {
 
-using Rank = unsigned long long;
-
 constexpr int kThreads = 256;
-constexpr int kSelectThreads = 1024;
 constexpr int kRun = 8;  // columns; 32 bytes is the least that memory delivers
-constexpr int kDigitBits = 8;
-constexpr int kBuckets = 1 << kDigitBits;
 
 struct MaxArguments {
   const float* logits;
@@ -68,74 +64,33 @@ __global__ void __launch_bounds__(kThreads) maxima_kernel(TopArguments a) {
   a.maxima[size_t{blockIdx.y} * a.runs + run] = best;
 }
 
-// Calls visit(get(i)) across the block for the ranks that are not zero, several loads at a time.
-template <typename Get, typename Visit>
-__device__ __forceinline__ void for_each_rank(int count, Get get, Visit visit) {
-  constexpr int kBatch = 4;
-  for (int first = threadIdx.x; first < count; first += kBatch * kSelectThreads) {
-    Rank batch[kBatch];
+// Calls keep(place, rank) for the `wanted` best of get(0) to get(count - 1), each with a place of
+// its own below `wanted`. There must be that many that are not zero. A selection goes over the
+// ranks several times, so as many as fit are held in registers.
+template <typename Get, typename Keep>
+__device__ __forceinline__ void keep_best(int count, int wanted, Get get, Keep keep) {
+  constexpr int kHeld = 19;  // a thread's share of the runs in Qwen3's vocabulary
+  __shared__ int kept;
+  Rank held[kHeld];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int index = first + i * kSelectThreads;
-      batch[i] = index < count ? get(index) : 0;
-    }
+  for (int i = 0; i < kHeld; ++i) {
+    const int index = threadIdx.x + i * kSelectThreads;
+    held[i] = index < count ? get(index) : 0;
+  }
+  const auto each = [&](auto visit) {
 #pragma unroll
-    for (const Rank rank : batch) {
+    for (const Rank rank : held) {
       if (rank != 0) visit(rank);
     }
-  }
-}
-
-struct Selection {
-  int histogram[kBuckets];
-  int digit;   // of the bucket in which the wanted count is reached
-  int wanted;  // from that bucket
-  int size;    // of that bucket
-  int kept;
-};
-
-// Calls keep(place, rank) for the `wanted` best of get(0) to get(count - 1), each with a place of
-// its own below `wanted`. There must be that many. A radix selection, from the top digit down.
-template <typename Get, typename Keep>
-__device__ __forceinline__ void keep_best(Selection& s, int count, int wanted, Get get, Keep keep) {
-  constexpr int kPerLane = kBuckets / kWarp;
-  Rank floor = 0, known = 0;
-  for (int shift = 64 - kDigitBits; shift >= 0; shift -= kDigitBits) {
-    if (threadIdx.x < kBuckets) s.histogram[threadIdx.x] = 0;
-    if (threadIdx.x == 0) s.kept = 0;
-    __syncthreads();
-    for_each_rank(count, get, [&](Rank rank) {
-      if ((rank & known) == floor) atomicAdd(&s.histogram[(rank >> shift) % kBuckets], 1);
-    });
-    __syncthreads();
-
-    if (threadIdx.x < kWarp) {
-      const int lane = threadIdx.x, highest = kBuckets - 1 - kPerLane * lane;
-      int own = 0;
-      for (int i = 0; i < kPerLane; ++i) own += s.histogram[highest - i];
-      int through = own;
-      for (int distance = 1; distance < kWarp; distance *= 2) {
-        const int earlier = __shfl_up_sync(kAllLanes, through, distance);
-        if (lane >= distance) through += earlier;
-      }
-      int above = through - own;
-      for (int i = 0; i < kPerLane; ++i) {
-        const int size = s.histogram[highest - i];
-        if (above < wanted && above + size >= wanted) {
-          s.digit = highest - i, s.wanted = wanted - above, s.size = size;
-        }
-        above += size;
-      }
+#pragma unroll 2
+    for (int index = threadIdx.x + kHeld * kSelectThreads; index < count; index += kSelectThreads) {
+      if (const Rank rank = get(index); rank != 0) visit(rank);
     }
-    __syncthreads();
-
-    floor |= static_cast<Rank>(s.digit) << shift;
-    known = ~Rank{0} << shift;
-    wanted = s.wanted;
-    if (wanted == s.size) break;  // the whole bucket is in
-  }
-  for_each_rank(count, get, [&](Rank rank) {
-    if (rank >= floor) keep(atomicAdd(&s.kept, 1), rank);
+  };
+  if (threadIdx.x == 0) kept = 0;
+  const Rank floor = select_rank(each, [](Rank) { return 1U; }, wanted);
+  each([&](Rank rank) {
+    if (rank >= floor) keep(atomicAdd(&kept, 1), rank);
   });
   __syncthreads();
 }
@@ -155,7 +110,6 @@ __device__ __forceinline__ void sort_ranks(Rank* ranks, int count) {
 }
 
 __global__ void __launch_bounds__(kSelectThreads, 1) top_kernel(TopArguments a) {
-  __shared__ Selection selection;
   __shared__ Rank best[kMaxTopK];
   release_next();
   int padded = 1;
@@ -169,10 +123,10 @@ __global__ void __launch_bounds__(kSelectThreads, 1) top_kernel(TopArguments a) 
   int32_t* chosen = a.chosen + row * a.k;
   const int runs = min(a.k, a.runs);
   keep_best(
-      selection, a.runs, runs, [&](int run) { return maxima[run]; },
+      a.runs, runs, [&](int run) { return maxima[run]; },
       [&](int place, Rank rank) { chosen[place] = token_of(rank) / kRun; });
   keep_best(
-      selection, runs * kRun, a.k,
+      runs * kRun, a.k,
       [&](int i) { return rank_at(logits, a.columns, chosen[i / kRun] * kRun + i % kRun); },
       [&](int place, Rank rank) { best[place] = rank; });
   sort_ranks(best, padded);

@@ -13,8 +13,7 @@ class CudaDraftOps final : public DraftOps {
   // links.cu
   void project_cell(const Activations& in, const Weight& weight, const Cell& cell, const Link& link,
                     Activations* out) override;
-  void project_pool(const float* in, const float* rows, int chains, int count, int width,
-                    float* out) override;
+  void project_pool(const Activations& in, const Pool& pool, const Link& link, float* out) override;
   void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
                  const Feedback& feedback) override;
 

@@ -5,14 +5,14 @@
 #include "cuda/kernels.h"
 #include "cuda/partials.cuh"
 #include "cuda/ptx.cuh"
+#include "cuda/selection.cuh"
 
 namespace draftline::cuda {
 namespace {
 
-using Rank = unsigned long long;
-
 constexpr int kCellThreads = 128;
 constexpr int kPoolWarps = 8;
+constexpr int kPoolBatch = 8;  // columns per lane whose loads are in flight together
 constexpr int kRaceThreads = 512;
 constexpr int kRaceBatch = 4;                           // candidates per thread
 constexpr int kRaceLength = kRaceThreads * kRaceBatch;  // and per block
@@ -42,27 +42,47 @@ __global__ void __launch_bounds__(kCellThreads) cell_kernel(CellArguments a) {
 }
 
 struct PoolArguments {
-  const float* in;
-  const float* rows;
-  int count;
+  Partials products;  // the first layer's, then the aside
+  Pool pool;
   int width;
+  Link link;
   float* out;
 };
 
-// A warp takes a row.
+// A warp takes a row. Each works out the first layer's activation for itself, which is quicker
+// than waiting for another to.
 __global__ void __launch_bounds__(kPoolWarps* kWarp) pool_kernel(PoolArguments a) {
   release_next();
+  const int chain = blockIdx.y, draft = a.link.draft(chain);
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
+  const int lane = thread % kWarp, index = thread / kWarp;
   await_previous();
-  const int lane = threadIdx.x % kWarp, index = blockIdx.x * kPoolWarps + threadIdx.x / kWarp;
-  if (index >= a.count) return;
-  const size_t at = size_t{blockIdx.y} * a.count + index;
-  const auto* x = reinterpret_cast<const float4*>(a.in + size_t{blockIdx.y} * a.width);
-  const auto* row = reinterpret_cast<const float4*>(a.rows + at * a.width);
+  if (draft < 0) return;
+
+  const int asides = a.products.columns - a.width;
+  if (index >= a.pool.count) {
+    const int column = thread - a.pool.count * kWarp;
+    if (column < asides) {
+      a.pool.aside_out[static_cast<size_t>(chain) * asides + column] =
+          total(a.products, chain, a.width + column);
+    }
+    return;
+  }
+  const size_t at = static_cast<size_t>(chain) * a.pool.count + index;
+  const float* given = a.pool.given + static_cast<size_t>(draft) * a.width;
   float sum = 0;
-#pragma unroll 2
-  for (int i = lane; i < a.width / 4; i += kWarp) {
-    const float4 u = x[i], v = row[i];
-    sum = fmaf(u.x, v.x, fmaf(u.y, v.y, fmaf(u.z, v.z, fmaf(u.w, v.w, sum))));
+  for (int first = lane; first < a.width; first += kPoolBatch * kWarp) {
+    float before[kPoolBatch], row[kPoolBatch];
+#pragma unroll
+    for (int i = 0; i < kPoolBatch; ++i) {
+      const int column = min(first + i * kWarp, a.width - 1);
+      before[i] = total(a.products, chain, column) + given[column];
+      row[i] = first + i * kWarp < a.width ? a.pool.rows[at * a.width + column] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kPoolBatch; ++i) {
+      sum = fmaf(__fdividef(before[i], 1 + __expf(-before[i])), row[i], sum);
+    }
   }
   sum = reduce_lanes(sum, Sum{});
   if (lane == 0) a.out[at] = sum;
@@ -189,10 +209,13 @@ void CudaDraftOps::project_cell(const Activations& in, const Weight& weight, con
                  {products, cell, link, out ? view_of(*out) : RowsView{}});
 }
 
-void CudaDraftOps::project_pool(const float* in, const float* rows, int chains, int count,
-                                int width, float* out) {
-  stream_.launch(pool_kernel, {dim3(ceil_div(count, kPoolWarps), chains), kPoolWarps * kWarp},
-                 {in, rows, count, width, out});
+void CudaDraftOps::project_pool(const Activations& in, const Pool& pool, const Link& link,
+                                float* out) {
+  const int chains = link.chains.count;
+  const Partials products = multiply_split(stream_, in, chains, {{pool.down}, {pool.aside}});
+  const int warps = pool.count + ceil_div(pool.aside->outputs, kWarp);
+  stream_.launch(pool_kernel, {dim3(ceil_div(warps, kPoolWarps), chains), kPoolWarps * kWarp},
+                 {products, pool, pool.down->outputs, link, out});
 }
 
 void CudaDraftOps::draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,

@@ -3,17 +3,14 @@
 // above it. The only atomics are on integers, whose sums and maxima do not depend on the order.
 #include "cuda/kernels.h"
 #include "cuda/ptx.cuh"
+#include "cuda/selection.cuh"
 
 namespace draftline::cuda {
 namespace {
 
-using Rank = unsigned long long;
-
-constexpr int kFilterThreads = 1024;
+constexpr int kFilterThreads = kSelectThreads;
 constexpr int kDrawThreads = 256;
 constexpr int kDrawTokens = 8 * kDrawThreads;  // per block
-constexpr int kDigitBits = 11;
-constexpr int kBuckets = 1 << kDigitBits;
 constexpr float kWholeMass = 0x1p31F;
 
 struct RowState {
@@ -64,57 +61,6 @@ __device__ void apply_penalties(float* logits, const Draw& draw, int32_t* counts
     const int32_t count = atomicExch(&counts[token], kDone);
     if (count != kDone) logits[token] = penalize(logits[token], draw.sampling, count);
   }
-}
-
-// The rank at which the weights, taken best first, reach `wanted`; 0 if they never do. This
-// thread's share of the ranks comes from each(visit). A radix selection, from the top digit down.
-template <typename Each, typename Weigh>
-__device__ Rank select_rank(Each each, Weigh weigh, uint32_t wanted) {
-  __shared__ uint32_t histogram[kBuckets];
-  __shared__ uint32_t warp_totals[kWarp];
-  __shared__ struct {
-    int digit;
-    uint32_t wanted, weight;
-  } crossing;
-  static_assert(kBuckets == 2 * kFilterThreads);
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int high = kBuckets - 1 - 2 * threadIdx.x;  // this thread's two buckets: high, high - 1
-
-  Rank prefix = 0, known = 0;
-  for (int top = 64; top > 0; top -= kDigitBits) {
-    const int shift = max(top - kDigitBits, 0);
-    __syncthreads();
-    histogram[high] = histogram[high - 1] = 0;
-    if (threadIdx.x == 0) crossing.digit = -1;
-    __syncthreads();
-    each([&](Rank rank) {
-      if ((rank & known) == prefix) atomicAdd(&histogram[(rank >> shift) % kBuckets], weigh(rank));
-    });
-    __syncthreads();
-
-    const uint32_t own = histogram[high] + histogram[high - 1];
-    uint32_t through = own;
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const uint32_t earlier = __shfl_up_sync(kAllLanes, through, distance);
-      if (lane >= distance) through += earlier;
-    }
-    if (lane == kWarp - 1) warp_totals[warp] = through;
-    __syncthreads();
-    uint32_t above = through - own + reduce_lanes(lane < warp ? warp_totals[lane] : 0, Sum{});
-    for (int digit = high; digit >= high - 1; above += histogram[digit--]) {
-      if (above < wanted && above + histogram[digit] >= wanted) {
-        crossing = {digit, wanted - above, histogram[digit]};
-      }
-    }
-    __syncthreads();
-
-    if (crossing.digit < 0) return 0;
-    prefix |= static_cast<Rank>(crossing.digit) << shift;
-    known = ~Rank{0} << shift;
-    wanted = crossing.wanted;
-    if (wanted == crossing.weight) break;  // the whole bucket is in
-  }
-  return prefix;
 }
 
 // Finds the lowest rank that top-k and top-p keep. A cheap bound first shortlists the few tokens

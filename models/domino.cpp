@@ -50,8 +50,12 @@ class Domino final : public DraftHead {
     }
     for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
       if (corrects) read_previous(ops, link);
-      const LinkLogits logits = link.index < plain_prefix_ ? backbone_.whole(pass.logits)
-                                                           : correct(ops, link, pass.logits);
+      const bool plain = link.index < plain_prefix_;
+      if (corrects && (plain || pool_ == 0)) {  // or else the pool's product does it
+        ops.project_logits(*state_rows_, *gru_state_, link.chains.count, 1, 0, recurrent_);
+      }
+      const LinkLogits logits =
+          plain ? backbone_.whole(pass.logits) : correct(ops, link, pass.logits);
       ops.drafting().draw_link(logits, link, pass.slots(), previous_);
     }
   }
@@ -66,22 +70,21 @@ class Domino final : public DraftHead {
 
   // One step of the GRU, whose state starts from zero in every cycle.
   void read_previous(Backend& ops, const Link& link) const {
-    Cell cell{.kind = Cell::Kind::Gru, .width = gru_width_, .state = state_};
-    if (link.index > 0) {
-      ops.project_logits(*state_rows_, *gru_state_, link.chains.count, 1, 0, recurrent_);
-      cell.given = recurrent_;
-    }
+    const Cell cell{Cell::Kind::Gru, gru_width_, nullptr, link.index > 0 ? recurrent_ : nullptr,
+                    state_};
     ops.drafting().project_cell(*previous_.rows, *gru_input_, cell, link, state_rows_);
   }
 
   LinkLogits correct(Backend& ops, const Link& link, float* logits) const {
-    const Cell cell{Cell::Kind::Silu, rank_, nullptr, given_, code_};
-    ops.drafting().project_cell(*state_rows_, *down_state_, cell, link, code_rows_);
     if (pool_ == 0) {
+      const Cell cell{Cell::Kind::Silu, rank_, nullptr, given_, code_};
+      ops.drafting().project_cell(*state_rows_, *down_state_, cell, link, code_rows_);
       ops.project_logits(*code_rows_, *up_, link.chains.count, 1, 0, wide_);
       return backbone_.whole(logits, wide_);
     }
-    ops.drafting().project_pool(code_, pool_rows_, link.chains.count, pool_, rank_, pool_values_);
+    ops.drafting().project_pool(*state_rows_,
+                                {down_state_, given_, pool_rows_, pool_, gru_state_, recurrent_},
+                                link, pool_values_);
     return {logits, backbone_.columns, nullptr, pool_, pool_columns_, pool_values_};
   }
 
@@ -94,7 +97,7 @@ class Domino final : public DraftHead {
   const Weight *down_hidden_, *down_state_, *up_;
 
   Feedback previous_;        // the embedding of the token before the link's
-  float* recurrent_;         // [chains][3 * gru_width], the state's part of the gates
+  float* recurrent_;         // [chains][3 * gru_width], the state's part of the next gates
   float* state_;             // [chains][gru_width]
   Activations* state_rows_;  // the same
   float* given_;             // [drafts][rank], the hidden state's part of the code

@@ -7,16 +7,14 @@
 #include <span>
 #include <vector>
 
-#include "cpu/activations.h"
 #include "cpu/memory.h"
+#include "cpu/products.h"
 #include "cpu/sampler.h"
 
 namespace draftline::cpu {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-float* overwrite(Activations& out) { return static_cast<HostActivations&>(out).overwrite(); }
 
 // Sums term(i) in lanes, which the compiler can keep in vectors. `count` is a multiple of 32.
 template <typename Term>
@@ -65,12 +63,19 @@ class CpuDraftOps final : public DraftOps {
     });
   }
 
-  void project_pool(const float* in, const float* rows, int chains, int count, int width,
+  void project_pool(const Activations& in, const Pool& pool, const Link& link,
                     float* out) override {
-    pool_.for_each_light(chains * count, width / 4, [&](size_t i, int) {
-      const float* x = in + i / count * width;
-      const float* row = rows + i * width;
-      out[i] = sum_of(width, [&](int k) { return row[k] * x[k]; });
+    const int chains = link.chains.count, width = pool.down->outputs;
+    auto* codes = codes_.reserve<float>(static_cast<size_t>(chains) * width);
+    project_cell(in, *pool.down, {Cell::Kind::Silu, width, nullptr, pool.given, codes}, link,
+                 nullptr);
+    backend_.project_logits(in, *pool.aside, chains, 1, 0, pool.aside_out);
+    pool_.for_each_light(chains * pool.count, width / 4, [&](size_t i, int) {
+      const size_t chain = i / pool.count;
+      if (link.draft(static_cast<int>(chain)) < 0) return;
+      const float* code = codes + chain * width;
+      const float* row = pool.rows + i * width;
+      out[i] = sum_of(width, [&](int k) { return row[k] * code[k]; });
     });
   }
 
@@ -247,6 +252,7 @@ class CpuDraftOps final : public DraftOps {
   Backend& backend_;
   const Kernels& kernels_;
   ThreadPool& pool_;
+  Scratch codes_;
   Scratch products_;
   std::vector<std::vector<uint64_t>> ranks_;  // per thread
 };

@@ -131,6 +131,17 @@ struct Feedback {
   Activations* rows;
 };
 
+// A two-layer projector whose second layer is a few of its rows, chosen for each chain.
+struct Pool {
+  const Weight* down;
+  const float* given;  // per draft
+  const float* rows;   // [chain][count][down->outputs]
+  int count;
+  // Another product of the same input rides along, which saves a link one launch.
+  const Weight* aside;
+  float* aside_out;  // per chain
+};
+
 // Each draft's best tokens, and what scores a step from one to the next.
 struct Candidates {
   int count;                  // per draft
@@ -184,8 +195,8 @@ class DraftOps {
   virtual void project_cell(const Activations& in, const Weight& weight, const Cell& cell,
                             const Link& link, Activations* out) = 0;
 
-  // out[c][i] = rows[c][i] . in[c], for each chain's `count` rows of `width`
-  virtual void project_pool(const float* in, const float* rows, int chains, int count, int width,
+  // out[c][i] = pool.rows[c][i] . silu(pool.down(in[c]) + pool.given[the link's draft])
+  virtual void project_pool(const Activations& in, const Pool& pool, const Link& link,
                             float* out) = 0;
 
   // Adds to the candidates' logits in place, draws among them, and feeds the token back. Ties go to

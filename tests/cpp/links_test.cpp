@@ -80,26 +80,54 @@ void test_cell(const Device& device, Kind kind, int width, int inputs) {
 }
 
 void test_pool(const Device& device, int width) {
-  constexpr int kChains = 19, kCount = 37;
+  constexpr int kChains = 19, kCount = 37, kInputs = 544, kAsides = 96;
   Random random(2);
-  const Floats in = random.normals(kChains * width),
+  const Matrix down(width, kInputs, random.normals(width * kInputs, 1 / std::sqrt(kInputs)));
+  const Matrix aside(kAsides, kInputs, random.normals(kAsides * kInputs));
+  const Floats x = random.normals(kChains * kInputs), given = random.normals(2 * kChains * width),
                rows = random.normals(kChains * kCount * width);
-  const Floats got = expect_invariant(device, kChains, [&](Backend& backend) -> RowOp {
-    const auto x = std::make_shared<Buffer<float>>(to_device(backend, in));
-    const auto pool = std::make_shared<Buffer<float>>(to_device(backend, rows));
-    const auto out = std::make_shared<Buffer<float>>(backend, kChains * kCount);
-    return [=, &backend](int first, int count) {
-      backend.drafting().project_pool(x->data() + first * width,
-                                      pool->data() + first * kCount * width, count, kCount, width,
-                                      out->data());
-      return to_host(backend, *out, count * kCount);
-    };
-  });
+  // The second link of chains of two, as either the candidates' sums or the aside.
+  const auto run = [&](bool asides) {
+    return expect_invariant(device, kChains, [&](Backend& backend) -> RowOp {
+      struct State {
+        std::unique_ptr<Weight> down, aside;
+        Buffer<float> given, rows, out, aside_out;
+        Port in;
+      };
+      const std::shared_ptr<State> s(new State{down.load(backend),
+                                               aside.load(backend),
+                                               to_device(backend, given),
+                                               to_device(backend, rows),
+                                               {backend, kChains * kCount},
+                                               {backend, kChains * kAsides},
+                                               Port(backend, kInputs)});
+      return [&, s](int first, int count) {
+        const TestChains test(backend, Ids(count, 2));
+        const Pool pool{s->down.get(),
+                        s->given.data() + 2 * first * width,
+                        s->rows.data() + first * kCount * width,
+                        kCount,
+                        s->aside.get(),
+                        s->aside_out.data()};
+        backend.drafting().project_pool(s->in.write(&x[first * kInputs], count), pool,
+                                        {test.chains, 1}, s->out.data());
+        return asides ? to_host(backend, s->aside_out, count * kAsides)
+                      : to_host(backend, s->out, count * kCount);
+      };
+    });
+  };
+  expect_near("aside", run(true), product(device, aside, x, Input::Dense, {}), kAsides, 0);
+
+  const Estimates products = product(device, down, x, Input::Dense, {});
   Estimates wanted(kChains * kCount, {0, width * 1e-6});
   for (size_t i = 0; i < rows.size(); ++i) {
-    wanted[i / width].value += double{rows[i]} * in[i / width / kCount * width + i % width];
+    const size_t chain = i / width / kCount;
+    const auto [y, bound] = products[chain * width + i % width];
+    const double u = y + given[(2 * chain + 1) * width + i % width];
+    wanted[i / width].value += rows[i] * u * logistic(u);
+    wanted[i / width].bound += std::abs(rows[i]) * bound * 1.1;  // SiLU's greatest slope
   }
-  expect_near("products", got, wanted, kCount, 0);
+  expect_near("products", run(false), wanted, kCount, 0);
 }
 
 // `count` distinct numbers below `limit`, in no order.
