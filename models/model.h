@@ -9,6 +9,7 @@
 #include "models/loader.h"
 #include "ops/backend.h"
 #include "ops/drafting.h"
+#include "state/layout.h"
 
 namespace draftline {
 
@@ -22,12 +23,11 @@ struct Taps {
   Activations* out = nullptr;
 };
 
-struct ModelShape {
+struct ModelShape : StateLayout {
   int layers = 0;
   int width = 0;
   int vocabulary = 0;  // 0 for a drafter, which uses its target's
   int context = 0;
-  std::vector<Attention> cache;  // the state it needs, layer by layer
 };
 
 class Target {

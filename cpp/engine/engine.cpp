@@ -55,23 +55,15 @@ Engine::Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
 }
 
 Sequence Engine::new_sequence(int context, bool with_draft_cache) {
-  std::optional<KvCache> draft;
-  if (with_draft_cache) {
-    // The drafter always runs a whole block, even at the very end of the context.
-    const int block = drafter_->block_size();
-    draft.emplace(*backend_, drafter_->shape().cache, context + block, block);
-  }
-  return {*backend_, context, KvCache(*backend_, shape().cache, context, kMaxRows),
-          std::move(draft)};
+  if (!with_draft_cache) return {*backend_, context, shape()};
+  return {*backend_, context, shape(), &drafter_->shape(), drafter_->block_size()};
 }
 
-Engine::TargetPass Engine::stage_target(std::span<const Run> runs) {
+Engine::TargetPass Engine::stage_target(std::span<const Run> runs, Rows kind) {
   std::vector<Segment> own, observed;
   for (const auto& [sequence, rows] : runs) {
-    const int begin = sequence->computed();
-    KvCache* draft = sequence->draft_cache();
-    own.push_back({sequence->target_cache().prepare(begin, begin + rows), 0, rows, begin});
-    observed.push_back({draft ? draft->prepare(begin, begin + rows) : nullptr, 0, rows, begin});
+    own.push_back(sequence->stage(rows, kind));
+    observed.push_back(sequence->stage_draft(rows));
   }
   TargetPass pass{mailbox_.put_step(own)};
   if (std::ranges::any_of(observed, [](const Segment& each) { return each.pages; })) {
@@ -102,8 +94,7 @@ DraftPass Engine::stage_block(std::span<const Request> requests,
         draws.push_back(draw_for(request, anchor + j, first_row + j, tokens + first_row, 1));
         draws.back().scores = 1;  // for draft()
       }
-      segments.push_back(
-          {sequence.draft_cache()->prepare(anchor, anchor + block), 0, block, anchor});
+      segments.push_back(sequence.stage_draft(block));
       inputs.push_back(host_tokens[first_row]);
       inputs.insert(inputs.end(), block - 1, drafter_->mask_token());
     }
@@ -133,7 +124,9 @@ std::span<const float> Engine::compute(std::span<const Run> runs, float* logits,
   }
   mailbox_.clear();
   const int32_t* tokens = mailbox_.put(ids);
-  TargetPass pass = stage_target(runs);
+  const PassGuard guard(runs);
+  const bool tentative = logits && ids.size() <= kMaxDrafts + 1;
+  TargetPass pass = stage_target(runs, tentative ? Rows::Tentative : Rows::Prompt);
   mailbox_.send();
   // A loose bound lets prompts of different lengths share a key.
   Step& step = pass.step;
@@ -225,7 +218,8 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
     }
   }
   const Draw* device_draws = mailbox_.put(draws);
-  const TargetPass pass = stage_target(runs);
+  const PassGuard guard(runs);
+  const TargetPass pass = stage_target(runs, Rows::Tentative);
   const DraftPass block = stage_block(requests, exchange, tokens);
   mailbox_.send();
 

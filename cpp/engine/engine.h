@@ -23,12 +23,6 @@ struct Request {
   int scores = 0;               // how many to report with each token: its own, then alternatives
 };
 
-// The next `rows` tokens of a sequence.
-struct Run {
-  Sequence* sequence;
-  int rows;
-};
-
 struct Verdict {
   std::vector<int32_t> drafts;
   std::vector<int32_t> tokens;             // the accepted drafts, then the target's own next token
@@ -81,7 +75,7 @@ class Engine {
     std::optional<Step> observed;
   };
 
-  TargetPass stage_target(std::span<const Run> runs);
+  TargetPass stage_target(std::span<const Run> runs, Rows kind);
   DraftPass stage_block(std::span<const Request> requests, std::span<const int32_t> host_tokens,
                         int32_t* tokens);
   DraftPass run_block(const Request& request, int32_t anchor);

@@ -151,23 +151,16 @@ std::vector<int32_t> Session::look_up(const std::vector<int32_t>& text, int coun
   return drafts;
 }
 
-std::vector<uint16_t> Session::state_of(const KvCache* cache) {
+std::vector<uint16_t> Session::target_state() {
   catch_up();
-  std::vector<uint16_t> state;
   const std::scoped_lock lock(engine_->mutex());
-  if (cache) cache->read(sequence_->length(), state);
-  return state;
+  return sequence_->target_state();
 }
 
-std::vector<uint16_t> Session::target_state() { return state_of(&sequence_->target_cache()); }
-
-std::vector<uint16_t> Session::draft_state() { return state_of(sequence_->draft_cache()); }
-
-size_t Session::target_cache_bytes() { return sequence_->target_cache().bytes(); }
-
-size_t Session::draft_cache_bytes() {
-  const KvCache* cache = sequence_->draft_cache();
-  return cache ? cache->bytes() : 0;
+std::vector<uint16_t> Session::draft_state() {
+  catch_up();
+  const std::scoped_lock lock(engine_->mutex());
+  return sequence_->draft_state();
 }
 
 }  // namespace draftline

@@ -76,19 +76,18 @@ class Session {
   Sequence& sequence() { return *sequence_; }
 
   // The positions that the target's cache has memory for.
-  int cache_extent() const { return sequence_->target_cache().extent(); }
+  int cache_extent() const { return sequence_->extent(); }
   // Frees the caches but keeps the tokens, whose state is computed again when it is needed.
   void evict();
 
-  // The target's cache and the drafter's, as halves, once every token is computed.
+  // The target's state and the drafter's, for audits, once every token is computed.
   std::vector<uint16_t> target_state();
   std::vector<uint16_t> draft_state();
-  size_t target_cache_bytes();
-  size_t draft_cache_bytes();
+  size_t target_cache_bytes() const { return sequence_->target_bytes(); }
+  size_t draft_cache_bytes() const { return sequence_->draft_bytes(); }
 
  private:
   void catch_up(int spare = 0);
-  std::vector<uint16_t> state_of(const KvCache* cache);
 
   std::shared_ptr<Engine> engine_;
   SessionOptions options_;

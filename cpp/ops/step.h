@@ -13,10 +13,23 @@ inline constexpr int kMaxRows = 512;       // in one step
 inline constexpr int kMaxLogitRows = 128;  // of those, how many may have logits
 inline constexpr int kPageSize = 64;       // positions in one page of a cache
 
-// A sequence's cache: entry [page * layers + layer] points at that layer's keys and values for
-// positions page * kPageSize onwards. An entry is null once a sliding layer has dropped the page.
-// The table itself is null for rows that are not to be cached.
+// A sequence's cache, with a column for each Attention and Track: entry [page * layers + layer]
+// points at that one's data for positions page * kPageSize onwards. An entry is null once a window
+// has dropped the page. The table itself is null for rows that are not to be cached.
 using PageTable = std::byte* const*;
+
+// A sequence's recurrent state, for all layers. It cannot be stepped back, so it is kept at a
+// settled position, with a log of the inputs since. A pass takes it from `from` through the logged
+// rows and then through its own, stores it as it stands at `to`, and logs the rows that it will
+// take to go on from there. The state at position p is the one that row p starts from.
+struct Carry {
+  std::byte* state;  // undefined while `from` is 0
+  std::byte* log;    // position p is in slot p % slots
+  size_t slot_bytes;
+  int32_t slots;
+  int32_t from;  // at most the segment's position
+  int32_t to;    // from `from` to the segment's end
+};
 
 // The rows of one sequence: adjacent in the step, and at consecutive positions.
 struct Segment {
@@ -24,6 +37,7 @@ struct Segment {
   int32_t first_row;
   int32_t rows;
   int32_t position;  // of the first row
+  Carry carry{};
 };
 
 struct Row {
@@ -65,6 +79,40 @@ struct Attention {
     if (causal) return position;
     const int last = segment.position + segment.rows - 1;
     return window > 0 && last - position >= window ? position + window - 1 : last;
+  }
+};
+
+// Paged data other than keys and values: one row for every `ratio` positions, written by the last.
+struct Track {
+  int row_bytes;   // a multiple of 4
+  int ratio = 1;   // a power of two
+  int window = 0;  // a position sees rows written less than this far back; 0 is unlimited
+  int layer = 0;   // its place in the page table
+  int layers = 0;
+
+  DRAFTLINE_SHARED size_t page_bytes() const {
+    return static_cast<size_t>(row_bytes) * (ratio < kPageSize ? kPageSize / ratio : 1);
+  }
+  // Row `index` covers the positions from index * ratio on. Null if its page is.
+  DRAFTLINE_SHARED std::byte* row(PageTable pages, int index) const {
+    const int last = (index + 1) * ratio - 1;
+    std::byte* page =
+        pages ? pages[static_cast<size_t>(last / kPageSize) * layers + layer] : nullptr;
+    return page ? page + static_cast<size_t>(last % kPageSize / ratio) * row_bytes : nullptr;
+  }
+};
+
+// One layer's share of a Carry. Sizes are multiples of 16.
+struct Recurrence {
+  size_t state_bytes;
+  size_t input_bytes;  // logged for each position
+  int history;         // how many inputs before its own a row reads
+  size_t state_offset = 0;
+  size_t input_offset = 0;
+
+  DRAFTLINE_SHARED std::byte* state(const Carry& carry) const { return carry.state + state_offset; }
+  DRAFTLINE_SHARED std::byte* input(const Carry& carry, int position) const {
+    return carry.log + position % carry.slots * carry.slot_bytes + input_offset;
   }
 };
 

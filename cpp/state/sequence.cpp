@@ -5,8 +5,16 @@
 
 namespace draftline {
 
-Sequence::Sequence(Backend& backend, int context, KvCache target, std::optional<KvCache> draft)
-    : backend_(backend), context_(context), target_(std::move(target)), draft_(std::move(draft)) {}
+Sequence::Sequence(Backend& backend, int context, const StateLayout& target,
+                   const StateLayout* draft, int block)
+    : backend_(backend),
+      context_(context),
+      forgets_(target.forgets()),
+      target_(backend, target, context, kMaxRows),
+      recurrent_(backend, target) {
+  // The drafter always runs a whole block, even at the very end of the context.
+  if (draft) draft_.emplace(backend, *draft, context + block, std::max(block, kPromptTail));
+}
 
 void Sequence::append(std::span<const int32_t> tokens) {
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
@@ -15,15 +23,79 @@ void Sequence::append(std::span<const int32_t> tokens) {
 void Sequence::rewind(int length) {
   tokens_.resize(length);
   computed_ = std::min(computed_, length);
-  // A draft cache is filled from the target's streams, so what it lacks the target runs again.
-  if (draft_) computed_ = std::min(computed_, draft_->rewind(length));
+  if (forgets_) {
+    while (usable_ > 0 && checkpoints_[usable_ - 1].position > computed_) --usable_;
+    if (lost_ || !holds(computed_)) fall_back();
+  } else if (draft_) {
+    // A draft cache is filled from the target's streams, so what it lacks the target runs again.
+    computed_ = std::min(computed_, draft_->reopen(length));
+  }
   uploaded_ = std::min(uploaded_, computed_);
 }
 
 void Sequence::reset() {
   rewind(0);
+  checkpoints_.clear();
   target_.clear();
+  recurrent_.clear();
   if (draft_) draft_->clear();
+}
+
+bool Sequence::holds(int position) const {
+  return recurrent_.settled() <= position && target_.holds(position) &&
+         (!draft_ || draft_->holds(position));
+}
+
+void Sequence::fall_back() {
+  lost_ = true;
+  computed_ = usable_ > 0 ? checkpoints_[usable_ - 1].position : 0;
+  uploaded_ = std::min(uploaded_, computed_);
+}
+
+// Pages are only ever written past the computed positions, but recurrent state is updated in place.
+void Sequence::abandon() {
+  if (!recurrent_.empty()) fall_back();
+}
+
+// Does on the device what rewinding decided.
+void Sequence::recover() {
+  checkpoints_.resize(usable_);
+  if (!lost_) return;
+  const Checkpoint start;
+  const Checkpoint& checkpoint = checkpoints_.empty() ? start : checkpoints_.back();
+  target_.restore(checkpoint.target, checkpoint.position);
+  recurrent_.restore(checkpoint.recurrent, checkpoint.position);
+  if (draft_) draft_->restore(checkpoint.draft, checkpoint.position);
+  lost_ = false;
+}
+
+void Sequence::take_checkpoint() {
+  const int position = recurrent_.empty() ? computed_ - kPromptTail : recurrent_.settled();
+  // Less than a page is computed again in about the time of one token.
+  const int previous = checkpoints_.empty() ? 0 : checkpoints_.back().position;
+  if (position < previous + kPageSize || !holds(position)) return;
+  if (checkpoints_.size() == kCheckpoints) {
+    checkpoints_.erase(checkpoints_.begin());
+    --usable_;
+  }
+  checkpoints_.push_back({position, target_.snapshot(position),
+                          draft_ ? draft_->snapshot(position) : PagedCache::Snapshot{},
+                          recurrent_.snapshot()});
+  ++usable_;
+}
+
+Segment Sequence::stage(int rows, Rows kind) {
+  recover();
+  const bool prompt = kind == Rows::Prompt;
+  if (std::exchange(after_prompt_, prompt) && !prompt && forgets_) take_checkpoint();
+  const int end = computed_ + rows;
+  return {target_.prepare(computed_, end), 0, rows, computed_,
+          recurrent_.prepare(computed_, end, prompt ? kPromptTail : rows)};
+}
+
+Segment Sequence::stage_draft(int rows) {
+  recover();
+  return {draft_ ? draft_->prepare(computed_, computed_ + rows) : nullptr, 0, rows, computed_};
 }
 
 const int32_t* Sequence::history() {
@@ -34,6 +106,30 @@ const int32_t* Sequence::history() {
     uploaded_ = computed_;
   }
   return history_.data();
+}
+
+std::vector<uint16_t> Sequence::target_state() {
+  recover();
+  std::vector<uint16_t> state;
+  target_.read(computed_, state);
+  recurrent_.read(computed_, state);
+  return state;
+}
+
+std::vector<uint16_t> Sequence::draft_state() {
+  recover();
+  std::vector<uint16_t> state;
+  if (draft_) draft_->read(computed_, state);
+  return state;
+}
+
+size_t Sequence::target_bytes() const {
+  return target_.bytes() + recurrent_.bytes() + checkpoints_.size() * recurrent_.snapshot_bytes();
+}
+
+PassGuard::~PassGuard() {
+  if (std::uncaught_exceptions() == exceptions_) return;
+  for (const Run& run : runs_) run.sequence->abandon();
 }
 
 }  // namespace draftline

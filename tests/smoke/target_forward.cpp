@@ -73,9 +73,8 @@ std::vector<Outcome> run_together(Engine& engine, std::span<const Plan> plans) {
   for (size_t i = 0; i < plans.size(); ++i) {
     Sequence& sequence = *sequences[i];
     outcomes[i].tokens = sequence.tokens();
-    sequence.target_cache().read(sequence.computed(), outcomes[i].state);
-    if (KvCache* cache = sequence.draft_cache())
-      cache->read(sequence.computed(), outcomes[i].state);
+    outcomes[i].state = sequence.target_state();
+    std::ranges::copy(sequence.draft_state(), std::back_inserter(outcomes[i].state));
   }
   return outcomes;
 }

@@ -1,0 +1,52 @@
+// What a model's layers keep for each sequence, and the memory that this takes.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace draftline {
+
+// A run of equal rows in an audit of a sequence's state.
+struct StatePart {
+  std::string name;  // "cache 3"
+  int first_position;
+  int stride;  // in positions, between rows
+  int rows;
+  size_t row_bytes;
+};
+
+// Each layer declares what it keeps and remembers the index that it gets. It looks that up for
+// every pass, since later declarations change the entry. A layer that shares another's state uses
+// the other's index.
+struct StateLayout {
+  // Runs a layer's logged rows for a step whose segments have no rows of their own.
+  using Fold = std::function<void(Backend&, const Recurrence&, const Step&)>;
+
+  // With a window, each of these is a ring.
+  int declare(const Attention& attention);
+  int declare(const Track& track);
+  int declare(Recurrence recurrence, Fold fold);
+
+  // Whether running on destroys state that a rewind may want back.
+  bool forgets() const;
+
+  // The most that a target's sequence of `length` tokens takes, checkpoints included, when it
+  // verifies up to `drafts` drafts at a time.
+  size_t target_bytes(int length, int drafts) const;
+  // The same for the sequence's draft cache. `checkpointed` is whether its target forgets().
+  size_t draft_bytes(int length, int block, bool checkpointed) const;
+  // What each further token adds once every window is full.
+  size_t bytes_per_token() const;
+  // All that a row at position `length` can see, in the order of an audit.
+  std::vector<StatePart> parts(int length) const;
+
+  std::vector<Attention> cache;
+  std::vector<Track> tracks;
+  std::vector<Recurrence> recurrences;
+  std::vector<Fold> folds;  // one for each of those
+};
+
+}  // namespace draftline
