@@ -161,7 +161,7 @@ def test_llama3_scaling_gives_the_frequencies_of_transformers(tmp_path):
         ({"hidden_size": "96"}, FormatError, "hidden_size must be of type int"),
         ({"num_attention_heads": 0}, FormatError, "num_attention_heads must be a positive"),
         ({"num_key_value_heads": 4}, FormatError, "must divide the 6 attention heads"),
-        ({"num_hidden_layers": 10**9}, FormatError, "more than the weights hold"),
+        ({"num_hidden_layers": 10**9}, FormatError, "must be a positive integer up to 1024"),
         ({"num_hidden_layers": 2}, FormatError, "layers.1.input_layernorm.weight is missing"),
         ({"intermediate_size": 64}, FormatError, r"\[160, 96\], but config.json implies \[64, 96"),
     ],

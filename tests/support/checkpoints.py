@@ -4,6 +4,7 @@ Fresh models have norms of 1 and biases of 0, which would hide a swapped norm or
 """
 
 import json
+from copy import deepcopy
 
 import pytest
 import torch
@@ -29,10 +30,65 @@ _SIZES = {
 }
 
 
-def build_target(architecture, *, seed=0, **overrides):
-    """A float32 "llama", "qwen2" or "qwen3" causal LM. Keywords replace values of its config."""
-    settings = _SIZES | {"num_hidden_layers": TARGET_LAYERS} | overrides
-    config = transformers.AutoConfig.for_model(architecture, **settings)
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_QWEN35 = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 5e3,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+_GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "global_head_dim": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 3,
+    "final_logit_softcapping": 5.0,
+    "hidden_size_per_layer_input": 0,
+    "tie_word_embeddings": True,
+}
+# The type of each variant in transformers, and what its config adds. `synth` has "tiny-" and each.
+VARIANTS = {
+    "llama": ("llama", {}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "qwen3moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
+    "qwen35": ("qwen3_5_text", _QWEN35),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 128},
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 3},
+    ),
+    "gemma4-e2b": (
+        "gemma4_text",
+        _GEMMA4
+        | {"attention_k_eq_v": False, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 32},
+    ),
+}
+
+
+def build_target(variant, *, seed=0, **overrides):
+    """A float32 causal LM, one of VARIANTS. Keywords replace values of its config."""
+    model_type, own = VARIANTS[variant]
+    settings = _SIZES | {"num_hidden_layers": TARGET_LAYERS} | deepcopy(own) | overrides
+    if model_type == "gemma4_text":
+        settings.setdefault("vocab_size_per_layer_input", settings["vocab_size"])
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     return _randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
 
 
@@ -60,7 +116,7 @@ def save(model, folder, *, shards=1, dtype=torch.float32):
     folder.mkdir(parents=True, exist_ok=True)
     model.config.save_pretrained(folder)
     # Unlike state_dict, named_parameters lists a tied head once, as published checkpoints do.
-    weights = {name: value.detach().to(dtype) for name, value in model.named_parameters()}
+    weights = {name: value.detach().to(dtype) for name, value in _weights(model)}
     weights |= model.tables() if hasattr(model, "tables") else {}
     if shards == 1:
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
@@ -83,15 +139,30 @@ def edit_config(folder, **changes):
     return folder
 
 
+def _weights(model):
+    """All that is learnt. Gemma keeps one such value in a buffer."""
+    scalars = [(name, value) for name, value in model.named_buffers() if "layer_scalar" in name]
+    return [*model.named_parameters(), *scalars]
+
+
 @torch.no_grad()
 def _randomize(model, seed):
     """Keeps activations near unit size, and gives the logits a spread near 2."""
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
-            centre = 0.0 if name.endswith("bias") else 1.0
+    family = getattr(getattr(model, "config", None), "model_type", "")
+    for name, parameter in _weights(model):
+        if name.endswith("A_log"):  # from heads that hardly forget to ones that do at once
+            parameter.uniform_(-4.0, 1.0, generator=generator)
+        elif parameter.ndim == 1:
+            offset = "qwen3_5" in family and "linear_attn" not in name  # its norms add 1
+            centre = 0.0 if offset or name.endswith("bias") else 1.0
             parameter.uniform_(centre - 0.5, centre + 0.5, generator=generator)
+            if "gemma4" in family and "q_norm" in name:  # nothing else scales its scores
+                parameter /= len(parameter) ** 0.5
+            elif name.endswith("router.scale"):
+                parameter *= len(parameter) ** 0.5
         else:
             gain = 2.0 if "lm_head" in name or "embed_tokens" in name else 1.0
-            parameter.normal_(0.0, gain / parameter.shape[1] ** 0.5, generator=generator)
+            inputs = parameter.shape[1 if "base_kernel" in name else -1]
+            parameter.normal_(0.0, gain / inputs**0.5, generator=generator)
     return model.eval()

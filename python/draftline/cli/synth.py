@@ -21,12 +21,24 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="one of %(choices)s (default: %(default)s)",
     )
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument(
+        "--layers",
+        type=int,
+        metavar="N",
+        help="the depth of a target, or of the target that a drafter is to fit",
+    )
     parser.set_defaults(handler=_synthesize)
 
 
 def _synthesize(arguments: argparse.Namespace) -> int:
     from draftline.files.synth import synthesize
 
-    synthesize(arguments.shape, arguments.quant, arguments.output, seed=arguments.seed)
+    synthesize(
+        arguments.shape,
+        arguments.quant,
+        arguments.output,
+        seed=arguments.seed,
+        layers=arguments.layers,
+    )
     print(f"Wrote {arguments.output}")
     return 0

@@ -44,6 +44,9 @@ class Config:
         """A nested object, empty if it is absent."""
         return Config(self.get(key, dict, {}), self.source, f"{self._prefix}{key}.")
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**defaults, **self.values}, self.source, self._prefix)
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """The value of a key, which is required unless it has a default."""
         value = self.values.get(key, default)
@@ -62,10 +65,17 @@ class Config:
             raise self.fault(key, f"must be a list of {kind.__name__}")
         return values
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
         value = self.get(key, int, default)
-        if not 0 < value < 2**31:
-            raise self.fault(key, f"must be a positive 32-bit integer, got {value}")
+        if not 0 < value <= most:
+            raise self.fault(key, f"must be a positive integer up to {most}, got {value}")
+        return value
+
+    def natural(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
+        """A count that may be zero."""
+        value = self.get(key, int, default)
+        if not 0 <= value <= most:
+            raise self.fault(key, f"must not be negative or above {most}, got {value}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:

@@ -1,8 +1,9 @@
 """Converts safetensors checkpoints, of targets and of drafters, to GGUF."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from math import prod
+from math import prod, sqrt
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from draftline.errors import FormatError, MismatchError
 from draftline.files import quants
 from draftline.files.hf_model import read_model
 from draftline.files.hf_tokenizer import read_tokenizer
+from draftline.files.hf_weights import Source
 from draftline.files.layout import D2T, Layout
-from draftline.files.recipes import parse_quant
+from draftline.files.recipes import is_matrix, parse_quant
 from draftline.files.safetensors import StoredTensor
 from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
 
@@ -50,27 +52,25 @@ def convert(
     elif target is None:
         raise ValueError(f"{folder} holds a drafter, which can only be converted for a target")
     else:
-        _check_fit(folder, layout, Path(target))
+        layout = _fitted(folder, layout, Path(target))
         tokenizer = tokenizer_metadata(target)
 
-    largest = max(checkpoint.tensors.values(), key=lambda tensor: tensor.raw.size)
+    largest = max(checkpoint.tensors.values(), key=lambda source: prod(source.shape))
     recipe = layout.recipe(quant or largest.type)
     tensors = []
-    for name, stored in checkpoint.tensors.items():
-        keep = name == D2T or (quant is None and len(stored.shape) == 2)
-        type = stored.type if keep else recipe.type_of(name, stored.shape)
-        order = _row_order(layout, name, stored.shape[0])
-        tensors.append(
-            Tensor(name, stored.shape, type, partial(_encode, name, stored, order, type))
-        )
+    for name, source in checkpoint.tensors.items():
+        keep = name == D2T or (quant is None and is_matrix(name, source.shape))
+        type = source.type if keep else recipe.type_of(name, source.shape)
+        tensors.append(Tensor(name, source.shape, type, partial(_encode, name, source, type)))
 
     # Where both have a mask token, the drafter's own comes last and wins.
-    metadata = tokenizer | checkpoint.metadata | recipe.metadata()
+    metadata = tokenizer | checkpoint.metadata | layout.metadata() | recipe.metadata()
     metadata["general.name"] = title or folder.resolve().name
     write_gguf(output, metadata, tensors, progress=True)
 
 
-def _check_fit(folder: Path, drafter: Layout, target: Path) -> None:
+def _fitted(folder: Path, drafter: Layout, target: Path) -> Layout:
+    """The drafter with the settings that its target implies."""
     from draftline import _core
 
     model = _core.describe(str(target))
@@ -86,33 +86,35 @@ def _check_fit(folder: Path, drafter: Layout, target: Path) -> None:
         )
     elif drafter.mask_token >= model.vocabulary:
         problem = f"its mask token {drafter.mask_token} is not among {model.vocabulary} tokens"
+    elif model.architecture == "gemma4":
+        # Gemma's table is stored small, and scaled up as it is read.
+        scale = {"embedding_scale": sqrt(drafter.width)}
+        return replace(drafter, settings={**scale, **drafter.settings})
     else:
-        return
+        return drafter
     raise MismatchError(f"the drafter {folder} does not fit {target}: {problem}")
 
 
-def _row_order(layout: Layout, name: str, rows: int) -> NDArray[np.intp]:
-    """The checkpoint row for each row of the file.
-
-    RoPE pairs element j of a head with j + D/2 in transformers, but with its neighbour in a GGUF
-    `llama`. Interleaving the halves of each query and key head makes the two agree.
-    """
-    order = np.arange(rows)
-    if layout.architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
-        return order.reshape(-1, 2, layout.head_size // 2).swapaxes(1, 2).ravel()
-    return order
-
-
-def _encode(
-    name: str, stored: StoredTensor, order: NDArray[np.intp], type: str
-) -> Iterator[NDArray[Any]]:
-    step = max(1, _CHUNK_VALUES // prod(stored.shape[1:]))
-    for start in range(0, len(order), step):
-        rows = order[start : start + step]
-        values = stored.floats(rows)
+def _encode(name: str, source: Source, type: str) -> Iterator[NDArray[Any]]:
+    for piece in _pieces(source):
+        values = piece.floats()
+        if source.change:
+            with np.errstate(over="ignore"):
+                values = source.change(values)
         peak = float(np.abs(values).max())
         if not np.isfinite(peak):
             raise FormatError(f"the weights of {name} hold NaN or infinity")
         if type == "F16" and peak > float(np.finfo(np.float16).max):
             raise ValueError(f"{name} holds {peak:g}, which F16 cannot; choose BF16 or F32")
-        yield stored.raw[rows] if type == stored.type else quants.encode(values, type)
+        unchanged = type == piece.type and not source.change
+        yield piece.raw if unchanged else quants.encode(values, type)
+
+
+def _pieces(source: Source) -> Iterator[StoredTensor]:
+    """A few rows at a time, in the file's order."""
+    for part in source.parts:
+        step = max(1, _CHUNK_VALUES // prod(part.shape[1:]))
+        for start in range(0, part.shape[0], step):
+            span = slice(start, start + step)
+            raw = part.raw[span if source.rows is None else source.rows[span]]
+            yield StoredTensor(part.type, raw if source.columns is None else raw[:, source.columns])

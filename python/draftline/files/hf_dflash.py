@@ -1,12 +1,13 @@
-"""The settings that a block drafter's config.json has beyond those of a Qwen3 stack."""
+"""The settings that a block drafter's config.json has beyond those of its stack of layers."""
 
 from dataclasses import replace
 from typing import Any
 
 from draftline.errors import UnsupportedError
 from draftline.files.config import Config
+from draftline.files.families import gemma4, llama
 from draftline.files.heads import MARKOV_KINDS, DFlash2, Domino, DraftHead, DSpark
-from draftline.files.layout import Layout
+from draftline.files.layout import MAX_LAYERS, Layout
 
 MASK_FILE = "mask_embedding.pt"
 
@@ -14,7 +15,6 @@ _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "select
 _DSPARK_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head")
 _DOMINO_KEYS = ("gru_hidden_dim", "emb_dim", "pure_draft_prefix_len", "shift_label")
 _KINDS = {"DFlash2": _DFLASH2_KEYS, "DSpark": _DSPARK_KEYS, "Domino": _DOMINO_KEYS}
-_OTHER_BACKBONES = ("Gemma4DSparkModel", "Qwen35DSparkModel")
 _NEUTRAL = {
     "attention_sink_bias": False,
     "attention_value_scale": 1,
@@ -46,10 +46,22 @@ def is_drafter(config: Config) -> bool:
     return named or any(section in config for section in _SECTIONS)
 
 
-def require_supported(config: Config) -> None:
+def read(config: Config) -> Layout:
+    _require_supported(config)
+    if "Gemma4DSparkModel" in _classes(config):
+        stack: Layout = gemma4.read_backbone(config)
+        sliding = [False] * stack.layers
+    else:
+        config.require_neutral({"model_type": "qwen3"})
+        stack = llama.read_stack(config.with_defaults({"head_dim": 128}), "dflash")
+        sliding = llama.sliding_layers(config, stack.layers)
+    return replace(_with_head(config, stack), settings={**stack.settings, **_keys(config, sliding)})
+
+
+def _require_supported(config: Config) -> None:
     """Refuses every setting that would make the drafter compute something else."""
-    if any(name in _classes(config) for name in _OTHER_BACKBONES):
-        raise config.unsupported("architectures", "the backbone must be a dense Qwen3 stack")
+    if "Qwen35DSparkModel" in _classes(config):
+        raise config.unsupported("architectures", "the backbone must be Qwen3's or Gemma 4's")
     settings = _settings(config)
     settings.require_neutral({**_NEUTRAL, "target_hidden_size": config.count("hidden_size")})
     if settings.get("attention_mode", str, "gqa") not in ("gqa", "mha"):
@@ -61,11 +73,8 @@ def require_supported(config: Config) -> None:
         raise UnsupportedError(f"{side_file}: a separate mask embedding is not supported")
 
 
-def drafter_layout(config: Config, stack: Layout) -> Layout:
+def _with_head(config: Config, stack: Layout) -> Layout:
     settings = _settings(config)
-    mask_token = settings.get("mask_token_id", int)
-    if mask_token < 0:
-        raise settings.fault("mask_token_id", f"must not be negative, got {mask_token}")
     kind, head = _kind(config), _draft_head(config)
     # DeepSpec's DFlash checkpoints are DSpark ones of rank 0, and keep DSpark's layout.
     from_anchor = settings.get("shift_label", bool, kind == "DSpark")
@@ -78,11 +87,11 @@ def drafter_layout(config: Config, stack: Layout) -> Layout:
         stack,
         taps=_taps(settings, stack.layers),
         block_size=settings.count("block_size", 16),
-        mask_token=mask_token,
+        mask_token=settings.natural("mask_token_id"),
         draft_head=head,
         sample_from_anchor=settings.get("sample_from_anchor", bool, from_anchor),
         draft_vocabulary=drafted if drafted < stack.vocabulary else None,
-        head=stack.head or drafted < stack.vocabulary,
+        head=drafted < stack.vocabulary,
     )
 
 
@@ -116,9 +125,7 @@ def _draft_head(config: Config) -> DraftHead | None:
             raise settings.fault("conv_group_size", "must divide hidden_size")
         return DFlash2(kernel_size=kernel_size, group_size=group_size, rank=rank, top_k=top_k)
     if kind == "Domino":
-        prefix = settings.get("pure_draft_prefix_len", int, 0)
-        if prefix < 0:
-            raise settings.fault("pure_draft_prefix_len", f"must not be negative, got {prefix}")
+        prefix = settings.natural("pure_draft_prefix_len", 0)
         gru_width, rank = settings.count("gru_hidden_dim"), settings.count("emb_dim")
         return Domino(gru_width=gru_width, rank=rank, plain_prefix=prefix)
     return _dspark_head(settings) if kind == "DSpark" else None
@@ -143,8 +150,8 @@ def _dspark_head(settings: Config) -> DSpark | None:
     )
 
 
-def drafter_metadata(config: Config, layout: Layout, sliding: list[bool]) -> dict[str, Any]:
-    """The keys that the layout does not give. `sliding` marks the layers that are typed so."""
+def _keys(config: Config, sliding: list[bool]) -> dict[str, Any]:
+    """The keys for scalars and masks. `sliding` marks the layers that are typed so."""
     settings = _settings(config)
     keys: dict[str, Any] = {
         name: settings.positive(key)
@@ -162,10 +169,9 @@ def drafter_metadata(config: Config, layout: Layout, sliding: list[bool]) -> dic
     flag = next((key for key in ("is_causal", "causal") if key in settings), None)
     causal = sliding if flag is None else [settings.get(flag, bool)]
     if len(set(causal)) == 1:
-        return layout.prefixed(keys | {"attention.causal": causal[0]})
+        return keys | {"attention.causal": causal[0]}
     # llama.cpp has one flag for all layers, so this key is draftline's own.
-    keys["attention.causal_pattern"] = causal
-    return layout.prefixed(keys) | {"draftline.format_version": 1}
+    return keys | {"attention.causal_pattern": causal}
 
 
 def _settings(config: Config) -> Config:
@@ -185,6 +191,6 @@ def _taps(settings: Config, layers: int) -> tuple[int, ...]:
     else:
         span = settings.count("num_target_layers") - 4
         ids = [round(1 + index * span / (layers - 1)) for index in range(layers)]
-    if not ids or min(ids) < -1:
-        raise settings.fault("target_layer_ids", f"must list layers of the target, got {ids}")
+    if not 0 < len(ids) <= MAX_LAYERS or min(ids) < -1 or max(ids) >= MAX_LAYERS:
+        raise settings.fault("target_layer_ids", f"must list layers of the target, got {ids!s:.60}")
     return tuple(id + 1 for id in ids)

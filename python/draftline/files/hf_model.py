@@ -6,166 +6,80 @@ from typing import Any
 
 import numpy as np
 
-from draftline.errors import FormatError, UnsupportedError
-from draftline.files import hf_dflash, hf_speculators
+from draftline.errors import FormatError
+from draftline.files import families, hf_dflash, hf_speculators
 from draftline.files.config import Config
-from draftline.files.hf_rope import read_rope
-from draftline.files.layout import D2T, QKV, Layout
-from draftline.files.safetensors import StoredTensor, read_checkpoint
+from draftline.files.hf_weights import Source, Weights, checkpoint_name
+from draftline.files.layout import D2T, Layout
+from draftline.files.safetensors import StoredTensor
 
-_TARGETS = ("llama", "qwen2", "qwen3")
 _NEUTRAL = {
-    "hidden_act": "silu",
-    "partial_rotary_factor": 1,
     "quantization_config": None,
     "rope_interleaved": False,
     "dual_chunk_attention_config": None,
-}
-# Checkpoint names by GGUF name, less the "model." that a target's have in front.
-_MODULES = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "output": "lm_head",
-    "fc": "fc",
-    "enc.output_norm": "hidden_norm",
-    "selector_hidden": "candidate_selector.hidden_projection",
-    "selector_predecessor": "candidate_selector.predecessor_codebook",
-    "selector_successor": "candidate_selector.successor_codebook",
-    "markov_w1": "markov_head.markov_w1",
-    "markov_w2": "markov_head.markov_w2",
-    "markov_gate": "markov_head.gate_proj",
-    "markov_joint": "markov_head.joint_proj",
-    "conf_proj": "confidence_head.proj",
-    "domino_down": "embed_proj.0",
-    "domino_up": "embed_proj.2",
-}
-_LAYER_MODULES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "attn_conv_proj": "attention_conv.kernel_projection",
-    "ffn_conv_proj": "mlp_conv.kernel_projection",
-}
-# Parameters that are not a module's weight or bias.
-_PARAMETERS = {
-    "domino_gru_input.weight": "prefix_gru.weight_ih_l0",
-    "domino_gru_state.weight": "prefix_gru.weight_hh_l0",
-}
-_LAYER_PARAMETERS = {
-    "attn_conv_base": "attention_conv.base_kernel",
-    "ffn_conv_base": "mlp_conv.base_kernel",
 }
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     layout: Layout
-    metadata: dict[str, Any]  # all but the tokenizer and the file type
-    tensors: dict[str, StoredTensor]  # by GGUF name, with rows in the checkpoint's order
+    metadata: dict[str, Any]  # what neither the layout nor the tokenizer gives
+    tensors: dict[str, Source]  # by GGUF name
 
 
 def read_model(folder: Path) -> Checkpoint:
-    config = hf_speculators.flatten(Config.read(folder / "config.json"))
-    architecture = architecture_of(config)
-    stored = {
-        _plain_name(name): tensor
-        for name, tensor in read_checkpoint(folder).items()
-        if not name.endswith("rotary_emb.inv_freq")  # a cache that old versions saved
-    }
-    layout = _sizes(config, architecture)
-    if layout.layers > len(stored):
-        raise config.fault("num_hidden_layers", f"is {layout.layers}, more than the weights hold")
-    rope = read_rope(config, layout.head_size, layout.context)
-    layout = replace(layout, rope_base=rope.base)
-    sliding = _sliding_layers(config, layout.layers)
+    config = Config.read(folder / "config.json")
+    layout, weights = read_layout(config), Weights(folder)
+    stored, token_ids = weights.stored, {}
+    if layout.taps:
+        head = layout.head or "lm_head.weight" in stored
+        layout = replace(layout, embedding="embed_tokens.weight" in stored, head=head)
+        token_ids = _take_token_ids(folder, layout, stored)
+    elif not layout.head:
+        _drop_copied_head(stored)
+        layout = replace(layout, head="lm_head.weight" in stored)
 
-    if architecture == "dflash":
-        embedding, head = "embed_tokens.weight" in stored, "lm_head.weight" in stored
-        layout = replace(layout, embedding=embedding, head=head)
-        layout = hf_dflash.drafter_layout(config, layout)
-        metadata = hf_dflash.drafter_metadata(config, layout, sliding)
-    else:
-        if any(sliding):
-            raise UnsupportedError(
-                f"{config.source}: a target with sliding-window layers "
-                "(use_sliding_window, layer_types) is not supported"
-            )
-        if config.get("tie_word_embeddings", bool, False):
-            _drop_copied_head(stored)
-            layout = replace(layout, head="lm_head.weight" in stored)
-        metadata = {}
-
-    token_ids = _take_token_ids(folder, layout, stored) if architecture == "dflash" else {}
-    tensors = _match_tensors(folder, layout, stored) | token_ids
-    if rope.divisors is not None:
-        tensors["rope_freqs.weight"] = StoredTensor("F32", rope.divisors.astype(np.float32))
-    return Checkpoint(layout, layout.metadata() | layout.prefixed(rope.keys) | metadata, tensors)
+    tensors = {name: layout.source(name, shape, weights) for name, shape in layout.shapes().items()}
+    for name in layout.unused():
+        stored.pop(checkpoint_name(name, layout.names), None)
+    weights.require_all_taken(layout.architecture)
+    tensors |= token_ids
+    for name, values in layout.constants().items():
+        tensors[name] = Source.of(StoredTensor("F32", values))
+    return Checkpoint(layout, _suppressed_tokens(config, layout), tensors)
 
 
-def architecture_of(config: Config) -> str:
-    """The GGUF architecture for a config.json, if it is one that can be converted."""
-    config = hf_speculators.flatten(config)
+def read_layout(config: Config) -> Layout:
+    """What a config.json describes, if it is something that can be converted."""
+    config = hf_speculators.flatten(_text_part(config))
     config.require_neutral(_NEUTRAL)
     if hf_dflash.is_drafter(config):
-        hf_dflash.require_supported(config)
-        config.require_neutral({"model_type": "qwen3"})
-        return "dflash"
-    if (model_type := config.get("model_type", str)) not in _TARGETS:
-        raise config.unsupported("model_type", f"choose from {', '.join(_TARGETS)}")
-    return model_type
+        return hf_dflash.read(config)
+    if (model_type := config.get("model_type", str).removesuffix("_text")) not in families.READERS:
+        raise config.unsupported("model_type", f"choose from {', '.join(families.READERS)}")
+    return families.READERS[model_type](config)
 
 
-def _sizes(config: Config, architecture: str) -> Layout:
-    """Absent keys take the defaults of transformers' classes, where those do not name a model."""
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    head_size = 128 if architecture in ("qwen3", "dflash") else width // heads
-    biases: tuple[str, ...] = ()
-    if architecture == "qwen2":
-        biases = QKV
-    elif config.get("attention_bias", bool, False):
-        biases = (*QKV, "attn_output")
-    if architecture == "llama" and config.get("mlp_bias", bool, False):
-        biases += ("ffn_gate", "ffn_up", "ffn_down")
-    layout = Layout(
-        architecture=architecture,
-        layers=config.count("num_hidden_layers"),
-        width=width,
-        heads=heads,
-        kv_heads=config.count("num_key_value_heads", heads),
-        head_size=config.count("head_dim", head_size),
-        ffn_width=config.count("intermediate_size"),
-        vocabulary=config.count("vocab_size"),
-        context=config.count("max_position_embeddings", 2048 if architecture == "llama" else 32768),
-        rope_base=10000.0,
-        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        biases=biases,
-    )
-    if heads % layout.kv_heads:
-        raise config.fault("num_key_value_heads", f"must divide the {heads} attention heads")
-    if layout.head_size % 2:
-        raise config.fault("head_dim", f"must be even, got {layout.head_size}")
-    return layout
+def _text_part(config: Config) -> Config:
+    """A multimodal model nests the settings of its language model, and its drafter may too."""
+    text = config.section("text_config")
+    values = config.values | text.values
+    if "architectures" in config:
+        values["architectures"] = config.values["architectures"]
+    if config.get("tie_word_embeddings", bool, False):
+        values["tie_word_embeddings"] = True
+    return Config(values, config.source)
 
 
-def _sliding_layers(config: Config, layers: int) -> list[bool]:
-    if "layer_types" not in config:
-        sliding = config.get("use_sliding_window", bool, False)
-        first = config.get("max_window_layers", int, 28)
-        return [sliding and layer >= first for layer in range(layers)]
-    types = config.items("layer_types", str)
-    if len(types) != layers:
-        raise config.fault("layer_types", f"has {len(types)} entries for {layers} layers")
-    if not set(types) <= {"full_attention", "sliding_attention"}:
-        raise config.unsupported("layer_types")
-    return [type == "sliding_attention" for type in types]
+def _suppressed_tokens(config: Config, layout: Layout) -> dict[str, Any]:
+    """A unified Gemma has tokens for images and sound, which it must not generate."""
+    if not config.get("model_type", str, "").startswith("gemma4_unified"):
+        return {}
+    generation = Config.read(config.source.with_name("generation_config.json"), optional=True)
+    ids = generation.items("suppress_tokens", int, [])
+    if not all(0 <= id < layout.vocabulary for id in ids):
+        raise generation.fault("suppress_tokens", f"must list tokens below {layout.vocabulary}")
+    return {"tokenizer.ggml.suppress_tokens": ids}
 
 
 def _drop_copied_head(stored: dict[str, StoredTensor]) -> None:
@@ -177,7 +91,7 @@ def _drop_copied_head(stored: dict[str, StoredTensor]) -> None:
 
 def _take_token_ids(
     folder: Path, layout: Layout, stored: dict[str, StoredTensor]
-) -> dict[str, StoredTensor]:
+) -> dict[str, Source]:
     """A reduced vocabulary's table. A checkpoint holds each id less its index, and GGUF the id."""
     stored.pop("t2d", None)  # the same set as a mask, for training
     offsets = stored.pop(D2T, None)
@@ -191,44 +105,4 @@ def _take_token_ids(
     ids = offsets.raw + np.arange(size, dtype="<i8")
     if ids.min() < 0 or ids.max() >= layout.vocabulary or len(np.unique(ids)) < size:
         raise FormatError(f"{folder}: d2t must map to distinct tokens below {layout.vocabulary}")
-    return {D2T: StoredTensor("I64", ids)}
-
-
-def _match_tensors(
-    folder: Path, layout: Layout, stored: dict[str, StoredTensor]
-) -> dict[str, StoredTensor]:
-    """Pairs the tensors that the layout needs, one to one, with those that are stored."""
-    shapes = layout.shapes()
-    sources = {name: _checkpoint_name(name) for name in shapes}
-    if extra := sorted(stored.keys() - sources.values()):
-        others = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
-        raise UnsupportedError(
-            f"{folder}: {layout.architecture} has no place for tensor {extra[0]}{others}"
-        )
-    for name, source in sources.items():
-        if source not in stored:
-            raise FormatError(f"{folder}: tensor {source} is missing")
-        if stored[source].shape != shapes[name]:
-            raise FormatError(
-                f"{folder}: tensor {source} has shape {list(stored[source].shape)}, "
-                f"but config.json implies {list(shapes[name])}"
-            )
-    return {name: stored[source] for name, source in sources.items()}
-
-
-def _plain_name(name: str) -> str:
-    """One spelling for what checkpoints spell in two ways."""
-    name = name.removeprefix("model.")
-    return f"{name}.weight" if name.endswith("_codebook") else name
-
-
-def _checkpoint_name(name: str) -> str:
-    if name in _PARAMETERS:
-        return _PARAMETERS[name]
-    module, _, suffix = name.rpartition(".")
-    if suffix in _LAYER_PARAMETERS:
-        return f"layers.{module.removeprefix('blk.')}.{_LAYER_PARAMETERS[suffix]}"
-    if module in _MODULES:
-        return f"{_MODULES[module]}.{suffix}"
-    _, layer, role = module.split(".")
-    return f"layers.{layer}.{_LAYER_MODULES[role]}.{suffix}"
+    return {D2T: Source.of(StoredTensor("I64", ids))}

@@ -1,12 +1,15 @@
 """A checkpoint's RoPE settings in GGUF's terms."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Set
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from draftline.files.config import Config
+from draftline.files.layout import Layout
+
+L = TypeVar("L", bound=Layout)
 
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _COMMON_KEYS = {"type", "rope_type", "rope_theta", _ORIGINAL_CONTEXT}
@@ -24,39 +27,41 @@ _KEYS_BY_TYPE = {
 }
 
 
-@dataclass(frozen=True)
-class Rope:
-    base: float
-    keys: dict[str, Any] = field(default_factory=dict)  # without the architecture's prefix
-    divisors: NDArray[np.float64] | None = None  # one for each frequency: `rope_freqs.weight`
+def section(config: Config) -> Config:
+    """transformers 5 moved rope_theta and rope_scaling into rope_parameters, and reads both."""
+    return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
 
 
-def read_rope(config: Config, head_size: int, context: int) -> Rope:
-    # transformers 5 moved rope_theta and rope_scaling into rope_parameters, and reads both forms.
-    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    base = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))
+def with_rope(config: Config, layout: L, own_keys: Set[str] = frozenset()) -> L:
+    """The layout with the checkpoint's base and scaling. `own_keys` are those its family reads."""
+    rope = section(config)
+    base = rope.positive("rope_theta", config.positive("rope_theta", layout.rope_base))
+    layout = replace(layout, rope_base=base)
     type_key = "rope_type" if "rope_type" in rope else "type"
     type = rope.get(type_key, str, "default")
     if type not in _KEYS_BY_TYPE:
         raise rope.unsupported(type_key, f"choose from {', '.join(_KEYS_BY_TYPE)}")
-    rope.require_known(_COMMON_KEYS | set(_NEUTRAL) | _KEYS_BY_TYPE[type])
-    rope.require_neutral(_NEUTRAL)
+    rope.require_known(_COMMON_KEYS | set(_NEUTRAL) | _KEYS_BY_TYPE[type] | own_keys)
+    rope.require_neutral({key: value for key, value in _NEUTRAL.items() if key not in own_keys})
     if type == "default":
-        return Rope(base)
+        return layout
 
-    original_context = config.count(_ORIGINAL_CONTEXT, rope.count(_ORIGINAL_CONTEXT, context))
+    original_context = config.count(
+        _ORIGINAL_CONTEXT, rope.count(_ORIGINAL_CONTEXT, layout.context)
+    )
     if type == "llama3":
-        return Rope(base, divisors=_llama3_divisors(rope, base, head_size, original_context))
+        divisors = _llama3_divisors(rope, base, layout.head_size, original_context)
+        return replace(layout, rope_divisors=divisors)
     keys = {"rope.scaling.type": type, "rope.scaling.factor": rope.positive("factor")}
     if type == "yarn":
         keys["rope.scaling.original_context_length"] = original_context
         keys |= {name: rope.positive(key) for key, name in _YARN_KEYS.items() if key in rope}
-    return Rope(base, keys)
+    return replace(layout, settings={**layout.settings, **keys})
 
 
 def _llama3_divisors(
     rope: Config, base: float, head_size: int, original_context: int
-) -> NDArray[np.float64]:
+) -> tuple[float, ...]:
     """1 for pairs that turn often within the original context, `factor` for those that don't."""
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if high <= low:
@@ -64,5 +69,4 @@ def _llama3_divisors(
     frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
     turns = original_context * frequencies / (2 * np.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)
-    divisors: NDArray[np.float64] = 1 / (kept + (1 - kept) / rope.positive("factor"))
-    return divisors
+    return tuple(1 / (kept + (1 - kept) / rope.positive("factor")))

@@ -73,7 +73,7 @@ class Repository:
         """Downloads what conversion reads, and returns the folder that holds it."""
         announce(f"Downloading {self.name}")
         config = self.download("config.json")
-        hf_model.architecture_of(Config.read(config))  # a refusal should not cost gigabytes
+        hf_model.read_layout(Config.read(config))  # a refusal should not cost gigabytes
         # Files that conversion cannot use still come along, or it could not refuse them.
         refused = () if "tokenizer.json" in self.files else hf_tokenizer.UNREADABLE_FILES
         for file in (*hf_tokenizer.FILES, *refused, hf_dflash.MASK_FILE):

@@ -1,20 +1,39 @@
-"""The keys and tensors of each architecture's GGUF form, as llama.cpp defines it."""
+"""A model's GGUF form, as llama.cpp defines it, and where a checkpoint keeps the same weights."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from draftline.files import hf_weights
 from draftline.files.heads import DraftHead, DSpark, Shapes, Sizes
+from draftline.files.hf_weights import Shape, Source, Weights, checkpoint_name, role_of
 from draftline.files.recipes import Recipe
 
-__all__ = ["D2T", "QKV", "Layout", "Shapes"]
+__all__ = ["D2T", "MAX_LAYERS", "QKV", "Experts", "Layout", "Shapes"]
 
 D2T = "d2t"  # I64: the target's id of each token in a reduced draft vocabulary
 QKV = ("attn_q", "attn_k", "attn_v")
+MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    used: int  # by each token
+    width: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The sizes of a target (llama, qwen2, qwen3) or of a drafter (dflash)."""
+    """The sizes of a target or a drafter whose layers are Llama's or Qwen3's.
+
+    A family with other layers is a subclass, in `families`.
+    """
+
+    names: ClassVar[Mapping[str, str]] = hf_weights.NAMES
 
     architecture: str
     layers: int
@@ -30,6 +49,9 @@ class Layout:
     embedding: bool = True  # without one, a drafter uses its target's
     head: bool = True  # without one, a target uses its embedding and a drafter its target's head
     biases: tuple[str, ...] = ()  # the projections that have one, such as "attn_q"
+    experts: Experts | None = None
+    rope_divisors: tuple[float, ...] = ()  # one for each frequency: `rope_freqs.weight`
+    settings: Mapping[str, Any] = field(default_factory=dict)  # further keys, less their prefix
     # Drafters only. Tap i is the residual stream after i layers of the target.
     taps: tuple[int, ...] = ()
     block_size: int = 16
@@ -38,10 +60,34 @@ class Layout:
     sample_from_anchor: bool = False  # row j predicts draft j + 1, rather than filling in draft j
     draft_vocabulary: int | None = None  # if reduced; the drafter then has its own head, and D2T
 
+    def with_layers(self, layers: int) -> "Layout":
+        """The same target at another depth."""
+        return replace(self, layers=layers)
+
     def recipe(self, quant: str) -> Recipe:
-        return Recipe(quant, self.layers, "output.weight" if self.head else "token_embd.weight")
+        values = tuple(name for name in self.shapes() if role_of(name) in ("attn_v", "attn_qkv"))
+        return Recipe(quant, self.layers, tied=not self.head, values=values)
 
     def metadata(self) -> dict[str, Any]:
+        keys = self.keys()
+        general: dict[str, Any] = {
+            "general.architecture": self.architecture,
+            "general.type": "model",
+        }
+        if self.taps:
+            keys |= {"target_layers": list(self.taps), "block_size": self.block_size}
+            general["tokenizer.ggml.mask_token_id"] = self.mask_token
+        if self.draft_head:
+            keys |= self.draft_head.keys()
+        if self.sample_from_anchor or isinstance(self.draft_head, DSpark):
+            keys["sample_from_anchor"] = self.sample_from_anchor
+        if self._extends_format():
+            general["draftline.format_version"] = 1
+        keys |= self.settings
+        return general | {f"{self.architecture}.{key}": value for key, value in keys.items()}
+
+    def keys(self) -> dict[str, Any]:
+        """The keys that describe the stack of layers, less their prefix."""
         keys: dict[str, Any] = {
             "block_count": self.layers,
             "context_length": self.context,
@@ -56,29 +102,25 @@ class Layout:
             "rope.freq_base": float(self.rope_base),
             "rope.dimension_count": self.head_size,
         }
-        general: dict[str, Any] = {
-            "general.architecture": self.architecture,
-            "general.type": "model",
-        }
-        if self.taps:
-            keys |= {"target_layers": list(self.taps), "block_size": self.block_size}
-            general["tokenizer.ggml.mask_token_id"] = self.mask_token
-        if self.draft_head:
-            keys |= self.draft_head.keys()
-        if self.sample_from_anchor or isinstance(self.draft_head, DSpark):
-            keys["sample_from_anchor"] = self.sample_from_anchor
-        if self._extends_format():
-            general["draftline.format_version"] = 1
-        return general | self.prefixed(keys)
+        if self.experts:
+            keys["expert_count"] = self.experts.count
+            keys["expert_used_count"] = self.experts.used
+            keys["expert_feed_forward_length"] = self.experts.width
+        return keys
 
     def _extends_format(self) -> bool:
         """Whether llama.cpp would refuse the file, or draft something else with it."""
         if self.sample_from_anchor and not isinstance(self.draft_head, DSpark):
             return True
+        if "attention.causal_pattern" in self.settings:
+            return True
         return self.draft_head is not None and self.draft_head.extends_format
 
-    def prefixed(self, keys: dict[str, Any]) -> dict[str, Any]:
-        return {f"{self.architecture}.{key}": value for key, value in keys.items()}
+    def constants(self) -> dict[str, NDArray[np.float32]]:
+        """The tensors that follow from the sizes alone."""
+        if not self.rope_divisors:
+            return {}
+        return {"rope_freqs.weight": np.array(self.rope_divisors, np.float32)}
 
     def shapes(self) -> Shapes:
         """Every weight's name and shape, in NumPy order. D2T is not a weight."""
@@ -90,9 +132,9 @@ class Layout:
             shapes["fc.weight"] = (self.width, len(self.taps) * self.width)
             shapes["enc.output_norm.weight"] = (self.width,)
         for layer in range(self.layers):
-            for role, shape in self._layer_shapes().items():
-                shapes[f"blk.{layer}.{role}.weight"] = shape
-                if role in self.biases:
+            for name, shape in self.layer_shapes(layer).items():
+                shapes[f"blk.{layer}.{name}"] = shape
+                if (role := role_of(name)) in self.biases:
                     shapes[f"blk.{layer}.{role}.bias"] = shape[:1]
         shapes["output_norm.weight"] = (self.width,)
         if self.head:
@@ -107,19 +149,58 @@ class Layout:
             shapes |= self.draft_head.shapes(sizes)
         return shapes
 
-    def _layer_shapes(self) -> Shapes:
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        shapes: Shapes = {
-            "attn_norm": (self.width,),
-            "attn_q": (queries, self.width),
-            "attn_k": (keys, self.width),
-            "attn_v": (keys, self.width),
-            "attn_output": (self.width, queries),
-            "ffn_norm": (self.width,),
-            "ffn_gate": (self.ffn_width, self.width),
-            "ffn_up": (self.ffn_width, self.width),
-            "ffn_down": (self.width, self.ffn_width),
-        }
-        if self.architecture in ("qwen3", "dflash"):
-            shapes |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
+    def layer_shapes(self, layer: int) -> Shapes:
+        shapes: Shapes = {"attn_norm.weight": (self.width,)}
+        shapes |= self.attention_shapes(self.kv_heads, self.head_size)
+        shapes["ffn_norm.weight"] = (self.width,)
+        shapes |= self.expert_shapes() or self.mlp_shapes(self.ffn_width)
+        if self.architecture not in ("llama", "qwen2"):
+            shapes |= self.head_norm_shapes(self.head_size)
         return shapes
+
+    def attention_shapes(self, kv_heads: int, head_size: int) -> Shapes:
+        return {
+            "attn_q.weight": (self.heads * head_size, self.width),
+            "attn_k.weight": (kv_heads * head_size, self.width),
+            "attn_v.weight": (kv_heads * head_size, self.width),
+            "attn_output.weight": (self.width, self.heads * head_size),
+        }
+
+    def head_norm_shapes(self, head_size: int) -> Shapes:
+        return {"attn_q_norm.weight": (head_size,), "attn_k_norm.weight": (head_size,)}
+
+    def mlp_shapes(self, ffn_width: int, suffix: str = "") -> Shapes:
+        return {
+            f"ffn_gate{suffix}.weight": (ffn_width, self.width),
+            f"ffn_up{suffix}.weight": (ffn_width, self.width),
+            f"ffn_down{suffix}.weight": (self.width, ffn_width),
+        }
+
+    def expert_shapes(self) -> Shapes:
+        """The router and the stacked experts, if there are any."""
+        if not self.experts:
+            return {}
+        count, one = self.experts.count, self.mlp_shapes(self.experts.width, "_exps")
+        shapes: Shapes = {"ffn_gate_inp.weight": (count, self.width)}
+        return shapes | {name: (count, *shape) for name, shape in one.items()}
+
+    def source(self, name: str, shape: Shape, weights: Weights) -> Source:
+        """Takes from a checkpoint what one of `shapes` is made of."""
+        stored = checkpoint_name(name, self.names)
+        if role_of(name).endswith("_exps"):
+            return Source(shape, weights.take_experts(stored, shape))
+        source = Source.of(weights.take(stored, shape))
+        if self.architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+            # RoPE pairs element j of a head with j + D/2 in transformers, but with its neighbour
+            # in a GGUF `llama`. Interleaving the halves of each head makes the two agree.
+            halves = np.arange(shape[0]).reshape(-1, 2, self.head_size // 2)
+            return replace(source, rows=halves.swapaxes(1, 2).ravel())
+        return source
+
+    def unused(self) -> list[str]:
+        """The GGUF names of weights that a checkpoint may hold although nothing reads them."""
+        return []
+
+    def gains(self) -> dict[str, float]:
+        """By role, the size that random weights need in this family, where it is unusual."""
+        return {}

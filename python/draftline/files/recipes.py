@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from draftline.files import quants
+from draftline.files.hf_weights import role_of
+
 # Each recipe's label in `general.file_type`, which has its own numbering.
 _FILE_TYPES = {
     "F32": 0,
@@ -23,6 +26,8 @@ QUANTS = tuple(_FILE_TYPES)
 
 # llama.cpp's substitutes for rows that are not a whole number of 256-value blocks.
 _SMALL_BLOCK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+# Routers, convolutions, and a vector in all but shape.
+_EXACT = ("ffn_gate_inp", "ssm_conv1d", "conf_proj")
 
 
 def parse_quant(name: str) -> str:
@@ -32,32 +37,46 @@ def parse_quant(name: str) -> str:
     return name.upper()
 
 
+def is_matrix(name: str, shape: Sequence[int]) -> bool:
+    """Whether a tensor follows the recipe. All others are F32."""
+    return len(shape) > 1 and name.endswith(".weight") and role_of(name) not in _EXACT
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """One of QUANTS, applied to a model with `layers` layers whose head is the tensor `head`."""
+    """One of QUANTS, applied to a model."""
 
     quant: str
     layers: int
-    head: str = "output.weight"
+    tied: bool  # the embedding is also the head
+    values: tuple[str, ...]  # the matrices that make attention's values, in the layers' order
 
     def metadata(self) -> dict[str, int]:
         return {"general.file_type": _FILE_TYPES[self.quant], "general.quantization_version": 2}
 
     def type_of(self, name: str, shape: Sequence[int]) -> str:
         """The type of a tensor, whose shape is in NumPy order."""
-        if len(shape) != 2 or name == "conf_proj.weight":  # which is a vector in all but shape
+        if not is_matrix(name, shape):
             return "F32"
         type = "Q6_K" if self._is_sensitive(name) else self.quant.removesuffix("_M")
-        if shape[-1] % 256:
+        if role_of(name) == "per_layer_model_proj" and quants.block_size(type)[0] > 1:
+            return "BF16"  # llama.cpp leaves it as published
+        if shape[-1] % quants.block_size(type)[0]:
             type = _SMALL_BLOCK_TYPES.get(type, type)
-        return "F16" if type.startswith("Q") and shape[-1] % 32 else type
+        return "F16" if shape[-1] % quants.block_size(type)[0] else type
 
     def _is_sensitive(self, name: str) -> bool:
         """Whether llama.cpp's recipe of this name spends more bits on the tensor."""
-        mixed = self.quant.endswith("_M")
-        if name == self.head:
+        role, mixed = role_of(name), self.quant.endswith("_M")
+        if role == "output" or (self.tied and role.endswith("token_embd")):
             return mixed or self.quant == "Q4_0"
-        if not (mixed and name.endswith((".attn_v.weight", ".ffn_down.weight"))):
-            return False
-        layer, eighth = int(name.split(".")[1]), self.layers // 8
-        return layer < eighth or layer >= 7 * self.layers // 8 or (layer - eighth) % 3 == 2
+        if name in self.values:
+            return mixed and _gets_more_bits(self.values.index(name), len(self.values))
+        if role.startswith("ffn_down"):
+            return mixed and _gets_more_bits(int(name.split(".")[1]), self.layers)
+        return False
+
+
+def _gets_more_bits(index: int, count: int) -> bool:
+    """The first and the last eighth, and every third between them."""
+    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2

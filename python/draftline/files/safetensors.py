@@ -1,5 +1,6 @@
 """A bounds-checked, memory-mapped reader of safetensors checkpoints."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -20,6 +21,8 @@ _TABLE_DTYPES = {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
 _TABLES = ("d2t", "t2d")  # a reduced draft vocabulary: the only tensors that are not weights
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
+Skip = Callable[[str], object]  # true for the name of a tensor that is not wanted
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -30,25 +33,27 @@ class StoredTensor:
     def shape(self) -> tuple[int, ...]:
         return self.raw.shape
 
-    def floats(self, rows: slice | NDArray[np.intp]) -> NDArray[np.float32]:
+    def floats(self) -> NDArray[np.float32]:
         if self.type == "BF16":
-            return (self.raw[rows].astype(np.uint32) << 16).view(np.float32)
-        return self.raw[rows].astype(np.float32)
+            return (self.raw.astype(np.uint32) << 16).view(np.float32)
+        return self.raw.astype(np.float32)
 
 
-def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+def read_checkpoint(folder: Path, skip: Skip = lambda _: False) -> dict[str, StoredTensor]:
     """The tensors of a folder's one weight file, or of the shards that its index lists."""
     if (folder / SINGLE_FILE).is_file():
-        return read_file(folder / SINGLE_FILE)
+        return read_file(folder / SINGLE_FILE, skip)
     if not (folder / INDEX_FILE).is_file():
         raise FileNotFoundError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
 
-    listed = read_index(folder / INDEX_FILE)
+    listed = {
+        name: file for name, file in read_index(folder / INDEX_FILE).items() if not skip(name)
+    }
     tensors: dict[str, StoredTensor] = {}
     for shard in sorted(set(listed.values())):
         if not (folder / shard).is_file():
             raise FileNotFoundError(f"{folder} lacks the shard {shard}")
-        for name, tensor in read_file(folder / shard).items():
+        for name, tensor in read_file(folder / shard, skip).items():
             if name in tensors:
                 raise FormatError(f"{folder}: tensor {name} is in two shards")
             tensors[name] = tensor
@@ -70,7 +75,7 @@ def read_index(path: Path) -> dict[str, str]:
     return listed.values
 
 
-def read_file(path: Path) -> dict[str, StoredTensor]:
+def read_file(path: Path, skip: Skip = lambda _: False) -> dict[str, StoredTensor]:
     if path.stat().st_size < 8:
         raise FormatError(f"{path}: too short to be a safetensors file")
     file = np.asarray(np.memmap(path, dtype=np.uint8, mode="r"))
@@ -82,7 +87,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
     return {
         name: _read_tensor(header.section(name), name, data)
         for name in header.values
-        if name != "__metadata__"
+        if name != "__metadata__" and not skip(name)
     }
 
 

@@ -1,92 +1,114 @@
-"""The shapes that `synthesize` knows: published models, and tiny ones for tests."""
+"""The shapes that `synthesize` knows: every family's targets, and drafters for them."""
 
 from dataclasses import replace
+from math import sqrt
+from typing import Any
 
-from draftline.files import tiny_vocabulary
+from draftline.files import families, tiny_vocabulary
+from draftline.files.families import gemma4
 from draftline.files.heads import DFlash2, Domino, DSpark
-from draftline.files.layout import QKV, Layout
+from draftline.files.layout import Layout
 
-_SMOLLM2_135M = Layout(
-    architecture="llama",
-    layers=30,
-    width=576,
-    heads=9,
-    kv_heads=3,
-    head_size=64,
-    ffn_width=1536,
-    vocabulary=49152,
-    context=8192,
-    rope_base=1e5,
-    norm_epsilon=1e-5,
-    head=False,
-)
-_QWEN3_8B = Layout(
-    architecture="qwen3",
-    layers=36,
-    width=4096,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    ffn_width=12288,
-    vocabulary=151936,
-    context=40960,
-    rope_base=1e6,
-    norm_epsilon=1e-6,
-)
-# Every row is a multiple of 256 long, so the K types apply. Sizes that are equal in most models
-# differ here, so code that confuses two of them fails.
-_TINY = Layout(
-    architecture="llama",
-    layers=4,
-    width=256,
+
+def _drafter(target: str, **fields: Any) -> Layout:
+    """Unless `fields` say otherwise, five Qwen3 layers of the target's width."""
+    model = families.SHAPES[target]
+    stack = Layout(
+        architecture="dflash",
+        layers=5,
+        width=model.width,
+        heads=32,
+        kv_heads=8,
+        head_size=128,
+        ffn_width=model.ffn_width,
+        vocabulary=model.vocabulary,
+        context=model.context,
+        rope_base=model.rope_base,
+        norm_epsilon=model.norm_epsilon,
+        embedding=False,
+        head=False,
+    )
+    return replace(stack, **fields)
+
+
+def _sliding(window: int, layers: int) -> dict[str, Any]:
+    """All layers but the last slide, which also makes them causal."""
+    pattern = [True] * (layers - 1) + [False]
+    return {
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": pattern,
+        "attention.causal_pattern": pattern,
+    }
+
+
+def _for_gemma(width: int, cap: float) -> dict[str, Any]:
+    return {"embedding_scale": sqrt(width), "final_logit_softcapping": cap}
+
+
+_QWEN3_8B = _drafter("qwen3-8b", taps=(2, 10, 18, 26, 34), mask_token=151669)
+_QWEN35_27B = _drafter("qwen3.5-27b", taps=(2, 17, 32, 47, 62), mask_token=248070)
+_QWEN38_27B = replace(_QWEN35_27B, taps=(6, 20, 34, 48, 62))
+_TINY = _drafter(
+    "tiny-qwen2",
+    layers=3,
     heads=8,
     kv_heads=2,
     head_size=64,
-    ffn_width=768,
-    vocabulary=tiny_vocabulary.SIZE,
-    context=2048,
-    rope_base=1e4,
-    norm_epsilon=1e-5,
+    taps=(1, 3),
+    mask_token=tiny_vocabulary.MASK,
 )
 
-
-def _drafter(target: Layout, layers: int, taps: tuple[int, ...], mask_token: int) -> Layout:
-    return replace(
-        target,
-        architecture="dflash",
-        layers=layers,
-        embedding=False,
-        head=False,
-        taps=taps,
-        mask_token=mask_token,
-    )
-
-
-_QWEN3_8B_DFLASH = _drafter(_QWEN3_8B, 5, taps=(2, 10, 18, 26, 34), mask_token=151669)
-_TINY_DFLASH = _drafter(_TINY, 3, taps=(1, 3), mask_token=tiny_vocabulary.MASK)
-
-SHAPES = {
-    "smollm2-135m": _SMOLLM2_135M,
-    "smollm2-360m": replace(
-        _SMOLLM2_135M, layers=32, width=960, heads=15, kv_heads=5, ffn_width=2560
-    ),
-    "qwen3-0.6b": replace(_QWEN3_8B, layers=28, width=1024, heads=16, ffn_width=3072, head=False),
-    "qwen3-4b": replace(_QWEN3_8B, width=2560, ffn_width=9728, head=False),
-    "qwen3-8b": _QWEN3_8B,
-    "qwen3-8b-dflash": _QWEN3_8B_DFLASH,
-    "qwen3-8b-dflash2": replace(_QWEN3_8B_DFLASH, draft_head=DFlash2()),
+SHAPES = families.SHAPES | {
+    "qwen3-8b-dflash": _QWEN3_8B,
+    "qwen3-8b-dflash2": replace(_QWEN3_8B, draft_head=DFlash2()),
     # All four make 15 drafts, so that their cycles can be compared.
     "qwen3-8b-dspark": replace(
-        _QWEN3_8B_DFLASH, block_size=15, draft_head=DSpark(), sample_from_anchor=True
+        _QWEN3_8B, block_size=15, draft_head=DSpark(), sample_from_anchor=True
     ),
-    "qwen3-8b-domino": replace(_QWEN3_8B_DFLASH, draft_head=Domino(), sample_from_anchor=True),
-    "tiny-llama": replace(_TINY, heads=12, kv_heads=4, ffn_width=512),
-    "tiny-qwen2": replace(_TINY, architecture="qwen2", head=False, biases=QKV),
-    "tiny-qwen3": replace(_TINY, architecture="qwen3", kv_heads=4, rope_base=1e6),
-    "tiny-dflash": _TINY_DFLASH,
-    "tiny-dflash2": replace(_TINY_DFLASH, draft_head=DFlash2(kernel_size=3, rank=64, top_k=12)),
-    "tiny-dspark": replace(_TINY_DFLASH, draft_head=DSpark(rank=64), sample_from_anchor=True),
+    "qwen3-8b-domino": replace(_QWEN3_8B, draft_head=Domino(), sample_from_anchor=True),
+    "qwen3.5-27b-dflash": _QWEN35_27B,
+    "qwen3.5-27b-dflash2": replace(
+        _QWEN38_27B,
+        block_size=8,
+        draft_head=DFlash2(),
+        settings={
+            "attention.sliding_window": 2048,
+            "attention.sliding_window_pattern": [True] * 5,
+        },
+    ),
+    # From here on, the FFN widths are guesses.
+    "qwen3.5-27b-dspark": replace(
+        _QWEN38_27B, block_size=7, draft_head=DSpark(), sample_from_anchor=True
+    ),
+    "qwen3.5-35b-a3b-dflash": _drafter(
+        "qwen3.5-35b-a3b",
+        layers=6,
+        ffn_width=6144,
+        taps=(2, 7, 12, 17, 23, 28, 33, 38),
+        mask_token=248077,
+        settings=_sliding(4096, 6),
+    ),
+    "gemma4-31b-dflash": _drafter(
+        "gemma4-31b",
+        heads=64,
+        ffn_width=10752,
+        taps=(2, 13, 24, 36, 47, 58),
+        mask_token=4,
+        settings=_sliding(2048, 5) | _for_gemma(5376, cap=30.0),
+    ),
+    "tiny-dflash": _TINY,
+    "tiny-dflash2": replace(_TINY, draft_head=DFlash2(kernel_size=3, rank=64, top_k=12)),
+    "tiny-dspark": replace(_TINY, draft_head=DSpark(rank=64), sample_from_anchor=True),
     "tiny-domino": replace(
-        _TINY_DFLASH, draft_head=Domino(gru_width=96, rank=64), sample_from_anchor=True
+        _TINY, draft_head=Domino(gru_width=96, rank=64), sample_from_anchor=True
+    ),
+    "tiny-gemma4-dflash": replace(_TINY, settings=_sliding(20, 3) | _for_gemma(256, cap=8.0)),
+    "tiny-gemma4-dspark": replace(
+        gemma4.SHAPES["tiny-gemma4"].backbone(layers=2),
+        embedding=False,
+        taps=_TINY.taps,
+        mask_token=_TINY.mask_token,
+        draft_head=DSpark(rank=64),
+        sample_from_anchor=True,
     ),
 }

@@ -2,15 +2,18 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from math import sqrt
+from math import gcd, prod, sqrt
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline.files import quants, tiny_vocabulary
-from draftline.files.recipes import parse_quant
+from draftline.files.hf_weights import role_of
+from draftline.files.layout import MAX_LAYERS, Layout
+from draftline.files.recipes import is_matrix, parse_quant
 from draftline.files.shapes import SHAPES
 from draftline.files.writer import Tensor, write_gguf
 
@@ -20,50 +23,69 @@ _CHUNK_BYTES = 1 << 22
 _LOGIT_SPREAD = 2.0
 
 
-def synthesize(shape: str, quant: str, path: Path, *, seed: int = 0) -> None:
+def synthesize(
+    shape: str, quant: str, path: Path, *, seed: int = 0, layers: int | None = None
+) -> None:
     """Writes a model of one of SHAPES in one of QUANTS.
 
-    A seed gives the same weights, before rounding, in every quantization.
+    A seed gives the same weights, before rounding, in every quantization. `layers` sets the depth
+    of a target, or that of the target which a drafter is to fit.
     """
     if shape not in SHAPES:
         raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
     if seed < 0:
         raise ValueError(f"seed must not be negative, got {seed}")
     layout, tiny = SHAPES[shape], shape.startswith("tiny-")
+    if layers is not None:
+        layout = _at_depth(layout, layers)
     recipe = layout.recipe(parse_quant(quant))
     weights = _RandomWeights(shape, seed)
 
     tensors = []
     for name, size in layout.shapes().items():
         type = recipe.type_of(name, size)
-        gain = _gain(name, size[-1])
+        gain = _gain(layout, name, size)
         if name == "output_norm.weight" and layout.embedding and not layout.head:
-            tensors.append(Tensor.from_array(name, weights.norm_before_tied_head(name, *size)))
+            gain = _LOGIT_SPREAD / _gain(layout, "token_embd.weight", (1, layout.width))
+            tensors.append(Tensor.from_array(name, gain * weights.signed_vector(name, *size)))
         elif len(size) == 1:
-            tensors.append(Tensor.from_array(name, weights.vector(name, *size)))
+            tensors.append(Tensor.from_array(name, gain * weights.vector(name, *size)))
         elif name.endswith("_conv_base"):
             tensors.append(Tensor.from_array(name, weights.convolution(name, size)))
-        elif tiny or size[0] < _DISTINCT_ROWS:
-            tensors.append(Tensor.from_array(name, weights.matrix(name, size, gain), type))
+        elif tiny or prod(size[:-1]) < _DISTINCT_ROWS or not is_matrix(name, size):
+            tensors.append(
+                Tensor(name, size, type, partial(weights.encoded, name, size, gain, type))
+            )
         else:
             chunks = partial(weights.repeated_rows, name, size, gain, type)
             tensors.append(Tensor(name, size, type, chunks))
+    tensors += [Tensor.from_array(name, values) for name, values in layout.constants().items()]
 
     metadata = layout.metadata() | recipe.metadata() | {"general.name": f"{shape} (random weights)"}
     metadata |= tiny_vocabulary.metadata() if tiny else {"tokenizer.ggml.model": "none"}
     write_gguf(Path(path), metadata, tensors, progress=not tiny)
 
 
-def _gain(name: str, columns: int) -> float:
-    """How much a matrix enlarges its input.
+def _at_depth(layout: Layout, layers: int) -> Layout:
+    taps = len(layout.taps)
+    if not max(1, taps) <= layers <= MAX_LAYERS:
+        raise ValueError(f"layers must be from {max(1, taps)} to {MAX_LAYERS}, got {layers}")
+    if not taps:
+        return layout.with_layers(layers)
+    return replace(layout, taps=tuple(1 + tap * layers // taps for tap in range(taps)))
+
+
+def _gain(layout: Layout, name: str, shape: tuple[int, ...]) -> float:
+    """How much a weight enlarges its input.
 
     Attention with unit gains adds nearly the same average to every position, and greedy decoding
     soon repeats one token. Sharp, quiet attention and a loud embedding keep the output varied.
     """
+    columns = shape[-1]
     gains = {"token_embd": sqrt(columns), "attn_q": 2, "attn_output": 0.5, "output": _LOGIT_SPREAD}
     gains |= dict.fromkeys(("markov_w1", "selector_predecessor"), sqrt(columns))
     gains |= dict.fromkeys(("attn_conv_proj", "ffn_conv_proj"), 0.2)
-    return gains.get(name.split(".")[-2], 1.0)
+    return (gains | layout.gains()).get(role_of(name), 1.0)
 
 
 class _RandomWeights:
@@ -83,21 +105,26 @@ class _RandomWeights:
         kernel[:, 0] += 1
         return kernel
 
-    def norm_before_tied_head(self, name: str, size: int) -> NDArray[np.float64]:
-        """Scales the loud embedding down to a head. Positive weights would echo the input token."""
+    def signed_vector(self, name: str, size: int) -> NDArray[np.float64]:
+        """The norm before a tied head, where positive weights would echo the input token."""
         negative = self._generator(f"{name} signs").integers(3, size=size) < 2
-        magnitudes = self.vector(name, size) * (_LOGIT_SPREAD / sqrt(size))
+        magnitudes = self.vector(name, size)
         return np.where(negative, -magnitudes, magnitudes)
 
     def matrix(self, name: str, shape: tuple[int, ...], gain: float) -> NDArray[np.float32]:
         """A matrix whose outputs are about `gain` times the size of its inputs."""
-        rows, columns = shape
-        random = self._generator(name)
-        values = random.standard_normal((rows, columns // 16, 16), dtype=np.float32)
+        rows, columns = prod(shape[:-1]), shape[-1]
+        random, group = self._generator(name), gcd(columns, 16)
+        values = random.standard_normal((rows, columns // group, group), dtype=np.float32)
         # Neighbouring groups differ in size, so a kernel that takes the wrong scale is far off.
-        values *= random.uniform(0.25, 1.0, (rows, columns // 16, 1)).astype(np.float32)
+        values *= random.uniform(0.25, 1.0, (rows, columns // group, 1)).astype(np.float32)
         values *= gain / (values.std() * columns**0.5)
         return values.reshape(shape)
+
+    def encoded(
+        self, name: str, shape: tuple[int, ...], gain: float, type: str
+    ) -> Iterator[NDArray[np.uint8]]:
+        yield quants.encode(self.matrix(name, shape, gain), type)
 
     def repeated_rows(
         self, name: str, shape: tuple[int, ...], gain: float, type: str
@@ -106,7 +133,7 @@ class _RandomWeights:
 
         Matrices of one kind share a pool of encoded rows, and each takes them in its own order.
         """
-        rows, columns = shape
+        rows, columns = prod(shape[:-1]), shape[-1]
         kind = (columns, gain, type)
         if kind not in self._pools:
             values = self.matrix(f"pool {columns} {gain}", (_DISTINCT_ROWS, columns), gain)
