@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from draftline.files import cache
+from draftline.files.config import Config
 from draftline.files.recipes import parse_quant
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -109,6 +110,9 @@ def _recorded_file(record: Path) -> Path | None:
 
 def _convert(name: str, source: Path, output: Path, quant: str | None, target: Path | None) -> None:
     from draftline.files.convert import convert
+    from draftline.files.hf_model import read_layout
 
+    if not read_layout(Config.read(source / "config.json")).taps:
+        target = None  # an ordinary model, even when it drafts, keeps its own tokenizer
     cache.announce(f"Converting {name} to {quant or 'GGUF'}; this is done once")
     convert(source, output, quant=quant, target=target, title=name)
