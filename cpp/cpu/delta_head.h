@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ops/recurrent.h"
+
+namespace draftline::cpu {
+
+// One value head of a Gated DeltaNet, over one segment. Heads share nothing that is written.
+struct DeltaHead {
+  const DeltaNet& net;
+  const Recurrence& recurrence;
+  const Segment& segment;
+  int head;
+  const float* projected;  // [step's rows][net.projected_width()]
+  float* out;              // [step's rows][net.value_width()]
+  float* scratch;          // room for one matrix
+};
+
+}  // namespace draftline::cpu
