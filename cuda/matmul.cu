@@ -10,30 +10,17 @@
 // stages) moves whole chains between warps, and so changes no bit.
 #include <algorithm>
 
-#include "cuda/formats.cuh"
 #include "cuda/kernels.h"
 #include "cuda/ring.cuh"
+#include "cuda/tiles.cuh"
 
 namespace draftline::cuda {
 namespace {
 
-constexpr int kMaxParts = 3;
+constexpr int kMaxParts = 4;
 constexpr int kMaxWarps = 12;  // that multiply; one more feeds them
 // A deeper ring is slower: its first requests hold up the small kernel that it is waiting for.
 constexpr int kRingBytes = 120 << 10;
-constexpr int kRowBytes = kTileInputs * sizeof(half);  // of one row in one stage
-
-// How much of the output a warp holds in registers.
-template <int Tiles, int Octets>
-struct WarpShape {
-  static constexpr int kTiles = Tiles;    // of 16 outputs
-  static constexpr int kOctets = Octets;  // of 8 rows
-  static constexpr int kRows = 8 * Octets;
-  static constexpr int kLeastStages = Tiles == 1 ? 3 : 2;
-  // Short kernels keep to half the registers, so that the next ones can start beside them.
-  static constexpr int kRegisterShares = Tiles == 1 ? 2 : 1;
-  using Sums = float[Tiles][Octets][4];
-};
 
 struct Part {
   MatrixView matrix;
@@ -41,7 +28,7 @@ struct Part {
   int first_column;  // in the output
 };
 
-// A launch multiplies up to three matrices, of any types, by the same rows.
+// A launch multiplies up to four matrices, of any types, by the same rows.
 struct Product {
   Part parts[kMaxParts];  // an unused one has no tiles
   RowsView in;
@@ -91,7 +78,7 @@ __device__ __forceinline__ void feed(const Product& p, const Share (&shares)[kMa
     return p.parts[i].matrix.tile(first_slice + slice, shares[i].first_tile);
   };
   const auto request_weights = [&](int slice, int stage) {
-    ring.expect(stage, row_bytes + bytes_of(0) + bytes_of(1) + bytes_of(2));
+    ring.expect(stage, row_bytes + bytes_of(0) + bytes_of(1) + bytes_of(2) + bytes_of(3));
 #pragma unroll
     for (int i = 0; i < kMaxParts; ++i) {
       ring.copy(stage, kRingHeaderBytes + stage * p.stage_bytes + shares[i].offset,
@@ -114,43 +101,6 @@ __device__ __forceinline__ void feed(const Product& p, const Share (&shares)[kMa
               row_bytes, false);
     ring.publish(at.stage);
   }
-}
-
-// Rows past the last are never copied. What lies there only reaches sums that nobody stores.
-template <typename Shape, typename Format>
-__device__ __forceinline__ void multiply_slice(const std::byte* rows, const std::byte* tiles,
-                                               typename Shape::Sums& sums) {
-  const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
-  Format formats[Shape::kTiles];
-#pragma unroll
-  for (int m = 0; m < Shape::kTiles; ++m) formats[m].load(tiles + m * Format::kBytes, lane);
-#pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
-    Quarter w[Shape::kTiles];
-#pragma unroll
-    for (int m = 0; m < Shape::kTiles; ++m) w[m] = formats[m].quarter(quarter);
-#pragma unroll
-    for (int n = 0; n < Shape::kOctets; ++n) {
-      const auto x = element<uint4>(rows, (8 * n + g) * kRowBytes, (4 * quarter + t) ^ (g % 2 * 4));
-#pragma unroll
-      for (int m = 0; m < Shape::kTiles; ++m) {
-        mma(sums[m][n], {w[m].top[0], w[m].bottom[0], w[m].top[1], w[m].bottom[1]}, x.x, x.y);
-        mma(sums[m][n], {w[m].top[2], w[m].bottom[2], w[m].top[3], w[m].bottom[3]}, x.z, x.w);
-      }
-    }
-  }
-}
-
-__device__ __forceinline__ float apply(const Gating& gating, float gate, float value) {
-  gate = fminf(gate, gating.limit);
-  const float turn = gate * fmaf(gating.cubic * gate, gate, gating.slope);
-  return __fdividef(gate, 1 + __expf(-turn)) * fmaxf(fminf(value, gating.limit), -gating.limit);
-}
-
-// A lane's sums, by output i (8i + g from the warp's first) and row j (8(j / 2) + 2t + j % 2).
-template <typename Shape>
-__device__ __forceinline__ float& sum_at(typename Shape::Sums& sums, int i, int j) {
-  return sums[i / 2][j / 2][i % 2 * 2 + j % 2];
 }
 
 // Stores value(i, j) for the real outputs and rows. Rows of one parity lie `pitch` apart from
@@ -185,7 +135,8 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShare
   const int slices = min(p.slices_per_split, p.slices - blockIdx.z * p.slices_per_split);
   Share shares[kMaxParts];
   find_shares<Shape>(p, shares);
-  const int warps = (shares[0].tiles + shares[1].tiles + shares[2].tiles) / Shape::kTiles;
+  const int warps =
+      (shares[0].tiles + shares[1].tiles + shares[2].tiles + shares[3].tiles) / Shape::kTiles;
   const Ring ring(shared, p.hopper);
   ring.open(p.stages, warps);
   if (warp == warps) feed<Shape>(p, shares, ring, slices);
@@ -236,18 +187,8 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShare
     return;
   }
 
-  // The ring is spent, so the up sums cross over through it.
-  using Crossing = float[2 * Shape::kTiles][2 * Shape::kOctets][kWarp];
-  Crossing& ups = reinterpret_cast<Crossing*>(shared + kRingHeaderBytes)[index / Shape::kTiles];
-  meet(warps);
-  if (which == 1) {
-#pragma unroll
-    for (int i = 0; i < 2 * Shape::kTiles; ++i) {
-#pragma unroll
-      for (int j = 0; j < 2 * Shape::kOctets; ++j) ups[i][j][lane] = result(i, j);
-    }
-  }
-  meet(warps);
+  auto& ups = reinterpret_cast<Crossing<Shape>*>(shared + kRingHeaderBytes)[index / Shape::kTiles];
+  cross_over<Shape>(warps, which == 1, ups, result);
   if (which == 1) return;
   const auto address = [&](int row, int output) { return p.gated.at(row, output); };
   store<Shape>(p, part.matrix.outputs, tile, kTileInputs, address, [&](int i, int j) {
@@ -281,9 +222,10 @@ void launch(Stream& stream, Product p) {
   p.stages = std::min({wanted, limit / p.stage_bytes, p.slices_per_split, kMaxStages});
   p.hopper = stream.hopper();
   const size_t exchange = sizeof(typename Shape::Sums) * kWarp * warps / 2;
+  const bool spread = row_blocks * blocks * splits <= stream.device().multiProcessorCount;
   stream.launch(multiply_kernel<Shape>,
                 {dim3(row_blocks, blocks, splits), (warps + 1) * kWarp,
-                 kRingHeaderBytes + std::max<size_t>(p.stages * p.stage_bytes, exchange), true},
+                 kRingHeaderBytes + std::max<size_t>(p.stages * p.stage_bytes, exchange), spread},
                 p);
 }
 

@@ -31,10 +31,10 @@ class Ring {
 #endif
   }
 
-  // Called by the whole block.
-  __device__ __forceinline__ void open(int stages, int consumer_warps) const {
+  // Called by the whole block. A producer that `gathers` says so here and to publish.
+  __device__ __forceinline__ void open(int stages, int consumer_warps, bool gathers = false) const {
     if (threadIdx.x < stages) {
-      init(full(threadIdx.x), copy_engine_ ? 1 : kWarp);
+      init(full(threadIdx.x), copy_engine_ ? 1 + (gathers ? kWarp : 0) : kWarp);
       init(free(threadIdx.x), consumer_warps * kWarp);
 #if __CUDA_ARCH__ >= 900
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -85,8 +85,13 @@ class Ring {
     }
   }
 
-  __device__ __forceinline__ void publish(int stage) const {
-    if (copy_engine_) return;
+  // Sixteen bytes of the lane's own choosing, or zeros. They are not among the bytes to expect.
+  __device__ __forceinline__ void gather(int offset, const void* from, bool real) const {
+    copy_async_or_zero(base_ + offset, from, real);
+  }
+
+  __device__ __forceinline__ void publish(int stage, bool gathers = false) const {
+    if (copy_engine_ && !gathers) return;
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(stage)) : "memory");
   }
 
