@@ -1,9 +1,260 @@
+// Rows are sorted by the experts they chose, so that each expert is an ordinary product of adjacent
+// rows. All experts' panels then share one parallel loop for gate and up, and one for down.
 #include "cpu/experts.h"
 
-namespace draftline::cpu {
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <numeric>
+#include <utility>
+#include <vector>
 
-std::unique_ptr<ExpertOps> make_expert_ops(const Kernels&, ThreadPool&, WeightArena&) {
-  return std::make_unique<ExpertOps>();
+#include "cpu/products.h"
+
+namespace draftline::cpu {
+namespace {
+
+// An expert with more rows takes them in turns, so that they stay in the L2 cache.
+constexpr int kGroupRows = 96;
+
+struct Choice {
+  int expert;
+  float weight;
+};
+
+void choose(const Router& router, std::span<const float> logits, int token, Choice* choices) {
+  int experts[kMaxExperts];
+  if (router.table) {
+    std::copy_n(router.table + static_cast<size_t>(token) * router.choices, router.choices,
+                experts);
+  } else {
+    uint64_t keys[kMaxExperts];
+    const int count = static_cast<int>(logits.size());
+    for (int e = 0; e < count; ++e) keys[e] = router.key(e, router.merit(logits[e]));
+    std::iota(experts, experts + count, 0);
+    std::partial_sort(experts, experts + router.choices, experts + count,
+                      [&](int a, int b) { return keys[a] > keys[b]; });
+  }
+  float merits[kMaxChoices] = {};
+  for (int i = 0; i < router.choices; ++i) merits[i] = router.merit(logits[experts[i]]);
+  for (int i = 0; i < router.choices; ++i) {
+    choices[i] = {experts[i], router.share(merits, i, experts[i])};
+  }
+}
+
+// The routed experts or the shared one, at work. A slot is one row's visit to one expert.
+class Bank {
+ public:
+  explicit Bank(ThreadPool& pool) : pool_(pool) {}
+
+  // `choices` has `each` entries for every row.
+  void prepare(const Experts& experts, std::span<const Choice> choices, int each,
+               const MixtureInput& in) {
+    experts_ = experts;
+    choices_ = choices;
+    each_ = each;
+    width_ = in.normed.width;
+    sort();
+    if (slots() == 0) return;
+    hidden_ = hidden_space_.reserve<float>(slots() * experts.width);
+    results_ = result_space_.reserve<float>(slots() * width_);
+    const bool alike = format_of(experts.gate).quantize == format_of(experts.up).quantize;
+    gate_input_ = gather(in, format_of(experts.gate), input_spaces_[0]);
+    up_input_ = alike ? gate_input_ : gather(in, format_of(experts.up), input_spaces_[1]);
+  }
+
+  int gate_items() const { return items(experts_.width); }
+  void gate(int item) const {
+    multiply(experts_.gate, experts_.width, item, gate_input_, hidden_, Combine::Store);
+    multiply(experts_.up, experts_.width, item, up_input_, hidden_, Combine::Gate);
+  }
+
+  void quantize_hidden() {
+    if (slots() == 0) return;
+    const InputFormat& format = format_of(experts_.down);
+    const int width = experts_.width;
+    const size_t stride = format.row_bytes(width);
+    down_input_ = reinterpret_cast<const std::byte*>(hidden_);
+    if (!format.quantize) return;
+    auto* rows = input_spaces_[0].reserve<std::byte>(slots() * stride);
+    pool_.for_each_light(static_cast<int>(slots()), width, [&](size_t slot, int) {
+      format.quantize(hidden_ + slot * width, width, rows + slot * stride);
+    });
+    down_input_ = rows;
+  }
+
+  int down_items() const { return items(width_); }
+  void down(int item) const {
+    multiply(experts_.down, width_, item, down_input_, results_, Combine::Store);
+  }
+
+  void add_results(size_t row, float* sum) const {
+    for (size_t i = row * each_; i < (row + 1) * each_; ++i) {
+      const float* result = results_ + static_cast<size_t>(slot_of_[i]) * width_;
+      const float weight = choices_[i].weight;
+      for (int column = 0; column < width_; ++column) sum[column] += weight * result[column];
+    }
+  }
+
+ private:
+  struct Group {
+    int expert;
+    int first_slot;
+    int slots;
+  };
+
+  static const InputFormat& format_of(const Stack& stack) {
+    return packed(*stack.weight).kernels().format;
+  }
+  size_t slots() const { return choices_.size(); }
+  int items(int outputs) const { return static_cast<int>(groups_.size()) * (outputs / kPanel); }
+
+  void sort() {
+    std::array<int, kMaxExperts> next{};  // at first, how many slots each expert needs
+    for (const Choice& choice : choices_) ++next[choice.expert];
+    groups_.clear();
+    for (int expert = 0, slot = 0; expert < experts_.count; ++expert) {
+      const int end = slot + std::exchange(next[expert], slot);
+      for (int turns = ceil_div(end - slot, kGroupRows); turns > 0; --turns) {
+        groups_.push_back({expert, slot, ceil_div(end - slot, turns)});
+        slot += groups_.back().slots;
+      }
+    }
+    slot_of_.clear();
+    for (const Choice& choice : choices_) slot_of_.push_back(next[choice.expert]++);
+  }
+
+  // A row is quantized once, however many slots get a copy.
+  const std::byte* gather(const MixtureInput& in, const InputFormat& format, Scratch& space) {
+    const size_t stride = format.row_bytes(in.normed.width);
+    const std::byte* from =
+        static_cast<const HostActivations&>(in.normed).read(format, in.rows, pool_);
+    if (experts_.count == 1) return from;
+    auto* to = space.reserve<std::byte>(slots() * stride);
+    pool_.for_each_light(static_cast<int>(slots()), static_cast<int>(stride / 16), [&](int i, int) {
+      std::memcpy(to + slot_of_[i] * stride, from + i / each_ * stride, stride);
+    });
+    return to;
+  }
+
+  // An item is one panel of one group.
+  void multiply(const Stack& stack, int outputs, int item, const std::byte* in, float* out,
+                Combine combine) const {
+    const int panels = outputs / kPanel;
+    const Group& group = groups_[item / panels];
+    const PackedWeight& weight = packed(*stack.weight);
+    Product product = product_of(weight, in, out, combine);
+    product.out_stride = outputs;
+    product.gating = experts_.gating;
+    product.first_output = stack.first_output(group.expert);
+    weight.kernels().multiply(product, product.first_output / kPanel + item % panels,
+                              group.first_slot, group.slots);
+  }
+
+  ThreadPool& pool_;
+  Experts experts_;
+  std::span<const Choice> choices_;
+  int each_ = 0;
+  int width_ = 0;
+  std::vector<int> slot_of_;  // by choice
+  std::vector<Group> groups_;
+
+  Scratch input_spaces_[2], hidden_space_, result_space_;
+  const std::byte *gate_input_ = nullptr, *up_input_ = nullptr, *down_input_ = nullptr;
+  float* hidden_ = nullptr;   // [slot][experts_.width]
+  float* results_ = nullptr;  // [slot][width_]
+};
+
+class CpuExpertOps final : public ExpertOps {
+ public:
+  CpuExpertOps(const Kernels& kernels, ThreadPool& pool, WeightArena& arena)
+      : kernels_(kernels), pool_(pool), arena_(arena), routed_(pool), shared_(pool) {}
+
+  std::unique_ptr<Weight> load_router(std::span<const float> matrix, int inputs) override {
+    const Tensor tensor{
+        "router", DType::F32, {inputs, std::ssize(matrix) / inputs, 1, 1}, 2, as_bytes(matrix)};
+    return std::make_unique<PackedWeight>(tensor, kernels_, arena_, pool_);
+  }
+
+  void mix(const Mixture& mixture, const MixtureInput& in, float* out) override {
+    run(mixture, in);
+    const int width = in.normed.width;
+    pool_.for_each_light(in.rows, width, [&](size_t row, int) {
+      std::fill_n(out + row * width, width, 0.0F);
+      add_results(row, out + row * width);
+    });
+  }
+
+  void mix_residual(const Mixture& mixture, const MixtureInput& in, float* x, const Norm& norm,
+                    Activations& out) override {
+    run(mixture, in);
+    const int width = out.width;
+    float* normed = overwrite(out);
+    pool_.for_each_light(in.rows, 2 * width, [&](size_t row, int) {
+      add_results(row, x + row * width);
+      kernels_.normalize(x + row * width, width, norm, normed + row * width);
+    });
+  }
+
+ private:
+  void run(const Mixture& mixture, const MixtureInput& in) {
+    route(mixture, in);
+    routed_.prepare(mixture.routed, choices_, mixture.router.choices, in);
+    shared_.prepare(mixture.shared, shared_choices_, mixture.shared.count, in);
+    run_both(&Bank::gate_items, &Bank::gate);
+    routed_.quantize_hidden();
+    shared_.quantize_hidden();
+    run_both(&Bank::down_items, &Bank::down);
+  }
+
+  void run_both(int (Bank::*items)() const, void (Bank::*work)(int) const) {
+    const int routed = (routed_.*items)();
+    pool_.for_each(routed + (shared_.*items)(), [&](int item, int) {
+      item < routed ? (routed_.*work)(item) : (shared_.*work)(item - routed);
+    });
+  }
+
+  void add_results(size_t row, float* sum) const {
+    routed_.add_results(row, sum);
+    shared_.add_results(row, sum);
+  }
+
+  void route(const Mixture& mixture, const MixtureInput& in) {
+    const Router& router = mixture.router;
+    const PackedWeight& weight = packed(*router.weight);
+    const int width = weight.inputs, outputs = weight.outputs, experts = mixture.routed.count;
+    auto* normed = router_space_.reserve<float>(static_cast<size_t>(in.rows) * (width + outputs));
+    float* logits = normed + static_cast<size_t>(in.rows) * width;
+    pool_.for_each_light(in.rows, width / 2, [&](size_t row, int) {
+      kernels_.normalize(in.x + row * width, width, router.norm, normed + row * width);
+    });
+    const Job job{product_of(weight, reinterpret_cast<const std::byte*>(normed), logits),
+                  weight.kernels().multiply, weight.panels()};
+    for_each_panel(pool_, job, job.panels, in.rows, job);
+
+    choices_.resize(static_cast<size_t>(in.rows) * router.choices);
+    shared_choices_.assign(static_cast<size_t>(in.rows) * mixture.shared.count, {0, 1});
+    pool_.for_each_light(in.rows, 8 * experts, [&](size_t row, int) {
+      const float* own = logits + row * outputs;
+      choose(router, std::span(own, experts), router.table ? in.tokens[row] : 0,
+             &choices_[row * router.choices]);
+      if (outputs > experts) shared_choices_[row].weight = 1 / (1 + std::exp(-own[experts]));
+    });
+  }
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  WeightArena& arena_;
+  Scratch router_space_;
+  std::vector<Choice> choices_, shared_choices_;  // by row
+  Bank routed_, shared_;
+};
+
+}  // namespace
+
+std::unique_ptr<ExpertOps> make_expert_ops(const Kernels& kernels, ThreadPool& pool,
+                                           WeightArena& arena) {
+  return std::make_unique<CpuExpertOps>(kernels, pool, arena);
 }
 
 }  // namespace draftline::cpu

@@ -59,6 +59,7 @@ struct Product {
   float scale;
   float softcap;
   Gating gating;
+  int first_output;  // the one that goes to out[0]
 };
 
 struct TypeKernels {

@@ -27,24 +27,31 @@ struct Job {
   }
 };
 
+// `input` is rows in the format that the weight's type wants.
+inline Product product_of(const PackedWeight& weight, const std::byte* input, float* out,
+                          Combine combine = Combine::Store) {
+  return {
+      .weights = weight.stripes(),
+      .outputs = weight.outputs,
+      .inputs = weight.inputs,
+      .input = input,
+      .input_stride = weight.kernels().format.row_bytes(weight.inputs),
+      .out = out,
+      .out_stride = static_cast<size_t>(weight.outputs),
+      .combine = combine,
+      .scale = 1,
+  };
+}
+
 // Quantizes `in` for the weight's type, unless that has been done.
 inline Job prepare(ThreadPool& pool, const Activations& in, const Linear& linear, int rows,
                    float* out, Combine combine = Combine::Store) {
   const PackedWeight& weight = packed(*linear.weight);
   const auto& [format, multiply] = weight.kernels();
-  const Product product{
-      .weights = weight.stripes(),
-      .outputs = weight.outputs,
-      .inputs = weight.inputs,
-      .input = static_cast<const HostActivations&>(in).read(format, rows, pool),
-      .input_stride = format.row_bytes(in.width),
-      .bias = linear.bias,
-      .out = out,
-      .out_stride = static_cast<size_t>(weight.outputs),
-      .combine = combine,
-      .scale = 1,
-      .softcap = 0,
-  };
+  const std::byte* input = static_cast<const HostActivations&>(in).read(format, rows, pool);
+  Product product = product_of(weight, input, out, combine);
+  product.input_stride = format.row_bytes(in.width);
+  product.bias = linear.bias;
   return {product, multiply, weight.panels()};
 }
 

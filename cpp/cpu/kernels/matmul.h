@@ -16,7 +16,7 @@ void finish_tile(const Product& product, const float* tile, int panel, int first
     const Floats bias = product.bias ? load_first(product.bias + column, count) : Floats{};
     const float scale = product.scale;
     const size_t stride = product.out_stride;
-    float* out = product.out + first_row * stride + column;
+    float* out = product.out + first_row * stride + (column - product.first_output);
     for (int r = 0; r < rows; ++r, out += stride) {
       Floats y = (load<Floats>(tile + r * kPanel + part * kLanes) + bias) * scale;
       if constexpr (kCombine == Combine::Add) {
