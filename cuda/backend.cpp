@@ -17,6 +17,12 @@ class CudaBackend final : public Backend {
 
   std::string description() const override { return concat("cuda (", stream_.device().name, ")"); }
 
+  size_t free_memory() const override {
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+    return free;
+  }
+
   Memory allocate(size_t bytes) override { return stream_.allocate(bytes); }
 
   std::unique_ptr<Weight> load(const Tensor& matrix) override { return repack(stream_, matrix); }
@@ -53,6 +59,7 @@ class CudaBackend final : public Backend {
 
   void run(const PassKey& key, const std::function<void()>& ops) override { stream_.run(key, ops); }
   bool records_passes() const override { return true; }
+  void read_clock(int64_t* nanoseconds) override { cuda::read_clock(stream_, nanoseconds); }
 
   void embed(const Weight& table, const int32_t* tokens, int rows, float scale, float* x) override {
     cuda::embed(stream_, table, tokens, rows, scale, x);
@@ -86,14 +93,31 @@ class CudaBackend final : public Backend {
                       out);
   }
 
+  void project_sandwich(const Activations& in, const Linear& linear, int rows,
+                        const Sandwich& sandwich, float* x, const Norm& norm,
+                        Activations& out) override {
+    add_sandwiched(stream_, multiply_split(stream_, in, rows, {linear}), sandwich, x, norm, out);
+  }
+
   void project_gated(const Activations& in, const Linear& gate, const Linear& up,
                      const Gating& gating, int rows, Activations& out) override {
     multiply_gated(stream_, in, rows, gate, up, gating, out);
   }
 
+  void gate_layer_input(const Activations& in, const Weight& gate, float scale,
+                        const LayerInput& input, int rows, Activations& out) override {
+    cuda::gate_layer_input(stream_, multiply_split(stream_, in, rows, {Linear{&gate}}), scale,
+                           input, out);
+  }
+
   void project_logits(const Activations& in, const Weight& head, int rows, float scale,
                       float softcap, float* logits) override {
     multiply_logits(stream_, in, rows, head, scale, softcap, logits);
+  }
+
+  void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
+                int count) override {
+    cuda::suppress(stream_, logits, rows, vocabulary, tokens, count);
   }
 
   void sample(float* logits, int rows, int vocabulary, const Draw* draws,

@@ -26,6 +26,13 @@ void normalize(Stream& stream, const float* x, const int32_t* select, int rows, 
                Activations& out);
 void add_and_normalize(Stream& stream, const Partials& partials, bool accumulate, float* x,
                        const Norm& norm, Activations& out);
+void add_sandwiched(Stream& stream, const Partials& partials, const Sandwich& sandwich, float* x,
+                    const Norm& norm, Activations& out);
+void gate_layer_input(Stream& stream, const Partials& gates, float scale, const LayerInput& input,
+                      Activations& out);
+void suppress(Stream& stream, float* logits, int rows, int vocabulary, const int32_t* tokens,
+              int count);
+void read_clock(Stream& stream, int64_t* nanoseconds);
 void tap(Stream& stream, const float* x, int rows, int width, float scale, Activations& out,
          int column);
 

@@ -1,28 +1,36 @@
-// The pre-norm transformer stack that Llama, Qwen and the block drafters share.
+// A stack of pre-norm layers around one residual stream. Targets and block drafters are both this.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
-#include "models/model.h"
+#include "models/layer.h"
 
 namespace draftline {
 
+int read_block_count(const Metadata& keys, const std::string& prefix);
+
 class Decoder {
  public:
-  struct Style {
-    bool adjacent_rope = false;
-    bool qk_norm = false;
-    int convolved_block = 0;  // if set, sublayers are convolved along blocks of this many rows
-  };
+  // Reads the width, the context and epsilon from the `<prefix>*` keys, and output_norm.
+  Decoder(Loader& loader, const std::string& prefix);
 
-  // Reads the `<prefix>*` keys, the `blk.*` tensors and output_norm.
-  Decoder(Loader& loader, const std::string& prefix, Style style);
+  // That of the layer to be added next.
+  Block next_block(Loader& loader) { return {loader, prefix_, shape_.layers, epsilon(), shape_}; }
 
-  // Every layer starts out causal and unbounded; the model may change that in shape().cache.
+  // Loads attn_norm, and then a layer as Kind(next_block(), arguments...).
+  template <typename Kind, typename... Arguments>
+  void add(Loader& loader, const Arguments&... arguments) {
+    const Block block = next_block(loader);
+    norms_.insert(norms_.end() - 1, block.norm("attn_norm"));
+    layers_.push_back(std::make_unique<Kind>(block, arguments...));
+    ++shape_.layers;
+  }
+
   ModelShape& shape() { return shape_; }
   const ModelShape& shape() const { return shape_; }
-  float epsilon() const { return output_norm_.epsilon; }
+  float epsilon() const { return norms_.back().epsilon; }
 
   // Returns the final, normalized states of all rows.
   const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
@@ -34,35 +42,13 @@ class Decoder {
   void cache_context(Backend& ops, const Activations& context, const Step& step) const;
 
  private:
-  struct Layer {
-    Norm attention_norm;
-    QkvProjection qkv;
-    Linear output;
-    Norm ffn_norm;
-    Linear gate, up, down;
-    Convolution attention_convolution, ffn_convolution;
-  };
-
-  Layer load_layer(Loader& loader, const Attention& attention, int ffn_width, Style style) const;
-  void load_convolutions(Loader& loader, const std::string& prefix);
-  const Activations& enter(Backend& ops, const Convolution& convolution, int rows) const;
-  void leave(Backend& ops, const Activations& in, const Linear& linear,
-             const Convolution& convolution, int rows, const Norm& next_norm) const;
-  void tap(Backend& ops, const Taps* taps, int depth, int rows) const;
-
+  std::string prefix_;
   ModelShape shape_;
-  float attention_scale_;
-  int convolved_block_;
-  Rope rope_;
-  Norm output_norm_;
-  std::vector<Layer> layers_;
+  std::vector<std::unique_ptr<Layer>> layers_;
+  std::vector<Norm> norms_;  // before each layer, and after the last
 
-  float* x_;                          // [rows][width], the residual stream
-  float* q_;                          // [rows][heads * head_size]
-  Activations* normed_;               // [rows][width]
-  Activations* attended_;             // [rows][heads * head_size]
-  Activations* hidden_;               // [rows][ffn_width]
-  Activations* convolved_ = nullptr;  // [rows][width]
+  float* x_;             // [rows][width], the residual stream
+  Activations* normed_;  // [rows][width]
 };
 
 }  // namespace draftline

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "models/decoder.h"
 #include "models/dflash2.h"
 #include "models/domino.h"
+#include "models/draft_stack.h"
 #include "models/dspark.h"
 
 namespace draftline {
@@ -14,10 +14,6 @@ namespace {
 constexpr int kAnyCount = 1 << 30;
 constexpr size_t kMaxTaps = 64;
 constexpr const char* kShortlistKey = "draftline.shortlist";
-
-// Raw residual streams can pass the largest half. The RMS norm after `fc` undoes the scaling
-// exactly, given an epsilon scaled to match.
-constexpr float kTapScale = 0x1p-4F;
 
 enum class Kind { DFlash, DFlash2, DSpark, Domino };
 
@@ -54,27 +50,6 @@ void refuse_variants(const Metadata& keys) {
   for (const char* key : {"dflash.attention.kv_lora_rank", "dflash.attention.value_scale",
                           "dflash.hyper_connection.count"}) {
     if (keys.real(key, 0, 0) > 0) keys.refuse(Fault::Unsupported, key, " is not supported");
-  }
-  if (const std::string name = keys.text("dflash.hidden_activation", "silu"); name != "silu") {
-    keys.refuse(Fault::Unsupported, "the activation '", name, "' is not supported");
-  }
-}
-
-void read_masks(const Metadata& keys, std::vector<Attention>& layers) {
-  const auto per_layer = [&](const char* key, bool all) {
-    return keys.has(key) ? keys.flags(key, layers.size()) : std::vector(layers.size(), all);
-  };
-  const int window = keys.integer("dflash.attention.sliding_window", 0, kMaxContext, 0);
-  const auto sliding = per_layer("dflash.attention.sliding_window_pattern", window > 0);
-  const auto causal =
-      per_layer("dflash.attention.causal_pattern", keys.flag("dflash.attention.causal", false));
-  for (size_t i = 0; i < layers.size(); ++i) {
-    if (sliding[i] && window == 0) {
-      keys.refuse(Fault::Format, "layer ", i,
-                  " slides, but dflash.attention.sliding_window is unset");
-    }
-    layers[i].window = sliding[i] ? window : 0;
-    layers[i].causal = causal[i];
   }
 }
 
@@ -137,11 +112,9 @@ class DFlash final : public Drafter {
  public:
   DFlash(Loader& loader, Kind kind, const Target* target, const DraftOptions& options)
       : block_size_(loader.keys().integer("dflash.block_size", 2, kMaxDrafts + 1, 16)),
-        decoder_(loader, "dflash.",
-                 {.qk_norm = true, .convolved_block = kind == Kind::DFlash2 ? block_size_ : 0}) {
+        decoder_(load_draft_stack(loader, kind == Kind::DFlash2 ? block_size_ : 0)) {
     const Metadata& keys = loader.keys();
     const int width = shape().width;
-    read_masks(keys, decoder_.shape().cache);
     first_row_ = keys.flag("dflash.sample_from_anchor", kind == Kind::DSpark) ? 0 : 1;
     // Domino's chain is served one short of the block in both layouts, so a verifying pass has as
     // many rows as the block.
@@ -158,6 +131,7 @@ class DFlash final : public Drafter {
     if (target) check_fit(keys, target->shape());
     const int tapped = static_cast<int>(taps_.depths.size()) * width;
     fc_ = {loader.matrix("fc.weight", tapped, width)};
+    // This norm undoes the taps' scale exactly, given an epsilon scaled to match.
     context_norm_ =
         loader.norm("enc.output_norm", width, decoder_.epsilon() * kTapScale * kTapScale);
     taps_.out = loader.activations(tapped);

@@ -1,48 +1,18 @@
 #include "models/llama.h"
 
-#include "models/decoder.h"
+#include <utility>
+
+#include "models/language_model.h"
 
 namespace draftline {
 namespace {
 
-constexpr int kMaxVocabulary = 1 << 21;
-
-class Llama final : public Target {
- public:
-  Llama(Loader& loader, const std::string& prefix, Decoder::Style style)
-      : decoder_(loader, prefix, style) {
-    ModelShape& shape = decoder_.shape();
-    shape.vocabulary = loader.rows_of("token_embd.weight");
-    if (shape.vocabulary > kMaxVocabulary) {
-      loader.keys().refuse(Fault::Unsupported, "the vocabulary has ", shape.vocabulary,
-                           " tokens; the limit is ", kMaxVocabulary);
-    }
-    embedding_ = loader.matrix("token_embd.weight", shape.width, shape.vocabulary);
-    head_ = loader.has("output.weight")
-                ? loader.matrix("output.weight", shape.width, shape.vocabulary)
-                : embedding_;
-    stored_head_ = loader.find(loader.has("output.weight") ? "output.weight" : "token_embd.weight");
-  }
-
-  const ModelShape& shape() const override { return decoder_.shape(); }
-  const Weight* embedding() const override { return embedding_; }
-  const Weight* head() const override { return head_; }
-  const Tensor& stored_head() const override { return stored_head_; }
-
-  void forward(Backend& ops, const Step& step, const int32_t* tokens, const Taps* taps,
-               float* logits) const override {
-    const Activations& states = decoder_.forward(ops, *embedding_, 1, step, tokens, taps);
-    if (logits) ops.project_logits(states, *head_, step.row_count, 1, 0, logits);
-  }
-
- private:
-  Decoder decoder_;
-  const Weight* embedding_;
-  const Weight* head_;
-  Tensor stored_head_;
+struct Family {
+  bool adjacent_rope = false;
+  bool qk_norm = false;
 };
 
-std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Decoder::Style style) {
+std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Family family) {
   const Metadata& keys = loader.keys();
   if (keys.integer(prefix + "expert_count", 0, 1 << 30, 0) > 0) {
     keys.refuse(Fault::Unsupported, "mixtures of experts are not supported");
@@ -50,7 +20,13 @@ std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Decoder:
   if (!keys.flag(prefix + "attention.causal", true)) {
     keys.refuse(Fault::Unsupported, "its attention is not causal, so it cannot generate text");
   }
-  return std::make_unique<Llama>(loader, prefix, style);
+  const int layers = read_block_count(keys, prefix);
+  Decoder decoder(loader, prefix);
+  AttentionStyle style = load_attention_style(decoder.next_block(loader), family.adjacent_rope);
+  style.qk_norm = family.qk_norm;
+  for (int i = 0; i < layers; ++i) decoder.add<LlamaLayer>(loader, style);
+  const Ends ends(loader, decoder.shape().width);
+  return make_target(std::move(decoder), ends);
 }
 
 }  // namespace

@@ -79,8 +79,18 @@ const Tensor& Loader::take(const std::string& name, int columns, int rows, int p
     keys().refuse(Fault::Format, "tensor ", name, " has shape ", spell(tensor.shape),
                   ", but the keys call for ", spell(wanted));
   }
-  taken_.insert(tensor.name);
+  mark_used(tensor);
+  if (tensor.type == DType::F32 && rows > 1) footprint_.singles += tensor.data.size();
   return tensor;
+}
+
+void Loader::mark_used(const Tensor& tensor) {
+  taken_.insert(tensor.name);
+  footprint_.weights += tensor.data.size();
+}
+
+const Weight* Loader::keep(std::unique_ptr<Weight> weight) {
+  return storage_->weights.emplace_back(std::move(weight)).get();
 }
 
 const Weight* Loader::load(const Tensor& matrix) {
@@ -88,9 +98,7 @@ const Weight* Loader::load(const Tensor& matrix) {
     keys().refuse(Fault::Unsupported, "tensor ", matrix.name, " has rows of ", matrix.columns(),
                   " values; only multiples of ", kGroup, " are supported");
   }
-  if (!backend_) return nullptr;
-  storage_->weights.push_back(backend_->load(matrix));
-  return storage_->weights.back().get();
+  return backend_ ? keep(backend_->load(matrix)) : nullptr;
 }
 
 const Weight* Loader::load_mapped(const Tensor& matrix) {
@@ -163,6 +171,7 @@ const float* Loader::vector(const std::string& name, int columns, int rows, int 
 }
 
 const Weight* Loader::gather(const Tensor& matrix, std::span<const int32_t> rows) {
+  footprint_.weights += rows.size() * matrix.row_bytes();
   if (!backend_) return nullptr;
   std::vector<std::byte> bytes;
   bytes.reserve(rows.size() * matrix.row_bytes());
@@ -180,7 +189,7 @@ std::vector<int32_t> Loader::tensor_tokens(const std::string& name, int vocabula
   if (tensor.type != kInt64 || tensor.shape != Shape{size, 1, 1, 1}) {
     keys().refuse(Fault::Format, "tensor ", name, " must be ", size, " token ids of type I64");
   }
-  taken_.insert(tensor.name);
+  mark_used(tensor);
   std::vector<int64_t> ids(size);
   std::memcpy(ids.data(), tensor.data.data(), tensor.data.size());
   return checked_tokens("tensor " + name, std::move(ids), vocabulary);
@@ -216,14 +225,30 @@ const float* Loader::constants(std::span<const float> values) {
   return backend_ ? storage_->floats.emplace_back(*backend_, values).data() : nullptr;
 }
 
-float* Loader::rows(int width) {
-  return backend_ ? storage_->floats.emplace_back(*backend_, size_t{kMaxRows} * width).data()
+float* Loader::rows(int width) { return buffer<float>(size_t{kMaxRows} * width); }
+
+Activations* Loader::activations(int width) {
+  footprint_.buffers += sizeof(float) * kMaxRows * width;
+  return backend_ ? storage_->activations.emplace_back(backend_->activations(width)).get()
                   : nullptr;
 }
 
-Activations* Loader::activations(int width) {
-  return backend_ ? storage_->activations.emplace_back(backend_->activations(width)).get()
-                  : nullptr;
+float* Loader::shared_rows(const std::string& role, int width) {
+  const auto [entry, fresh] = shared_rows_.try_emplace({role, width});
+  if (fresh) entry->second = rows(width);
+  return entry->second;
+}
+
+Activations* Loader::shared_activations(const std::string& role, int width) {
+  const auto [entry, fresh] = shared_activations_.try_emplace({role, width});
+  if (fresh) entry->second = activations(width);
+  return entry->second;
+}
+
+void Loader::skip(const std::string& prefix) {
+  for (const Tensor& tensor : file_.tensors()) {
+    if (tensor.name.starts_with(prefix)) taken_.insert(tensor.name);
+  }
 }
 
 void Loader::refuse_leftovers() const {

@@ -5,6 +5,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gguf/gguf_file.h"
@@ -18,6 +19,13 @@ struct Storage {
   std::vector<std::unique_ptr<Activations>> activations;
   std::vector<Buffer<float>> floats;
   std::vector<Memory> buffers;
+};
+
+// The bytes that a model has asked for, in a dry run too.
+struct Footprint {
+  size_t weights = 0;  // as stored
+  size_t singles = 0;  // of those, matrices of type F32
+  size_t buffers = 0;
 };
 
 // Hands a model its tensors, checking each one's type and shape. Without a back end it only checks,
@@ -62,23 +70,36 @@ class Loader {
   const int32_t* constants(std::span<const int32_t> values);
   float* rows(int width);  // kMaxRows of them
   Activations* activations(int width);
+  // The same, for what is spent before the next layer begins: one serves all that ask alike.
+  float* shared_rows(const std::string& role, int width);
+  Activations* shared_activations(const std::string& role, int width);
   template <typename T>
   T* buffer(size_t count) {
+    footprint_.buffers += count * sizeof(T);
     if (!backend_) return nullptr;
     return reinterpret_cast<T*>(
         storage_->buffers.emplace_back(backend_->allocate(count * sizeof(T))).get());
   }
 
+  // For a sublayer that loads in a way of its own.
+  const Tensor& take(const std::string& name, int columns, int rows, int planes = 1);
+  const Weight* load_mapped(const Tensor& matrix);  // and lets go of the file's pages
+  void mark_used(const Tensor& tensor);             // of any type or shape
+  Backend* backend() const { return backend_; }
+  const Weight* keep(std::unique_ptr<Weight> weight);
+
+  // Passes over the tensors whose names begin so.
+  void skip(const std::string& prefix);
   // A tensor that nobody asked for belongs to maths that we would silently get wrong.
   void refuse_leftovers() const;
 
+  const Footprint& footprint() const { return footprint_; }
+
  private:
   const std::string& stored_name(const std::string& name) const;
-  const Tensor& take(const std::string& name, int columns, int rows, int planes = 1);
   std::vector<int32_t> checked_tokens(const std::string& origin, std::vector<int64_t> ids,
                                       int vocabulary) const;
   const Weight* load(const Tensor& matrix);
-  const Weight* load_mapped(const Tensor& matrix);  // and lets go of the file's pages
 
   const GgufFile& file_;
   Metadata keys_ = file_.metadata();
@@ -86,6 +107,9 @@ class Loader {
   Backend* backend_ = nullptr;
   Storage* storage_ = nullptr;
   std::set<std::string> taken_;
+  std::map<std::pair<std::string, int>, float*> shared_rows_;
+  std::map<std::pair<std::string, int>, Activations*> shared_activations_;
+  Footprint footprint_;
 };
 
 }  // namespace draftline

@@ -2,6 +2,7 @@
 
 #include "models/dflash.h"
 #include "models/draft_file.h"
+#include "models/gemma4.h"
 #include "models/llama.h"
 #include "models/model.h"
 
@@ -14,7 +15,7 @@ struct Architecture {
 };
 
 constexpr Architecture kTargets[] = {
-    {"llama", load_llama}, {"qwen2", load_qwen2}, {"qwen3", load_qwen3}};
+    {"llama", load_llama}, {"qwen2", load_qwen2}, {"qwen3", load_qwen3}, {"gemma4", load_gemma4}};
 
 constexpr int kFormatVersion = 1;
 

@@ -45,16 +45,33 @@ void apply_yarn(const Metadata& keys, const std::string& scaling, double base, d
   }
 }
 
+double read_base(const Metadata& keys, const std::string& key) {
+  return keys.real(key, 1 + kTiny, 10000);
+}
+
+std::vector<double> plain_frequencies(const Metadata& keys, const std::string& dimension_key,
+                                      int head_size, double base) {
+  const int dimensions = keys.integer(dimension_key, 2, head_size, head_size);
+  if (dimensions % 2 != 0) keys.refuse(Fault::Format, dimension_key, " is odd");
+  std::vector<double> frequencies(dimensions / 2);
+  for (int j = 0; j < dimensions / 2; ++j) frequencies[j] = std::pow(base, -2.0 * j / dimensions);
+  return frequencies;
+}
+
+Rope upload(Loader& loader, const std::vector<double>& frequencies, bool adjacent, double gain) {
+  const std::vector<float> rounded(frequencies.begin(), frequencies.end());
+  return {loader.constants(rounded), static_cast<int>(rounded.size()), adjacent,
+          static_cast<float>(gain)};
+}
+
 }  // namespace
 
-Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool adjacent) {
+Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool adjacent,
+               const std::string& base_key) {
   const Metadata& keys = loader.keys();
-  const int dimensions = keys.integer(prefix + "rope.dimension_count", 2, head_size, head_size);
-  if (dimensions % 2 != 0) keys.refuse(Fault::Format, prefix, "rope.dimension_count is odd");
-  const int pairs = dimensions / 2;
-  const double base = keys.real(prefix + "rope.freq_base", 1 + kTiny, 10000);
-  std::vector<double> frequencies(pairs);
-  for (int j = 0; j < pairs; ++j) frequencies[j] = std::pow(base, -2.0 * j / dimensions);
+  const double base = read_base(keys, prefix + base_key);
+  auto frequencies = plain_frequencies(keys, prefix + "rope.dimension_count", head_size, base);
+  const auto pairs = static_cast<int>(frequencies.size());
 
   if (loader.has("rope_freqs.weight")) {
     const std::vector<float> divisors = loader.host_vector("rope_freqs.weight", pairs);
@@ -76,9 +93,14 @@ Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool ad
   } else if (type != "none") {
     keys.refuse(Fault::Unsupported, "RoPE scaling of type '", type, "' is not supported");
   }
+  return upload(loader, frequencies, adjacent, gain);
+}
 
-  const std::vector<float> rounded(frequencies.begin(), frequencies.end());
-  return {loader.constants(rounded), pairs, adjacent, static_cast<float>(gain)};
+Rope load_plain_rope(Loader& loader, const std::string& base_key, const std::string& dimension_key,
+                     int head_size, bool adjacent) {
+  const Metadata& keys = loader.keys();
+  const double base = read_base(keys, base_key);
+  return upload(loader, plain_frequencies(keys, dimension_key, head_size, base), adjacent, 1);
 }
 
 }  // namespace draftline

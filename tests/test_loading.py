@@ -152,5 +152,3 @@ def test_models_that_do_not_belong_together(load, tiny, tmp_path):
         load(narrow, tiny("dflash"))
     with pytest.raises(MismatchError, match="this is a drafter, not a target"):
         load(tiny("dflash"), "auto")
-    with pytest.raises(UnsupportedError, match="'llama' is not supported as a drafter"):
-        load(tiny(), tiny("llama"))

@@ -17,9 +17,9 @@ int last_span(const QueryTile& tile) { return tile.last_key[tile.count - 1] / kS
 }  // namespace
 
 void check_shape(const Attention& attention) {
-  if (attention.head_size % kPanel != 0 || attention.head_size > kMaxHeadSize) {
+  if (attention.head_size % kPanel != 0 || attention.head_size > kLargestHead) {
     fail(Fault::Unsupported, "the head size is ", attention.head_size,
-         "; the CPU back end needs a multiple of ", kPanel, " up to ", kMaxHeadSize);
+         "; the CPU back end needs a multiple of ", kPanel, " up to ", kLargestHead);
   }
 }
 
@@ -27,7 +27,7 @@ void write_slot(const Kernels& kernels, const Attention& attention, const float*
                 const float* values, std::byte* page, int slot) {
   const int size = attention.head_size;
   auto* cache = reinterpret_cast<uint16_t*>(page);
-  uint16_t halves[kMaxHeadSize];
+  uint16_t halves[kLargestHead];
   for (int head = 0; head < attention.kv_heads; ++head) {
     const HeadPage layout(attention, head);
     kernels.to_finite_halves(keys + head * size, size, halves);

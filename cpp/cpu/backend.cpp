@@ -1,6 +1,8 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <cstring>
 #include <span>
 #include <utility>
@@ -24,6 +26,8 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
+float gelu(float x) { return x / (1 + std::exp(-x * (kGelu.slope + kGelu.cubic * x * x))); }
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(std::string isa, int threads)
@@ -36,6 +40,8 @@ class CpuBackend final : public Backend {
   std::string description() const override {
     return concat("cpu (", isa_, ", ", pool_.size(), pool_.size() == 1 ? " thread)" : " threads)");
   }
+
+  size_t free_memory() const override { return cpu::free_memory(); }
 
   Memory allocate(size_t bytes) override { return allocate_zeroed(bytes); }
 
@@ -62,6 +68,11 @@ class CpuBackend final : public Backend {
 
   void run(const PassKey&, const std::function<void()>& ops) override { ops(); }
 
+  void read_clock(int64_t* nanoseconds) override {
+    *nanoseconds =
+        std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+  }
+
   void embed(const Weight& table, const int32_t* tokens, int rows, float scale, float* x) override {
     const int width = table.inputs;
     pool_.for_each_light(rows, width, [&](size_t row, int) {
@@ -79,7 +90,11 @@ class CpuBackend final : public Backend {
     float* values = overwrite(out);
     pool_.for_each_light(rows, width / 2, [&](size_t row, int) {
       const size_t source = select ? select[row] : row;
-      kernels_.normalize(x + source * width, width, norm, values + row * width);
+      if (norm.weight) {
+        kernels_.normalize(x + source * width, width, norm, values + row * width);
+      } else {
+        std::copy_n(x + source * width, width, values + row * width);
+      }
     });
   }
 
@@ -93,43 +108,63 @@ class CpuBackend final : public Backend {
   }
 
   void project_qkv(const Activations& in, const QkvProjection& projection,
-                   const Attention& attention, const Step& step, Queries queries) override {
+                   const Attention& attention, const Step& step, Queries q) override {
     check_shape(attention);
-    float* q = queries.values;
     const int rows = step.row_count;
-    const size_t q_width = projection.q.weight ? attention.heads * attention.head_size : 0;
-    const size_t kv_width = attention.kv_heads * attention.head_size;
-    auto* k = keys_and_values_.reserve<float>(2 * kv_width * rows);
+    const int size = attention.head_size;
+    const size_t q_width = projection.q.weight ? attention.heads * size : 0;
+    const size_t kv_width = projection.k.weight ? attention.kv_heads * size : 0;
+    auto* k = products_.reserve<float>(2 * (kv_width + (q.gates ? q_width : 0)) * rows);
     float* v = k + kv_width * rows;
+    float* gated = v + kv_width * rows;  // [rows][heads][query, gate][size]
 
     const auto job = [&](const Linear& linear, float* out) {
       return linear.weight ? prepare(pool_, in, linear, rows, out) : Job{};
     };
-    run_together(pool_, {job(projection.q, q), job(projection.k, k), job(projection.v, v)}, rows);
+    run_together(
+        pool_,
+        {job(projection.q, q.gates ? gated : q.values), job(projection.k, k), job(projection.v, v)},
+        rows);
 
+    const auto normalize_heads = [&](float* heads, size_t width, const Norm& norm) {
+      for (size_t at = 0; norm.weight && at < width; at += size) {
+        kernels_.normalize(heads + at, size, norm, heads + at);
+      }
+    };
     rotation_.select(projection.rope);
     pool_.for_each_light(rows, static_cast<int>(q_width / 2 + 2 * kv_width), [&](int row, int) {
       const auto [pages, position] = step.rows[row];
-      const auto finish_heads = [&, at = position](float* heads, int count, const Norm& norm) {
-        const int size = attention.head_size;
-        for (int head = 0; norm.weight && head < count; ++head) {
-          kernels_.normalize(heads + head * size, size, norm, heads + head * size);
-        }
-        rotation_.apply(row, at, heads, count, size);
-      };
-      if (q_width > 0) finish_heads(q + row * q_width, attention.heads, projection.q_norm);
-      if (std::byte* page = attention.page(pages, position)) {
-        finish_heads(k + row * kv_width, attention.kv_heads, projection.k_norm);
-        write_slot(kernels_, attention, k + row * kv_width, v + row * kv_width, page,
-                   position % kPageSize);
+      for (size_t at = row * q_width; q.gates && at < (row + 1) * q_width; at += size) {
+        std::copy_n(gated + 2 * at, size, q.values + at);
+        std::copy_n(gated + 2 * at + size, size, q.gates + at);
       }
+      if (q_width > 0) {
+        normalize_heads(q.values + row * q_width, q_width, projection.q_norm);
+        rotation_.apply(row, position, q.values + row * q_width, attention.heads, size);
+      }
+      std::byte* page = kv_width > 0 ? attention.page(pages, position) : nullptr;
+      if (!page) return;
+      float* keys = k + row * kv_width;
+      float* values = v + row * kv_width;
+      if (!projection.v.weight) std::copy_n(keys, kv_width, values);
+      normalize_heads(values, kv_width, projection.v_norm);
+      normalize_heads(keys, kv_width, projection.k_norm);
+      rotation_.apply(row, position, keys, attention.kv_heads, size);
+      write_slot(kernels_, attention, keys, values, page, position % kPageSize);
     });
   }
 
   void attend(Queries q, const Attention& attention, float scale, const Step& step,
               Activations& out) override {
     check_shape(attention);
-    attention_.run(q.values, attention, scale, step, overwrite(out));
+    float* values = overwrite(out);
+    attention_.run(q.values, attention, scale, step, values);
+    if (!q.gates) return;
+    pool_.for_each_light(step.row_count, 4 * out.width, [&](size_t row, int) {
+      for (size_t i = row * out.width; i < (row + 1) * out.width; ++i) {
+        values[i] /= 1 + std::exp(-q.gates[i]);
+      }
+    });
   }
 
   void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
@@ -137,6 +172,29 @@ class CpuBackend final : public Backend {
     const Job job = prepare(pool_, in, linear, rows, x, accumulate ? Combine::Add : Combine::Store);
     for_each_panel(pool_, job, job.panels, rows, job);
     normalize(x, nullptr, rows, norm, out);
+  }
+
+  void project_sandwich(const Activations& in, const Linear& linear, int rows,
+                        const Sandwich& sandwich, float* x, const Norm& norm,
+                        Activations& out) override {
+    const int width = out.width;
+    auto* products = products_.reserve<float>(static_cast<size_t>(rows) * width);
+    const Job job = prepare(pool_, in, linear, rows, products);
+    for_each_panel(pool_, job, job.panels, rows, job);
+    float* values = overwrite(out);
+    pool_.for_each_light(rows, width, [&](size_t row, int) {
+      float* y = products + row * width;
+      float* stream = x + row * width;
+      float* normed = values + row * width;
+      if (sandwich.parallel) {
+        kernels_.normalize(y, width, sandwich.own_norm, y);
+        kernels_.normalize(sandwich.parallel + row * width, width, sandwich.parallel_norm, normed);
+        for (int i = 0; i < width; ++i) y[i] += normed[i];
+      }
+      kernels_.normalize(y, width, sandwich.norm, y);
+      for (int i = 0; i < width; ++i) stream[i] = sandwich.scale * (stream[i] + y[i]);
+      kernels_.normalize(stream, width, norm, normed);
+    });
   }
 
   void project_gated(const Activations& in, const Linear& gate, const Linear& up,
@@ -151,6 +209,22 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void gate_layer_input(const Activations& in, const Weight& gate, float scale,
+                        const LayerInput& input, int rows, Activations& out) override {
+    const int width = out.width;
+    auto* gates = products_.reserve<float>(static_cast<size_t>(rows) * width);
+    project_logits(in, gate, rows, scale, 0, gates);
+    float* values = overwrite(out);
+    pool_.for_each_light(rows, 4 * width, [&](size_t row, int) {
+      float* value = values + row * width;
+      kernels_.normalize(input.projected + row * input.stride, width, input.norm, value);
+      for (int i = 0; i < width; ++i) {
+        value[i] =
+            gelu(gates[row * width + i]) * (value[i] + input.embedded[row * input.stride + i]);
+      }
+    });
+  }
+
   void project_logits(const Activations& in, const Weight& head, int rows, float scale,
                       float softcap, float* logits) override {
     Job job =
@@ -158,6 +232,13 @@ class CpuBackend final : public Backend {
     job.product.scale = scale;
     job.product.softcap = softcap;
     for_each_panel(pool_, job, job.panels, rows, job);
+  }
+
+  void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
+                int count) override {
+    for (int row = 0; row < rows; ++row, logits += vocabulary) {
+      for (const int32_t token : std::span(tokens, count)) logits[token] = -INFINITY;
+    }
   }
 
   void sample(float* logits, int rows, int vocabulary, const Draw* draws,
@@ -198,7 +279,7 @@ class CpuBackend final : public Backend {
   const Kernels& kernels_;
   ThreadPool pool_;
   WeightArena arena_;
-  Scratch keys_and_values_;
+  Scratch products_;
   Rotation rotation_;
   AttentionRunner attention_;
   std::vector<Sampler> samplers_;

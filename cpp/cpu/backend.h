@@ -18,6 +18,9 @@ std::vector<std::string> available_isas();
 
 int default_threads();
 
+// The bytes that the system and this process's control groups would still give it.
+size_t free_memory();
+
 // Measures the bytes per second at which that many threads (0: the default) read memory.
 double read_bandwidth(int threads);
 

@@ -20,6 +20,8 @@
 
 namespace draftline {
 
+inline constexpr int kLargestHead = 512;  // of attention, in values
+
 // Zero-filled device memory, aligned to at least 64 bytes. It must not outlive its back end.
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
@@ -75,6 +77,25 @@ struct Queries {
   float* gates = nullptr;
 };
 
+// What stands between a sublayer's result y and the residual stream x in a model that normalizes on
+// both sides of its sublayers:  x = scale * (x + norm(y))
+struct Sandwich {
+  Norm norm;
+  float scale = 1;
+  // If another sublayer ran beside this one, y is first own_norm(y) + parallel_norm(parallel).
+  const float* parallel = nullptr;
+  Norm own_norm, parallel_norm;
+};
+
+// What a token brings to one layer besides the residual stream: norm(projected) + embedded. Both
+// point at the layer's first column, in matrices whose rows are `stride` long.
+struct LayerInput {
+  const float* projected;
+  Norm norm;
+  const float* embedded;
+  int stride;
+};
+
 // Names a fixed series of op calls: equal keys promise equal arguments.
 using PassKey = std::vector<int>;
 
@@ -89,6 +110,8 @@ class Backend {
   // "cpu (avx2, 2 threads)", "cuda (NVIDIA H100)"
   virtual std::string description() const = 0;
 
+  // How many more bytes could be allocated now.
+  virtual size_t free_memory() const = 0;
   virtual Memory allocate(size_t bytes) = 0;
   virtual std::unique_ptr<Weight> load(const Tensor& matrix) = 0;
   virtual std::unique_ptr<Activations> activations(int width) = 0;
@@ -107,12 +130,16 @@ class Backend {
   virtual void run(const PassKey& key, const std::function<void()>& ops) = 0;
   // Whether it does record, so that a few spare rows cost less than a key that is new.
   virtual bool records_passes() const { return false; }
+  // Writes the device's clock once the ops called so far are done. This times part of a recorded
+  // pass without waiting for it.
+  virtual void read_clock(int64_t* nanoseconds) = 0;
 
   // x[r] = scale * table[tokens[r]]
   virtual void embed(const Weight& table, const int32_t* tokens, int rows, float scale,
                      float* x) = 0;
 
-  // out[r] = norm(x[select[r]]), or norm(x[r]) if `select` is null
+  // out[r] = norm(x[select[r]]), or norm(x[r]) if `select` is null. A norm without a weight only
+  // copies.
   virtual void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
                          Activations& out) = 0;
 
@@ -120,8 +147,8 @@ class Backend {
   virtual void tap(const float* x, int rows, int width, float scale, Activations& out,
                    int column) = 0;
 
-  // Projects, normalizes and rotates. Keys and values,
-  // clamped to finite halves, go to the cache, except where the row's page is null.
+  // Projects, normalizes and rotates. Keys and values, clamped to finite halves, go to the cache,
+  // except where the row's page is null. Values and gates are not rotated, nor gates normalized.
   virtual void project_qkv(const Activations& in, const QkvProjection& projection,
                            const Attention& attention, const Step& step, Queries q) = 0;
 
@@ -134,13 +161,26 @@ class Backend {
   virtual void project_residual(const Activations& in, const Linear& linear, int rows,
                                 bool accumulate, float* x, const Norm& norm, Activations& out) = 0;
 
+  // linear(in) joins x through the sandwich, then out = norm(x)
+  virtual void project_sandwich(const Activations& in, const Linear& linear, int rows,
+                                const Sandwich& sandwich, float* x, const Norm& norm,
+                                Activations& out) = 0;
+
   // out = gating(gate(in), up(in))
   virtual void project_gated(const Activations& in, const Linear& gate, const Linear& up,
                              const Gating& gating, int rows, Activations& out) = 0;
 
+  // out = gelu(scale * gate(in)) * input
+  virtual void gate_layer_input(const Activations& in, const Weight& gate, float scale,
+                                const LayerInput& input, int rows, Activations& out) = 0;
+
   // logits = cap(scale * head(in)), where cap(y) = softcap * tanh(y / softcap) if softcap > 0
   virtual void project_logits(const Activations& in, const Weight& head, int rows, float scale,
                               float softcap, float* logits) = 0;
+
+  // logits[r][tokens[i]] = -infinity, for i < count
+  virtual void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
+                        int count) = 0;
 
   // tokens[draws[r].slot] = the draw from logits[r]. Masks and penalties are applied in place.
   virtual void sample(float* logits, int rows, int vocabulary, const Draw* draws,
