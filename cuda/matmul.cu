@@ -271,22 +271,28 @@ __global__ void cap_kernel(CapArguments a) {
 }  // namespace
 
 Partials multiply_split(Stream& stream, const Activations& in, int rows,
+                        std::initializer_list<Linear> linears, int slices_per_split) {
+  Product p = product_of(in, rows, linears);
+  p.slices_per_split = slices_per_split;
+  p.out.splits = ceil_div(p.slices, slices_per_split);
+  p.out.values =
+      reinterpret_cast<float*>(stream.scratch(sizeof(float) * p.out.splits * rows * p.out.columns));
+  launch(stream, p);
+  return p.out;
+}
+
+Partials multiply_split(Stream& stream, const Activations& in, int rows,
                         std::initializer_list<Linear> linears) {
   // A narrow matrix has too few tiles to keep every multiprocessor's warps busy.
   constexpr int kWarpsWanted = 6;
-  Product p = product_of(in, rows, linears);
+  const Product p = product_of(in, rows, linears);
   const int tiles = ceil_div(p.out.columns, kTileOutputs);
   int splits = 1;
   while (splits < Partials::kMaxSplits &&
          tiles * splits < kWarpsWanted * stream.device().multiProcessorCount) {
     splits *= 2;
   }
-  p.slices_per_split = std::max(2, ceil_div(p.slices, splits));
-  p.out.splits = ceil_div(p.slices, p.slices_per_split);
-  p.out.values =
-      reinterpret_cast<float*>(stream.scratch(sizeof(float) * p.out.splits * rows * p.out.columns));
-  launch(stream, p);
-  return p.out;
+  return multiply_split(stream, in, rows, linears, std::max(2, ceil_div(p.slices, splits)));
 }
 
 void multiply_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
