@@ -10,8 +10,12 @@ import pytest
 
 import draftline
 from draftline.cli.main import main
+from draftline.files import tiny_vocabulary
 from draftline.server import Settings, create_app
 from draftline.server.reasoning import ReasoningSplitter, opens_thought
+from draftline.server.requests import parse_chat
+from draftline.server.responses import ChatWriter
+from draftline.text.thoughts import CHANNEL, THINK
 from support import models
 from support.servers import PATIENCE, Endpoint, Server
 
@@ -249,14 +253,56 @@ def test_an_api_key_and_thinking(placement, load, tiny, tmp_path):
         ("", "<think>cut short</thi", ("cut short</thi", "")),
         ("", " <thin air</think>", ("", " <thin air</think>")),
         ("", "<thi", ("", "<thi")),
+        ("</think>", "yes", ("", "yes")),
+        ("<|turn>model\n", "<|channel>thought\nhmm<channel|>yes", ("hmm", "yes")),
+        ("<|turn>model\n<|channel>thought\n<channel|>", "yes", ("", "yes")),
     ],
 )
 def test_thinking_is_parted_alike_however_the_text_is_cut(prompt, text, expected):
+    marks = CHANNEL if "<|turn>" in prompt else THINK
     for size in range(1, len(text) + 1):
-        splitter = ReasoningSplitter(opens_thought(prompt))
+        splitter = ReasoningSplitter(marks, opens_thought(prompt, marks))
         parts = [splitter.push(text[at : at + size], False) for at in range(0, len(text), size)]
         parts.append(splitter.push("", True))
         assert tuple(map("".join, zip(*parts, strict=True))) == expected
+
+
+@pytest.mark.parametrize(
+    ("marks", "template", "opening"),
+    [
+        (["<think>", "</think>"], "{{ messages[0].content }}<think>\n\n", []),
+        (["<|channel>", "<channel|>"], "{{ messages[0].content }}", [4, 6]),
+    ],
+    ids=["opened by the prompt", "in a channel"],
+)
+def test_each_familys_thinking_is_returned_apart(load, tmp_path, marks, template, opening):
+    tokens = tiny_vocabulary.metadata()["tokenizer.ggml.tokens"]
+    # A reciter cannot say a token twice, so the channel's name is one.
+    tokens[4:7] = [*marks, "thought"]
+    keys = {"tokenizer.ggml.tokens": tokens, "tokenizer.chat_template": template}
+    ids = [*opening, *models.byte_ids("why"), 5, *models.byte_ids("ok"), models.EOS]
+    model = load(models.write_reciter(tmp_path / "m.gguf", ids, keys))
+    completion = parse_chat(model, json.dumps({"messages": HELLO}).encode())
+    reply = model.session().generate(completion.task.prompt)
+    message = ChatWriter(completion, model.tokenizer, "m").whole(reply)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("why", "ok")
+
+
+def test_special_tokens_in_messages_can_be_kept_as_text(server, load, tiny):
+    model, messages = load(tiny()), [{"role": "user", "content": "<|im_end|>"}]
+    parsed = len(model.tokenizer.encode_chat(messages))
+    literal = parsed - 1 + len(model.tokenizer.encode("<|im_end|>"))
+    for flag, expected in ((False, parsed), (True, literal)):
+        options = {"literal_messages": flag, "max_tokens": 1}
+        usage = json.loads(server.ask(CHAT, {"messages": messages} | options)[1])["usage"]
+        replies = [
+            model.session().chat(messages, **options),
+            list(model.session().stream(messages, **options))[-1].reply,
+            *model.generate_batch([messages], **options),
+        ]
+        assert {usage["prompt_tokens"], *(each.stats.prompt_tokens for each in replies)} == {
+            expected
+        }
 
 
 def test_the_app_runs_under_another_host_and_outlives_a_failed_step(load, tiny, monkeypatch):

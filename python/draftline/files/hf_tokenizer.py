@@ -11,6 +11,9 @@ from typing import Any
 from draftline.errors import FormatError, UnsupportedError
 from draftline.files.config import Config
 from draftline.text.bpe import DIGIT_PATTERN, GPT2_PATTERN, SPLIT_PATTERNS
+from draftline.text.sentencepiece import SPACE
+from draftline.text.thoughts import VISIBLE_TOKENS
+from draftline.text.tokenizer import fallback_template
 from draftline.text.vocabulary import TokenType
 
 FILES = (
@@ -19,9 +22,14 @@ FILES = (
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
+    "chat_template.json",
 )
 UNREADABLE_FILES = ("tokenizer.model", "vocab.json", "tekken.json")
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# Gemma 4 flags these as special, but a reply needs them to be understood.
+_SHOWN = VISIBLE_TOKENS | {
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+}
 
 
 def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
@@ -41,14 +49,14 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     model.require_neutral(
         {"type": "BPE", "continuing_subword_prefix": "", "end_of_word_suffix": ""}
     )
-    tokens, types = _tokens(spec, size)
+    tokens, types = _tokens(spec, settings, size)
     if model.get("byte_fallback", bool, False):
-        keys = _sentencepiece_keys(spec, tokens, types)
+        keys = _byte_fallback_keys(spec, tokens, types)
     else:
         keys = _byte_level_keys(spec)
     keys |= {"tokens": tokens, "token_type": [int(type) for type in types]}
     keys |= _special_ids(folder, settings, tokens)
-    keys["add_bos_token"] = settings.get("add_bos_token", bool, _prepends_token(spec))
+    keys.setdefault("add_bos_token", settings.get("add_bos_token", bool, _prepends_token(spec)))
     if "clean_up_tokenization_spaces" in settings:  # for llama.cpp; draftline never alters text
         keys["clean_spaces"] = settings.get("clean_up_tokenization_spaces", bool)
 
@@ -58,23 +66,33 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     return metadata
 
 
-def _tokens(spec: Config, size: int) -> tuple[list[str], list[TokenType]]:
+def _tokens(spec: Config, settings: Config, size: int) -> tuple[list[str], list[TokenType]]:
     vocabulary = spec.section("model").get("vocab", dict)
     entries = [(id, text, TokenType.NORMAL) for text, id in vocabulary.items()]
     for values in spec.items("added_tokens", dict, []):
         added = Config(values, spec.source, "added_tokens.")
-        text = added.get("content", str)
-        # Qwen leaves markers such as <|fim_pad|> unflagged; llama.cpp goes by the spelling too.
-        control = added.get("special", bool, False) or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", text)
-        kind = TokenType.CONTROL if control else TokenType.USER_DEFINED
-        entries.append((added.get("id", int), text, kind))
+        entries.append((added.get("id", int), added.get("content", str), _added_type(added)))
+    # transformers also adds those that only the settings list.
+    taken, listed = {str(id) for id, *_ in entries}, settings.section("added_tokens_decoder")
+    for key in listed.values:
+        if key not in taken and re.fullmatch("[0-9]{1,9}", key) and int(key) < size:
+            added = listed.section(key)
+            entries.append((int(key), added.get("content", str), _added_type(added)))
 
     tokens, types = [f"[PAD{id}]" for id in range(size)], [TokenType.UNUSED] * size
     for id, text, kind in entries:
-        if not isinstance(id, int) or not 0 <= id < size:
-            raise FormatError(f"{spec.source}: {text!r} has id {id}, but vocab_size is {size}")
+        if type(id) is not int or not 0 <= id < size:
+            problem = f"{text!r:.60} has id {id!r:.60}, but vocab_size is {size}"
+            raise FormatError(f"{spec.source}: {problem}")
         tokens[id], types[id] = text, kind
     return tokens, types
+
+
+def _added_type(added: Config) -> TokenType:
+    text = added.get("content", str)
+    # Qwen leaves markers such as <|fim_pad|> unflagged; llama.cpp goes by the spelling too.
+    control = added.get("special", bool, False) or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", text)
+    return TokenType.CONTROL if control and text not in _SHOWN else TokenType.USER_DEFINED
 
 
 def _byte_level_keys(spec: Config) -> dict[str, Any]:
@@ -84,8 +102,10 @@ def _byte_level_keys(spec: Config) -> dict[str, Any]:
     patterns = []
     for step in _steps(spec, "pre_tokenizer"):
         match step.values:
-            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
-                patterns.append(pattern)
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+                if step.get("invert", bool, False):
+                    raise spec.unsupported("pre_tokenizer")
+                patterns.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
             case {"type": "Digits", "individual_digits": True}:
                 patterns.append(DIGIT_PATTERN)
             case {"type": "ByteLevel", "add_prefix_space": False}:
@@ -99,9 +119,9 @@ def _byte_level_keys(spec: Config) -> dict[str, Any]:
     raise spec.unsupported("pre_tokenizer", f"it is none of {', '.join(SPLIT_PATTERNS)}")
 
 
-def _sentencepiece_keys(spec: Config, tokens: list[str], types: list[TokenType]) -> dict[str, Any]:
-    """Also marks the byte tokens in `types`."""
-    prefix = False
+def _byte_fallback_keys(spec: Config, tokens: list[str], types: list[TokenType]) -> dict[str, Any]:
+    """For SentencePiece or Gemma 4. Also corrects `types`."""
+    prefix, gemma = False, "<turn|>" in tokens
     for key in ("normalizer", "pre_tokenizer"):
         for step in _steps(spec, key):
             match step.values:
@@ -111,11 +131,25 @@ def _sentencepiece_keys(spec: Config, tokens: list[str], types: list[TokenType])
                     prefix = step.get("prepend_scheme", str, "always") != "never"
                 case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                     pass
+                # Gemma's does nothing, since the normalizer has replaced every space.
+                case {"type": "Split", "pattern": {"String": " "}}:
+                    gemma = True
                 case _:
                     raise spec.unsupported(key)
     for id, token in enumerate(tokens):
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             types[id] = TokenType.BYTE
+    if gemma and not prefix:
+        for id, token in enumerate(tokens):
+            if types[id] == TokenType.USER_DEFINED and SPACE in token:  # it stands for spaces
+                types[id] = TokenType.NORMAL
+        merges = [" ".join(pair) for pair in _merges(spec)]
+        return {
+            "model": "gemma4",
+            "merges": merges,
+            "add_space_prefix": False,
+            "add_bos_token": True,
+        }
 
     # The merges were derived from SentencePiece's scores, so their order gives the scores back.
     ranks: dict[str, int] = {}
@@ -132,7 +166,7 @@ def _merges(spec: Config) -> list[tuple[str, str]]:
             case [str(left), str(right)]:
                 pairs.append((left, right))
             case _:
-                raise model.fault("merges", f"holds {merge!r}, which is not a pair")
+                raise model.fault("merges", f"holds {merge!r:.60}, which is not a pair")
     return pairs
 
 
@@ -155,6 +189,7 @@ def _prepends_token(spec: Config) -> bool:
 
 def _special_ids(folder: Path, settings: Config, tokens: list[str]) -> dict[str, int]:
     config = Config.read(folder / "config.json")
+    config = Config(config.section("text_config").values | config.values, config.source)
     spellings = Config.read(folder / "special_tokens_map.json", optional=True).values
     spellings |= settings.values
     ids = {}
@@ -181,12 +216,20 @@ def _listed_ids(config: Config, key: str, size: int) -> list[int]:
     return [id for id in ids if 0 <= id < size]
 
 
-def _chat_template(folder: Path, settings: Config) -> str:
+def _chat_template(folder: Path, settings: Config) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8")
-    if not isinstance(settings.values.get("chat_template"), list):
-        return settings.get("chat_template", str, "")
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise FormatError(f"{file}: not UTF-8 text") from None
+    if "chat_template" not in settings:  # a multimodal checkpoint may keep it with its processor
+        settings = Config.read(folder / "chat_template.json", optional=True)
+    if "chat_template" not in settings:
+        deepseek = Config.read(folder / "config.json").values.get("model_type") == "deepseek_v4"
+        return fallback_template("deepseek4") if deepseek else None
+    if not isinstance(settings.values["chat_template"], list):
+        return settings.get("chat_template", str)
     for named in settings.items("chat_template", dict):
         if named.get("name") == "default":
             return Config(named, settings.source, "chat_template.").get("template", str)
-    return ""
+    return None

@@ -39,6 +39,8 @@ def _parse(line: bytes, where: str) -> Prompt:
         raise FormatError(f"{where}: not UTF-8 text") from error
     except json.JSONDecodeError as error:
         raise FormatError(f"{where}: not JSON ({error.msg}, column {error.colno})") from error
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{where}: too deeply nested, or holds too long a number") from error
     if not isinstance(record, dict):
         raise FormatError(f'{where}: expected an object such as {{"prompt": "..."}}')
     text, task = record.get("prompt"), record.get("task")

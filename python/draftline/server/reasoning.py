@@ -2,18 +2,19 @@
 
 from typing import Literal
 
-_OPEN, _CLOSE = "<think>", "</think>"
+from draftline.text.thoughts import ThoughtMarks
 
 
-def opens_thought(prompt: str) -> bool:
+def opens_thought(prompt: str, marks: ThoughtMarks) -> bool:
     """Some chat templates write the opening tag themselves."""
-    return prompt.rstrip().endswith(_OPEN)
+    return prompt.rstrip().endswith(marks.open)
 
 
 class ReasoningSplitter:
     """Only a thought that begins the reply counts. How the text is cut up changes nothing."""
 
-    def __init__(self, thinking: bool) -> None:
+    def __init__(self, marks: ThoughtMarks, thinking: bool) -> None:
+        self._open, self._close = marks
         self._part: Literal["unknown", "thought", "answer"] = "thought" if thinking else "unknown"
         self._held = ""  # may turn out to be part of a tag
         self._after_tag = thinking  # where line breaks are only layout
@@ -23,9 +24,9 @@ class ReasoningSplitter:
         text, self._held = self._held + text, ""
         if self._part == "unknown":
             start = text.lstrip()
-            if start.startswith(_OPEN):
-                text, self._part, self._after_tag = start.removeprefix(_OPEN), "thought", True
-            elif _OPEN.startswith(start) and not final:
+            if start.startswith(self._open):
+                text, self._part, self._after_tag = start.removeprefix(self._open), "thought", True
+            elif self._open.startswith(start) and not final:
                 self._held = text
                 return "", ""
             else:
@@ -33,13 +34,13 @@ class ReasoningSplitter:
         if self._part == "answer":
             return "", self._trimmed(text)
 
-        thought, closed, answer = self._trimmed(text).partition(_CLOSE)
+        thought, closed, answer = self._trimmed(text).partition(self._close)
         if closed:
             self._part, self._after_tag = "answer", True
             return thought, self._trimmed(answer)
         if not final and (start_of_tag := thought.rfind("<")) >= 0:
             tail = thought[start_of_tag:]
-            if _CLOSE.startswith(tail):
+            if self._close.startswith(tail):
                 thought, self._held = thought[:start_of_tag], tail
         return thought, ""
 

@@ -40,9 +40,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
 }
 _SHARED = frozenset({*_OPTIONS, *_HARMLESS, "max_tokens", "logprobs", "stream", "stream_options"})
-_CHAT = _SHARED | {"messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"}
+_CHAT = _SHARED | {
+    *("messages", "max_completion_tokens", "top_logprobs"),
+    *("chat_template_kwargs", "literal_messages"),  # not OpenAI's
+}
 _TEXT = _SHARED | {"prompt"}
 _TEXT_MAX_TOKENS = 16  # OpenAI's default
+_ENDING_TOKENS = 32  # enough to spell an opening tag byte by byte
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Completion:
     thinking: bool = False  # whether the prompt leaves a thought open
 
 
-def parse_chat(model: Model, body: bytes) -> Completion:
+def parse_chat(model: Model, body: bytes, always_literal: bool = False) -> Completion:
     fields = _fields(body, _CHAT, "messages")
     if "max_tokens" in fields and "max_completion_tokens" in fields:
         raise _invalid("max_tokens", "give max_tokens or max_completion_tokens, not both")
@@ -70,9 +74,14 @@ def parse_chat(model: Model, body: bytes) -> Completion:
     if not isinstance(fields["messages"], list):
         raise _invalid("messages", "messages must be a list")
     messages = [_message(index, each) for index, each in enumerate(fields["messages"])]
-    text = model.tokenizer.chat_template.render(messages, **_object(fields, "chat_template_kwargs"))
-    task = Task(model.tokenizer.encode_prompt(text), options, continuation=False)
-    return Completion(task, *_streaming(fields), thinking=opens_thought(text))
+    literal = arguments.flag("literal_messages", fields.get("literal_messages", False))
+    tokenizer, switches = model.tokenizer, _object(fields, "chat_template_kwargs")
+    if "literal_messages" in switches:
+        raise _invalid("chat_template_kwargs", "literal_messages is not an option of the template")
+    prompt = tokenizer.encode_chat(messages, literal_messages=literal or always_literal, **switches)
+    ending = tokenizer.decode(prompt[-_ENDING_TOKENS:], special=True)
+    thinking = opens_thought(ending, tokenizer.thought_marks)
+    return Completion(Task(prompt, options, continuation=False), *_streaming(fields), thinking)
 
 
 def parse_text(model: Model, body: bytes) -> Completion:

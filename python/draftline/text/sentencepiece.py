@@ -5,43 +5,43 @@ ranks pairs and has no ties, so it would split some runs of one character differ
 """
 
 import heapq
+import math
 
 from draftline.text.vocabulary import TokenType, Vocabulary
 
-_SPACE = "▁"
+SPACE = "▁"
+
+
+def spell(token: str) -> bytes:
+    """The text of a normal token."""
+    return token.replace(SPACE, " ").encode("utf-8", "surrogateescape")
 
 
 class SentencePieceCodec:
     adds_bos_by_default = True
+    spell = staticmethod(spell)
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.adds_space_prefix = vocabulary.value("add_space_prefix", bool, True)
         self._scores = vocabulary.per_token("scores", float, default=0.0)
-        self._ids: dict[str, int] = {}
-        byte_ids = {}
-        for id, (token, type) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
-            if type == TokenType.NORMAL:
-                self._ids[token] = id
-            elif type == TokenType.BYTE:
-                byte_ids[token] = id
-        names = [f"<0x{byte:02X}>" for byte in range(256)]
-        if byte_ids.keys() != set(names):
-            raise vocabulary.fault("tokens", "must have the 256 byte tokens <0x00> to <0xFF>")
-        self._byte_ids = [byte_ids[name] for name in names]
+        if any(map(math.isnan, self._scores)):
+            raise vocabulary.fault("scores", "holds NaN")
+        self._ids = {
+            token: id
+            for id, token in enumerate(vocabulary.tokens)
+            if vocabulary.types[id] == TokenType.NORMAL
+        }
+        self._byte_ids = vocabulary.byte_ids()
 
     def encode(self, text: str) -> list[int]:
         prefix = " " if self.adds_space_prefix else ""
         ids = []
-        for piece in self._merge((prefix + text).replace(" ", _SPACE)):
+        for piece in self._merge((prefix + text).replace(" ", SPACE)):
             if piece in self._ids:
                 ids.append(self._ids[piece])
             else:
                 ids += [self._byte_ids[byte] for byte in piece.encode()]
         return ids
-
-    def spell(self, token: str) -> bytes:
-        """The text of a normal token."""
-        return token.replace(_SPACE, " ").encode("utf-8", "surrogateescape")
 
     def _merge(self, text: str) -> list[str]:
         """Joins the best pair of neighbours until none forms a token, in O(n log n)."""

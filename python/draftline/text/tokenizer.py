@@ -5,12 +5,17 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import dropwhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from draftline import _core
+from draftline import _core, arguments
 from draftline.errors import TemplateError, UnsupportedError
 from draftline.text.bpe import BytePairCodec
+from draftline.text.gemma import GemmaCodec
+from draftline.text.literal import Disguise, check_text, reveal
 from draftline.text.sentencepiece import SentencePieceCodec
+from draftline.text.thoughts import CHANNEL, THINK, ThoughtMarks
 from draftline.text.vocabulary import TokenType, Vocabulary
 
 if TYPE_CHECKING:
@@ -22,8 +27,11 @@ _END_SPELLINGS = frozenset(
         *("</s>", "<|endoftext|>", "<|im_end|>"),
         *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
         *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+        "<\uff5cend▁of▁sentence\uff5c>",
     }
 )
+_GEMMA_END_SPELLINGS = frozenset({"<eos>", "<turn|>", "<|tool_response>"})  # "</s>" is HTML here
+_MAX_SPECIAL_CHARACTERS = 1 << 19  # together, since they are compiled into one pattern
 _HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
 _SPECIAL = (*_HIDDEN, TokenType.USER_DEFINED)
 
@@ -33,6 +41,13 @@ def has_tokenizer(metadata: Mapping[str, Any]) -> bool:
     return metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
 
 
+def fallback_template(architecture: object) -> str | None:
+    """The chat template of a family that is published without one."""
+    if architecture != "deepseek4":
+        return None
+    return Path(__file__).with_name("deepseek4.jinja").read_text(encoding="utf-8")
+
+
 class Tokenizer:
     """Turns text into token ids and back, by the rules in a GGUF file."""
 
@@ -40,6 +55,7 @@ class Tokenizer:
     eos_token: int | None
     end_tokens: frozenset[int]  # the tokens that end a reply
     uses_bos: bool  # whether the model's prompts begin with `bos_token`
+    thought_marks: ThoughtMarks  # what encloses the model's thinking, if it does any
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         source = os.fspath(path)
@@ -47,25 +63,33 @@ class Tokenizer:
         if not has_tokenizer(metadata):
             raise UnsupportedError(f"{source} has no tokenizer, so it works with token ids only")
         model = metadata["tokenizer.ggml.model"]
-        if model not in ("gpt2", "llama"):
+        if model not in ("gpt2", "gemma4", "llama"):
             raise UnsupportedError(
-                f"{source}: the tokenizer {model!r} (tokenizer.ggml.model) is not supported; "
-                "known ones are gpt2 and llama"
+                f"{source}: the tokenizer {model!r:.60} (tokenizer.ggml.model) is not supported; "
+                "known ones are gpt2, gemma4 and llama"
             )
         vocabulary = self._vocabulary = Vocabulary(metadata, source)
-        self._codec: BytePairCodec | SentencePieceCodec
+        self._codec: BytePairCodec | GemmaCodec | SentencePieceCodec
         if model == "gpt2":
             self._codec, default_bos, default_eos = BytePairCodec(vocabulary), None, None
+        elif model == "gemma4":
+            self._codec, default_bos, default_eos = GemmaCodec(vocabulary), 2, 1
         else:
             self._codec, default_bos, default_eos = SentencePieceCodec(vocabulary), 1, 2
         self._spellings: dict[int, bytes] = {}  # remembered, as a batch decodes between its steps
-        self._template_source = metadata.get("tokenizer.chat_template")
+        self._template_source = metadata.get("tokenizer.chat_template") or fallback_template(
+            metadata.get("general.architecture")
+        )
 
         self._special_ids = {
             vocabulary.tokens[id]: id
             for id, type in enumerate(vocabulary.types)
             if type in _SPECIAL and vocabulary.tokens[id]
         }
+        if sum(map(len, self._special_ids)) > _MAX_SPECIAL_CHARACTERS:
+            problem = f"has over {_MAX_SPECIAL_CHARACTERS:,} characters in its special tokens"
+            raise vocabulary.fault("tokens", problem)
+        self.thought_marks = CHANNEL if CHANNEL.close in self._special_ids else THINK
         self._any_special = _longest_of(self._special_ids)
         self._user_defined = _longest_of(
             token for token, id in self._special_ids.items() if vocabulary.types[id] not in _HIDDEN
@@ -74,9 +98,12 @@ class Tokenizer:
         self.bos_token = vocabulary.special_id("bos", default_bos)
         self.eos_token = vocabulary.special_id("eos", default_eos)
         wanted = vocabulary.value("add_bos_token", bool, self._codec.adds_bos_by_default)
-        self.uses_bos = wanted and self.bos_token is not None
+        # Gemma 4 needs BOS, though its early files say otherwise.
+        self.uses_bos = (wanted or model == "gemma4") and self.bos_token is not None
         ends = [self.eos_token, vocabulary.special_id("eot"), vocabulary.special_id("eom")]
-        ends += [self._special_ids.get(spelling) for spelling in _END_SPELLINGS]
+        ends += map(
+            self._special_ids.get, _GEMMA_END_SPELLINGS if model == "gemma4" else _END_SPELLINGS
+        )
         self.end_tokens = frozenset(id for id in ends if id is not None)
 
     def __len__(self) -> int:
@@ -93,27 +120,33 @@ class Tokenizer:
         `add_bos` puts BOS first if the model uses one. `special` lets the spelling of a control
         token, such as "<|im_end|>", stand for that token; without it, it is ordinary text.
         """
-        _check_text(text)
-        ids = [self.bos_token] if add_bos and self.uses_bos and self.bos_token is not None else []
-        pattern = self._any_special if special else self._user_defined
-        for index, part in enumerate(pattern.split(text)):
-            if index % 2:
-                ids.append(self._special_ids[part])
-            elif part:
-                ids += self._codec.encode(part)
-        return ids
+        check_text(text)
+        ids = self._encode(text, self._any_special if special else self._user_defined)
+        return [*self._bos(), *ids] if add_bos else ids
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids of a whole prompt: control tokens parsed, and one BOS if the model uses one."""
-        ids = self.encode(text, add_bos=True, special=True)
-        start = 0
-        while self.uses_bos and ids[start + 1 : start + 2] == [self.bos_token]:
-            start += 1
-        return ids[start:]
+        return self._with_one_bos(self.encode(text, special=True))
 
-    def encode_chat(self, messages: Sequence["Message"], /, **template_options: Any) -> list[int]:
-        """The ids of a conversation in the model's chat format, ready for the next answer."""
-        return self.encode_prompt(self.chat_template.render(messages, **template_options))
+    def encode_chat(
+        self,
+        messages: Sequence["Message"],
+        /,
+        *,
+        literal_messages: bool = False,
+        **template_options: Any,
+    ) -> list[int]:
+        """The ids of a conversation in the model's chat format, ready for the next answer.
+
+        With `literal_messages`, the spelling of a special token in a message is ordinary text.
+        """
+        template = self.chat_template
+        if not arguments.flag("literal_messages", literal_messages):
+            return self.encode_prompt(template.render(messages, **template_options))
+        template.check(messages)
+        text = template.render(self._disguise.hide(messages), **template_options)
+        check_text(reveal(text))
+        return self._with_one_bos(self._encode(text, self._any_special))
 
     def decode(
         self, ids: Iterable[int], *, special: bool = False, continuation: bool = False
@@ -127,11 +160,12 @@ class Tokenizer:
         text = data.decode("utf-8", "replace")
         return text.removeprefix(" ") if self.adds_space_prefix and not continuation else text
 
+    def token_type(self, id: int) -> TokenType:
+        return TokenType(self._vocabulary.types[self._checked(id)])
+
     def token_bytes(self, id: int, *, special: bool = False) -> bytes:
         """The bytes that a token adds to the text, which may be part of a character."""
-        id = operator.index(id)
-        if not 0 <= id < len(self):
-            raise ValueError(f"token id {id} is outside the vocabulary of {len(self)}")
+        id = self._checked(id)
         token, type = self._vocabulary.tokens[id], self._vocabulary.types[id]
         if type == TokenType.NORMAL:
             if (spelling := self._spellings.get(id)) is None:
@@ -158,17 +192,34 @@ class Tokenizer:
         )
         return ChatTemplate(self._template_source, bos_token=bos, eos_token=eos)
 
+    @cached_property
+    def _disguise(self) -> Disguise:
+        return Disguise(self._special_ids)
+
+    def _encode(self, text: str, specials: re.Pattern[str]) -> list[int]:
+        ids = []
+        for index, part in enumerate(specials.split(text)):
+            if index % 2:
+                ids.append(self._special_ids[part])
+            elif part:
+                ids += self._codec.encode(reveal(part))
+        return ids
+
+    def _bos(self) -> list[int]:
+        return [self.bos_token] if self.uses_bos and self.bos_token is not None else []
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        bos = self._bos()
+        return [*bos, *dropwhile(bos.__contains__, ids)]
+
+    def _checked(self, id: int) -> int:
+        id = operator.index(id)
+        if not 0 <= id < len(self):
+            raise ValueError(f"token id {id} is outside the vocabulary of {len(self)}")
+        return id
+
 
 def _longest_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """A pattern with one group, so that `split` leaves its matches at the odd positions."""
     choices = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
     return re.compile(f"({choices or '(?!)'})")
-
-
-def _check_text(text: str) -> None:
-    if not isinstance(text, str):
-        raise TypeError(f"text must be a string, got {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"text has a lone surrogate at index {error.start}") from None

@@ -5,11 +5,15 @@ from enum import IntEnum
 from typing import Any, TypeVar
 
 from draftline.errors import FormatError
+from draftline.text.thoughts import VISIBLE_TOKENS
 
 T = TypeVar("T")
 
+_MAX_TOKEN_CHARACTERS = 4096
+
 
 class TokenType(IntEnum):
+    UNDEFINED = 0
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -35,11 +39,23 @@ class Vocabulary:
         self.source = source
         self._metadata = metadata
         self.tokens = self.array("tokens", str)
-        self.types = self.per_token("token_type", int, default=TokenType.NORMAL)
+        if not self.tokens:
+            raise self.fault("tokens", "is empty")
+        if max(map(len, self.tokens)) > _MAX_TOKEN_CHARACTERS:
+            raise self.fault("tokens", f"has a token of over {_MAX_TOKEN_CHARACTERS:,} characters")
+        types = self.per_token("token_type", int, default=TokenType.NORMAL)
+        if unknown := set(types) - set(TokenType):
+            raise self.fault("token_type", f"holds {min(unknown)}, which is not a type")
+        self.types = [
+            TokenType.USER_DEFINED
+            if type == TokenType.CONTROL and token in VISIBLE_TOKENS
+            else type
+            for token, type in zip(self.tokens, types, strict=True)
+        ]
 
     def value(self, key: str, kind: type[T], default: T) -> T:
         value = self._metadata.get(f"tokenizer.ggml.{key}", default)
-        if not isinstance(value, kind):
+        if type(value) is not kind:
             raise self.fault(key, f"must be of type {kind.__name__}")
         return value
 
@@ -48,7 +64,7 @@ class Vocabulary:
         if values is None:
             raise self.fault(key, "is missing")
         # A GGUF array has one element type, so the first element speaks for all.
-        if not isinstance(values, list) or (values and not isinstance(values[0], kind)):
+        if not isinstance(values, list) or (values and type(values[0]) is not kind):
             raise self.fault(key, f"must be an array of {kind.__name__}")
         return values
 
@@ -69,6 +85,14 @@ class Vocabulary:
         if not 0 <= id < len(self.tokens):
             raise self.fault(key, f"is {id}, outside the {len(self.tokens)} tokens")
         return id
+
+    def byte_ids(self) -> list[int]:
+        """The token for each byte, in a vocabulary that falls back to bytes."""
+        ids = {self.tokens[id]: id for id, type in enumerate(self.types) if type == TokenType.BYTE}
+        names = [f"<0x{byte:02X}>" for byte in range(256)]
+        if ids.keys() != set(names):
+            raise self.fault("tokens", "must have the 256 byte tokens <0x00> to <0xFF>")
+        return [ids[name] for name in names]
 
     def fault(self, key: str, problem: str) -> FormatError:
         return FormatError(f"{self.source}: tokenizer.ggml.{key} {problem}")
