@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/dtype.h"
+#include "cpu/delta_head.h"
 #include "ops/backend.h"
 
 namespace draftline::cpu {
@@ -132,6 +133,8 @@ struct Kernels {
                        float* bounds);
   // weights = exp(tempered(x)), with 0 for NaN. Returns their sum.
   double (*weigh)(const float* x, int count, float best, float temperature, float* weights);
+
+  void (*run_delta_head)(const DeltaHead& job);
 };
 
 // Throws unless `isa` is one of available_isas().

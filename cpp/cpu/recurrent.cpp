@@ -1,9 +1,60 @@
 #include "cpu/recurrent.h"
 
-namespace draftline::cpu {
+#include <array>
 
-std::unique_ptr<RecurrentOps> make_recurrent_ops(const Kernels&, ThreadPool&) {
-  return std::make_unique<RecurrentOps>();
+#include "cpu/delta_head.h"
+#include "cpu/products.h"
+
+namespace draftline::cpu {
+namespace {
+
+class CpuRecurrentOps final : public RecurrentOps {
+ public:
+  CpuRecurrentOps(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+
+  void delta_net(const Activations& in, const DeltaNet& net, const Recurrence& recurrence,
+                 const Step& step, Activations& out) override {
+    const int rows = step.row_count;
+    const size_t width = net.projected_width();
+    auto* projected = projected_.reserve<float>(width * rows);
+    std::array<Job, 4> jobs;
+    float* column = projected;
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      if (!net.projections[i].weight) continue;
+      jobs[i] = prepare(pool_, in, net.projections[i], rows, column);
+      jobs[i].product.out_stride = width;
+      column += net.projections[i].weight->outputs;
+    }
+    run_together(pool_, {jobs[0], jobs[1], jobs[2], jobs[3]}, rows);
+    run_heads(net, recurrence, step, projected, overwrite(out));
+  }
+
+  void fold(const DeltaNet& net, const Recurrence& recurrence, const Step& step) override {
+    run_heads(net, recurrence, step, nullptr, nullptr);
+  }
+
+ private:
+  void run_heads(const DeltaNet& net, const Recurrence& recurrence, const Step& step,
+                 const float* projected, float* out) {
+    const size_t matrix = static_cast<size_t>(net.head_size) * net.head_size;
+    auto* matrices = matrices_.reserve<float>(matrix * pool_.size());
+    // Head-major, so that each thread's share has long segments and short ones alike.
+    pool_.for_each(net.value_heads * step.segment_count, [&](int index, int thread) {
+      kernels_.run_delta_head({net, recurrence, step.segments[index % step.segment_count],
+                               index / step.segment_count, projected, out,
+                               matrices + thread * matrix});
+    });
+  }
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Scratch projected_, matrices_;
+};
+
+}  // namespace
+
+std::unique_ptr<RecurrentOps> make_recurrent_ops(const Kernels& kernels, ThreadPool& pool) {
+  return std::make_unique<CpuRecurrentOps>(kernels, pool);
 }
 
 }  // namespace draftline::cpu

@@ -70,6 +70,14 @@ DRAFTLINE_SHARED int end_of_run(const Segment& segment, int position, int most) 
 class RecurrentOps {
  public:
   virtual ~RecurrentOps() = default;
+
+  // `out` is value_width() wide. A back end may read the carries while earlier ops still run, so a
+  // layer runs once for each upload of a step.
+  virtual void delta_net(const Activations& in, const DeltaNet& net, const Recurrence& recurrence,
+                         const Step& step, Activations& out) = 0;
+
+  // The same for segments without rows: it only takes their state through logged rows.
+  virtual void fold(const DeltaNet& net, const Recurrence& recurrence, const Step& step) = 0;
 };
 
 }  // namespace draftline

@@ -1,7 +1,296 @@
-#include "harness.h"
+// delta_net and fold
+#include <algorithm>
+#include <cmath>
+
+#include "checks.h"
+#include "ops/recurrent.h"
 
 namespace draftline::test {
+namespace {
 
-void add_recurrent_cases(Cases&) {}
+constexpr int kLength = 70;  // of each sequence
+constexpr int kSequences = 3;
+constexpr float kEpsilon = 1e-5F;
+
+struct Shape {
+  int key_heads, value_heads, size, width;
+  bool fused;
+};
+
+// Few enough bits that every back end's products are exact, which leaves the layer's own error.
+Floats coarse(Random& random, size_t count, float deviation, float step) {
+  Floats values = random.normals(count, deviation);
+  for (float& value : values) value = std::round(value / step) * step;
+  return values;
+}
+
+struct Layer {
+  Layer(const Shape& layer_shape, Random random)
+      : shape(layer_shape),
+        keys(shape.key_heads * shape.size),
+        values(shape.value_heads * shape.size),
+        outputs(2 * (keys + values + shape.value_heads)),
+        weights(coarse(random, outputs * shape.width, 1 / std::sqrt(shape.width), 0x1p-8F)),
+        convolution(random.normals((2 * keys + values) * 4, 0.5F)),
+        bias(random.normals(shape.value_heads)),
+        norm(random.normals(shape.size, 0.3F, 1)),
+        input(coarse(random, kSequences * kLength * shape.width, 1, 0x1p-4F)) {
+    // From a memory of hundreds of rows to one of none.
+    for (int head = 0; head < shape.value_heads; ++head)
+      rate.push_back(-0.004F * std::pow(7, head));
+  }
+
+  Shape shape;
+  int keys, values, outputs;
+  Floats weights, convolution, rate, bias, norm;
+  Floats input;  // [sequence][position][width]
+};
+
+using Doubles = std::vector<double>;
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
+double squares(const Doubles& x) {
+  double sum = 0;
+  for (const double value : x) sum += value * value;
+  return sum;
+}
+
+// The first sequence's outputs, straight from the definition.
+Estimates reference(const Device& device, const Layer& layer) {
+  const int heads = layer.shape.value_heads, size = layer.shape.size;
+  const Estimates projected =
+      product(device, Matrix(layer.outputs, layer.shape.width, layer.weights),
+              std::span(layer.input).first(kLength * layer.shape.width), Input::Dense);
+  std::vector<Doubles> matrices(heads, Doubles(size * size));
+  Estimates out;
+  for (int p = 0; p < kLength; ++p) {
+    const auto at = [&](int position, int column) {
+      return position < 0 ? 0 : projected[position * layer.outputs + column].value;
+    };
+    const auto convolved = [&](int first, bool unit) {
+      Doubles y(size);
+      for (int i = 0; i < size; ++i) {
+        for (int tap = 0; tap < 4; ++tap) {
+          y[i] += layer.convolution[(first + i) * 4 + tap] * at(p - 3 + tap, first + i);
+        }
+        y[i] *= logistic(y[i]);
+      }
+      const double length = unit ? std::sqrt(squares(y) + 1e-6) : 1;
+      for (double& value : y) value /= length;
+      return y;
+    };
+    for (int h = 0; h < heads; ++h) {
+      const int key = h % layer.shape.key_heads * size, gates = 2 * (layer.keys + layer.values);
+      const Doubles q = convolved(key, true), k = convolved(layer.keys + key, true);
+      const Doubles v = convolved(2 * layer.keys + h * size, false);
+      const double decay =
+          std::exp(layer.rate[h] * std::log1p(std::exp(at(p, gates + heads + h) + layer.bias[h])));
+      Doubles o(size);
+      for (int j = 0; j < size; ++j) {
+        double* column = &matrices[h][j * size];
+        double recalled = 0;
+        for (int i = 0; i < size; ++i) recalled += (column[i] *= decay) * k[i];
+        const double delta = logistic(at(p, gates + h)) * (v[j] - recalled);
+        for (int i = 0; i < size; ++i) o[j] += (column[i] += k[i] * delta) * q[i] / std::sqrt(size);
+      }
+      const double scale = 1 / std::sqrt(squares(o) / size + kEpsilon);
+      for (int j = 0; j < size; ++j) {
+        const double z = at(p, 2 * layer.keys + layer.values + h * size + j);
+        out.push_back({o[j] * scale * layer.norm[j] * z * logistic(z), 2e-4});
+      }
+    }
+  }
+  return out;
+}
+
+// A sequence's part in a pass: `rows` rows, of which those from `kept` on are wrong drafts.
+struct Move {
+  int sequence, rows, kept;
+  int undo;  // how far before its end the state is stored, at most
+};
+
+// The layer on a back end, with state for each sequence. That starts out as NaN, and lies behind
+// another layer's.
+class Runner {
+ public:
+  Runner(Backend& backend, const Layer& layer, int log_rows)
+      : backend_(backend),
+        layer_(layer),
+        slots_(log_rows + 3),
+        convolution_(to_device(backend, layer.convolution)),
+        rate_(to_device(backend, layer.rate)),
+        bias_(to_device(backend, layer.bias)),
+        norm_(to_device(backend, layer.norm)),
+        segments_(backend, kSequences),
+        in_(backend, layer.shape.width),
+        out_(backend, layer.values) {
+    const auto [key_heads, heads, size, width, fused] = layer.shape;
+    net_ = {key_heads,           heads,        size,         {},
+            convolution_.data(), rate_.data(), bias_.data(), {norm_.data(), kEpsilon}};
+    const int channels = 2 * layer.keys + layer.values;
+    auto first = layer.weights.begin();
+    Linear* projection = net_.projections;
+    for (const int outputs : fused ? std::vector{channels + layer.values, 0, 2 * heads}
+                                   : std::vector{channels, layer.values, heads, heads}) {
+      if (outputs > 0) {
+        weights_.push_back(Matrix(outputs, width, {first, first + outputs * width}).load(backend));
+        projection->weight = weights_.back().get();
+      }
+      first += outputs * width;
+      ++projection;
+    }
+    recurrence_ = net_.recurrence();
+    recurrence_.state_offset = 48;
+    recurrence_.input_offset = 32;
+    for (Own& own : sequences_) {
+      own.state = to_device(backend, Floats(state_floats(), NAN));
+      own.log = to_device(backend, Floats(slots_ * slot_bytes() / sizeof(float), NAN));
+    }
+  }
+
+  int length(int sequence) const { return sequences_[sequence].length; }
+  const Floats& outputs(int sequence) const { return sequences_[sequence].outputs; }
+
+  void run(const std::vector<Move>& moves) {
+    const int width = layer_.shape.width;
+    std::vector<Segment> segments;
+    Floats input;
+    int rows = 0;
+    for (const Move& move : moves) {
+      const int position = length(move.sequence);
+      segments.push_back({nullptr, rows, move.rows, position,
+                          carry(move.sequence, position + move.rows - move.undo)});
+      const float* right = &layer_.input[(move.sequence * kLength + position) * width];
+      input.insert(input.end(), right, right + move.kept * width);
+      input.insert(input.end(), layer_.input.begin(),
+                   layer_.input.begin() + (move.rows - move.kept) * width);
+      rows += move.rows;
+    }
+    const Activations& in = in_.write(input.data(), rows);
+    backend_.recurrent().delta_net(in, net_, recurrence_, step(segments, rows), *out_);
+    const Floats out = out_.read(rows);
+    for (size_t i = 0; i < moves.size(); ++i) {
+      Own& own = sequences_[moves[i].sequence];
+      const auto first = out.begin() + segments[i].first_row * layer_.values;
+      own.outputs.insert(own.outputs.end(), first, first + moves[i].kept * layer_.values);
+      own.length += moves[i].kept;
+    }
+  }
+
+  // The matrices after all of a sequence's rows.
+  Floats fold(int sequence) {
+    const int end = length(sequence);
+    backend_.recurrent().fold(net_, recurrence_,
+                              step({{nullptr, 0, 0, end, carry(sequence, end)}}, 0));
+    const Floats state = to_host(backend_, sequences_[sequence].state, state_floats());
+    const auto matrices = state.begin() + recurrence_.state_offset / sizeof(float);
+    expect(std::all_of(state.begin(), matrices, [](float x) { return std::isnan(x); }),
+           "another layer's state was written");
+    return {matrices, state.end()};
+  }
+
+ private:
+  struct Own {
+    Buffer<float> state, log;
+    int settled = 0, length = 0;
+    Floats outputs;
+  };
+
+  size_t state_floats() const {
+    return (recurrence_.state_offset + recurrence_.state_bytes) / sizeof(float);
+  }
+  size_t slot_bytes() const { return recurrence_.input_offset + recurrence_.input_bytes; }
+
+  Carry carry(int sequence, int to) {
+    Own& own = sequences_[sequence];
+    const int from = own.settled;
+    own.settled = std::max(from, to);
+    return {reinterpret_cast<std::byte*>(own.state.data()),
+            reinterpret_cast<std::byte*>(own.log.data()),
+            slot_bytes(),
+            slots_,
+            from,
+            own.settled};
+  }
+
+  Step step(const std::vector<Segment>& segments, int rows) {
+    backend_.upload(segments_.data(), segments.data(), std::span(segments).size_bytes());
+    return {rows, static_cast<int>(segments.size()), rows, nullptr, segments_.data()};
+  }
+
+  Backend& backend_;
+  const Layer& layer_;
+  int slots_;
+  std::vector<std::unique_ptr<Weight>> weights_;
+  Buffer<float> convolution_, rate_, bias_, norm_;
+  DeltaNet net_;
+  Recurrence recurrence_;
+  Own sequences_[kSequences];
+  Buffer<Segment> segments_;
+  Port in_, out_;
+};
+
+// Each sequence in one pass, without the log.
+Runner run_whole(Backend& backend, const Layer& layer) {
+  Runner whole(backend, layer, 0);
+  for (int s = 0; s < kSequences; ++s) whole.run({{s, kLength, kLength, 0}});
+  return whole;
+}
+
+void test_reference(const Device& device, const Shape& shape) {
+  const Layer layer(shape, Random(1));
+  expect_near("output", run_whole(device.backend(), layer).outputs(0), reference(device, layer),
+              layer.values, 2 * device.epsilon());
+}
+
+// Passes of up to `log_rows` rows are verified, and keep any number. Longer ones are prompts.
+void test_passes(const Device& device, const Shape& shape, int log_rows, int longest) {
+  const Layer layer(shape, Random(2));
+  Runner whole = run_whole(device.backend(), layer);
+  Random random(3);
+  for (const auto& backend : device.backends) {
+    Runner runner(*backend, layer, log_rows);
+    for (int first = 0; first < kSequences;) {
+      std::vector<Move> moves;
+      for (int s = kSequences - 1; s >= first; --s) {
+        const int rows = std::min(1 + random.below(longest), kLength - runner.length(s));
+        if (rows == 0) continue;
+        const bool prompt = rows > log_rows || random.below(4) == 0;
+        moves.push_back(prompt ? Move{s, rows, rows, random.below(log_rows + 1)}
+                               : Move{s, rows, random.below(rows + 1), rows});
+      }
+      runner.run(moves);
+      for (const auto [s, rows, kept, undo] : moves) {
+        const Floats& got = runner.outputs(s);
+        expect_same_bits(concat("sequence ", s, " after keeping ", kept, " of ", rows, " rows, ",
+                                undo, " of them logged, on ", backend->description()),
+                         got, std::span(whole.outputs(s)).first(got.size()), layer.values);
+      }
+      while (first < kSequences && runner.length(first) == kLength) ++first;
+    }
+    for (int s = 0; s < kSequences; ++s) {
+      expect_same_bits("folded state", runner.fold(s), whole.fold(s), shape.size * shape.size);
+    }
+    if (device.brief) break;
+  }
+}
+
+}  // namespace
+
+// On CUDA, the wider inputs make the products split.
+void add_recurrent_cases(Cases& cases) {
+  for (const Shape shape :
+       {Shape{2, 6, 32, 96, false}, {1, 3, 64, 544, true}, {2, 4, 128, 288, false}}) {
+    const std::string name = concat("delta_net/", shape.size);
+    cases.push_back({name + "/reference", [=](const Device& d) { test_reference(d, shape); }});
+    for (const auto& [log_rows, longest] : {std::pair{1, 1}, {8, 12}, {16, 16}, {32, 45}}) {
+      cases.push_back({concat(name, "/log of ", log_rows),
+                       [shape, rows = log_rows, most = longest](const Device& d) {
+                         test_passes(d, shape, rows, most);
+                       }});
+    }
+  }
+}
 
 }  // namespace draftline::test

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/delta_net.h"
 #include "cpu/kernels/logits.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rows.h"
@@ -21,6 +22,7 @@ constexpr Kernels kTable{
     .find_at_least = find_at_least,
     .bound_scores = bound_scores,
     .weigh = weigh,
+    .run_delta_head = run_delta_head,
 };
 
 }  // namespace
