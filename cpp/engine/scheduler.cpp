@@ -82,31 +82,32 @@ void Scheduler::retire() {
 }
 
 // What a cache may come to in the next step, from `length` tokens.
-int Scheduler::positions_for(size_t length) const {
-  return round_up(std::min(static_cast<int>(length) + pool_.max_drafts(), context()), kPageSize);
+int64_t Scheduler::charge_for(size_t length) const {
+  return pool_.charge(std::min(static_cast<int>(length) + pool_.max_drafts(), context()));
 }
 
 // Shares the budget out: to the next step's requests, then to those that must wait, and then to
 // idle sessions.
 std::vector<Generation*> Scheduler::plan() {
   std::vector<Generation*> batch;
-  int left = options_.cache_tokens;
+  int64_t left = pool_.charge(options_.cache_tokens);
   bool full = false;
+  const auto held = [&](const Session& session) { return pool_.charge(session.cache_extent()); };
   const auto place = [&](Generation& generation) {
     Session& session = generation.session();
-    if (session.cache_extent() > left) session.evict();
-    const int need = std::max(session.cache_extent(), positions_for(session.tokens().size()));
+    if (held(session) > left) session.evict();
+    const int64_t need = std::max(held(session), charge_for(session.tokens().size()));
     full = full || need > left;
-    left -= full ? session.cache_extent() : need;
+    left -= full ? held(session) : need;
     if (!full) batch.push_back(&generation);
   };
 
   for (const auto& generation : started_) place(*generation);
   while (!full && !queued_.empty() && std::ssize(started_) < options_.concurrency) {
     Generation& next = *queued_.front();
-    if (positions_for(next.prompt().size()) > left) break;
+    if (charge_for(next.prompt().size()) > left) break;
     std::shared_ptr<Session> session = pool_.take(next.prompt());
-    if (session->cache_extent() > left) session->reset();
+    if (held(*session) > left) session->reset();
     next.start(std::move(session));
     started_.push_back(std::move(queued_.front()));
     queued_.pop_front();

@@ -18,6 +18,8 @@ struct SchedulerOptions {
 
 // Continuous batching: requests join and leave between steps, in order of arrival.
 //
+// The budget is what one sequence of cache_tokens takes, and each request is charged for its own
+// windows, recurrent state and checkpoints too.
 // Memory is granted as replies grow. When the budget is spent, the latest arrivals wait, and give
 // their pages up if earlier ones need them; computing them again later gives the same bits. No
 // context exceeds the budget, so the earliest request can always go on.
@@ -43,7 +45,7 @@ class Scheduler {
  private:
   void retire();
   std::vector<Generation*> plan();
-  int positions_for(size_t length) const;
+  int64_t charge_for(size_t length) const;
 
   int vocabulary_;
   SchedulerOptions options_;

@@ -24,7 +24,8 @@ std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt) {
   std::ptrdiff_t longest = -1;
   for (auto each = idle_.begin(); each != idle_.end(); ++each) {
     const std::vector<int32_t>& held = (*each)->tokens();
-    const auto shared = std::ranges::mismatch(prompt, held).in1 - prompt.begin();
+    const auto common = std::ranges::mismatch(prompt, held).in1 - prompt.begin();
+    const std::ptrdiff_t shared = (*each)->sequence().resumable(static_cast<int>(common));
     // While sessions are left, a conversation is not overwritten for the sake of a few tokens.
     const bool worthwhile = 2 * shared >= std::min(std::ssize(held), std::ssize(prompt));
     if (shared > longest && (worthwhile || unmade_ == 0)) {
@@ -44,10 +45,16 @@ int SessionPool::cache_extent() const {
   return total;
 }
 
-void SessionPool::shrink_to(int positions) {
-  int excess = cache_extent() - positions;
+int64_t SessionPool::charge(int positions) const {
+  if (positions == 0) return 0;
+  return static_cast<int64_t>(engine_->shape().target_bytes(positions, max_drafts_));
+}
+
+void SessionPool::shrink_to(int64_t bytes) {
+  int64_t excess = -bytes;
+  for (const auto& session : idle_) excess += charge(session->cache_extent());
   for (auto each = idle_.begin(); excess > 0 && each != idle_.end(); ++each) {
-    excess -= (*each)->cache_extent();
+    excess -= charge((*each)->cache_extent());
     (*each)->reset();
   }
 }

@@ -20,8 +20,10 @@ class SessionPool {
 
   // Of the idle sessions, in positions.
   int cache_extent() const;
-  // Empties the longest idle until no more than `positions` are left.
-  void shrink_to(int positions);
+  // The most bytes that the target's state takes in a session with memory for `positions`.
+  int64_t charge(int positions) const;
+  // Empties the longest idle until they are charged no more than `bytes`.
+  void shrink_to(int64_t bytes);
 
   int context() const { return context_; }
   int max_drafts() const { return max_drafts_; }

@@ -33,6 +33,11 @@ void Sequence::rewind(int length) {
   uploaded_ = std::min(uploaded_, computed_);
 }
 
+int Sequence::resumable(int length) const {
+  const int position = std::min(computed_, length);
+  return !forgets_ || (!lost_ && holds(position)) ? position : last_checkpoint(position);
+}
+
 void Sequence::reset() {
   rewind(0);
   checkpoints_.clear();
@@ -46,9 +51,17 @@ bool Sequence::holds(int position) const {
          (!draft_ || draft_->holds(position));
 }
 
+int Sequence::last_checkpoint(int position) const {
+  int last = 0;
+  for (const Checkpoint& checkpoint : std::span(checkpoints_).first(usable_)) {
+    if (checkpoint.position <= position) last = checkpoint.position;
+  }
+  return last;
+}
+
 void Sequence::fall_back() {
   lost_ = true;
-  computed_ = usable_ > 0 ? checkpoints_[usable_ - 1].position : 0;
+  computed_ = last_checkpoint(computed_);
   uploaded_ = std::min(uploaded_, computed_);
 }
 

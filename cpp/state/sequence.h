@@ -46,6 +46,8 @@ class Sequence {
   void commit(int rows) { computed_ += rows; }
   // computed() may end up well below `length`.
   void rewind(int length);
+  // Where a rewind to `length` would let the target go on from.
+  int resumable(int length) const;
   // Also frees the state's memory.
   void reset();
 
@@ -78,6 +80,7 @@ class Sequence {
   };
 
   bool holds(int position) const;
+  int last_checkpoint(int position) const;
   void fall_back();
   void recover();
   void take_checkpoint();
