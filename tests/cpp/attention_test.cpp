@@ -20,7 +20,7 @@ Floats small_multiples(Random& random, size_t count, int largest, float unit) {
 // Keys and values can enter a cache only through a projection. These weights and inputs are small
 // multiples of powers of two, so every back end stores exactly the same halves.
 struct Problem {
-  Problem(const Attention& shape, const std::vector<int>& starts, int count)
+  Problem(const Attention& shape, const std::vector<int>& starts, int count, bool gated = false)
       : attention(shape),
         width(shape.heads * shape.head_size),
         kv_width(shape.kv_heads * shape.head_size),
@@ -29,7 +29,8 @@ struct Problem {
         places(places_from(starts, count)),
         key_weights(kv_width, kInputs, small_multiples(random, kv_width * kInputs, 1, 0.125F)),
         value_weights(kv_width, kInputs, small_multiples(random, kv_width * kInputs, 1, 0.125F)),
-        q(random.normals(places.size() * width, 1.5F)) {
+        q(random.normals(places.size() * width, 1.5F)),
+        gates(random.normals(gated ? q.size() : 0, 2)) {
     for (const int start : starts) {
       inputs.push_back(small_multiples(random, (start + count) * kInputs, 6, 0.5F));
     }
@@ -43,7 +44,7 @@ struct Problem {
   float scale;
   std::vector<Place> places;
   Matrix key_weights, value_weights;
-  Floats q;
+  Floats q, gates;
   std::vector<Floats> inputs;  // [sequence][position][kInputs]
 };
 
@@ -54,6 +55,7 @@ class Attender {
         problem_(problem),
         caches_(device, backend, problem.attention, problem.sequences, 1300),
         q_(backend, problem.q.size()),
+        gates_(to_device(backend, problem.gates)),
         out_(backend, problem.width) {
     const auto keys = problem.key_weights.load(backend);
     const auto values = problem.value_weights.load(backend);
@@ -82,7 +84,8 @@ class Attender {
                     sizeof(float) * count * problem_.width);
     const Step step = caches_.step(std::span(problem_.places).subspan(first, count));
     const auto ops = [&] {
-      backend_.attend({q_.data()}, problem_.attention, problem_.scale, step, *out_);
+      float* gates = gates_.data() ? gates_.data() + first * problem_.width : nullptr;
+      backend_.attend({q_.data(), gates}, problem_.attention, problem_.scale, step, *out_);
     };
     key.empty() ? ops() : backend_.run(key, ops);
     return out_.read(count);
@@ -92,7 +95,7 @@ class Attender {
   Backend& backend_;
   const Problem& problem_;
   Caches caches_;
-  Buffer<float> q_;
+  Buffer<float> q_, gates_;
   Port out_;
 };
 
@@ -151,6 +154,10 @@ Estimates reference(const Device& device, const Problem& problem) {
       }
     }
   }
+  for (size_t i = 0; i < problem.gates.size(); ++i) {
+    const double gate = 1 / (1 + std::exp(-double{problem.gates[i]}));
+    out[i] = {out[i].value * gate, (out[i].bound + 2e-6 * std::abs(out[i].value)) * gate};
+  }
   return out;
 }
 
@@ -180,9 +187,10 @@ void test_replay(const Device& device) {
 
 void add_attention_cases(Cases& cases, bool cuda) {
   const auto add = [&](const char* name, const Attention& attention, const std::vector<int>& starts,
-                       int count) {
-    cases.push_back({concat("attend/", name),
-                     [=](const Device& d) { test_attend(d, Problem(attention, starts, count)); }});
+                       int count, bool gated = false) {
+    cases.push_back({concat("attend/", name), [=](const Device& d) {
+                       test_attend(d, Problem(attention, starts, count, gated));
+                     }});
   };
   add("group-1", {2, 2, 32, 0, 1}, {0}, 130);
   add("group-3", {9, 3, 64, 1, 2}, {0, 110}, 36);
@@ -197,10 +205,20 @@ void add_attention_cases(Cases& cases, bool cuda) {
   add("block-16", {4, 1, 128, 0, 1, 0, false}, {1110, 7, 250}, 16);
   add("block-window-5", {4, 2, 32, 0, 1, 5, false}, {0, 120, 700}, 16);
   add("block-window-100", {4, 2, 64, 0, 1, 100, false}, {90, 345}, 16);
+  add("group-16", {16, 1, 32, 0, 1}, {60, 1020}, 9);
+  add("gated-32", {4, 2, 32, 0, 1}, {0, 120}, 18, true);
+  add("gated-128", {2, 2, 128, 0, 1}, {120}, 10, true);
+  add("head-256/gated-group-6", {6, 1, 256, 1, 2}, {0, 120}, 12, true);
+  add("head-256/group-16", {16, 1, 256, 0, 1}, {62}, 5);
+  add("head-256/long", {2, 2, 256, 0, 1}, {1140}, 4);
+  add("head-256/window-100", {4, 2, 256, 0, 1, 100}, {70}, 70);
+  add("head-512/group-8", {8, 1, 512, 0, 1}, {122}, 10);
+  add("head-512/long", {2, 1, 512, 1, 2}, {0, 1140}, 5);
+  add("head-512/window-20", {2, 2, 512, 0, 1, 20}, {10}, 70);
+  add("head-512/gated-block-7", {2, 1, 512, 0, 1, 0, false}, {0, 60, 250}, 7, true);
   if (!cuda) {
     add("head-16", {2, 1, 16, 0, 1}, {120}, 20);
     add("head-80", {2, 2, 80, 0, 1}, {120}, 20);
-    add("head-256", {2, 1, 256, 0, 1}, {120}, 20);
     add("group-40", {40, 1, 16, 0, 1}, {124}, 9);
   }
   cases.push_back({"run/replay", test_replay});

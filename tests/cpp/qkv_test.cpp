@@ -21,6 +21,12 @@ struct Options {
   bool biased = false;
   bool normed = false;
   bool queries = true;
+  bool keys = true;
+  bool gated = false;
+  bool values_normed = false;
+  bool values_from_keys = false;
+
+  int q_width() const { return attention.heads * attention.head_size; }
 };
 
 // The weights of queries, keys or values.
@@ -34,10 +40,13 @@ struct Problem : Options {
   explicit Problem(const Options& options) : Options(options) {
     Random random(1);
     for (int i = 0; i < 3; ++i) {
-      const int width = (i == 0 ? attention.heads : attention.kv_heads) * attention.head_size;
+      const int width =
+          i == 0 ? q_width() * (gated ? 2 : 1) : attention.kv_heads * attention.head_size;
+      const bool has_norm = i < 2 ? normed : values_normed;
       parts.push_back({Matrix(types[i], width, kInputs, random), random.normals(biased ? width : 0),
-                       random.normals(normed && i < 2 ? attention.head_size : 0, 0.3F, 1)});
+                       random.normals(has_norm ? attention.head_size : 0, 0.3F, 1)});
     }
+    if (values_from_keys) parts[2] = {parts[1].matrix, parts[1].bias, parts[2].norm};
     for (int j = 0; j < pairs; ++j) frequencies.push_back(std::pow(1e4F, -1.0F * j / pairs));
   }
 
@@ -52,24 +61,29 @@ class Projector {
         backend_(backend),
         problem_(problem),
         in_(backend, kInputs),
-        q_(backend, kMaxRows * problem.parts[0].matrix.outputs) {
+        q_(backend, kMaxRows * problem.q_width()),
+        gates_(backend, kMaxRows * problem.q_width()) {
     Linear* linears[] = {&projection_.q, &projection_.k, &projection_.v};
-    for (int i = problem.queries ? 0 : 1; i < 3; ++i) {
+    const int end = !problem.keys ? 1 : problem.values_from_keys ? 2 : 3;
+    for (int i = problem.queries ? 0 : 1; i < end; ++i) {
       weights_.push_back(problem.parts[i].matrix.load(backend));
       *linears[i] = {weights_.back().get(), keep(problem.parts[i].bias)};
     }
     projection_.q_norm = {keep(problem.parts[0].norm), kNormEpsilon};
     projection_.k_norm = {keep(problem.parts[1].norm), kNormEpsilon};
+    projection_.v_norm = {keep(problem.parts[2].norm), kNormEpsilon};
     projection_.rope = {keep(problem.frequencies), problem.pairs, problem.adjacent, problem.gain};
   }
 
-  // Returns the queries.
+  // Returns each row's queries, then its gates.
   Floats project(const float* x, std::span<const Place> places) {
     const int rows = static_cast<int>(places.size());
-    backend_.project_qkv(in_.write(x, rows), projection_, problem_.attention, caches.step(places),
-                         {problem_.queries ? q_.data() : nullptr});
-    return problem_.queries ? to_host(backend_, q_, rows * projection_.q.weight->outputs)
-                            : Floats();
+    backend_.project_qkv(
+        in_.write(x, rows), projection_, problem_.attention, caches.step(places),
+        {problem_.queries ? q_.data() : nullptr, problem_.gated ? gates_.data() : nullptr});
+    if (!problem_.queries) return {};
+    const Floats q = to_host(backend_, q_, rows * problem_.q_width());
+    return problem_.gated ? side_by_side({q, to_host(backend_, gates_, q.size())}, rows) : q;
   }
 
   Caches caches;
@@ -82,7 +96,7 @@ class Projector {
   Backend& backend_;
   const Problem& problem_;
   Port in_;
-  Buffer<float> q_;
+  Buffer<float> q_, gates_;
   std::vector<std::unique_ptr<Weight>> weights_;
   std::vector<Buffer<float>> vectors_;
   QkvProjection projection_;
@@ -106,6 +120,14 @@ void rotate(Estimates& x, const Problem& problem, std::span<const Place> places)
   }
 }
 
+// Leaves the first half of every double head in `x`, and returns the second halves.
+Estimates split_gates(Estimates& x, int size) {
+  Estimates halves[2];
+  for (size_t i = 0; i < x.size(); ++i) halves[i / size % 2].push_back(x[i]);
+  x = halves[0];
+  return halves[1];
+}
+
 void test_qkv(const Device& device, const Options& options) {
   const Problem problem(options);
   const std::vector<Place> places = places_from({0, 1100}, 65);
@@ -124,7 +146,7 @@ void test_qkv(const Device& device, const Options& options) {
       const auto chosen = std::span(places).subspan(first, count);
       const Floats q = projector->project(&x[first * kInputs], chosen);
       Floats cached;
-      for (const Place place : chosen) {
+      for (const Place place : chosen.first(options.keys ? count : 0)) {
         const Floats slot = projector->caches.read(place);
         cached.insert(cached.end(), slot.begin(), slot.end());
       }
@@ -134,17 +156,33 @@ void test_qkv(const Device& device, const Options& options) {
 
   const int width = static_cast<int>(got.size() / rows);
   const Floats probed(got.begin(), got.begin() + kProbes * width);
+  int column = 0;
+  const auto expect_next = [&](const char* name, const Estimates& wanted, double epsilon) {
+    const int count = static_cast<int>(wanted.size()) / kProbes;
+    expect_near(name, columns(probed, width, column, count), wanted, count, epsilon);
+    column += count;
+  };
   const char* const names[] = {"queries", "keys", "values"};
-  for (int i = options.queries ? 0 : 1, column = 0; i < 3; ++i) {
+  for (int i = options.queries ? 0 : 1; i < (options.keys ? 3 : 1); ++i) {
     const auto& [matrix, bias, norm] = problem.parts[i];
     Estimates wanted =
         product(device, matrix, std::span(x).first(kProbes * kInputs), Input::Probe, bias);
+    const bool gated = i == 0 && options.gated;
+    const Estimates gates = gated ? split_gates(wanted, options.attention.head_size) : Estimates();
     if (!norm.empty()) normalize(wanted, norm, kNormEpsilon);
     if (i < 2) rotate(wanted, problem, std::span(places).first(kProbes));
-    expect_near(names[i], columns(probed, width, column, matrix.outputs), wanted, matrix.outputs,
-                i == 0 ? device.epsilon() : 0x1p-11);
-    column += matrix.outputs;
+    expect_next(names[i], wanted, i == 0 ? device.epsilon() : 0x1p-11);
+    if (gated) expect_next("gates", gates, device.epsilon());
   }
+}
+
+// A layer that shares another's cache must leave it alone.
+void test_queries_alone(const Device& device) {
+  const Problem problem({.keys = false});
+  Projector projector(device, device.backend(), problem);
+  const Floats junk = projector.caches.read({0, 5});
+  projector.project(Random(3).dense_rows(1, kInputs).data(), {{{0, 5}}});
+  expect_same_bits("slot", projector.caches.read({0, 5}), junk, junk.size());
 }
 
 // Rows with a null page or a null table get their queries, and leave the cache alone.
@@ -193,12 +231,39 @@ void add_qkv_cases(Cases& cases) {
       {"partial", {.types = {Q4_1, Q5_K, Q4_0}, .pairs = 8, .gain = 1.25F}},
       {"partial-adjacent", {.types = {F32, Q5_1, F32}, .pairs = 12, .adjacent = true}},
       {"no-queries", {.types = {Q8_0, Q8_0, Q8_0}, .normed = true, .queries = false}},
+      {"no-keys", {.attention = {3, 1, 256, 0, 2}, .pairs = 128, .normed = true, .keys = false}},
+      {"gated-32", {.biased = true, .gated = true}},
+      {"gated-256",
+       {.attention = {3, 1, 256, 1, 2},
+        .types = {Q4_K, Q4_K, Q6_K},
+        .pairs = 32,
+        .normed = true,
+        .gated = true}},
+      {"normed-values-256",
+       {.attention = {2, 2, 256, 0, 1}, .pairs = 128, .normed = true, .values_normed = true}},
+      {"values-from-keys-64",
+       {.attention = {4, 2, 64, 0, 1}, .pairs = 32, .biased = true, .values_from_keys = true}},
+      {"values-from-keys-512",
+       {.attention = {2, 2, 512, 0, 1},
+        .types = {Q4_K, Q8_0, Q8_0},
+        .pairs = 256,
+        .normed = true,
+        .values_normed = true,
+        .values_from_keys = true}},
+      {"values-from-keys-no-queries",
+       {.attention = {2, 1, 128, 0, 1},
+        .pairs = 64,
+        .normed = true,
+        .queries = false,
+        .values_normed = true,
+        .values_from_keys = true}},
   };
   for (const auto& variant : variants) {
     cases.push_back(
         {concat("qkv/", variant.first), [=](const Device& d) { test_qkv(d, variant.second); }});
   }
   cases.push_back({"qkv/uncached-rows", test_uncached_rows});
+  cases.push_back({"qkv/queries-alone", test_queries_alone});
   cases.push_back({"qkv/clamping", test_clamping});
 }
 

@@ -1,12 +1,63 @@
-// Memory, embed, normalize and tap
+// Memory, and the ops that pass over whole rows
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <numbers>
 
 #include "checks.h"
 
 namespace draftline::test {
 namespace {
+
+constexpr float kEpsilon = 1e-3F;
+
+// Reads activations that are too wide for an identity matrix, as sums of every 64th column.
+class Folder {
+ public:
+  static constexpr int kSums = 64;
+
+  explicit Folder(int width) : matrix_(kSums, width, ones(width)) {}
+
+  // Returns a function that reads that many rows of `in`.
+  auto reader(Backend& backend) const {
+    const std::shared_ptr<Weight> weight = matrix_.load(backend);
+    const auto sums = std::make_shared<Buffer<float>>(backend, kMaxLogitRows * kSums);
+    return [=, &backend](const Activations& in, int rows) {
+      backend.project_logits(in, *weight, rows, 1, 0, sums->data());
+      return to_host(backend, *sums, rows * kSums);
+    };
+  }
+
+  void expect_norm_of(const Device& device, const Floats& got, const Floats& x,
+                      const Floats& gains) const {
+    Estimates normed = exactly(x);
+    normalize(normed, gains, kEpsilon);
+    Estimates sums(got.size());
+    for (size_t i = 0; i < normed.size(); ++i) {
+      Estimate& sum = sums[i / gains.size() * kSums + i % gains.size() % kSums];
+      sum.value += normed[i].value;
+      sum.bound += normed[i].bound + 2 * device.epsilon() * std::abs(normed[i].value);
+    }
+    expect_near("sums of the norm", got, sums, kSums, device.epsilon());
+  }
+
+ private:
+  static Floats ones(int width) {
+    Floats values(static_cast<size_t>(kSums) * width);
+    for (int i = 0; i < width; ++i) values[i % kSums * width + i] = 1;
+    return values;
+  }
+
+  Matrix matrix_;
+};
+
+// x += y
+void add(Estimates& x, const Estimates& y) {
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double rounding = 0x1p-22 * (std::abs(x[i].value) + std::abs(y[i].value));
+    x[i] = {x[i].value + y[i].value, x[i].bound + y[i].bound + rounding};
+  }
+}
 
 void test_allocate(const Device& device) {
   Backend& backend = device.backend();
@@ -78,6 +129,140 @@ void test_normalize(const Device& device, int width, int rows, bool selected) {
   expect_near("norm", got, wanted, width, 2 * device.epsilon());
 }
 
+void test_gather(const Device& device) {
+  constexpr int kWidth = 96;
+  Backend& backend = device.backend();
+  const Floats x = Random(4).normals(3 * kWidth);
+  const auto rows = to_device(backend, x);
+  const auto select = to_device(backend, std::vector<int32_t>{1, 2});
+  Port out(backend, kWidth);
+  backend.normalize(rows.data(), select.data(), 2, {}, *out);
+  expect_near("rows", out.read(2), exactly({x.begin() + kWidth, x.end()}), kWidth,
+              device.epsilon());
+}
+
+enum class Joint { Residual, Sandwich, Parallel };
+
+// The ways to add a product to the stream, at widths that take each of CUDA's kernels.
+void test_joint(const Device& device, Joint joint, int width, int inputs) {
+  constexpr int kRows = 10;
+  constexpr float kScale = 0.7F;
+  Random random(5);
+  const Matrix matrix(DType::F16, width, inputs, random);
+  const Floats in = random.dense_rows(kRows, inputs);
+  const Floats before = random.normals(kRows * width);
+  const Floats parallel = random.dense_rows(kRows, width);
+  const Floats all_gains = random.normals(4 * width, 0.3F, 1);
+  enum { kNext, kPost, kOwn, kParallel };
+  const auto gains = [&](int which) { return columns(all_gains, 4 * width, which * width, width); };
+  const Folder folder(width);
+
+  const Floats got = expect_invariant(device, kRows, [&](Backend& backend) -> RowOp {
+    struct State {
+      std::unique_ptr<Weight> weight;
+      Buffer<float> gains, x, parallel;
+      Port in;
+      std::unique_ptr<Activations> out;
+    };
+    const std::shared_ptr<State> s(
+        new State{matrix.load(backend), to_device(backend, all_gains), to_device(backend, before),
+                  to_device(backend, parallel), Port(backend, inputs), backend.activations(width)});
+    return [&, s, read = folder.reader(backend)](int first, int count) {
+      const auto norm = [&](int which) { return Norm{s->gains.data() + which * width, kEpsilon}; };
+      backend.upload(s->x.data(), &before[first * width], sizeof(float) * count * width);
+      const Activations& rows = s->in.write(&in[first * inputs], count);
+      if (joint == Joint::Residual) {
+        backend.project_residual(rows, {s->weight.get()}, count, true, s->x.data(), norm(kNext),
+                                 *s->out);
+      } else {
+        const float* beside =
+            joint == Joint::Parallel ? s->parallel.data() + first * width : nullptr;
+        backend.project_sandwich(rows, {s->weight.get()}, count,
+                                 {norm(kPost), kScale, beside, norm(kOwn), norm(kParallel)},
+                                 s->x.data(), norm(kNext), *s->out);
+      }
+      return side_by_side({to_host(backend, s->x, count * width), read(*s->out, count)}, count);
+    };
+  });
+
+  Estimates wanted = product(device, matrix, in, Input::Dense);
+  if (joint == Joint::Parallel) {
+    Estimates beside = exactly(parallel);
+    normalize(beside, gains(kParallel), kEpsilon);
+    normalize(wanted, gains(kOwn), kEpsilon);
+    add(wanted, beside);
+  }
+  if (joint != Joint::Residual) normalize(wanted, gains(kPost), kEpsilon);
+  add(wanted, exactly(before));
+  for (Estimate& each : wanted) each.value *= joint == Joint::Residual ? 1 : kScale;
+  const Floats x = columns(got, width + Folder::kSums, 0, width);
+  expect_near("x", x, wanted, width, 0x1p-22);
+  folder.expect_norm_of(device, columns(got, width + Folder::kSums, width, Folder::kSums), x,
+                        gains(kNext));
+}
+
+// The middle one of three layers.
+void test_layer_input(const Device& device, int size, int inputs) {
+  constexpr int kRows = 20;
+  constexpr float kScale = 0.5F;
+  const int stride = 3 * size;
+  Random random(6);
+  const Matrix gate(DType::F16, size, inputs, random);
+  const Floats in = random.normals(kRows * inputs);
+  const Floats projected = random.dense_rows(kRows, stride);
+  const Floats embedded = random.normals(kRows * stride);
+  const Floats gains = random.normals(size, 0.3F, 1);
+
+  const Floats got = expect_invariant(device, kRows, [&](Backend& backend) -> RowOp {
+    struct State {
+      std::unique_ptr<Weight> gate;
+      Buffer<float> projected, embedded, gains;
+      Port in, out;
+    };
+    const std::shared_ptr<State> s(
+        new State{gate.load(backend), to_device(backend, projected), to_device(backend, embedded),
+                  to_device(backend, gains), Port(backend, inputs), Port(backend, size)});
+    return [&, s](int first, int count) {
+      const int at = first * stride + size;
+      backend.gate_layer_input(
+          s->in.write(&in[first * inputs], count), *s->gate, kScale,
+          {s->projected.data() + at, {s->gains.data(), kEpsilon}, s->embedded.data() + at, stride},
+          count, *s->out);
+      return s->out.read(count);
+    };
+  });
+
+  Estimates wanted = exactly(columns(projected, stride, size, size));
+  normalize(wanted, gains, kEpsilon);
+  add(wanted, exactly(columns(embedded, stride, size, size)));
+  const Estimates gates = product(device, gate, in, Input::Dense);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const double g = kScale * gates[i].value;
+    const double gelu =
+        g / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g)));
+    const double error = 1.2 * kScale * gates[i].bound + 1e-6 * std::abs(g);
+    auto& [value, bound] = wanted[i];
+    bound = bound * std::abs(gelu) + error * std::abs(value);
+    value *= gelu;
+  }
+  expect_near("gated", got, wanted, size, 2 * device.epsilon());
+}
+
+void test_suppress(const Device& device) {
+  constexpr int kRows = 3;
+  constexpr int kVocabulary = 1001;
+  Backend& backend = device.backend();
+  Floats logits = Random(7).normals(kRows * kVocabulary);
+  std::vector<int32_t> tokens;
+  for (int token = 0; token < kVocabulary; token += 5) tokens.push_back(token);
+  const auto on_device = to_device(backend, logits);
+  const auto ids = to_device(backend, tokens);
+  backend.suppress(on_device.data(), kRows - 1, kVocabulary, ids.data(),
+                   static_cast<int>(tokens.size()));
+  for (const int32_t token : tokens) logits[token] = logits[kVocabulary + token] = -INFINITY;
+  expect_same_bits("logits", to_host(backend, on_device, logits.size()), logits, kVocabulary);
+}
+
 // A product between the taps must not leave a stale quantized copy behind.
 void test_tap(const Device& device) {
   constexpr int kRows = 19;
@@ -113,9 +298,24 @@ void add_row_cases(Cases& cases) {
   cases.insert(cases.end(),
                {{"allocate", test_allocate},
                 {"tap", test_tap},
+                {"suppress", test_suppress},
+                {"layer-input/32", [](const Device& d) { test_layer_input(d, 32, 96); }},
+                {"layer-input/256", [](const Device& d) { test_layer_input(d, 256, 1536); }},
+                {"normalize/no-weight", test_gather},
                 {"normalize/32", [](const Device& d) { test_normalize(d, 32, 130, false); }},
                 {"normalize/576", [](const Device& d) { test_normalize(d, 576, 35, false); }},
                 {"normalize/select", [](const Device& d) { test_normalize(d, 160, 130, true); }}});
+  const auto add_joints = [&](const char* name, Joint joint, std::initializer_list<int> widths) {
+    for (const int width : widths) {
+      // Enough inputs for several splits, without a large matrix.
+      const int inputs = width < 1024 ? 1536 : 288;
+      cases.push_back({concat("joint/", name, "-", width),
+                       [=](const Device& d) { test_joint(d, joint, width, inputs); }});
+    }
+  };
+  add_joints("residual", Joint::Residual, {4096, 5120, 8224});
+  add_joints("sandwich", Joint::Sandwich, {96, 3072, 5376});
+  add_joints("parallel", Joint::Parallel, {96, 2816, 3104});
   for (const DType type : kSupportedTypes) {
     cases.push_back(
         {concat("embed/", type_info(type).name), [=](const Device& d) { test_embed(d, type); }});
