@@ -16,6 +16,9 @@ void embed(Stream& stream, const Weight& table, const int32_t* tokens, int rows,
 // matmul.cu. The partials are in the stream's scratch, with the linears' outputs side by side.
 Partials multiply_split(Stream& stream, const Activations& in, int rows,
                         std::initializer_list<Linear> linears);
+// The same with splits of a given length, of which there may be any number.
+Partials multiply_split(Stream& stream, const Activations& in, int rows,
+                        std::initializer_list<Linear> linears, int slices_per_split);
 void multiply_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
                     const Linear& up, const Gating& gating, Activations& out);
 void multiply_logits(Stream& stream, const Activations& in, int rows, const Weight& head,

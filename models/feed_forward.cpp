@@ -15,4 +15,19 @@ Branch Mlp::operator()(const Pass& pass, const Activations& in) const {
   return {*hidden_, down_};
 }
 
+FeedForward::FeedForward(const Block& block, const Norm& norm, const MixtureStyle& style) {
+  if (has_mixture(block.loader, block.name(""))) {
+    kind_ = load_mixture(block.loader, block.prefix, block.name(""), block.width(), norm, style);
+  } else {
+    kind_ = Mlp(block, style.gating);
+  }
+}
+
+void FeedForward::add(const Pass& pass, const Norm& next) const {
+  if (const auto* mlp = std::get_if<Mlp>(&kind_)) return pass.add((*mlp)(pass, pass.normed), next);
+  pass.ops.experts().mix_residual(std::get<Mixture>(kind_),
+                                  {pass.x, pass.normed, pass.tokens, pass.rows()}, pass.x, next,
+                                  pass.normed);
+}
+
 }  // namespace draftline

@@ -1,6 +1,9 @@
 // The feed-forward sublayer.
 #pragma once
 
+#include <variant>
+
+#include "models/experts.h"
 #include "models/layer.h"
 
 namespace draftline {
@@ -21,13 +24,14 @@ class Mlp {
 // An MLP, or a mixture of experts in a layer that has a router.
 class FeedForward {
  public:
-  explicit FeedForward(const Block& block) : mlp_(block) {}
+  // `norm` is the one before this sublayer.
+  FeedForward(const Block& block, const Norm& norm, const MixtureStyle& style = {});
 
   // x += this(normed), then normed = next(x)
-  void add(const Pass& pass, const Norm& next) const { pass.add(mlp_(pass, pass.normed), next); }
+  void add(const Pass& pass, const Norm& next) const;
 
  private:
-  Mlp mlp_;
+  std::variant<Mixture, Mlp> kind_;
 };
 
 }  // namespace draftline

@@ -37,6 +37,7 @@ Gemma4Layer::Gemma4Layer(const Block& block, const AttentionStyle& style,
       mlp_(block, kGelu),
       after_attention_{block.norm("post_attention_norm")},
       after_ffn_{block.norm("post_ffw_norm")} {
+  if (has_mixture(block.loader, block.name(""))) load_experts(block);
   if (inputs) {
     input_.emplace(block, *inputs);
     after_input_.norm = block.norm("post_norm");
@@ -46,9 +47,29 @@ Gemma4Layer::Gemma4Layer(const Block& block, const AttentionStyle& style,
   }
 }
 
+void Gemma4Layer::load_experts(const Block& block) {
+  Loader& loader = block.loader;
+  const int width = block.width();
+  // Other families do without these, so load_mixture would not miss them.
+  for (const char* scale : {"ffn_gate_inp.scale", "ffn_down_exps.scale"}) {
+    loader.find(block.name(scale));
+  }
+  const Norm norm = block.norm("pre_ffw_norm_2");
+  experts_ = {norm, load_mixture(loader, block.prefix, block.name(""), width, norm, {kGelu}),
+              loader.shared_activations("expert input", width), loader.shared_rows("mixed", width)};
+  after_ffn_.parallel = experts_->mixed;
+  after_ffn_.own_norm = block.norm("post_ffw_norm_1");
+  after_ffn_.parallel_norm = block.norm("post_ffw_norm_2");
+}
+
 void Gemma4Layer::run(const Pass& pass, const Norm& next) const {
   if (input_) input_->prepare(pass);
   pass.add(attention_(pass, pass.normed), after_attention_, ffn_norm_);
+  if (experts_) {
+    const auto& [norm, mixture, normed, mixed] = *experts_;
+    pass.ops.normalize(pass.x, nullptr, pass.rows(), norm, *normed);
+    pass.ops.experts().mix(mixture, {pass.x, *normed, pass.tokens, pass.rows()}, mixed);
+  }
   pass.add(mlp_(pass, pass.normed), after_ffn_, next);
   if (input_) pass.add((*input_)(pass), after_input_, next);
 }

@@ -24,9 +24,20 @@ class Gemma4Layer final : public Layer {
   }
 
  private:
+  // They run beside the MLP, from a norm of their own.
+  struct Routed {
+    Norm norm;
+    Mixture mixture;
+    Activations* normed;  // [rows][width]
+    float* mixed;         // [rows][width]
+  };
+
+  void load_experts(const Block& block);
+
   SelfAttention attention_;
   Norm ffn_norm_;
   Mlp mlp_;
+  std::optional<Routed> experts_;
   std::optional<LayerInputGate> input_;
   Sandwich after_attention_, after_ffn_, after_input_;
 };

@@ -14,9 +14,6 @@ struct Family {
 
 std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Family family) {
   const Metadata& keys = loader.keys();
-  if (keys.integer(prefix + "expert_count", 0, 1 << 30, 0) > 0) {
-    keys.refuse(Fault::Unsupported, "mixtures of experts are not supported");
-  }
   if (!keys.flag(prefix + "attention.causal", true)) {
     keys.refuse(Fault::Unsupported, "its attention is not causal, so it cannot generate text");
   }
@@ -39,6 +36,10 @@ std::unique_ptr<Target> load_qwen2(Loader& loader) { return load(loader, "qwen2.
 
 std::unique_ptr<Target> load_qwen3(Loader& loader) {
   return load(loader, "qwen3.", {.qk_norm = true});
+}
+
+std::unique_ptr<Target> load_qwen3moe(Loader& loader) {
+  return load(loader, "qwen3moe.", {.qk_norm = true});
 }
 
 }  // namespace draftline

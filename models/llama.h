@@ -1,4 +1,5 @@
-// Llama and its Qwen relatives, which differ only in RoPE's pairing and in QK-norm.
+// Llama and its Qwen relatives, which differ only in RoPE's pairing and in QK-norm. Mixtral is a
+// `llama` with experts.
 #pragma once
 
 #include "models/attention.h"
@@ -9,7 +10,7 @@ namespace draftline {
 class LlamaLayer final : public Layer {
  public:
   LlamaLayer(const Block& block, const AttentionStyle& style)
-      : attention_(block, style), ffn_norm_(block.norm("ffn_norm")), ffn_(block) {}
+      : attention_(block, style), ffn_norm_(block.norm("ffn_norm")), ffn_(block, ffn_norm_) {}
 
   void run(const Pass& pass, const Norm& next) const override {
     pass.add(attention_(pass, pass.normed), ffn_norm_);
@@ -29,5 +30,6 @@ class LlamaLayer final : public Layer {
 std::unique_ptr<Target> load_llama(Loader& loader);
 std::unique_ptr<Target> load_qwen2(Loader& loader);
 std::unique_ptr<Target> load_qwen3(Loader& loader);
+std::unique_ptr<Target> load_qwen3moe(Loader& loader);
 
 }  // namespace draftline

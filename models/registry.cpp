@@ -14,8 +14,11 @@ struct Architecture {
   std::unique_ptr<Target> (*load)(Loader&);
 };
 
-constexpr Architecture kTargets[] = {
-    {"llama", load_llama}, {"qwen2", load_qwen2}, {"qwen3", load_qwen3}, {"gemma4", load_gemma4}};
+constexpr Architecture kTargets[] = {{"llama", load_llama},
+                                     {"qwen2", load_qwen2},
+                                     {"qwen3", load_qwen3},
+                                     {"qwen3moe", load_qwen3moe},
+                                     {"gemma4", load_gemma4}};
 
 constexpr int kFormatVersion = 1;
 

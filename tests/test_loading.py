@@ -10,7 +10,7 @@ from draftline import FormatError, MismatchError, UnsupportedError, _core
 from draftline.files.writer import Tensor, write_gguf
 from support import gguf_files, models
 
-IQ4_NL = Tensor("output.weight", (509, 256), "IQ4_NL", lambda: [np.zeros(509 * 8 * 18, np.uint8)])
+I8 = Tensor("output.weight", (509, 256), "I8", lambda: [np.zeros(509 * 256, np.uint8)])
 
 
 def text(string):
@@ -114,12 +114,11 @@ def test_damage_to_a_header_is_survived(wordless, tmp_path):
         ({"qwen3.embedding_length": "256"}, {}, FormatError, "must be an integer"),
         ({"qwen3.feed_forward_length": 512}, {}, FormatError, r"call for \[256, 512\]"),
         ({"qwen3.attention.head_count_kv": 3}, {}, FormatError, "8 heads cannot share 3"),
-        ({"qwen3.expert_count": 8}, {}, UnsupportedError, "mixtures of experts"),
         ({"qwen3.rope.freq_base": float("nan")}, {}, FormatError, "freq_base is nan"),
         ({"qwen3.rope.scaling.type": "longrope"}, {}, UnsupportedError, "'longrope' is not"),
         ({"draftline.format_version": 2}, {}, UnsupportedError, "format_version is 2"),
         ({}, {"output_norm.weight": None}, FormatError, "output_norm.weight is missing"),
-        ({}, {"output.weight": IQ4_NL}, UnsupportedError, "output.weight has type IQ4_NL"),
+        ({}, {"output.weight": I8}, UnsupportedError, "output.weight has type I8"),
     ],
 )
 def test_a_faulty_target(load, tiny, tmp_path, keys, tensors, error, message):

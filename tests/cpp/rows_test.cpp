@@ -73,7 +73,8 @@ void test_allocate(const Device& device) {
 
 void test_embed(const Device& device, DType type) {
   constexpr int kVocabulary = 75;
-  const int width = type_info(type).block_values == 256 ? 512 : 96;
+  const int width =
+      type_info(type).block_values == 256 ? 512 : round_up(96, type_info(type).block_values);
   Random random(1);
   const Matrix table(type, kVocabulary, width, random);
   std::vector<int32_t> tokens(kVocabulary);
