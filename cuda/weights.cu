@@ -1,11 +1,27 @@
 // Repacks GGUF matrices into tiles, on the GPU, and looks embeddings up in the result.
 #include <algorithm>
 
+#include "core/footprint.h"
+#include "core/read_group.h"
 #include "cuda/formats.cuh"
 #include "cuda/kernels.h"
 
 namespace draftline::cuda {
+
+// One copy of every type's reader serves all the formats.
+__device__ __noinline__ Group Source::read(int group) const {
+  if (!has(group)) return {};
+  Group read = read_group(type, row, group);
+  read.d *= levels_of(type).step;
+  return read;
+}
+
 namespace {
+
+static_assert(std::ranges::all_of(kSupportedTypes, [](DType type) {
+  return with_format(type, [](auto tag) { return decltype(tag)::type::kBytes; }) ==
+         cuda_tile_bytes(type);
+}));
 
 constexpr int kThreads = 256;
 constexpr size_t kUploadBytes = size_t{32} << 20;
@@ -105,7 +121,7 @@ std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
   view.type = matrix.type;
   view.outputs = weight->outputs;
   view.tile_count = round_up(ceil_div(view.outputs, kTileOutputs), 2);
-  view.tile_bytes = with_format(view.type, [](auto tag) { return decltype(tag)::type::kBytes; });
+  view.tile_bytes = cuda_tile_bytes(view.type);
   weight->tiles = stream.allocate(view.offset(ceil_div(weight->inputs, kTileInputs), 0));
   weight->scales = stream.allocate(sizeof(float) * view.tile_count * kTileOutputs);
   auto* scales = reinterpret_cast<float*>(weight->scales.get());

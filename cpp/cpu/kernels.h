@@ -88,7 +88,6 @@ struct HeadPage {
   size_t keys, values;
 };
 
-inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kSpan = 2 * kPageSize;  // softmax is split at multiples of this position
 inline constexpr int kMaxQueries = 36;
 

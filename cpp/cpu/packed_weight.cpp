@@ -6,11 +6,16 @@
 
 #include "core/blocks.h"
 #include "core/error.h"
+#include "core/folded_signs.h"
+#include "core/footprint.h"
+#include "cpu/transcode.h"
 
 namespace draftline::cpu {
 namespace {
 
-// A block is halves, then words, then halves. Float types count 32 values as a block.
+constexpr int kMaxBlockBytes = 256;
+
+// A block is a byte or halves, then words, then halves. Float types count 32 values as a block.
 struct Layout {
   int values;
   int bytes;
@@ -18,6 +23,7 @@ struct Layout {
   int words_end;
   uint32_t flip = 0;        // toggled in every word
   bool fifth_bits = false;  // the first word holds a bit for each value
+  bool signs = false;       // every second word is as core/folded_signs.h has it
 };
 
 Layout layout_of(DType type, bool unsigned_weights) {
@@ -26,6 +32,7 @@ Layout layout_of(DType type, bool unsigned_weights) {
   const int bytes = values / info.block_values * info.block_bytes;
   switch (type) {
     case DType::F32:
+    case DType::NVFP4:
       return {values, bytes, 0, bytes};
     case DType::F16:
     case DType::BF16:
@@ -34,9 +41,17 @@ Layout layout_of(DType type, bool unsigned_weights) {
       return {values, bytes, 2, bytes, unsigned_weights ? 0x80808080 : 0};
     case DType::Q4_0:
     case DType::Q5_0:
+    case DType::IQ4_NL:
       return {values, bytes, 2, bytes, 0, type == DType::Q5_0};
+    case DType::Q2_K:
+      return {values, bytes, 0, bytes - 4};
+    case DType::Q3_K:
     case DType::Q6_K:
       return {values, bytes, 0, bytes - 2};
+    case DType::IQ2_XXS:
+      return {values, bytes, 2, bytes, 0, false, true};
+    case DType::MXFP4:
+      return {values, bytes, 1, bytes};
     default:
       return {values, bytes, 4, bytes, 0, type == DType::Q5_1};
   }
@@ -63,16 +78,21 @@ void move_field(const std::byte* from, std::byte* to, const Change& change) {
   std::memcpy(to, &field, sizeof field);
 }
 
-// Calls visit(field type, offset, change) for the fields of a block.
-template <typename Visit>
-void for_each_field(const Layout& layout, uint32_t (*reorder)(uint32_t), const Visit& visit) {
+// Calls visit(field type, offset, change) for the fields of a block, on its way in or out.
+template <bool kPacking, typename Visit>
+void for_each_field(const Layout& layout, const Visit& visit) {
   const auto keep = [](uint32_t field) { return field; };
   const auto flip = [mask = layout.flip](uint32_t field) { return field ^ mask; };
   int offset = 0;
+  if (layout.words_begin == 1) visit(uint8_t{}, offset++, keep);
   for (; offset < layout.words_begin; offset += 2) visit(uint16_t{}, offset, keep);
   if (layout.fifth_bits) {
-    visit(uint32_t{}, offset, reorder);
+    visit(uint32_t{}, offset, kPacking ? spread_fifth_bits : gather_fifth_bits);
     offset += 4;
+  }
+  for (; layout.signs && offset < layout.words_end; offset += 8) {
+    visit(uint32_t{}, offset, keep);
+    visit(uint32_t{}, offset + 4, kPacking ? fold_signs : unfold_signs);
   }
   for (; offset < layout.words_end; offset += 4) visit(uint32_t{}, offset, flip);
   for (; offset < layout.bytes; offset += 2) visit(uint16_t{}, offset, keep);
@@ -80,7 +100,7 @@ void for_each_field(const Layout& layout, uint32_t (*reorder)(uint32_t), const V
 
 void pack_block(const Layout& layout, const std::byte* rows, size_t row_bytes, int count,
                 std::byte* block) {
-  for_each_field(layout, spread_fifth_bits, [=](auto field, int offset, auto change) {
+  for_each_field<true>(layout, [=](auto field, int offset, auto change) {
 #pragma GCC unroll 16
     for (int lane = 0; lane < count; ++lane) {
       move_field<decltype(field)>(rows + lane * row_bytes + offset,
@@ -111,33 +131,42 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
       type_(checked_type(matrix)),
       unsigned_weights_(kernels.unsigned_weights),
       kernels_(kernels.for_type(type_)) {
-  const Layout layout = layout_of(type_, unsigned_weights_);
+  const Layout layout = layout_of(stored_as(type_), unsigned_weights_);
   const size_t blocks = inputs / layout.values;
   const size_t block_bytes = size_t{kPanel} * layout.bytes;
   const size_t row_bytes = matrix.row_bytes();
   stripe_bytes_ = ceil_div<size_t>(panels() * blocks, kStripes) * block_bytes;
   data_ = arena.allocate(kStripes * stripe_bytes_);
   pool.for_each(panels(), [&](int panel, int) {
-    const std::byte* rows = matrix.row(panel * kPanel);
+    const std::byte* rows = matrix.row(int64_t{panel} * kPanel);
     const int count = std::min(kPanel, outputs - panel * kPanel);
     for (size_t b = 0; b < blocks; ++b) {
-      pack_block(layout, rows + b * layout.bytes, row_bytes, count,
-                 stripes().block(panel * blocks + b, block_bytes));
+      std::byte* block = stripes().block(panel * blocks + b, block_bytes);
+      if (stored_as(type_) == type_) {
+        pack_block(layout, rows + b * layout.bytes, row_bytes, count, block);
+        continue;
+      }
+      std::byte rewritten[kPanel * kMaxBlockBytes];
+      for (int lane = 0; lane < count; ++lane) {
+        transcode_block(type_, rows + lane * row_bytes, b, rewritten + lane * kMaxBlockBytes);
+      }
+      pack_block(layout, rewritten, kMaxBlockBytes, count, block);
     }
   });
 }
 
 void PackedWeight::read_row(int row, float* out) const {
-  const Layout layout = layout_of(type_, unsigned_weights_);
+  const Layout layout = layout_of(stored_as(type_), unsigned_weights_);
   const size_t blocks = inputs / layout.values;
-  std::byte block[256];
+  std::byte block[kMaxBlockBytes];
   for (size_t b = 0; b < blocks; ++b) {
     const std::byte* from = stripes().block(row / kPanel * blocks + b, kPanel * layout.bytes);
-    for_each_field(layout, gather_fifth_bits, [&](auto field, int offset, auto change) {
+    for_each_field<false>(layout, [&](auto field, int offset, auto change) {
       move_field<decltype(field)>(from + kPanel * offset + row % kPanel * sizeof field,
                                   block + offset, change);
     });
-    dequantize_row(type_, block, layout.values, out + b * layout.values);
+    dequantize_row(stored_as(type_), levels_of(type_), block, layout.values,
+                   out + b * layout.values);
   }
 }
 

@@ -11,7 +11,7 @@ namespace draftline::cpu {
 
 // A matrix in panels of kPanel rows, the last one padded. A panel's block is its rows' blocks
 // transposed field by field: what lies at byte `offset` of a block in the file lies at
-// kPanel * offset, followed by the same field of the other rows. Fields are halves or 32-bit words.
+// kPanel * offset, followed by the same field of the other rows. Fields are bytes, halves or words.
 class PackedWeight final : public Weight {
  public:
   PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightArena& arena, ThreadPool& pool);

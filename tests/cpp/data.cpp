@@ -17,17 +17,37 @@ struct Scales {
 };
 
 Scales scales_of(DType type) {
+  using enum DType;
   switch (type) {
-    case DType::Q8_0:
+    case Q8_0:
+    case IQ4_NL:
+    case IQ2_XXS:
+    case IQ2_XS:
+    case IQ2_S:
       return {0, 1, 128};
-    case DType::Q4_0:
-    case DType::Q5_0:
+    case Q4_0:
+    case Q5_0:
+    case IQ1_S:
+    case IQ1_M:
       return {0, 1, 16};
-    case DType::Q4_1:
-    case DType::Q5_1:
+    case Q4_1:
+    case Q5_1:
       return {0, 2, 32};
-    case DType::Q6_K:
+    case Q2_K:
+      return {80, 2, 128};
+    case Q3_K:
+      return {108, 1, 128};
+    case Q6_K:
       return {208, 1, 2048};
+    case IQ3_XXS:
+    case IQ3_S:
+      return {0, 1, 512};
+    case IQ4_XS:
+      return {0, 1, 2048};
+    case TQ1_0:
+      return {52, 1, 2};
+    case TQ2_0:
+      return {64, 1, 2};
     default:
       return {0, 2, 1024};
   }
@@ -38,6 +58,33 @@ void write_float(DType type, float value, std::byte* to) {
                         : type == DType::F16 ? float_to_half(value)
                                              : bits_of(value) >> 16;
   std::memcpy(to, &bits, type == DType::F32 ? 4 : 2);
+}
+
+// Gives a block of random bytes scales that keep its weights below about 1.
+void write_scales(DType type, Random& random, std::byte* block) {
+  if (type == DType::MXFP4) {
+    block[0] = static_cast<std::byte>(121 + random.below(4));
+    return;
+  }
+  if (type == DType::NVFP4) {  // subnormal and normal ones, and the odd NaN
+    for (int i = 0; i < 4; ++i) {
+      block[i] = static_cast<std::byte>(random.below(16) ? random.below(32) : 0x7f);
+    }
+    return;
+  }
+  const Scales scales = scales_of(type);
+  for (int i = 0; i < scales.count; ++i) {
+    const float size = (random.below(4) ? 1 : -1) * (0.4F + 0.05F * random.normal());
+    const float scale = size / scales.largest * (i ? 8 : 1);
+    if (type != DType::IQ1_M) {
+      write_float(DType::F16, scale, block + scales.offset + 2 * i);
+      continue;
+    }
+    for (int k = 0; k < 4; ++k) {
+      std::byte& byte = block[49 + 2 * k];
+      byte = (byte & std::byte{15}) | static_cast<std::byte>(float_to_half(scale) >> (4 * k) << 4);
+    }
+  }
 }
 
 }  // namespace
@@ -98,7 +145,6 @@ Matrix::Matrix(DType dtype, int rows, int columns, Random& random, int fill)
     : type(dtype), outputs(rows), inputs(columns), values(static_cast<size_t>(rows) * columns) {
   const TypeInfo& info = type_info(type);
   bytes.resize(values.size() / info.block_values * info.block_bytes);
-  const Scales scales = scales_of(type);
   for (size_t at = 0; at < bytes.size(); at += info.block_bytes) {
     std::byte* block = &bytes[at];
     if (is_float(type)) {
@@ -108,10 +154,7 @@ Matrix::Matrix(DType dtype, int rows, int columns, Random& random, int fill)
     for (int i = 0; i < info.block_bytes; ++i) {
       block[i] = static_cast<std::byte>(fill < 0 ? random.bits() : fill);
     }
-    for (int i = 0; i < scales.count; ++i) {
-      const float scale = (random.below(4) ? 1 : -1) * (0.4F + 0.05F * random.normal());
-      write_float(DType::F16, scale / scales.largest * (i ? 8 : 1), block + scales.offset + 2 * i);
-    }
+    write_scales(type, random, block);
   }
   dequantize_row(type, bytes.data(), static_cast<int64_t>(values.size()), values.data());
 }

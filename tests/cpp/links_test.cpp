@@ -154,7 +154,7 @@ void test_draw(const Device& device, const DrawCase& shape, float temperature) {
   const int chains = test.chains.count, columns = shape.columns;
   const int vocabulary = columns + (shape.reduced ? 50 : 0);
   const int candidates = shape.pool > 0 ? shape.pool : columns;
-  const int width = type_info(shape.table).block_values == 256 ? 256 : 96;
+  const int width = round_up(96, type_info(shape.table).block_values);
   const auto table = Matrix(shape.table, vocabulary, width, random).load(backend);
 
   Floats logits = awkward_rows(random, test.drafts, columns);

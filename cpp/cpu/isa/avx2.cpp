@@ -25,6 +25,10 @@ DRAFTLINE_INLINE __m128i load_shorts(const std::byte* from) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
 }
 
+DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
+  return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+}
+
 DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
   return Floats(Words(_mm256_cvtepu16_epi32(load_shorts(from))) << 16);
 }
@@ -41,6 +45,14 @@ DRAFTLINE_INLINE void store_bytes(int8_t* to, Ints x) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
   _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+
+DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(at), 4));
 }
 
 DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {

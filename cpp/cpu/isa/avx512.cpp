@@ -32,6 +32,10 @@ DRAFTLINE_INLINE __m256i load_shorts(const std::byte* from) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }
 
+DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
+  return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
 DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
   return Floats(Words(_mm512_cvtepu16_epi32(load_shorts(from))) << 16);
 }
@@ -47,6 +51,14 @@ DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
 
 DRAFTLINE_INLINE void store_bytes(int8_t* to, Ints x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
+DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words(_mm512_i32gather_epi32(__m512i(at), table, 4));
 }
 
 DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {

@@ -29,6 +29,12 @@ DRAFTLINE_INLINE uint16x4_t load_shorts(const std::byte* from) {
   return vld1_u16(reinterpret_cast<const uint16_t*>(from));
 }
 
+DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
+  uint32_t four;
+  __builtin_memcpy(&four, from, sizeof four);
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+}
+
 DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
   return Floats(vshll_n_u16(load_shorts(from), 16));
 }
@@ -45,6 +51,14 @@ DRAFTLINE_INLINE void store_bytes(int8_t* to, Ints x) {
   const int16x4_t shorts = vmovn_s32(x);
   const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
   __builtin_memcpy(to, &bytes, 4);
+}
+
+DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
+DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 
 DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {

@@ -26,6 +26,11 @@ DRAFTLINE_INLINE Words load_shorts(const std::byte* from) {
   return Words{shorts[0], shorts[1], shorts[2], shorts[3]};
 }
 
+DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(from);
+  return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
   return Floats(load_shorts(from) << 16);
 }
@@ -45,6 +50,18 @@ DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
 
 DRAFTLINE_INLINE void store_bytes(int8_t* to, Ints x) {
   for (int i = 0; i < 4; ++i) to[i] = static_cast<int8_t>(x[i]);
+}
+
+// Replaces each byte, which is below 16, by that byte of the table, which repeats every 16.
+DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found{};
+  for (int i = 0; i < 16; ++i) found[i] = Bytes(table)[Bytes(indices)[i]];
+  return Words(found);
+}
+
+DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 
 // The sum of the two products of signed 16-bit numbers in each lane.

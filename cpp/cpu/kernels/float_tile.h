@@ -57,8 +57,8 @@ class FloatTile {
   }
 
   // A whole panel of weights, as IntegerTile::multiply.
-  static void multiply(const Product& product, int panel, int first_row, int tile_index, int tiles,
-                       float* out) {
+  static void multiply(const Product& product, const Levels&, int panel, int first_row,
+                       int tile_index, int tiles, float* out) {
     constexpr size_t kColumnBytes = kPanel * Type::kBytes;
     PanelReader<kGroup * kColumnBytes, 1> reader(product.weights, panel, product.inputs / kGroup,
                                                  tile_index, tiles);

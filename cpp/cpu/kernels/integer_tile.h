@@ -3,30 +3,46 @@
 // are exact and each output adds its blocks in order, so the tile's height cannot change a bit.
 #pragma once
 
+#include "cpu/kernels/levels.h"
 #include "cpu/kernels/panel_reader.h"
-#include "cpu/kernels/unpack.h"
 
 namespace draftline::cpu {
 namespace {
 
-// An instance is the work on one block.
+template <typename Type>
+concept Leveled = std::is_base_of_v<LevelBlock, Type>;
+
+template <typename Type>
+constexpr int kBlockValues = Type::Input::kValues;
+template <Leveled Type>
+constexpr int kBlockValues<Type> = Type::kValues;
+
+// An instance is the work on one block of activations.
 template <typename Type, int kRows>
 class IntegerTile {
  public:
   // This is tile `index` of the panel's `tiles`, and `out` is [kRows][kPanel].
-  static void multiply(const Product& product, int panel, int first_row, int index, int tiles,
-                       float* out) {
-    const unsigned blocks = product.inputs / Input::kValues;
+  static void multiply(const Product& product, const Levels& levels, int panel, int first_row,
+                       int index, int tiles, float* out) {
+    const unsigned blocks = product.inputs / kBlockValues<Type>;
     Reader reader(product.weights, panel, blocks, index, tiles);
     const size_t stride = product.input_stride;
     const std::byte* rows = product.input + first_row * stride;
     Floats sums[kRows][kParts] = {};
+    const Words table = level_table(levels);
     for (size_t b = 0; b < blocks; ++b) {
-      IntegerTile{reader.next(), rows + b * sizeof(Input), stride}.add_block(reader, sums);
+      const std::byte* weights = reader.next();
+      DRAFTLINE_NO_UNROLL
+      for (size_t group = 0; group < kInputs; ++group) {
+        const std::byte* input = rows + (b * kInputs + group) * sizeof(Input);
+        IntegerTile{weights, group, table, input, stride}.add_block(reader, sums);
+      }
     }
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float scale = Input::kGains ? IntegerTile{nullptr, rows, stride}.row(r).scale : 1;
+      float scale = Leveled<Type> ? levels.step : 1;
+      if constexpr (Input::kGains)
+        scale *= IntegerTile{nullptr, 0, table, rows, stride}.row(r).scale;
       DRAFTLINE_UNROLL
       for (int p = 0; p < kParts; ++p) store(out + r * kPanel + p * kLanes, sums[r][p] * scale);
     }
@@ -34,17 +50,42 @@ class IntegerTile {
 
  private:
   using Input = typename Type::Input;
-  using Reader = PanelReader<kPanel * Type::kBytes, Input::kValues / kGroup>;
+  using Reader = PanelReader<kPanel * Type::kBytes, kBlockValues<Type> / kGroup>;
+  static constexpr size_t kInputs = kBlockValues<Type> / Input::kValues;  // to a block of weights
   static constexpr int kRun = Input::kRun;
   static constexpr int kUnrolled = std::min(Input::kValues, kChunk);
   // One row goes through small blocks so evenly that the hardware prefetches better unaided.
-  static constexpr bool kPrefetch = kRows > 1 || Input::kValues > kGroup;
+  static constexpr bool kPrefetch = kRows > 1 || kBlockValues<Type> > kGroup;
   static constexpr bool kRunScales = requires { &Type::run_scale; };
+  static constexpr bool kHalfScales = requires { &Type::half_scale; };
 
-  DRAFTLINE_INLINE IntegerTile(const std::byte* weights, const std::byte* input, size_t stride)
-      : weights_(weights), input_(input), stride_(stride) {}
+  DRAFTLINE_INLINE IntegerTile(const std::byte* weights, size_t group, Words table,
+                               const std::byte* input, size_t stride)
+      : table_(table), weights_(weights), group_(group), input_(input), stride_(stride) {}
 
-  DRAFTLINE_INLINE Type block(int part) const { return {{weights_, part}}; }
+  DRAFTLINE_INLINE Type block(int part) const {
+    if constexpr (Leveled<Type>) {
+      return {{{weights_, part}, group_}};
+    } else {
+      return {{weights_, part}};
+    }
+  }
+
+  DRAFTLINE_INLINE Words codes_of(int part, size_t chunk, size_t i) const {
+    if constexpr (Leveled<Type>) {
+      return look_up(table_, block(part).indices(i));
+    } else {
+      return block(part).codes(chunk, i);
+    }
+  }
+
+  DRAFTLINE_INLINE Floats scale_of(int part, size_t run) const {
+    if constexpr (kHalfScales) {
+      return block(part).half_scale(run);
+    } else {
+      return block(part).scale();
+    }
+  }
 
   DRAFTLINE_INLINE const Input& row(int r) const {
     return *reinterpret_cast<const Input*>(input_ + r * stride_);
@@ -73,11 +114,12 @@ class IntegerTile {
         if (kPrefetch && i % kGroup == 0) reader.prefetch();
         const size_t run = place(chunk, 0) / kRun + place(0, i) / kRun;
         add_run(chunk, i, run, factors[run], totals);
+        if constexpr (kHalfScales) scale_totals(run, totals, sums);
         // Runs share words. Loading one again is free, and keeping it would cost a spill.
         if constexpr (Input::kValues > kRun && !Input::kGains) asm("" : "+r"(weights_));
       }
     }
-    scale_totals(totals, sums);
+    if constexpr (!kHalfScales) scale_totals(0, totals, sums);
   }
 
   DRAFTLINE_INLINE void add_run(size_t chunk, int begin, size_t run, const Ints (&factors)[kParts],
@@ -94,7 +136,7 @@ class IntegerTile {
       const int i = begin + (kRun == 32 ? quad / 2 * 4 + quad % 2 * 16 : quad * 4);
       Words codes[kParts];
       DRAFTLINE_UNROLL
-      for (int p = 0; p < kParts; ++p) codes[p] = block(p).codes(chunk, i);
+      for (int p = 0; p < kParts; ++p) codes[p] = codes_of(p, chunk, i);
       DRAFTLINE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const int8_t* sixteen = row(r).codes + place(chunk, 0) + place(0, i / 16 * 16);
@@ -117,16 +159,18 @@ class IntegerTile {
     }
   }
 
-  DRAFTLINE_INLINE void scale_totals(const Ints (&totals)[kRows][kParts],
+  // Moves the totals into the sums.
+  DRAFTLINE_INLINE void scale_totals(size_t run, Ints (&totals)[kRows][kParts],
                                      Floats (&sums)[kRows][kParts]) const {
     DRAFTLINE_UNROLL
     for (int p = 0; p < kParts; ++p) {
-      const Type weights = block(p);
-      const Floats scale = weights.scale();
+      [[maybe_unused]] const Type weights = block(p);
+      const Floats scale = scale_of(p, run);
       DRAFTLINE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         Floats& sum = sums[r][p];
         const Floats total = to_floats(totals[r][p]);
+        totals[r][p] = Ints{};
         if constexpr (Input::kGains) {
           sum = fused(total, scale, sum);
         } else if constexpr (requires { &Type::minima; }) {
@@ -146,14 +190,16 @@ class IntegerTile {
   DRAFTLINE_INLINE static Ints dot_minima(Type weights, const Input& input) {
     Ints total{};
     DRAFTLINE_UNROLL
-    for (int pair = 0; pair < 4; ++pair) {
+    for (int pair = 0; pair < Input::kValues / Input::kSummed / 2; ++pair) {
       const Words minima = weights.minima(pair / 2) >> (pair % 2 * 8) & 0x00ff00ff;
       total += dot_shorts(Ints(minima), splat(load<int32_t>(input.sums + 2 * pair)));
     }
     return total;
   }
 
+  Words table_;
   const std::byte* weights_;
+  size_t group_;
   const std::byte* input_;
   size_t stride_;
 };

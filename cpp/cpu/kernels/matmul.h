@@ -54,28 +54,30 @@ constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
   return std::array{tile_kernel<Type, kIndex + 1>()...};
 }
 
-template <typename Type>
+template <typename Type, DType kLevelsOf>
 void multiply_panel(const Product& product, int panel, int first_row, int rows) {
+  static constexpr Levels kLevels = levels_of(kLevelsOf);
   constexpr int kRows = Quantized<Type> ? kIntegerTileRows : kFloatTileRows;
   static constexpr auto kTiles = tile_kernels<Type>(std::make_integer_sequence<int, kRows>());
   alignas(kCacheLine) float sums[kRows * kPanel];
   const int tiles = ceil_div(rows, kRows);
   for (int tile = 0; tile < tiles; ++tile) {
     const int count = ceil_div(rows, tiles - tile);
-    kTiles[count - 1](product, panel, first_row, tile, tiles, sums);
+    kTiles[count - 1](product, kLevels, panel, first_row, tile, tiles, sums);
     kFinishers[static_cast<int>(product.combine)](product, sums, panel, first_row, count);
     first_row += count;
     rows -= count;
   }
 }
 
-template <typename Type>
+// Types that differ only in their levels share their tile kernels.
+template <typename Type, DType kLevelsOf = DType::F32>
 TypeKernels kernels_of() {
   if constexpr (Quantized<Type>) {
     using Input = typename Type::Input;
-    return {{Input::quantize, Input::kValues, sizeof(Input)}, multiply_panel<Type>};
+    return {{Input::quantize, Input::kValues, sizeof(Input)}, multiply_panel<Type, kLevelsOf>};
   } else {
-    return {{nullptr, 1, sizeof(float)}, multiply_panel<Type>};
+    return {{nullptr, 1, sizeof(float)}, multiply_panel<Type, kLevelsOf>};
   }
 }
 
@@ -103,6 +105,32 @@ inline TypeKernels for_type(DType type) {
       return kernels_of<WithMinima<true>>();
     case DType::Q6_K:
       return kernels_of<Q6_K>();
+    case DType::Q2_K:
+    case DType::TQ1_0:
+    case DType::TQ2_0:
+      return kernels_of<Q2_K>();
+    case DType::Q3_K:
+      return kernels_of<Q3_K>();
+    case DType::IQ1_S:
+    case DType::IQ1_M:
+      return kernels_of<ThreeBitLevels, DType::IQ1_S>();
+    case DType::IQ2_XS:
+    case DType::IQ2_S:
+      return kernels_of<ThreeBitLevels, DType::IQ2_XS>();
+    case DType::IQ2_XXS:
+      return kernels_of<IQ2_XXS, DType::IQ2_XXS>();
+    case DType::IQ3_XXS:
+      return kernels_of<IQ4_XS, DType::IQ3_XXS>();
+    case DType::IQ3_S:
+      return kernels_of<IQ4_XS, DType::IQ3_S>();
+    case DType::IQ4_XS:
+      return kernels_of<IQ4_XS, DType::IQ4_XS>();
+    case DType::IQ4_NL:
+      return kernels_of<IQ4_NL, DType::IQ4_NL>();
+    case DType::MXFP4:
+      return kernels_of<MXFP4, DType::MXFP4>();
+    case DType::NVFP4:
+      return kernels_of<NVFP4, DType::NVFP4>();
   }
   return {};
 }

@@ -18,6 +18,7 @@
 #include <utility>
 
 #include "core/blocks.h"
+#include "core/codebooks.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 

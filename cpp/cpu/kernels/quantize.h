@@ -35,11 +35,13 @@ constexpr float kTiny = 1e-30F;
 
 // `Values` activations under one scale. A run is as many as are summed before an integer scale is
 // applied or a narrow sum is widened, and `Zero` is the weight code that stands for nothing.
-template <int Values, int Run, int Zero>
+// `Summed` values share an offset.
+template <int Values, int Run, int Zero, int Summed = kGroup>
 struct ScaledBlock {
   static constexpr int kValues = Values;
   static constexpr int kRun = Run;
   static constexpr int kZero = Zero;
+  static constexpr int kSummed = Summed;
   static constexpr bool kGains = false;
 
   int8_t codes[kValues];
@@ -47,7 +49,7 @@ struct ScaledBlock {
   float scale;
   // For types with offsets: a lone group's sum, or the sums of each group's codes. Those are in the
   // order 0, 2, 1, 3, 4, 6, 5, 7, in which masking a word of minima pairs them.
-  std::conditional_t<kValues == kGroup, float, int16_t[kValues / kGroup]> sums;
+  std::conditional_t<kValues == kGroup, float, int16_t[kValues / kSummed]> sums;
 
   static void quantize(const float* x, int width, std::byte* out) {
     auto* block = reinterpret_cast<ScaledBlock*>(out);
@@ -55,10 +57,10 @@ struct ScaledBlock {
       const float largest = largest_magnitude(x, kValues);
       const float inverse = 127 / larger(kTiny, largest);
       block->scale = largest / 127;
-      for (int group = 0; group < kValues; group += kGroup) {
+      for (int group = 0; group < kValues; group += kSummed) {
         int group_sum = 0;
         DRAFTLINE_UNROLL
-        for (int run = group; run < group + kGroup; run += kRun) {
+        for (int run = group; run < group + kSummed; run += kRun) {
           Ints sums{};
           DRAFTLINE_UNROLL
           for (int i = 0; i < kRun; i += kLanes) {
@@ -73,7 +75,7 @@ struct ScaledBlock {
         if constexpr (kValues == kGroup) {
           block->sums = block->scale * static_cast<float>(group_sum);
         } else {
-          const int g = group / kGroup;
+          const int g = group / kSummed;
           block->sums[g / 4 * 4 + g % 2 * 2 + g / 2 % 2] = static_cast<int16_t>(group_sum);
         }
       }

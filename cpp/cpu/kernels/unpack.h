@@ -11,7 +11,7 @@
 //   place(chunk, i)       where in the block that value is, if not at chunk * kChunk + i
 //   run_scale(i)          the integer scale of value i of the block, as a factor
 //   offset()              what is added to every weight
-//   minima(half)          four groups' multiples of -offset_scale(), a byte each
+//   minima(four)          four groups' multiples of -offset_scale(), a byte each
 //
 // Kernels loop over a block's chunks and unroll each, so arithmetic on `i` costs nothing.
 #pragma once
@@ -51,9 +51,13 @@ DRAFTLINE_INLINE Words high_bits(Words word, size_t from, int count) {
 // Sixteen products of bytes with codes up to 31 would overflow a narrow sum.
 constexpr int kFiveBitRun = kNarrowSums ? 16 : 32;
 
+// For weights that may fill a byte.
+template <int kRun>
+using FullByteInput =
+    std::conditional_t<kNarrowSums, GainedBlock, ScaledBlock<32, kRun, kUnsignedWeights ? 128 : 0>>;
+
 struct Q8_0 : Block {
-  using Input =
-      std::conditional_t<kNarrowSums, GainedBlock, ScaledBlock<32, 32, kUnsignedWeights ? 128 : 0>>;
+  using Input = FullByteInput<32>;
   static constexpr int kBytes = 34;
 
   DRAFTLINE_INLINE Words codes(size_t, size_t i) const { return word(2 + i); }
@@ -101,6 +105,50 @@ struct WithMinima : Block {
   DRAFTLINE_INLINE Words six_bits(int which, size_t half) const {
     const Words first = word(4 + 4 * which);
     return half == 0 ? first & in_each_byte(63) : nibbles(word(12), which) | high_bits(first, 6, 2);
+  }
+};
+
+// In Q2_K and Q3_K a chunk is the four runs whose bit pairs share sixteen bytes.
+DRAFTLINE_INLINE size_t place_of_pair(size_t chunk, size_t i) {
+  return chunk / 2 * 128 + chunk % 2 * 16 + i / 16 * 32 + i % 16;
+}
+
+DRAFTLINE_INLINE Words bit_pairs(const Block& block, size_t offset, size_t chunk, size_t i) {
+  return block.word(offset + chunk * 16 + i % 16) >> (i / 16 * 2) & in_each_byte(3);
+}
+
+struct Q2_K : Block {
+  using Input = ScaledBlock<256, 16, 0, 16>;
+  static constexpr int kBytes = 84;
+
+  DRAFTLINE_INLINE static size_t place(size_t chunk, size_t i) { return place_of_pair(chunk, i); }
+  DRAFTLINE_INLINE Words codes(size_t chunk, size_t i) const {
+    return bit_pairs(*this, 16, chunk, i);
+  }
+  DRAFTLINE_INLINE Floats scale() const { return half(80); }
+  DRAFTLINE_INLINE Floats offset_scale() const { return half(82); }
+  DRAFTLINE_INLINE Ints run_scale(size_t i) const {
+    return byte_factor(nibbles(word(i / 64 * 4), 0), i / 16 % 4, false);
+  }
+  DRAFTLINE_INLINE Words minima(size_t four) const { return nibbles(word(4 * four), 1); }
+};
+
+struct Q3_K : Block {
+  using Input = ScaledBlock<256, 16, 4>;
+  static constexpr int kBytes = 110;
+
+  DRAFTLINE_INLINE static size_t place(size_t chunk, size_t i) { return place_of_pair(chunk, i); }
+  DRAFTLINE_INLINE Words codes(size_t chunk, size_t i) const {
+    const Words thirds = word(chunk % 2 * 16 + i % 16) >> (chunk / 2 * 4);
+    return bit_pairs(*this, 32, chunk, i) |
+           ((i < 48 ? thirds << (2 - i / 16) : thirds >> 1) & in_each_byte(4));
+  }
+  DRAFTLINE_INLINE Floats scale() const { return half(108); }
+  DRAFTLINE_INLINE Ints run_scale(size_t i) const {
+    const size_t four = i / 64;
+    const Words six =
+        nibbles(word(96 + four % 2 * 4), four / 2) | high_bits(word(104), 2 * four, 2);
+    return byte_factor((six + in_each_byte(96)) ^ in_each_byte(128), i / 16 % 4, true);  // minus 32
   }
 };
 
