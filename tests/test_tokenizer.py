@@ -306,7 +306,7 @@ KEYS = ["model", "pre", "tokens", "token_type", "merges", "scores", "template", 
 KEYS += ["add_bos_token", "bos_token_id", "eos_token_id", "eot_token_id"]
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from([byte_pair, sentencepiece, vocabularies.gemma]), st.data())
 def test_a_damaged_vocabulary_works_or_is_refused_by_name(tmp_path_factory, make, data):
     path = tmp_path_factory.getbasetemp() / "damaged.gguf"

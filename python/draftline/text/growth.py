@@ -7,7 +7,7 @@ and is compared with the limit on a value's size.
 
 import re
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from draftline.text.budget import ITEM, MAX_DEPTH, Budget, check_bits, check_size
@@ -26,8 +26,8 @@ def check_operator(budget: Budget, operator: str, left: Any, right: Any) -> None
         check_bits((abs(left).bit_length() - 1) * right if left else 0)
     elif operator == "%" and isinstance(left, str):
         check_size(_percent(budget, left, *(right if isinstance(right, tuple) else [right])))
-    elif operator == "-" and not (isinstance(left, int | float) or isinstance(right, int | float)):
-        raise TypeError("only numbers can be subtracted")  # a dict's keys would make a set
+    elif operator == "-" and (isinstance(left, Set) or isinstance(right, Set)):
+        raise TypeError("the keys or items of a dict cannot be subtracted")  # sets are not measured
 
 
 def _length(budget: Budget, /, *args: Any, **kwargs: Any) -> float:
@@ -67,6 +67,10 @@ def _replace(budget: Budget, text: Any, old: Any, new: Any, count: Any = None) -
 
 def _join(budget: Budget, items: Any, separator: Any) -> float:
     return len(items) * max(ITEM, budget.size(separator))
+
+
+def _join_method(budget: Budget, separator: str, items: Any) -> float:
+    return _join(budget, items, separator)
 
 
 def _percent(budget: Budget, format: Any, /, *values: Any, **named: Any) -> float:
@@ -157,7 +161,7 @@ STRING_METHODS: dict[str, Bound] = {
     **dict.fromkeys(("center", "ljust", "rjust", "zfill"), _pad),
     **dict.fromkeys(("lstrip", "rstrip", "strip", "rfind", "rindex", "rpartition"), _scan),
     **dict.fromkeys(("format", "format_map"), _braces),
-    "join": lambda budget, separator, items: _join(budget, items, separator),
+    "join": _join_method,
     "replace": _replace,
     "rsplit": _rsplit,
     "split": _split,

@@ -31,7 +31,9 @@ class Merger:
                 raise vocabulary.fault("merges", problem)
 
         options: dict[str, Any] = {"ignore_merges": whole, "byte_fallback": not patterns}
-        steps = [pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns]
+        steps: list[Any] = [
+            pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns
+        ]
         if patterns and _COMPILES:
             options["byte_level"] = True
         elif patterns:

@@ -23,6 +23,7 @@ from draftline.text.budget import ITEM, Budget, check_size, exceeded
 
 MAX_SOURCE = 1 << 18  # characters
 MAX_NODES = 20_000
+MAX_NAMES = 500  # compiling takes time for each variable at each branch
 
 _ADMIT, _TICK = "<admit>", "<tick>"  # filters that no template can spell
 _REMAINDER_TESTS = ("odd", "even", "divisibleby")
@@ -53,6 +54,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         tree = self.parse(source)
         if any(islice(tree.find_all(nodes.Node), MAX_NODES, None)):
             raise exceeded(f"{MAX_NODES:,} expressions and statements")
+        named: Iterable[Any] = tree.find_all((nodes.Name, nodes.NSRef, nodes.Macro))
+        if len({node.name for node in named}) > MAX_NAMES:
+            raise exceeded(f"{MAX_NAMES} variables")
         _Meter().visit(tree)
         tree.set_environment(self)
         return tree
@@ -72,7 +76,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         finally:
             _budget.reset(token)
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """Joins the output, and that of each macro and block."""
         kept, size = [], 0
         for piece in pieces:
@@ -86,7 +90,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         growth.check_operator(budget, operator, left, right)
         return budget.admit(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         given = {key: value for key, value in kwargs.items() if key != "_loop_vars"}  # Jinja's own
         check_size(sum(map(budget.size, (*args, *given.values()))))
@@ -160,8 +164,11 @@ def _in_hand(join: Callable[..., Any], add: Callable[..., Any]) -> dict[str, Cal
     return {"join": joined, "sum": added}
 
 
-def _numeric(test: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda value, *args: not isinstance(value, str) and test(value, *args)
+def _numeric(test: Any) -> Callable[..., Any]:
+    def guarded(value: Any, *args: Any, **kwargs: Any) -> Any:
+        return not isinstance(value, str) and test(value, *args, **kwargs)
+
+    return guarded
 
 
 def _drawn(budget: Budget, value: Any) -> Any:
@@ -200,6 +207,8 @@ class _Meter(NodeTransformer):
         match node:
             case nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Extends():
                 raise jinja2.TemplateSyntaxError("it may not load other templates", node.lineno)
+            case nodes.Block():
+                raise jinja2.TemplateSyntaxError("it may not define blocks", node.lineno)
             case nodes.Output():
                 node.nodes = [_filtered(each, "string") for each in node.nodes]
             case nodes.For():
