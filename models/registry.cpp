@@ -5,6 +5,7 @@
 #include "models/gemma4.h"
 #include "models/llama.h"
 #include "models/model.h"
+#include "models/qwen35.h"
 
 namespace draftline {
 namespace {
@@ -14,10 +15,9 @@ struct Architecture {
   std::unique_ptr<Target> (*load)(Loader&);
 };
 
-constexpr Architecture kTargets[] = {{"llama", load_llama},
-                                     {"qwen2", load_qwen2},
-                                     {"qwen3", load_qwen3},
-                                     {"qwen3moe", load_qwen3moe},
+constexpr Architecture kTargets[] = {{"llama", load_llama},   {"qwen2", load_qwen2},
+                                     {"qwen3", load_qwen3},   {"qwen3moe", load_qwen3moe},
+                                     {"qwen35", load_qwen35}, {"qwen35moe", load_qwen35moe},
                                      {"gemma4", load_gemma4}};
 
 constexpr int kFormatVersion = 1;
