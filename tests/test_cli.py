@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, version
@@ -14,7 +15,7 @@ import pytest
 import draftline
 from draftline import Session, _core
 from draftline.cli.main import main
-from support import models
+from support import drafters, models
 
 QUICK = ("--rows", 1, 4, "--context", 32, "--repeats", 2, "--max-tokens", 12)
 
@@ -78,6 +79,24 @@ def test_run_streams_what_the_api_returns(cli, load, tiny):
 
     _, out, _ = cli("run", tiny(), "-", "--raw", "-d", tiny("dflash"), *given, stdin="hello")
     assert out == session.generate("hello", **options).text + "\n"
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "domino", "model", "foreign"])
+def test_run_shows_drafts_accepted_from_every_kind_of_drafter(cli, tiny, tmp_path, kind):
+    drafter = tiny("qwen3", "Q4_0") if kind in ("model", "foreign") else tiny(kind)
+    if kind == "foreign":
+        drafter = drafters.write_foreign(drafter, tmp_path / "foreign.gguf")
+    if kind == "dflash2":
+        keys = {"dflash.selector_top_k": 128}
+        drafter = models.rewrite(drafter, tmp_path / "wide.gguf", keys)
+    # Random weights agree only where the noise that they share decides.
+    options = ("hello", "-n", 40, "--ignore-eos", "--temperature", 12, "--seed", 1)
+    status, out, err = cli("run", tiny(), *options, "-d", drafter, "--draft-tokens", 4, "--trace")
+    assert (status, out) == cli("run", tiny(), *options, "-d", "none")[:2]
+    kept = [int(count) for count in re.findall(r"^ *\d+ drafter +(\d+)/", err, re.MULTILINE)]
+    passes = 40 - sum(kept)
+    assert passes <= 35 and f"{40 / passes:.2f} tokens per pass" in err
+    assert "of the time drafting" in err
 
 
 def test_run_without_a_prompt_keeps_a_conversation(cli, tmp_path):
@@ -173,7 +192,7 @@ def test_verify_finds_one_wrong_bit_in_the_cache(cli, tiny, monkeypatch):
     monkeypatch.setattr(_core.Session, "target_state", drifting)
     status, out, _ = cli("verify", tiny(), "-n", 8)
     assert status == 1
-    assert out.count("MISMATCH: the cache first differs at position 5, in layer 2") == 1
+    assert out.count("MISMATCH: the state first differs at position 5, in cache 2") == 1
 
 
 def test_bench_reports_steps_and_prompts(cli, tiny, tmp_path):
@@ -201,6 +220,21 @@ def test_bench_reports_steps_and_prompts(cli, tiny, tmp_path):
     assert plain["acceptance_length_by_task"] == {"a": 1, "b": 1}
     assert drafter["acceptance_length"] > 1
     assert drafter["speed_up"] == drafter["tokens_per_second"] / plain["tokens_per_second"]
+
+
+def test_bench_compares_drafters_and_lengths_in_one_run(cli, tiny):
+    options = ("-d", tiny("dflash"), "--compare", tiny("qwen3", "Q4_0"), "wrong", "--lengths", 1, 3)
+    options += ("--temperature", 12, "--ignore-eos", "--limit", 2, "--no-steps", "--no-peer")
+    status, out, _ = cli("bench", tiny(), *QUICK, *options, "--json")
+    decoding = json.loads(out)["decoding"]
+    assert (status, decoding["tokens"], decoding["identical"]) == (0, 24, True)
+    lengths = {name: mode["acceptance_length"] for name, mode in decoding["modes"].items()}
+    assert list(lengths)[:3] == ["plain", "ngram", "drafter"]
+    assert 1 < lengths["drafter at 1"] <= 2 and lengths["drafter at 1"] < lengths["drafter at 3"]
+    assert lengths[tiny("qwen3", "Q4_0").name] > 1 == lengths["wrong"]
+    assert (
+        decoding["modes"]["wrong"]["draft_share"] > 0 == decoding["modes"]["plain"]["draft_share"]
+    )
 
 
 def test_bench_reports_no_acceptance_for_a_model_without_a_tokenizer(cli, wordless):

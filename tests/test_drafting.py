@@ -1,5 +1,6 @@
 """Drafters, their caches and their statistics."""
 
+import numpy as np
 import pytest
 
 import draftline
@@ -41,6 +42,51 @@ def test_statistics_count_drafts_by_position(load, tiny):
     assert stats.acceptance_length == 2.8
     assert stats.prefill_seconds > 0
     assert stats.tokens_per_second == 14 / stats.decode_seconds
+
+
+def test_a_trace_has_each_cycles_drafts_and_times(load, tiny):
+    model, prompt = load(tiny(), tiny("dflash")), [1, 2, 3]
+    options = {"max_tokens": 9, "ignore_eos": True}
+    plain = model.session(draft=False).generate(prompt, **options)
+    assert (plain.trace, plain.stats.draft_seconds) == (None, 0)
+
+    draft = models.scripted(prompt + plain.tokens, 3, wrong_at=[0, 2, None])
+    trace = model.session(draft=draft, draft_tokens=3).generate(prompt, trace=True, **options).trace
+    outline = [(cycle.position, cycle.source, cycle.accepted) for cycle in trace]
+    assert outline == [(3, "function", 0), (4, "function", 2), (7, "function", 3), (11, None, 0)]
+    assert trace[2].drafts == tuple(plain.tokens[4:7])
+
+    session = model.session(draft_tokens=8)
+    reply = session.generate(prompt, trace=True, **options)
+    stats, first = reply.stats, reply.trace[0]
+    session.rewind(2)
+    assert (first.source, list(first.drafts)) == ("drafter", session.propose(3)[:8])
+    assert stats.draft_seconds == pytest.approx(sum(cycle.draft_seconds for cycle in reply.trace))
+    assert stats.draft_seconds + stats.verify_seconds <= stats.decode_seconds
+    # The drafter's pass lies inside the cycle, and has about as many layers as the target's.
+    assert 0.02 < np.median([c.draft_seconds / c.verify_seconds for c in reply.trace]) < 50
+
+
+def test_a_long_match_takes_the_place_of_a_worse_drafter(load, tiny, tmp_path):
+    # With silent layers, a token decides the next, so the text soon goes round in a circle.
+    silent = {
+        name: np.zeros(tensor.shape)
+        for name, tensor in models.stored_tensors(tiny()).items()
+        if name.endswith(("attn_output.weight", "ffn_down.weight"))
+    }
+    target = models.rewrite(tiny(), tmp_path / "circular.gguf", tensors=silent)
+
+    def reply(draft_tokens=None, lookup=None):
+        drafter = tiny("dflash", window=20)
+        model = load(target, drafter, draft_options=draftline.DraftOptions(lookup=lookup))
+        session = model.session(draft_tokens=draft_tokens)
+        return session.generate([1, 2], max_tokens=500, ignore_eos=True, trace=True)
+
+    adaptive, fixed, refused = reply(), reply(draft_tokens=2), reply(lookup=False)
+    assert adaptive.tokens == fixed.tokens == refused.tokens
+    looked_up = [cycle.accepted for cycle in adaptive.trace if cycle.source == "ngram"]
+    assert adaptive.stats.lookup_passes == len(looked_up) and sum(looked_up) > 150
+    assert fixed.stats.lookup_passes == refused.stats.lookup_passes == 0
 
 
 def test_a_sliding_draft_cache_stays_bounded_and_survives_rejected_blocks(load, tiny):

@@ -21,23 +21,27 @@ using Ids = std::vector<int32_t>;
 using Path = std::filesystem::path;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
+// With a token map, the drafter is an ordinary model.
 std::shared_ptr<Engine> open_engine(const Path& target, const std::optional<Path>& drafter,
                                     const std::string& device, int threads,
-                                    const std::string& kernels, const DraftOptions& draft_options) {
+                                    const std::string& kernels, const DraftOptions& draft_options,
+                                    std::optional<TokenMap> token_map) {
   const py::gil_scoped_release unlocked;
-  std::optional<std::string> drafter_path;
-  if (drafter) drafter_path = drafter->string();
-  return std::make_shared<Engine>(open_backend({device, threads, kernels}), target.string(),
-                                  drafter_path, draft_options);
+  std::optional<std::string> block_drafter;
+  if (drafter && !token_map) block_drafter = drafter->string();
+  auto engine = std::make_shared<Engine>(open_backend({device, threads, kernels}), target.string(),
+                                         block_drafter, draft_options);
+  if (drafter && token_map) engine->load_model_drafter(drafter->string(), std::move(*token_map));
+  return engine;
 }
 
 std::shared_ptr<Session> open_session(std::shared_ptr<Engine> engine, std::optional<int> context,
                                       DraftSource source, DraftFunction function,
-                                      std::optional<int> draft_tokens, Commit commit) {
+                                      std::optional<int> draft_tokens, Commit commit, bool lookup) {
   const py::gil_scoped_release unlocked;
   return std::make_shared<Session>(
       std::move(engine),
-      SessionOptions{context, source, std::move(function), draft_tokens, commit});
+      SessionOptions{context, source, std::move(function), draft_tokens, commit, lookup});
 }
 
 void eval_into(Session& session, const Ids& ids, py::array_t<float, py::array::c_style>& out) {
@@ -67,6 +71,14 @@ py::bytes state(Session& session) {
   return {reinterpret_cast<const char*>(halves.data()), halves.size() * sizeof(uint16_t)};
 }
 
+py::list state_parts(const Engine& engine, int length) {
+  py::list parts;
+  for (const auto& [name, first, stride, rows, row_bytes] : engine.shape().parts(length)) {
+    parts.append(py::make_tuple(name, first, stride, rows, row_bytes));
+  }
+  return parts;
+}
+
 void bind_session(py::module_& module) {
   py::enum_<DraftSource>(module, "DraftSource")
       .value("NONE", DraftSource::None)
@@ -86,7 +98,7 @@ void bind_session(py::module_& module) {
 
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init(&open_session), "engine"_a, "context"_a, "source"_a, "function"_a,
-           "draft_tokens"_a, "commit"_a)
+           "draft_tokens"_a, "commit"_a, "lookup"_a)
       .def_property_readonly("tokens", &Session::tokens)
       .def_property_readonly("length", [](const Session& self) { return self.tokens().size(); })
       .def_property_readonly("context", &Session::context)
@@ -117,6 +129,15 @@ py::list take_scores(Generation& generation) {
   return rows;
 }
 
+py::list trace(const Generation& generation) {
+  py::list cycles;
+  for (const auto& [position, source, drafts, accepted, seconds] : generation.trace()) {
+    cycles.append(
+        py::make_tuple(position, source, drafts, accepted, seconds.drafting, seconds.verifying));
+  }
+  return cycles;
+}
+
 void bind_generation(py::module_& module) {
   py::enum_<Finish>(module, "Finish")
       .value("RUNNING", Finish::Running)
@@ -131,22 +152,27 @@ void bind_generation(py::module_& module) {
   py::class_<GenerationStats>(module, "GenerationStats")
       .def_readonly("reused_tokens", &GenerationStats::reused_tokens)
       .def_readonly("passes", &GenerationStats::passes)
+      .def_readonly("lookup_passes", &GenerationStats::lookup_passes)
       .def_readonly("drafted", &GenerationStats::drafted)
       .def_readonly("accepted", &GenerationStats::accepted)
       .def_readonly("prefill_seconds", &GenerationStats::prefill_seconds)
-      .def_readonly("decode_seconds", &GenerationStats::decode_seconds);
+      .def_readonly("decode_seconds", &GenerationStats::decode_seconds)
+      .def_readonly("draft_seconds", &GenerationStats::draft_seconds)
+      .def_readonly("verify_seconds", &GenerationStats::verify_seconds);
 
   py::class_<Generation, std::shared_ptr<Generation>>(module, "Generation")
       .def(py::init([](const std::shared_ptr<Session>& session, const Ids& prompt, int max_tokens,
                        const Sampling& sampling, const Ids& end_tokens,
-                       std::optional<int> alternatives) {
-             return Generation(session, prompt, {max_tokens, sampling, end_tokens, alternatives});
+                       std::optional<int> alternatives, bool traced) {
+             return Generation(session, prompt,
+                               {max_tokens, sampling, end_tokens, alternatives, traced});
            }),
            "session"_a, "prompt"_a, "max_tokens"_a, "sampling"_a, "end_tokens"_a,
-           "alternatives"_a = py::none())
+           "alternatives"_a = py::none(), "trace"_a = false)
       .def("advance", &Generation::advance, Unlocked())
       .def("take_tokens", &Generation::take_tokens)
       .def("take_scores", take_scores)
+      .def("trace", trace)
       .def("stop", &Generation::stop)
       .def_property_readonly("finish", &Generation::finish)
       .def_property_readonly("stats", &Generation::stats, py::return_value_policy::copy);
@@ -154,21 +180,22 @@ void bind_generation(py::module_& module) {
 
 std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine, int concurrency,
                                           int cache_tokens, std::optional<int> context,
-                                          DraftSource source, std::optional<int> draft_tokens) {
+                                          DraftSource source, std::optional<int> draft_tokens,
+                                          bool lookup) {
   const py::gil_scoped_release unlocked;
   return std::make_unique<Scheduler>(
       engine, SchedulerOptions{concurrency, cache_tokens, engine->records_passes()},
-      SessionOptions{context, source, {}, draft_tokens});
+      SessionOptions{context, source, {}, draft_tokens, Commit::Direct, lookup});
 }
 
 void bind_scheduler(py::module_& module) {
   py::class_<Scheduler>(module, "Scheduler")
       .def(py::init(&open_scheduler), "engine"_a, "concurrency"_a, "cache_tokens"_a, "context"_a,
-           "source"_a, "draft_tokens"_a)
+           "source"_a, "draft_tokens"_a, "lookup"_a)
       .def("submit",
            [](Scheduler& self, const Ids& prompt, int max_tokens, const Sampling& sampling,
-              const Ids& end_tokens, std::optional<int> alternatives) {
-             return self.submit(prompt, {max_tokens, sampling, end_tokens, alternatives});
+              const Ids& end_tokens, std::optional<int> alternatives, bool traced) {
+             return self.submit(prompt, {max_tokens, sampling, end_tokens, alternatives, traced});
            })
       .def("advance", &Scheduler::advance, Unlocked())
       .def_property_readonly("context", &Scheduler::context)
@@ -188,6 +215,9 @@ void bind_engine(py::module_& module) {
       [](const std::string& device, int threads) { return read_bandwidth({device, threads}); },
       Unlocked());
 
+  module.def("is_block_drafter",
+             [](const Path& path) { return is_drafter(GgufFile(path.string()).metadata()); });
+
   using Integer = std::optional<int>;
   using Flag = std::optional<bool>;
   using Real = std::optional<double>;
@@ -195,9 +225,12 @@ void bind_engine(py::module_& module) {
       .def(py::init<Integer, Flag, Real, Real, Integer, Integer, Flag>(), "window"_a, "causal"_a,
            "embedding_scale"_a, "yarn_factor"_a, "yarn_context"_a, "pool"_a, "shortlist"_a);
 
+  py::class_<TokenMap>(module, "TokenMap").def(py::init<Ids, Ids>(), "to_drafter"_a, "to_target"_a);
+
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a,
-           "draft_options"_a)
+           "draft_options"_a, "token_map"_a)
+      .def("state_parts", state_parts)
       .def_property_readonly("device", &Engine::device)
       .def_property_readonly("vocabulary",
                              [](const Engine& self) { return self.shape().vocabulary; })

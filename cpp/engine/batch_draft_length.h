@@ -1,47 +1,47 @@
 #pragma once
 
-#include <array>
-#include <cmath>
 #include <map>
 #include <span>
 
 #include "engine/draft_cut.h"
 #include "engine/draft_length.h"
+#include "engine/lookup_odds.h"
 
 namespace draftline {
 
 // The least of a few batch sizes that holds `requests`, of which there are up to kMaxLogitRows.
 int size_class(int requests);
 
-// Chooses one draft length for a whole step. A draft row that is nearly free beside one request is
-// dear once the batch fills the device, so each class of sizes learns for itself.
-//
-// Trying a long draft on a large batch wastes many steps' worth of time. So a class of several
-// requests starts with none, and tries a longer draft only while its longest shows promise.
+// What became of one request's drafts.
+struct Outcome {
+  Acceptance* own;  // that request's record
+  int drafted;
+  int accepted;
+  std::span<const float> confidence;  // the drafter's in each draft; may be empty
+};
+
+// All that a session or a batch has learnt about when drafting pays. It fades, so what did not pay
+// is tried again later.
 class BatchDraftLength {
  public:
-  // From 0 to `most`.
-  int choose(int requests, int most);
-  // `accepted` has each real request's count, which it may reorder, and `seconds` the whole step's
-  // time.
-  void record(int requests, int drafted, std::span<int> accepted, double seconds);
+  // What a request with the record `own` can expect of up to `drafts` drafts.
+  Survival survival(const Acceptance& own, int drafts) const;
+  // One step, with an outcome for every request in it.
+  void record(std::span<const Outcome> outcomes);
 
-  // Takes the place of both for a lone request whose drafts can be rated before they are verified.
+  // A draft row that is nearly free beside one request is dear once the batch fills the device, so
+  // each class of sizes has costs of its own.
+  DraftLength& length(int requests, bool padded);
+  // Takes the place of that for a lone request whose drafts can be rated before they are verified.
   DraftCut& cut() { return cut_; }
+  LookupOdds& lookup() { return lookup_; }
 
  private:
-  struct SizeClass {
-    DraftLength length;
-    int ceiling = 0;
-    int trials = 0;                                        // of the ceiling
-    std::array<double, 2> least_cost{HUGE_VAL, HUGE_VAL};  // with no draft, and with one
-
-    bool promising() const;
-  };
-
-  std::map<int, SizeClass> classes_;
+  Acceptance usual_;
+  Calibration calibration_;
+  std::map<int, DraftLength> lengths_;
   DraftCut cut_;
-  double quantile_ = 0;
+  LookupOdds lookup_;
 };
 
 }  // namespace draftline

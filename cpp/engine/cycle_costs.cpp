@@ -1,7 +1,7 @@
 #include "engine/cycle_costs.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 
 namespace draftline {
 namespace {
@@ -12,29 +12,33 @@ constexpr double kOverheadRows = 6;     // a guess at a cycle's fixed cost, unti
 }  // namespace
 
 double CycleCosts::Cost::least() const {
-  const auto count = std::min<size_t>(samples, recent.size());
-  return *std::min_element(recent.begin(), recent.begin() + count);
+  return *std::min_element(recent.begin(), recent.begin() + std::min(samples, std::ssize(recent)));
 }
 
 bool CycleCosts::trusted(const Cost& cost) const {
   return cost.samples >= std::ssize(cost.recent) && cycles_ - cost.last_used < kCostLifetime;
 }
 
-double CycleCosts::of(int drafts) const {
-  const Cost& own = costs_[drafts];
-  if (trusted(own)) return own.least();
-  int nearest = -1;
-  for (int other = 0; other <= kMaxDrafts; ++other) {
-    const bool closer = nearest < 0 || std::abs(other - drafts) <= std::abs(nearest - drafts);
-    if (closer && trusted(costs_[other])) nearest = other;
+double CycleCosts::of(double drafts, double blind) const {
+  const auto own = costs_.find(drafts);
+  if (own != costs_.end() && trusted(own->second)) return own->second.least();
+  double nearest = HUGE_VAL;
+  for (const auto& [other, cost] : costs_) {
+    if (trusted(cost) && std::abs(other - drafts) <= std::abs(nearest - drafts)) nearest = other;
   }
-  if (nearest < 0) return 1;
+  if (nearest == HUGE_VAL) return blind;
   const double share = std::min(1.0, (drafts + kOverheadRows) / (nearest + kOverheadRows));
-  const double guess = costs_[nearest].least() * share;
-  return own.samples > 0 ? std::min(guess, own.least()) : guess;
+  const double guess = costs_.at(nearest).least() * share;
+  return own != costs_.end() ? std::min(guess, own->second.least()) : guess;
 }
 
-void CycleCosts::record(int drafts, double seconds) {
+double CycleCosts::reach() const {
+  double most = -1;
+  for (const auto& [drafts, cost] : costs_) most = trusted(cost) ? drafts : most;
+  return most;
+}
+
+void CycleCosts::record(double drafts, double seconds) {
   Cost& cost = costs_[drafts];
   cost.recent[cost.samples++ % cost.recent.size()] = seconds;
   cost.last_used = ++cycles_;

@@ -6,62 +6,57 @@
 namespace draftline {
 namespace {
 
-constexpr double kPriorWeight = 4;  // in drafts, of taking a confidence at its word
-constexpr double kBinFade = 0.999;
 constexpr double kRateFade = 0.97;
-constexpr int kLongestPause = 32;
+constexpr int kLongestPause = 64;
 
 }  // namespace
 
-int DraftCut::bin_of(float confidence) {
-  return confidence > 0 ? static_cast<int>(std::min(confidence * kBins, kBins - 1.0F)) : 0;
+// Time that this cycle does not take goes to later ones, which turn it into tokens at this rate.
+double DraftCut::rate() const {
+  return std::max(seconds_ > 0 ? tokens_ / seconds_ : 0, 1 / verifying_.of(0));
 }
 
-double DraftCut::chance(int bin) const {
-  const double prior = (bin + 0.5) / kBins;
-  return (bins_[bin].accepted + kPriorWeight * prior) / (bins_[bin].reached + kPriorWeight);
+bool DraftCut::worth_another(std::span<const float> confidence) const {
+  double survival = calibration_.usual_chance();
+  for (const float each : confidence) survival *= calibration_.chance(each);
+  const auto drafts = static_cast<double>(confidence.size());
+  const double row = std::max(verifying_.of(drafts + 1) - verifying_.of(drafts), 0.0);
+  return survival > rate() * (per_draft_.of(0, HUGE_VAL) + row);
 }
 
 int DraftCut::choose(std::span<const float> confidence) {
-  // Time that this cycle does not take goes to later ones, which turn it into tokens at this rate.
-  const double rate = std::max(seconds_ > 0 ? tokens_ / seconds_ : 0, 1 / costs_.of(0));
-  verified_.clear();
-  size_t best = 0;
+  const double going_rate = rate();
+  int best = 0;
   double best_profit = -HUGE_VAL, expected = 0, survival = 1;
-  for (const float each : confidence) {
-    verified_.push_back(bin_of(each));
-    survival *= chance(verified_.back());
+  for (int drafts = 1; drafts <= std::ssize(confidence); ++drafts) {
+    survival *= calibration_.chance(confidence[drafts - 1]);
     expected += survival;
-    const double profit = expected - rate * costs_.of(static_cast<int>(verified_.size()));
-    if (profit > best_profit) {
-      best = verified_.size();
+    if (const double profit = expected - going_rate * verifying_.of(drafts); profit > best_profit) {
+      best = drafts;
       best_profit = profit;
     }
   }
-  verified_.resize(best);
-  return static_cast<int>(best);
+  drafted_ = confidence.size();
+  verified_.assign(confidence.begin(), confidence.begin() + best);
+  return best;
 }
 
-void DraftCut::record(int accepted, double drafting_seconds, double verifying_seconds) {
-  const int verified = static_cast<int>(verified_.size());
-  costs_.record(verified, verifying_seconds);
-  for (Bin& bin : bins_) bin = {bin.reached * kBinFade, bin.accepted * kBinFade};
-  for (int j = 0; j < verified && j <= accepted; ++j) {
-    bins_[verified_[j]].reached += 1;
-    bins_[verified_[j]].accepted += j < accepted ? 1 : 0;
-  }
+void DraftCut::record(int accepted, CycleSeconds seconds) {
+  verifying_.record(static_cast<double>(verified_.size()), seconds.verifying);
+  per_draft_.record(0, seconds.drafting / static_cast<double>(drafted_));
+  calibration_.record(verified_, accepted);
 
-  const double seconds = drafting_seconds + verifying_seconds;
+  const double total = seconds.drafting + seconds.verifying;
   tokens_ = tokens_ * kRateFade + accepted + 1;
-  seconds_ = seconds_ * kRateFade + seconds;
+  seconds_ = seconds_ * kRateFade + total;
   // One cycle that pays ends the pauses, so that a drafter which recovers is soon in use again.
-  const double plain = costs_.of(0);
-  const bool pays = tokens_ * plain > seconds_ || (accepted + 1) * plain > seconds;
+  const double plain = verifying_.of(0);
+  const bool pays = tokens_ * plain > seconds_ || (accepted + 1) * plain > total;
   pause_left_ = pause_ = pays ? 0 : std::min(2 * pause_ + 1, kLongestPause);
 }
 
 void DraftCut::record_plain(double seconds) {
-  costs_.record(0, seconds);
+  verifying_.record(0, seconds);
   pause_left_ = std::max(pause_left_ - 1, 0);
 }
 

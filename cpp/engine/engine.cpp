@@ -2,17 +2,26 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <utility>
+
+#include "engine/model_drafter.h"
 
 namespace draftline {
 namespace {
 
-enum PassKind : int { kCompute, kCycle };
+enum PassKind : int { kCompute, kCycle, kGuess };
 
-int rows_of(const Request& request) {
-  return 1 + std::max(request.block_drafts, static_cast<int>(request.drafts.size()));
+constexpr int kPrefillUnit = 64;  // padded prefills are multiples of this
+constexpr int kFillerContext = std::max(kPrefillUnit, kMaxDrafts + 1) + 1;
+
+int next_serial() {
+  static std::atomic<int> engines;
+  return engines++;
 }
+
+int rows_of(const Request& request) { return 1 + request.draft_count(); }
 
 // A draw that sees the computed tokens and the first `seen` of the sequence's rows at `rows`.
 Draw draw_for(const Request& request, int position, int slot, const int32_t* rows, int seen) {
@@ -33,11 +42,36 @@ std::vector<T> copy_to_host(Backend& backend, const T* device, size_t count) {
   return {host, host + count};
 }
 
+// Neighbours in the mailbox, brought back in one copy. It lasts until the back end's next call.
+class Fetched {
+ public:
+  Fetched(Backend& backend, const void* begin, const void* end)
+      : device_(static_cast<const std::byte*>(begin)),
+        host_(static_cast<const std::byte*>(
+            backend.fetch(begin, static_cast<const std::byte*>(end) - device_))) {}
+
+  template <typename T>
+  const T* operator()(const T* device) const {
+    return reinterpret_cast<const T*>(host_ +
+                                      (reinterpret_cast<const std::byte*>(device) - device_));
+  }
+
+ private:
+  const std::byte* device_;
+  const std::byte* host_;
+};
+
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
+void Verdict::keep(size_t count) {
+  drafts.resize(count);
+  tokens.resize(std::min(tokens.size(), count + 1));
+  confidence.resize(std::min(confidence.size(), count));
+}
+
+Engine::Engine(std::shared_ptr<Backend> backend, const std::string& target_path,
                const std::optional<std::string>& drafter_path, const DraftOptions& draft_options)
-    : backend_(std::move(backend)), mailbox_(*backend_) {
+    : backend_(std::move(backend)), serial_(next_serial()), mailbox_(*backend_) {
   const GgufFile target_file(target_path);
   std::optional<GgufFile> drafter_file;
   if (drafter_path) drafter_file.emplace(*drafter_path);
@@ -54,9 +88,26 @@ Engine::Engine(std::unique_ptr<Backend> backend, const std::string& target_path,
   scores_ = Buffer<Scores>(*backend_, kMaxLogitRows);
 }
 
+Engine::~Engine() = default;
+
+void Engine::load_model_drafter(const std::string& path, TokenMap map) {
+  model_drafter_ =
+      std::make_unique<ModelDrafter>(backend_, path, std::move(map), shape().vocabulary);
+}
+
 Sequence Engine::new_sequence(int context, bool with_draft_cache) {
   if (!with_draft_cache) return {*backend_, context, shape()};
-  return {*backend_, context, shape(), &drafter_->shape(), drafter_->block_size()};
+  // The drafter also observes the rows of an n-gram match, which may outnumber its block's.
+  const int rows = std::max(drafter_->block_size(), drafter_->max_drafts() + 1);
+  return {*backend_, context, shape(), &drafter_->shape(), std::max(rows, kLookupDrafts + 1)};
+}
+
+Sequence& Engine::filler(int length, bool with_draft_cache) {
+  std::optional<Sequence>& filler = fillers_[with_draft_cache ? 1 : 0];
+  if (!filler) filler.emplace(new_sequence(kFillerContext, with_draft_cache));
+  filler->rewind(0);
+  filler->append(std::vector<int32_t>(length));
+  return *filler;
 }
 
 Engine::TargetPass Engine::stage_target(std::span<const Run> runs, Rows kind) {
@@ -131,7 +182,7 @@ std::span<const float> Engine::compute(std::span<const Run> runs, float* logits,
   // A loose bound lets prompts of different lengths share a key.
   Step& step = pass.step;
   step.longest_segment = std::min(round_up(step.longest_segment, kPageSize), step.row_count);
-  backend_->run({kCompute, step.row_count, step.segment_count, step.longest_segment,
+  backend_->run({serial_, kCompute, step.row_count, step.segment_count, step.longest_segment,
                  pass.observed.has_value(), logits != nullptr},
                 [&] { run_target(pass, tokens, logits); });
   const size_t count = deliver ? ids.size() * shape().vocabulary : 0;
@@ -140,9 +191,16 @@ std::span<const float> Engine::compute(std::span<const Run> runs, float* logits,
   return {static_cast<const float*>(host), count};
 }
 
-void Engine::prefill(Sequence& sequence, int rows) { prefill(std::array{Run{&sequence, rows}}); }
+void Engine::prefill(Sequence& sequence, int rows) { prefill({Run{&sequence, rows}}, false); }
 
-void Engine::prefill(std::span<const Run> runs) { compute(runs, nullptr, false); }
+void Engine::prefill(std::vector<Run> runs, bool padded) {
+  int rows = 0;
+  for (const Run& run : runs) rows += run.rows;
+  if (const int spare = round_up(rows, kPrefillUnit) - rows; padded && spare > 0) {
+    runs.push_back({&filler(spare, runs.front().sequence->draft_cache() != nullptr), spare});
+  }
+  compute(runs, nullptr, false);
+}
 
 std::span<const float> Engine::evaluate(Sequence& sequence, int rows, bool deliver) {
   return compute(std::array{Run{&sequence, rows}}, logits_.data(), deliver);
@@ -188,7 +246,7 @@ Proposal Engine::draft(const Request& request) {
   return proposal;
 }
 
-std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
+std::vector<Verdict> Engine::cycle(std::span<const Request> requests, CycleOptions options) {
   std::vector<Run> runs;
   std::vector<int32_t> exchange;
   for (const Request& request : requests) {
@@ -201,8 +259,11 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
   const int rows = static_cast<int>(exchange.size());
   if (rows > kMaxLogitRows) fail(Fault::Argument, "a cycle holds at most ", kMaxLogitRows, " rows");
 
-  // One array goes out and comes back: each row's token, each row's draw, each request's count.
+  // These come back together: the times around the drafter's pass, its confidences, and an array
+  // of each row's token, each row's draw and each request's count.
   mailbox_.clear();
+  int64_t* nanoseconds = mailbox_.put(std::vector<int64_t>(2));
+  float* confidence = mailbox_.put(std::vector<float>(rows));
   exchange.resize(2 * rows + requests.size());
   int32_t* tokens = mailbox_.put(exchange);
   int32_t* drawn = tokens + rows;
@@ -219,36 +280,109 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests) {
   }
   const Draw* device_draws = mailbox_.put(draws);
   const PassGuard guard(runs);
-  const TargetPass pass = stage_target(runs, Rows::Tentative);
-  const DraftPass block = stage_block(requests, exchange, tokens);
+  TargetPass pass = stage_target(runs, Rows::Tentative);
+  DraftPass block = stage_block(requests, exchange, tokens);
   mailbox_.send();
 
-  const Step& step = pass.step;
+  Step& step = pass.step;
+  step.longest_segment = std::max(step.longest_segment, options.longest + 1);
+  if (block.drafts > 0) {
+    block.chains.longest = std::max(block.chains.longest, options.longest);
+    if (options.rated && drafter_->has_confidence()) block.confidence = confidence;
+  }
   const bool scored = std::ranges::any_of(requests, &Request::scores);
-  backend_->run(
-      {kCycle, scored, rows, step.segment_count, step.longest_segment, pass.observed.has_value(),
-       block.step.segment_count, block.drafts, block.chains.longest},
-      [&] {
-        if (block.drafts > 0) drafter_->propose(*backend_, block);
-        run_target(pass, tokens, logits_.data());
-        backend_->sample(logits_.data(), rows, shape().vocabulary, device_draws, drawn);
-        if (scored) {
-          backend_->score(logits_.data(), rows, shape().vocabulary, device_draws, drawn,
-                          scores_.data());
-        }
-        backend_->accept(step, tokens, drawn, accepted);
-      });
-  exchange = copy_to_host(*backend_, tokens, exchange.size());
+  backend_->run({serial_, kCycle, scored, rows, step.segment_count, step.longest_segment,
+                 pass.observed.has_value(), block.step.segment_count, block.drafts,
+                 block.chains.longest, block.confidence != nullptr},
+                [&] {
+                  if (block.drafts > 0) {
+                    backend_->read_clock(&nanoseconds[0]);
+                    drafter_->propose(*backend_, block);
+                    backend_->read_clock(&nanoseconds[1]);
+                  }
+                  run_target(pass, tokens, logits_.data());
+                  backend_->sample(logits_.data(), rows, shape().vocabulary, device_draws, drawn);
+                  if (scored) {
+                    backend_->score(logits_.data(), rows, shape().vocabulary, device_draws, drawn,
+                                    scores_.data());
+                  }
+                  backend_->accept(step, tokens, drawn, accepted);
+                });
+  const Fetched host(*backend_, nanoseconds, tokens + exchange.size());
 
   std::vector<Verdict> verdicts;
-  auto row = exchange.begin();
-  for (const Run& run : runs) {
-    const int count = exchange[2 * rows + verdicts.size()];
-    verdicts.push_back({{row + 1, row + run.rows}, {row + rows, row + rows + count + 1}});
-    row += run.rows;
+  const int32_t* row = host(tokens);
+  const float* rating = host(confidence);
+  for (const Request& request : requests) {
+    const int count = host(accepted)[verdicts.size()];
+    const int rated = block.confidence ? request.block_drafts : 0;
+    verdicts.push_back(
+        {.drafts = {row + 1, row + rows_of(request)},
+         .tokens = {row + rows, row + rows + count + 1},
+         .confidence = {rating, rating + rated},
+         .block_seconds = 1e-9 * static_cast<double>(host(nanoseconds)[1] - host(nanoseconds)[0])});
+    row += rows_of(request);
+    rating += rated;
   }
   if (scored) fetch_scores(requests, rows, verdicts);
   return verdicts;
+}
+
+std::vector<Guess> Engine::guess(std::span<const Request> requests, int least_rows,
+                                 const uint32_t* allowed, const int32_t* ids) {
+  std::vector<Run> runs;
+  std::vector<int32_t> inputs;
+  std::vector<Chain> chains;  // of one link, at the last row that is not filler
+  for (const Request& request : requests) {
+    const Sequence& sequence = *request.sequence;
+    const int own = sequence.length() - sequence.computed();
+    runs.push_back({request.sequence, std::max(own, least_rows)});
+    inputs.insert(inputs.end(), sequence.tokens().end() - own, sequence.tokens().end());
+    chains.push_back({static_cast<int32_t>(inputs.size()) - 1, 1});
+    inputs.resize(inputs.size() + runs.back().rows - own);
+  }
+  const int rows = static_cast<int>(inputs.size());
+  const int count = static_cast<int>(requests.size());
+
+  mailbox_.clear();
+  int32_t* drawn = mailbox_.put(std::vector<int32_t>(rows));
+  Scores* scores = mailbox_.put(std::vector<Scores>(rows));
+  const int32_t* tokens = mailbox_.put(inputs);
+  std::vector<Draw> draws(rows);
+  for (int row = 0; row < rows; ++row) draws[row].slot = row;
+  for (int i = 0; i < count; ++i) {
+    const Sequence& sequence = *requests[i].sequence;
+    const int own = sequence.length() - sequence.computed(), row = chains[i].first_draft;
+    draws[row] = draw_for(requests[i], sequence.length(), row, tokens + row + 1 - own, own);
+    draws[row].allowed = allowed;
+    draws[row].scores = 1;
+  }
+  // sample() would key its noise by the wrong ids, so it only masks, penalizes and finds the best.
+  const DraftSlots renumbered{mailbox_.put(draws), drawn};
+  for (Draw& draw : draws) draw.sampling.temperature = ids ? 0 : draw.sampling.temperature;
+  const Draw* device_draws = mailbox_.put(draws);
+  const Link link{{count, 1, mailbox_.put(chains), nullptr}, 0};
+  const PassGuard guard(runs);
+  const TargetPass pass = stage_target(runs, Rows::Tentative);
+  mailbox_.send();
+
+  float* logits = logits_.data();
+  const int columns = shape().vocabulary;
+  backend_->run({serial_, kGuess, rows, count, pass.step.longest_segment}, [&] {
+    run_target(pass, tokens, logits);
+    backend_->sample(logits, rows, columns, device_draws, drawn);
+    backend_->score(logits, rows, columns, device_draws, drawn, scores);
+    if (!ids) return;
+    backend_->drafting().draw_link({logits, columns, ids, columns, nullptr, nullptr}, link,
+                                   renumbered, {});
+  });
+  const Fetched host(*backend_, drawn, scores + rows);
+  std::vector<Guess> guesses(count);
+  for (int i = 0; i < count; ++i) {
+    const int row = chains[i].first_draft;
+    guesses[i] = {host(drawn)[row], std::exp(host(scores)[row].entries[0].log_probability)};
+  }
+  return guesses;
 }
 
 void Engine::fetch_scores(std::span<const Request> requests, int rows,

@@ -71,30 +71,27 @@ void Generation::advance(double seconds) {
   }
 }
 
-Request Generation::request(int drafts) const {
-  Request request{.sequence = &session_->sequence(),
-                  .sampling = options_.sampling,
-                  .prompt_length = static_cast<int>(prompt_.size()),
-                  .scores = options_.alternatives.value_or(-1) + 1};
-  if (session_->options().source == DraftSource::Model) {
-    request.block_drafts = drafts;
-  } else {
-    request.drafts = session_->look_up(session_->tokens(), drafts);
-  }
-  return request;
+Request Generation::request() const {
+  return {.sequence = &session_->sequence(),
+          .sampling = options_.sampling,
+          .prompt_length = static_cast<int>(prompt_.size()),
+          .scores = options_.alternatives.value_or(-1) + 1};
 }
 
-void Generation::settle(Verdict verdict, int drafted) {
-  auto& [drafts, tokens, scores] = verdict;
-  tokens.resize(std::min<size_t>(tokens.size(), drafted + 1));
-  if (session_->options().commit == Commit::Replay && drafted > 0) {
+void Generation::settle(Verdict verdict, DraftSource source, CycleSeconds seconds) {
+  const int position = session_->sequence().length();
+  std::vector<int32_t> drafts = std::move(verdict.drafts);
+  const auto& tokens = verdict.tokens;
+  auto& scores = verdict.scores;
+  if (session_->options().commit == Commit::Replay && !drafts.empty()) {
     verdict = replay(tokens);
   } else {
     commit(tokens);
   }
   last_tokens_ = static_cast<int>(tokens.size());
   last_accepted_ = last_tokens_ - 1;
-  count(drafted, last_accepted_);
+  if (drafts.empty()) source = DraftSource::None;
+  count({position, source, std::move(drafts), last_accepted_, seconds});
   if (const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
       end != tokens.end()) {
     stop(static_cast<int>(tokens.end() - end) - 1);
@@ -115,7 +112,7 @@ void Generation::commit(const std::vector<int32_t>& tokens) {
 
 // Takes nothing from the verifying pass but a guess at how far the drafts hold.
 Verdict Generation::replay(const std::vector<int32_t>& verified) {
-  const std::array plain{request(0)};
+  const std::array plain{request()};
   Verdict replayed;
   for (const int32_t expected : verified) {
     Verdict next = std::move(session_->engine()->cycle(plain).front());
@@ -132,18 +129,24 @@ void Generation::stop(int surplus) {
   if (session_) session_->rewind(static_cast<int>(session_->tokens().size()) - surplus);
   last_tokens_ -= surplus;
   while (last_accepted_ > last_tokens_) --stats_.accepted[--last_accepted_];
+  if (!trace_.empty()) trace_.back().accepted = last_accepted_;
   finish_ = Finish::Stop;
 }
 
-void Generation::count(int drafted, int accepted) {
+void Generation::count(TracedCycle cycle) {
+  const int drafted = static_cast<int>(cycle.drafts.size());
   ++stats_.passes;
+  stats_.lookup_passes += cycle.source == DraftSource::Ngram ? 1 : 0;
+  stats_.draft_seconds += cycle.seconds.drafting;
+  stats_.verify_seconds += cycle.seconds.verifying;
   const size_t positions = std::max<size_t>(stats_.drafted.size(), drafted);
   stats_.drafted.resize(positions);
   stats_.accepted.resize(positions);
   for (int j = 0; j < drafted; ++j) {
     ++stats_.drafted[j];
-    stats_.accepted[j] += j < accepted ? 1 : 0;
+    stats_.accepted[j] += j < cycle.accepted ? 1 : 0;
   }
+  if (options_.trace) trace_.push_back(std::move(cycle));
 }
 
 }  // namespace draftline

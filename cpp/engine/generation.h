@@ -18,15 +18,28 @@ struct GenerationOptions {
   Sampling sampling;
   std::vector<int32_t> end_tokens;
   std::optional<int> alternatives;  // if set, each token is scored, beside this many others
+  bool trace = false;
+};
+
+// One verifying pass of a reply.
+struct TracedCycle {
+  int position;        // of the first draft, in the session's tokens
+  DraftSource source;  // None if there were no drafts
+  std::vector<int32_t> drafts;
+  int accepted;
+  CycleSeconds seconds;
 };
 
 struct GenerationStats {
   int reused_tokens = 0;
-  int passes = 0;  // verifying passes
+  int passes = 0;         // verifying passes
+  int lookup_passes = 0;  // those whose drafts were an n-gram match
   // By draft position: how often a draft was made, and how often accepted.
   std::vector<int> drafted, accepted;
   double prefill_seconds = 0;
   double decode_seconds = 0;
+  double draft_seconds = 0;  // this and the next are parts of that
+  double verify_seconds = 0;
 };
 
 // One reply in the making. A Stepper advances it, alone or among others.
@@ -60,6 +73,7 @@ class Generation {
   Session& session() const { return *session_; }
   Finish finish() const { return finish_; }
   const GenerationStats& stats() const { return stats_; }
+  const std::vector<TracedCycle>& trace() const { return trace_; }  // empty unless asked for
 
  private:
   friend class Stepper;
@@ -68,16 +82,14 @@ class Generation {
   int backlog() const {
     return session_->sequence().length() - 1 - session_->sequence().computed();
   }
-  int most_drafts() const { return std::min(session_->max_drafts(), remaining_ - 1); }
-  // Its part in a cycle with up to `drafts` drafts. The engine must not be locked.
-  Request request(int drafts) const;
-  // Takes the outcome of a cycle in which `drafted` drafts were its own, and any more were filler.
-  // The engine must be locked.
-  void settle(Verdict verdict, int drafted);
+  // Its part in a cycle, as yet without drafts.
+  Request request() const;
+  // Takes the outcome of a cycle. The engine must be locked.
+  void settle(Verdict verdict, DraftSource source, CycleSeconds seconds);
 
   void commit(const std::vector<int32_t>& tokens);
   Verdict replay(const std::vector<int32_t>& verified);
-  void count(int drafted, int accepted);
+  void count(TracedCycle cycle);
 
   std::vector<int32_t> prompt_;
   GenerationOptions options_;
@@ -89,6 +101,8 @@ class Generation {
   std::vector<std::vector<Score>> new_scores_;
   Finish finish_ = Finish::Running;
   GenerationStats stats_;
+  std::vector<TracedCycle> trace_;
+  Acceptance acceptance_;  // its own, which decides its share of the drafts
 };
 
 }  // namespace draftline

@@ -4,32 +4,31 @@ namespace draftline {
 namespace {
 
 constexpr int kShortestMatch = 2;
-constexpr int kLongestMatch =
-    16;  // longer ones predict no better, and would make the scan quadratic
 
 }  // namespace
 
-std::vector<int32_t> ngram_lookup(std::span<const int32_t> tokens, int count) {
+Match ngram_lookup(std::span<const int32_t> tokens, int count) {
   const int length = static_cast<int>(tokens.size());
   int best = kShortestMatch - 1;
   int source = 0;
   for (int end = length - 1; end > best && best < kLongestMatch; --end) {
-    int match = 0;
-    while (match < kLongestMatch && match < end &&
-           tokens[end - 1 - match] == tokens[length - 1 - match]) {
-      ++match;
+    int shared = 0;
+    while (shared < kLongestMatch && shared < end &&
+           tokens[end - 1 - shared] == tokens[length - 1 - shared]) {
+      ++shared;
     }
-    if (match > best) {
-      best = match;
+    if (shared > best) {
+      best = shared;
       source = end;
     }
   }
-  std::vector<int32_t> drafts;
+  if (source == 0) return {};
+  Match match{best};
   // A copy that reaches the end of the text goes on through its own output.
-  for (int i = 0; source > 0 && i < count; ++i) {
-    drafts.push_back(tokens[source + i % (length - source)]);
+  for (int i = 0; i < count; ++i) {
+    match.drafts.push_back(tokens[source + i % (length - source)]);
   }
-  return drafts;
+  return match;
 }
 
 }  // namespace draftline

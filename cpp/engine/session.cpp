@@ -1,14 +1,13 @@
 #include "engine/session.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "engine/ngram.h"
 
 namespace draftline {
 namespace {
-
-constexpr int kAdaptiveLookupDrafts = 15;
 
 int resolve_context(const Engine& engine, std::optional<int> context) {
   const int limit = engine.shape().context;
@@ -19,8 +18,9 @@ int resolve_context(const Engine& engine, std::optional<int> context) {
 }
 
 int resolve_max_drafts(const Engine& engine, const SessionOptions& options) {
-  const bool block = options.source == DraftSource::Model;
-  if (block && !engine.drafter()) fail(Fault::Argument, "the model has no block drafter");
+  const bool own = options.source == DraftSource::Model;
+  const bool block = own && engine.drafter();
+  if (own && !block && !engine.model_drafter()) fail(Fault::Argument, "the model has no drafter");
   const int limit = block ? engine.drafter()->max_drafts() : kMaxDrafts;
   if (options.source == DraftSource::None) {
     if (options.draft_tokens.value_or(0) != 0) {
@@ -28,7 +28,7 @@ int resolve_max_drafts(const Engine& engine, const SessionOptions& options) {
     }
     return 0;
   }
-  if (!options.draft_tokens) return block ? limit : kAdaptiveLookupDrafts;
+  if (!options.draft_tokens) return block ? limit : kLookupDrafts;
   if (*options.draft_tokens < 0 || *options.draft_tokens > limit) {
     fail(Fault::Argument, "draft_tokens must be from 0 to ", limit, " with this drafter, not ",
          *options.draft_tokens);
@@ -49,16 +49,20 @@ void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin)
 Session::Session(std::shared_ptr<Engine> engine, SessionOptions options)
     : engine_(std::move(engine)),
       options_(std::move(options)),
-      max_drafts_(resolve_max_drafts(*engine_, options_)) {
+      own_drafts_(resolve_max_drafts(*engine_, options_)) {
   const int context = resolve_context(*engine_, options_.context);
   const std::scoped_lock lock(engine_->mutex());
-  sequence_ = std::make_unique<Sequence>(
-      engine_->new_sequence(context, options_.source == DraftSource::Model));
+  const bool own = options_.source == DraftSource::Model;
+  auto sequence =
+      std::make_unique<Sequence>(engine_->new_sequence(context, own && engine_->drafter()));
+  if (own && !engine_->drafter()) follower_ = engine_->model_drafter()->new_follower(context);
+  sequence_ = std::move(sequence);
 }
 
 Session::~Session() {
   const std::scoped_lock lock(engine_->mutex());
   sequence_.reset();
+  follower_.reset();
 }
 
 void Session::check(std::span<const int32_t> ids, size_t kept) const {
@@ -79,11 +83,13 @@ void Session::rewind(int length) {
          sequence_->length());
   }
   sequence_->rewind(length);
+  if (follower_) follower_->agreed = std::min(follower_->agreed, length);
 }
 
 void Session::reset() {
   const std::scoped_lock lock(engine_->mutex());
   sequence_->reset();
+  if (follower_) follower_->sequence.reset();
 }
 
 void Session::evict() {
@@ -98,7 +104,7 @@ int Session::adopt(std::span<const int32_t> prompt) {
   // The last token is always run again: its logits were not kept.
   const auto head = prompt.first(prompt.size() - 1);
   const auto shared = std::ranges::mismatch(head, tokens()).in1 - head.begin();
-  sequence_->rewind(static_cast<int>(shared));
+  rewind(static_cast<int>(shared));
   sequence_->append(prompt.subspan(shared));
   return sequence_->computed();
 }
@@ -132,19 +138,22 @@ void Session::eval(std::span<const int32_t> ids,
 Proposal Session::propose(int32_t anchor) {
   check({&anchor, 1}, tokens().size());
   if (options_.source == DraftSource::None) fail(Fault::Argument, "the session has no drafter");
-  if (options_.source != DraftSource::Model) {
-    std::vector<int32_t> text = tokens();
-    text.push_back(anchor);
-    return {look_up(text, max_drafts_)};
+  if (drafts_blocks()) {
+    catch_up();
+    const std::scoped_lock lock(engine_->mutex());
+    return engine_->propose(*sequence_, anchor, own_drafts_);
   }
-  catch_up();
+  std::vector<int32_t> text = tokens();
+  text.push_back(anchor);
+  if (!follower_) return {look_up(text, own_drafts_)};
+  const std::array jobs{ModelDrafter::Job{follower_.get(), text, own_drafts_}};
   const std::scoped_lock lock(engine_->mutex());
-  return engine_->propose(*sequence_, anchor, max_drafts_);
+  return engine_->model_drafter()->draft(jobs, false).front();
 }
 
 std::vector<int32_t> Session::look_up(const std::vector<int32_t>& text, int count) const {
   if (count == 0) return {};
-  if (options_.source == DraftSource::Ngram) return ngram_lookup(text, count);
+  if (options_.source == DraftSource::Ngram) return ngram_lookup(text, count).drafts;
   std::vector<int32_t> drafts = options_.function(text);
   drafts.resize(std::min<size_t>(drafts.size(), count));
   check_ids(drafts, vocabulary(), "the drafter's token id");

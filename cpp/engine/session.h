@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/batch_draft_length.h"
-#include "engine/engine.h"
+#include "engine/model_drafter.h"
 
 namespace draftline {
 
@@ -26,6 +26,8 @@ struct SessionOptions {
   DraftFunction function;           // for DraftSource::Function
   std::optional<int> draft_tokens;  // adapts if unset
   Commit commit = Commit::Direct;
+  bool lookup =
+      true;  // whether an adaptive length may prefer an n-gram match to the model's drafter
 };
 
 // Refuses ids outside the vocabulary, calling them `origin`.
@@ -71,7 +73,14 @@ class Session {
   // For the decode loop, which runs passes on many sessions at once.
   const std::shared_ptr<Engine>& engine() const { return engine_; }
   const SessionOptions& options() const { return options_; }
-  int max_drafts() const { return max_drafts_; }
+  bool drafts_blocks() const { return sequence_->draft_cache() != nullptr; }
+  Follower* follower() const { return follower_.get(); }  // if an ordinary model drafts for it
+  bool takes_matches() const {
+    return options_.source == DraftSource::Model && !options_.draft_tokens && options_.lookup;
+  }
+  // The most drafts in a cycle: from its own source, and from any.
+  int own_drafts() const { return own_drafts_; }
+  int max_drafts() const { return std::max(own_drafts_, takes_matches() ? kLookupDrafts : 0); }
   BatchDraftLength& draft_length() { return draft_length_; }
   Sequence& sequence() { return *sequence_; }
 
@@ -84,16 +93,19 @@ class Session {
   std::vector<uint16_t> target_state();
   std::vector<uint16_t> draft_state();
   size_t target_cache_bytes() const { return sequence_->target_bytes(); }
-  size_t draft_cache_bytes() const { return sequence_->draft_bytes(); }
+  size_t draft_cache_bytes() const {
+    return follower_ ? follower_->sequence.target_bytes() : sequence_->draft_bytes();
+  }
 
  private:
   void catch_up(int spare = 0);
 
   std::shared_ptr<Engine> engine_;
   SessionOptions options_;
-  int max_drafts_ = 0;
+  int own_drafts_ = 0;
   BatchDraftLength draft_length_;  // for the replies that it makes alone
   std::unique_ptr<Sequence> sequence_;
+  std::unique_ptr<Follower> follower_;
 };
 
 }  // namespace draftline

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,26 +15,27 @@ class Stepper {
   // With `padded`, filler rows round each pass up to one of a few shapes, so that a device which
   // records passes can replay them as requests come and go. No row affects another's bits.
   Stepper(std::shared_ptr<Engine> engine, BatchDraftLength& draft_length, bool padded);
-  Stepper(const Stepper&) = delete;
-  Stepper& operator=(const Stepper&) = delete;
-  ~Stepper();
 
   // Prefills one chunk of the prompts that need it, then drafts and verifies once for all that
   // don't. There are up to kMaxLogitRows generations, all running, whose sessions draft alike.
   void step(std::span<Generation* const> generations);
 
  private:
-  void prefill(std::span<Generation* const> generations);
-  void decode(std::span<Generation* const> batch);
-  int draft_and_cut(Request& request, DraftCut& cut);
-  int most_drafts(std::span<Generation* const> batch, int size) const;
-  void pad(std::vector<Request>& requests, int size, int drafts);
-  Sequence& filler(int length, Sequence& like);
+  using Batch = std::span<Generation* const>;
+  struct Plan;
+
+  void prefill(Batch generations);
+  void decode(Batch batch);
+  Plan plan(Batch batch);
+  std::vector<Request> ask(Batch batch, const Plan& plan) const;
+  double draft_ahead(Batch batch, const Plan& plan, std::span<Request> requests);
+  void pad(Batch batch, const Plan& plan, std::vector<Request>& requests);
+  void learn(Batch batch, const Plan& plan, std::span<const Verdict> verdicts,
+             CycleSeconds seconds);
 
   std::shared_ptr<Engine> engine_;
   BatchDraftLength& draft_length_;
   bool padded_;
-  std::optional<Sequence> filler_;
 };
 
 }  // namespace draftline

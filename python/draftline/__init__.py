@@ -14,7 +14,7 @@ from draftline.errors import (
     UnsupportedError,
 )
 from draftline.model import Model
-from draftline.reply import Chunk, Logprob, Reply, Stats
+from draftline.reply import Chunk, Cycle, Logprob, Reply, Stats
 from draftline.session import Session, Stream
 from draftline.text.tokenizer import Tokenizer
 
@@ -24,6 +24,7 @@ __all__ = [
     "Batch",
     "Chunk",
     "ContextError",
+    "Cycle",
     "DeviceError",
     "DraftOptions",
     "Error",

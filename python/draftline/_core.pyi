@@ -26,12 +26,17 @@ class Description:
     vocabulary: int
     context: int
     cache_bytes_per_token: int
+    cache_windows: list[int]
+    recurrent_layers: int
+    state_bytes_per_token: int
+    def state_bytes(self, length: int) -> int: ...
 
 def describe(path: str | PathLike[str]) -> Description: ...
 
 MAX_LOGIT_ROWS: int
 
 def cuda_unavailable_reason() -> str: ...
+def is_block_drafter(path: str | PathLike[str]) -> bool: ...
 def cpu_kernels() -> list[str]: ...
 def default_threads() -> int: ...
 def read_bandwidth(device: str, threads: int) -> float: ...
@@ -48,6 +53,9 @@ class DraftOptions:
         shortlist: bool | None,
     ) -> None: ...
 
+class TokenMap:
+    def __init__(self, to_drafter: Sequence[int], to_target: Sequence[int]) -> None: ...
+
 class Engine:
     def __init__(
         self,
@@ -57,11 +65,13 @@ class Engine:
         threads: int,
         kernels: str,
         draft_options: DraftOptions,
+        token_map: TokenMap | None,
     ) -> None: ...
     device: str
     vocabulary: int
     context: int
     max_drafts: int
+    def state_parts(self, length: int) -> list[tuple[str, int, int, int, int]]: ...
 
 class DraftSource(Enum):
     NONE = 0
@@ -92,6 +102,7 @@ class Session:
         function: Callable[[list[int]], Sequence[int]] | None,
         draft_tokens: int | None,
         commit: Commit,
+        lookup: bool,
     ) -> None: ...
     tokens: list[int]
     length: int
@@ -130,6 +141,9 @@ class GenerationStats:
     accepted: list[int]
     prefill_seconds: float
     decode_seconds: float
+    draft_seconds: float
+    verify_seconds: float
+    lookup_passes: int
 
 class Generation:
     def __init__(
@@ -140,12 +154,14 @@ class Generation:
         sampling: Sampling,
         end_tokens: Sequence[int],
         alternatives: int | None = None,
+        trace: bool = False,
     ) -> None: ...
     finish: Finish
     stats: GenerationStats
     def advance(self, seconds: float) -> None: ...
     def take_tokens(self) -> list[int]: ...
     def take_scores(self) -> list[list[tuple[int, float]]]: ...
+    def trace(self) -> list[tuple[int, DraftSource, list[int], int, float, float]]: ...
     def stop(self, surplus: int) -> None: ...
 
 class Scheduler:
@@ -157,6 +173,7 @@ class Scheduler:
         context: int | None,
         source: DraftSource,
         draft_tokens: int | None,
+        lookup: bool,
     ) -> None: ...
     context: int
     running: int
@@ -168,6 +185,7 @@ class Scheduler:
         sampling: Sampling,
         end_tokens: Sequence[int],
         alternatives: int | None,
+        trace: bool,
         /,
     ) -> Generation: ...
     def advance(self, seconds: float) -> list[Generation]: ...

@@ -117,10 +117,15 @@ def _state_mismatch(model: Model, expected: bytes, session: Session) -> str | No
     actual = session.native.target_state()
     if actual == expected:
         return None
-    shape = (_core.describe(model.path).layers, len(session.tokens), -1)
-    differs = np.frombuffer(actual, np.uint16) != np.frombuffer(expected, np.uint16)
-    position, layer = np.argwhere(differs.reshape(shape).any(axis=2).T)[0]
-    return f"the cache first differs at position {position}, in layer {layer}"
+    differs = np.frombuffer(actual, np.uint8) != np.frombuffer(expected, np.uint8)
+    found, start = [], 0
+    for name, first, stride, rows, row_bytes in model.native.state_parts(len(session.tokens)):
+        part = differs[start : start + rows * row_bytes]
+        if part.any():
+            found.append((first + stride * (int(part.argmax()) // row_bytes), start, name))
+        start += len(part)
+    position, _, name = min(found)
+    return f"the state first differs at position {position}, in {name}"
 
 
 def _logit_mismatch(single: NDArray[np.float32], chunked: NDArray[np.float32]) -> str | None:

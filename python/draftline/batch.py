@@ -48,6 +48,7 @@ class Batch:
             None if context is None else arguments.integer("context", context, least=1),
             draft_source(draft, model),
             None if draft_tokens is None else arguments.integer("draft_tokens", draft_tokens),
+            model.draft_options.lookup is not False,
         )
         self.context = self._native.context  # the most tokens in a prompt and its reply
         self._submitted = 0

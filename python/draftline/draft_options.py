@@ -1,4 +1,4 @@
-"""Settings that replace those in a block drafter's file."""
+"""Settings for a drafter. All but `lookup` replace those in a block drafter's file."""
 
 from dataclasses import dataclass
 
@@ -19,12 +19,13 @@ class DraftOptions:
     yarn_context: int | None = None  # the trained length that `yarn_factor` stretches
     pool: int | None = None  # Domino's candidates (default 2048); 0 is the whole vocabulary
     shortlist: bool | None = None  # draft only the file's common tokens; by default, on the CPU
+    lookup: bool | None = None  # whether an n-gram match may take its place; by default it may
 
     def __post_init__(self) -> None:
         for name, least in (("window", 0), ("yarn_context", 1), ("pool", 0)):
             if (value := getattr(self, name)) is not None:
                 arguments.integer(name, value, least, _MAX_CONTEXT)
-        for name in ("causal", "shortlist"):
+        for name in ("causal", "shortlist", "lookup"):
             if (value := getattr(self, name)) is not None:
                 arguments.flag(name, value)
         for name, low in (("embedding_scale", _FLOAT32_RANGE[0]), ("yarn_factor", 1.0)):
@@ -36,4 +37,6 @@ class DraftOptions:
             raise ValueError("yarn_context needs a yarn_factor")
 
     def native(self) -> _core.DraftOptions:
-        return _core.DraftOptions(**vars(self))
+        return _core.DraftOptions(
+            **{name: value for name, value in vars(self).items() if name != "lookup"}
+        )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from draftline import _core, arguments
 from draftline.errors import UnsupportedError
-from draftline.reply import Chunk, Logprob, NoText, Reply, Stats
+from draftline.reply import Chunk, Cycle, Logprob, NoText, Reply, Stats
 from draftline.text.stream import TextStream
 
 if TYPE_CHECKING:
@@ -16,8 +16,14 @@ if TYPE_CHECKING:
 # Python handles signals only between calls into the extension.
 SLICE_SECONDS = 0.05
 
-# Makes the extension's generation from a prompt, max_tokens, sampling, end tokens and logprobs.
-Start = Callable[[list[int], int, _core.Sampling, list[int], int | None], _core.Generation]
+# Makes the extension's generation: prompt, max_tokens, sampling, end tokens, logprobs and trace.
+Start = Callable[[list[int], int, _core.Sampling, list[int], int | None, bool], _core.Generation]
+
+_SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function"]] = {
+    _core.DraftSource.MODEL: "drafter",
+    _core.DraftSource.NGRAM: "ngram",
+    _core.DraftSource.FUNCTION: "function",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +42,7 @@ class Options:
     stop: str | Sequence[str] | None = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    trace: bool = False
 
     def stop_strings(self) -> Sequence[str]:
         if self.stop is None:
@@ -109,12 +116,14 @@ class Generation:
         self._tokens: list[int] = []
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] | None = None if options.logprobs is None else []
+        self._traced = arguments.flag("trace", options.trace)
         self.native: _core.Generation | None = start(
             task.prompt,
             arguments.integer("max_tokens", options.max_tokens),
             options.sampling(self._seed),
             sorted(self._end_tokens),
             None if options.logprobs is None else arguments.integer("logprobs", options.logprobs),
+            self._traced,
         )
 
     @property
@@ -180,12 +189,25 @@ class Generation:
             accepted=tuple(counts.accepted),
             prefill_seconds=counts.prefill_seconds,
             decode_seconds=counts.decode_seconds,
+            draft_seconds=counts.draft_seconds,
+            verify_seconds=counts.verify_seconds,
+            lookup_passes=counts.lookup_passes,
         )
+        trace = [
+            Cycle(position, _SOURCES.get(source), tuple(drafts), *outcome)
+            for position, source, drafts, *outcome in native.trace()
+        ]
         reason: Literal["stop", "length"] = (
             "stop" if native.finish == _core.Finish.STOP else "length"
         )
         return Reply(
-            self._tokens, self._text(0), reason, self._seed, stats, logprobs=self._logprobs
+            self._tokens,
+            self._text(0),
+            reason,
+            self._seed,
+            stats,
+            trace if self._traced else None,
+            logprobs=self._logprobs,
         )
 
 

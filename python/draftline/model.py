@@ -16,6 +16,7 @@ from draftline.files.resolve import resolve_draft, resolve_target
 from draftline.reply import Reply
 from draftline.session import Draft, Session
 from draftline.text.tokenizer import Tokenizer
+from draftline.token_map import map_tokens
 
 BUNDLED_DRAFTERS = Path(__file__).parent / "drafters"
 DEVICES = ("auto", "cpu", "cuda")
@@ -28,12 +29,14 @@ class Model:
 
     `target` is a GGUF file, a safetensors folder or a hub name. `draft` is one of those, "ngram",
     None, or "auto": a bundled drafter if one was trained for this target, and else "ngram".
+    Its file holds a block drafter, or an ordinary model with any tokenizer.
     `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
     `draft_options` replaces settings in a block drafter's file.
     """
 
     path: Path  # the target's GGUF file
     draft: Path | Literal["ngram"] | None  # what `draft` came to
+    draft_options: DraftOptions
     device: Literal["cpu", "cuda"]
     description: str  # of the device, such as "cpu (avx2, 2 threads)"
     vocabulary: int
@@ -62,11 +65,19 @@ class Model:
         self.path = resolve_target(target).absolute()
         self.draft = choose_draft(draft, self.path)
         drafter = self.draft if isinstance(self.draft, Path) else None
-        options = draft_options or DraftOptions()
+        options = self.draft_options = draft_options or DraftOptions()
         if drafter is None and options != DraftOptions():
             raise ValueError(f"draft options need a block drafter, but the draft is {self.draft}")
+        token_map = None
+        if drafter is not None and not _core.is_block_drafter(drafter):
+            if options != DraftOptions(lookup=options.lookup):
+                raise ValueError(
+                    f"draft options other than lookup need a block drafter, "
+                    f"but {drafter} is an ordinary model"
+                )
+            token_map = map_tokens(self.path, drafter).native()
         self._native: _core.Engine | None = _core.Engine(
-            self.path, drafter, device, threads or 0, kernels or "", options.native()
+            self.path, drafter, device, threads or 0, kernels or "", options.native(), token_map
         )
         self.description = self._native.device
         self.device = "cuda" if self.description.startswith("cuda") else "cpu"

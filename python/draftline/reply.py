@@ -18,6 +18,9 @@ class Stats:
     accepted: tuple[int, ...]  # and how many kept it
     prefill_seconds: float
     decode_seconds: float
+    draft_seconds: float = 0.0  # this and the next are parts of that
+    verify_seconds: float = 0.0
+    lookup_passes: int = 0  # the passes whose drafts were an n-gram match
 
     @property
     def acceptance_length(self) -> float:
@@ -33,6 +36,18 @@ class Stats:
     def tokens_per_second(self) -> float:
         """The speed of decoding, without the prefill."""
         return _ratio(self.generated_tokens, self.decode_seconds)
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """One verifying pass, in a trace."""
+
+    position: int  # of its first new token, counted from the start of the prompt
+    source: Literal["drafter", "ngram", "function"] | None  # None if it had no drafts
+    drafts: tuple[int, ...]
+    accepted: int
+    draft_seconds: float
+    verify_seconds: float
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,7 @@ class Reply(_Tokens):
     finish_reason: Literal["stop", "length"]
     seed: int  # the one given, or else the one drawn
     stats: Stats
+    trace: list[Cycle] | None = field(default=None, repr=False)  # if asked for
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Session:
             self._draft_function and weakref.proxy(self._draft_function),
             None if draft_tokens is None else arguments.integer("draft_tokens", draft_tokens),
             _COMMITS[arguments.choice("commit", commit, _COMMITS)],
+            model.draft_options.lookup is not False,
         )
 
     @property
@@ -86,6 +87,7 @@ class Session:
         stop: str | Sequence[str] | None = Options.stop,
         ignore_eos: bool = Options.ignore_eos,
         logprobs: int | None = Options.logprobs,
+        trace: bool = Options.trace,
     ) -> Reply:
         """Continues a whole prompt, reusing whatever prefix of it the session holds."""
         options = Options(
@@ -101,6 +103,7 @@ class Session:
             stop=stop,
             ignore_eos=ignore_eos,
             logprobs=logprobs,
+            trace=trace,
         )
         self._guard.check()
         return self._complete(Task.of_prompt(self._model, prompt, options))

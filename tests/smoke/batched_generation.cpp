@@ -1,4 +1,7 @@
 // Continuous batching: with or without filler rows, each reply is the solo plain one.
+#include <unistd.h>
+
+#include <filesystem>
 #include <numeric>
 
 #include "engine/scheduler.h"
@@ -29,37 +32,65 @@ std::vector<int32_t> solo(const Models& models, int request) {
   return generation.take_tokens();
 }
 
+void check_batches(const Models& models, const char* name, DraftSource source,
+                   std::optional<int> drafts) {
+  std::vector<std::vector<int32_t>> expected(kRequests);
+  for (int request = 0; request < kRequests; ++request) expected[request] = solo(models, request);
+  for (const bool padded : {false, true}) {
+    const std::string label = concat(name, drafts ? "" : ", adaptive", padded ? ", padded" : "");
+    Scheduler scheduler(models.engine, {.concurrency = 11, .cache_tokens = 1024, .padded = padded},
+                        {kShortContext, source, {}, drafts});
+    std::vector<std::shared_ptr<Generation>> generations;
+    for (int request = 0; request < kRequests; ++request) {
+      generations.push_back(scheduler.submit(prompt_of(request), options_of(request)));
+      scheduler.advance(0);
+    }
+    while (scheduler.running() > 0) scheduler.advance(1);
+    int drafted = 0, accepted = 0;
+    for (int request = 0; request < kRequests; ++request) {
+      expect(generations[request]->take_tokens() == expected[request], label, ": reply ", request,
+             " differs from solo plain decoding");
+      const std::vector<int>& counts = generations[request]->stats().accepted;
+      drafted += static_cast<int>(generations[request]->stats().drafted.size());
+      accepted += std::reduce(counts.begin(), counts.end());
+    }
+    expect(source != DraftSource::Model || (drafts ? accepted : drafted) > 0, label,
+           ": the drafter had no part in it");
+    passed(label, ": ", kRequests, " replies equal to solo, with ", accepted, " drafts accepted");
+  }
+}
+
 }  // namespace
 
 void check(const DeviceOptions& device) {
   const Models models(device);
-  std::vector<std::vector<int32_t>> expected(kRequests);
-  for (int request = 0; request < kRequests; ++request) expected[request] = solo(models, request);
+  check_batches(models, "plain", DraftSource::None, 0);
+  check_batches(models, "DFlash", DraftSource::Model, 3);
+  for (const std::optional<int> drafts : {std::optional(3), {}}) {
+    check_batches(models, "n-gram", DraftSource::Ngram, drafts);
+  }
+  // Adaptive lengths differ within a step, which each head has to allow for.
+  for (const auto& [head, name] : {std::pair{Head::None, "DFlash"},
+                                   {Head::Selector, "DFlash2"},
+                                   {Head::RnnMarkov, "DSpark"},
+                                   {Head::Domino, "Domino"}}) {
+    check_batches(Models(device, head), name, DraftSource::Model, {});
+  }
 
-  for (const auto& [source, name] : {std::pair{DraftSource::None, "plain"},
-                                     {DraftSource::Ngram, "n-gram"},
-                                     {DraftSource::Model, "DFlash"}}) {
-    for (const bool padded : {false, true}) {
-      const std::string label = concat(name, padded ? ", padded" : "");
-      Scheduler scheduler(models.engine,
-                          {.concurrency = 11, .cache_tokens = 1024, .padded = padded},
-                          {kShortContext, source, {}, source == DraftSource::None ? 0 : 3});
-      std::vector<std::shared_ptr<Generation>> generations;
-      for (int request = 0; request < kRequests; ++request) {
-        generations.push_back(scheduler.submit(prompt_of(request), options_of(request)));
-        scheduler.advance(0);
-      }
-      while (scheduler.running() > 0) scheduler.advance(1);
-      int accepted = 0;
-      for (int request = 0; request < kRequests; ++request) {
-        expect(generations[request]->take_tokens() == expected[request], label, ": reply ", request,
-               " differs from solo plain decoding");
-        const std::vector<int>& counts = generations[request]->stats().accepted;
-        accepted += std::reduce(counts.begin(), counts.end());
-      }
-      expect(source != DraftSource::Model || accepted > 0, label, ": no draft was accepted");
-      passed(label, ": ", kRequests, " replies equal to solo, with ", accepted, " drafts accepted");
-    }
+  Models drafting(device);
+  const auto path =
+      std::filesystem::temp_directory_path() / concat("draftline-", getpid(), ".gguf");
+  write_target(drafting.target, path);
+  drafting.engine = std::make_shared<Engine>(open_backend(device), path, std::nullopt);
+  TokenMap map{std::vector<int32_t>(kVocabulary)};
+  std::iota(map.to_drafter.begin(), map.to_drafter.end(), 0);
+  // Two of its tokens change places, so that it draws as a model with another tokenizer does.
+  std::swap(map.to_drafter[1], map.to_drafter[2]);
+  map.to_target = map.to_drafter;
+  drafting.engine->load_model_drafter(path, map);
+  std::filesystem::remove(path);
+  for (const std::optional<int> drafts : {std::optional(3), {}}) {
+    check_batches(drafting, "a model", DraftSource::Model, drafts);
   }
 }
 

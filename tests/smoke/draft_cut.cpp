@@ -41,7 +41,7 @@ double simulate(DraftCut* cut, int fixed, const Text& text, int tokens) {
     const int verified = cut ? cut->choose(confidence) : fixed;
     expect(verified >= 1 && verified <= kDrafts, "it chose ", verified, " drafts");
     const int accepted = std::min(right, verified);
-    if (cut) cut->record(accepted, kDrafting, verifying(verified));
+    if (cut) cut->record(accepted, {kDrafting, verifying(verified)});
     clock += kDrafting + verifying(verified);
     made += accepted;
   }
@@ -60,6 +60,46 @@ void expect_share(const char* what, DraftCut& cut, const Text& text, int tokens,
   passed(result);
 }
 
+// The same for a drafter that takes a pass for each draft.
+double simulate_passes(DraftCut* cut, int fixed, const Text& text) {
+  constexpr double kPass = 0.2;
+  std::mt19937 random(1);
+  double clock = 0, made = 0;
+  for (int cycle = 0; cycle < 5000; ++cycle, ++made) {
+    if (cut && !cut->worth_drafting()) {
+      cut->record_plain(verifying(0));
+      clock += verifying(0);
+      continue;
+    }
+    std::vector<float> confidence;
+    int right = 0;
+    do {
+      const size_t kind = random() % 2;
+      if (right == std::ssize(confidence) && random() * 0x1p-32 < text.actual[kind]) ++right;
+      confidence.push_back(text.claimed[kind]);
+    } while (std::ssize(confidence) < fixed && (!cut || cut->worth_another(confidence)));
+    const int verified = cut ? cut->choose(confidence) : fixed;
+    const CycleSeconds seconds{kPass * static_cast<double>(confidence.size()), verifying(verified)};
+    if (cut) cut->record(std::min(right, verified), seconds);
+    clock += seconds.drafting + seconds.verifying;
+    made += std::min(right, verified);
+  }
+  return made / clock;
+}
+
+void expect_passes_to_stop(const Text& text) {
+  double best = 1;
+  for (int fixed = 1; fixed <= kDrafts; ++fixed) {
+    best = std::max(best, simulate_passes(nullptr, fixed, text));
+  }
+  DraftCut cut;
+  const double speed = simulate_passes(&cut, kDrafts, text);
+  const std::string result =
+      concat("a pass a draft: ", speed, " times plain, where the best fixed length gives ", best);
+  expect(speed >= best, result);
+  passed(result);
+}
+
 }  // namespace
 
 void check(const DeviceOptions& /*device*/) {
@@ -67,8 +107,9 @@ void check(const DeviceOptions& /*device*/) {
   DraftCut first, second, third;
   expect_share("honest confidence", first, honest, 20000, 1.03);
   expect_share("overconfidence", second, {{0.99F, 0.85F}, honest.actual}, 20000, 1.03);
-  expect_share("always wrong", third, {honest.claimed, {0, 0}}, 512, 0.95);
+  expect_share("always wrong", third, {honest.claimed, {0, 0}}, 512, 0.975);
   expect_share("right again", third, honest, 20000, 0.97);
+  expect_passes_to_stop(honest);
 }
 
 }  // namespace draftline::smoke

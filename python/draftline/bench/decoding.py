@@ -1,16 +1,19 @@
 """Acceptance and speed on real prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from typing import Final, Literal
 
 from tqdm import tqdm
 
+from draftline.bench.machine import settle
 from draftline.bench.peer import Peer
 from draftline.files.prompts import Prompt
 from draftline.model import Model
 from draftline.reply import Reply, Stats
+from draftline.session import Session
 
 BUILT_IN_PROMPTS = (
     Prompt("Why is the sky blue by day and red at sunset?", "chat"),
@@ -21,7 +24,23 @@ BUILT_IN_PROMPTS = (
     Prompt("Pens cost $3 and books $7. What do 4 pens and 6 books cost? Show each step.", "math"),
 )
 
-_WARM_UP_TOKENS = 16
+WRONG: Final = "wrong"
+
+_CPU_WARM_UP_TOKENS = 16
+_WRONG_DRAFTS = 15
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: Model
+    draft: bool | Literal["ngram", "wrong"]
+    draft_tokens: int | None = None
+
+    def session(self, answer: list[int]) -> Session:
+        """`answer` is to hold the prompt and its plain reply, so that WRONG can avoid them."""
+        if self.draft == WRONG:
+            return self.model.session(None, partial(_mislead, answer), self.draft_tokens)
+        return self.model.session(None, self.draft, self.draft_tokens)
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,8 @@ class Mode:
     peer_speed_up: float | None  # over llama.cpp's plain decoding
     acceptance_length: float
     acceptance_length_by_task: dict[str, float]
+    draft_share: float  # of the time
+    lookup_share: float  # of the passes
     differing_prompts: list[int]  # counted from 1: those whose tokens were not plain's
 
 
@@ -40,7 +61,7 @@ class Decoding:
     tokens: int
     temperature: float
     draft_tokens: int | None
-    modes: dict[str, Mode]  # "plain", "ngram" and "drafter"
+    modes: dict[str, Mode]
     peer_tokens_per_second: float | None
 
     @property
@@ -53,33 +74,50 @@ def encode(model: Model, prompt: Prompt) -> list[int]:
 
 
 def measure_decoding(
-    model: Model,
+    contenders: Mapping[str, Contender],
     peer: Peer | None,
     prompts: Sequence[Prompt],
     *,
     max_tokens: int,
     draft_tokens: int | None,
     temperature: float,
+    ignore_eos: bool,
 ) -> Decoding:
-    """Runs every mode on one prompt before the next, so that all see the same noise."""
-    with ExitStack() as stack:
-        sessions = {"plain": model.session(draft=False)}
-        if model.draft is not None:
-            sessions["ngram"] = model.session(draft="ngram", draft_tokens=draft_tokens)
-        if isinstance(model.draft, Path):
-            sessions["drafter"] = model.session(draft_tokens=draft_tokens)
-        for session in sessions.values():
-            stack.enter_context(session)
-            session.generate(encode(model, prompts[0]), max_tokens=_WARM_UP_TOKENS)
+    """Runs every mode on one prompt before the next, so that all see the same noise.
 
+    The first is "plain".
+    """
+    model = latest = contenders["plain"].model
+    answer: list[int] = []
+
+    def run(name: str, session: Session, ids: list[int], seed: int, count: int) -> Reply:
+        nonlocal latest
+        if contenders[name].model is not latest and model.device == "cpu":
+            settle()
+        latest = contenders[name].model
+        reply = session.generate(
+            ids, max_tokens=count, temperature=temperature, seed=seed, ignore_eos=ignore_eos
+        )
+        if name == "plain":
+            answer[:] = ids + reply.tokens
+        return reply
+
+    # This records the graphs. What its sessions learn about draft lengths is thrown away.
+    warm_up = max_tokens if model.device == "cuda" else _CPU_WARM_UP_TOKENS
+    for name, contender in contenders.items():
+        with contender.session(answer) as session:
+            run(name, session, encode(model, prompts[0]), 0, warm_up)
+
+    with ExitStack() as stack:
+        sessions = {
+            name: stack.enter_context(each.session(answer)) for name, each in contenders.items()
+        }
         replies: dict[str, list[Reply]] = {name: [] for name in sessions}
         peer_seconds = 0.0
         for seed, prompt in enumerate(tqdm(prompts, unit="prompt", leave=False, disable=None)):
             ids = encode(model, prompt)
             for name, session in sessions.items():
-                replies[name].append(
-                    session.generate(ids, max_tokens=max_tokens, temperature=temperature, seed=seed)
-                )
+                replies[name].append(run(name, session, ids, seed, max_tokens))
             if peer:
                 peer_seconds += peer.decode(ids, len(replies["plain"][-1].tokens))
 
@@ -92,6 +130,10 @@ def measure_decoding(
     return Decoding(len(prompts), tokens, temperature, draft_tokens, modes, peer_speed)
 
 
+def _mislead(answer: list[int], tokens: list[int]) -> list[int]:
+    return [0 if answer[len(tokens) : len(tokens) + 1] != [0] else 1] * _WRONG_DRAFTS
+
+
 def _summarize(
     replies: list[Reply], plain: list[Reply], prompts: Sequence[Prompt], peer_speed: float | None
 ) -> Mode:
@@ -101,12 +143,15 @@ def _summarize(
             by_task.setdefault(prompt.task, []).append(reply.stats)
     pairs = enumerate(zip(replies, plain, strict=True), start=1)
     speed = _speed(replies)
+    stats = [reply.stats for reply in replies]
     return Mode(
         tokens_per_second=speed,
         speed_up=speed / _speed(plain),
         peer_speed_up=peer_speed and speed / peer_speed,
-        acceptance_length=_acceptance([reply.stats for reply in replies]),
+        acceptance_length=_acceptance(stats),
         acceptance_length_by_task={task: _acceptance(each) for task, each in by_task.items()},
+        draft_share=sum(s.draft_seconds for s in stats) / sum(s.decode_seconds for s in stats),
+        lookup_share=sum(s.lookup_passes for s in stats) / sum(s.passes for s in stats),
         differing_prompts=[number for number, (a, b) in pairs if a.tokens != b.tokens],
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from draftline import _core
 from draftline.errors import DeviceError
+from draftline.model import Model
 
 _SETTLE_SECONDS = 0.02
 _SETTLE_TRIES = 50
@@ -26,12 +27,13 @@ def measure_bandwidth(device: str, threads: int | None) -> float:
     return float(child.stdout)
 
 
-def pass_bytes(target: Path, context: int) -> int:
-    """What a pass after `context` tokens must read: the weights and the KV cache."""
-    sizes = {tensor.name: tensor.nbytes for tensor in _core.GgufFile(target).tensors()}
+def pass_bytes(model: Model, context: int) -> int:
+    """What a pass after `context` tokens must read: the weights and the state in view."""
+    sizes = {tensor.name: tensor.nbytes for tensor in _core.GgufFile(model.path).tensors()}
     if "output.weight" in sizes:  # the embedding is then only looked up, a row per token
         del sizes["token_embd.weight"]
-    return sum(sizes.values()) + context * _core.describe(target).cache_bytes_per_token
+    state = sum(rows * row_bytes for *_, rows, row_bytes in model.native.state_parts(context))
+    return sum(sizes.values()) + state
 
 
 def peak_resident_bytes() -> int:

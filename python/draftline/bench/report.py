@@ -45,8 +45,10 @@ def decoding_lines(decoding: Decoding) -> Iterator[str]:
     columns: dict[str, Column] = {
         "mode": list(decoding.modes),
         "tokens/s": [f"{mode.tokens_per_second:,.1f}" for mode in modes],
-        "vs plain": [f"{mode.speed_up:.2f}x" for mode in modes],
+        "vs plain": [f"{mode.speed_up:.3f}x" for mode in modes],
         "vs llama.cpp": [_cell(mode.peer_speed_up, "{:.2f}x") for mode in modes],
+        "drafting": [f"{mode.draft_share:.0%}" for mode in modes],
+        "lookups": [f"{mode.lookup_share:.0%}" for mode in modes],
         "tokens/pass": [f"{mode.acceptance_length:.2f}" for mode in modes],
     }
     for task in decoding.modes["plain"].acceptance_length_by_task:

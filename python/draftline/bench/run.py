@@ -7,16 +7,18 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import draftline
 from draftline import _core
 from draftline.bench import machine, report
 from draftline.bench.concurrency import measure_concurrency
-from draftline.bench.decoding import BUILT_IN_PROMPTS, encode, measure_decoding
+from draftline.bench.decoding import BUILT_IN_PROMPTS, WRONG, Contender, encode, measure_decoding
 from draftline.bench.peer import Peer, PeerError
 from draftline.bench.steps import Steps, measure_steps
 from draftline.cli.options import draft_options, drafter_name
+from draftline.draft_options import DraftOptions
 from draftline.errors import ContextError, TemplateError, UnsupportedError
 from draftline.files.prompts import Prompt, read_prompts
 from draftline.files.resolve import resolve_target
@@ -67,12 +69,13 @@ def run(arguments: argparse.Namespace) -> int:
         steps = None if arguments.no_steps else _steps(model, peer, arguments, results)
         if prompts:
             decoding = measure_decoding(
-                model,
+                _contenders(model, arguments, stack),
                 peer,
                 prompts,
                 max_tokens=arguments.max_tokens,
                 draft_tokens=arguments.draft_tokens,
                 temperature=arguments.temperature,
+                ignore_eos=arguments.ignore_eos,
             )
             identical = decoding.identical
             values = asdict(decoding) | {"identical": identical}
@@ -129,6 +132,37 @@ def _load(arguments: argparse.Namespace, results: _Results) -> Model:
         load_seconds=seconds,
     )
     return model
+
+
+def _contenders(
+    model: Model, arguments: argparse.Namespace, stack: ExitStack
+) -> dict[str, Contender]:
+    """Each further drafter comes with a copy of the target."""
+    length = arguments.draft_tokens
+    contenders = {"plain": Contender(model, False)}
+    if model.draft is not None:
+        contenders["ngram"] = Contender(model, "ngram", length)
+    if isinstance(model.draft, Path):
+        contenders["drafter"] = Contender(model, True, length)
+    own = list(contenders)[-1]
+    for fixed in arguments.lengths or ():
+        contenders[f"{own} at {fixed}"] = Contender(model, True, fixed)
+    for name in arguments.compare or ():
+        short = Path(name).name
+        label = f"{name} (compared)" if short in contenders else short
+        if name == WRONG:
+            contenders[label] = Contender(model, WRONG, length)
+            continue
+        other = Model(
+            model.path,
+            name,
+            arguments.device,
+            arguments.threads,
+            kernels=arguments.kernels,
+            draft_options=DraftOptions(lookup=arguments.draft_lookup),
+        )
+        contenders[label] = Contender(stack.enter_context(other), True, length)
+    return contenders
 
 
 def _choose_prompts(

@@ -62,7 +62,7 @@ def measure_steps(
 ) -> Steps:
     """Medians over `repeats` passes after `context` tokens. `bandwidth` is in bytes a second."""
     ids = arbitrary_ids(context + max(rows), model.vocabulary)
-    size = pass_bytes(model.path, context)
+    size = pass_bytes(model, context)
     floor = size / bandwidth
     by_rows = []
     with model.session(draft=False) as session:

@@ -34,6 +34,14 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--limit", type=count, metavar="N", help="use only the first N prompts")
     add("-n", "--max-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--ignore-eos", action="store_true", help="make every reply as long as -n")
+    add(
+        "--compare",
+        nargs="+",
+        metavar="DRAFT",
+        help="further drafters to run in turn; wrong is a function that is never right",
+    )
+    add("--lengths", type=count, nargs="+", metavar="N", help="also run -d at these fixed lengths")
     add(
         "--concurrency",
         type=count,
@@ -53,7 +61,7 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> None:
     if arguments.concurrency:
-        for option in ("no_prompts", "plot", "bandwidth"):
+        for option in ("no_prompts", "plot", "bandwidth", "ignore_eos", "compare", "lengths"):
             if getattr(arguments, option) not in (None, False):
                 raise ValueError(f"--{option.replace('_', '-')} cannot be used with --concurrency")
         if max(arguments.concurrency) > _core.MAX_LOGIT_ROWS:
@@ -66,11 +74,17 @@ def _check(arguments: argparse.Namespace) -> None:
         ("prompts", "prompts"),
         ("limit", "prompts"),
         ("draft_tokens", "prompts"),
+        ("compare", "prompts"),
+        ("lengths", "prompts"),
+        ("ignore_eos", "prompts"),
     ):
-        if getattr(arguments, option) is not None and getattr(arguments, f"no_{part}"):
+        value = getattr(arguments, option)
+        if value is not None and value is not False and getattr(arguments, f"no_{part}"):
             raise ValueError(f"--{option.replace('_', '-')} has no effect with --no-{part}")
-    if arguments.draft_tokens is not None and arguments.draft is None:
+    if arguments.draft_tokens is not None and arguments.draft is None and not arguments.compare:
         raise ValueError("--draft-tokens has no effect with --draft none")
+    if arguments.lengths and arguments.draft is None:
+        raise ValueError("--lengths has no effect with --draft none")
     if max(arguments.rows) > _core.MAX_LOGIT_ROWS:
         raise ValueError(f"--rows must be at most {_core.MAX_LOGIT_ROWS}")
     if arguments.bandwidth is not None and not 0 < arguments.bandwidth < math.inf:

@@ -34,10 +34,15 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--draft",
         type=lambda text: None if text == "none" else text,
         default="auto",
-        help="a drafter's file, folder or hub name, or ngram or none "
+        help="the file, folder or hub name of a block drafter or a smaller model, or ngram or none "
         "(default: the bundled drafter if it is this target's, else ngram)",
     )
     add("--draft-tokens", type=at_least(0), metavar="N", help="fix the draft length")
+    add(
+        "--draft-lookup",
+        action=argparse.BooleanOptionalAction,
+        help="let an n-gram match take the drafter's place where it does better (default: on)",
+    )
     add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
     add("-t", "--threads", type=at_least(1), metavar="N", help="CPU threads (default: all usable)")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")

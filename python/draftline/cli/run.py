@@ -8,7 +8,8 @@ from dataclasses import fields
 from draftline.cli.options import add_model_options, at_least, load_model
 from draftline.errors import ContextError
 from draftline.generation import Options
-from draftline.reply import Reply
+from draftline.model import Model
+from draftline.reply import Cycle, Reply
 from draftline.session import Messages, Session
 
 
@@ -22,6 +23,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     form("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--context", type=at_least(1), metavar="N", help="most tokens (default: the model's)")
     add("--commit", choices=("direct", "replay"), default="direct", help="default: %(default)s")
+    add("--trace", action="store_true", help="list each pass's drafts on stderr after the reply")
     add_model_options(parser)
 
     add = parser.add_argument_group("sampling").add_argument
@@ -47,15 +49,15 @@ def _run(arguments: argparse.Namespace) -> int:
     with load_model(arguments) as model:
         session = model.session(arguments.context, True, arguments.draft_tokens, arguments.commit)
         if prompt is None:
-            _chat(session, system, arguments)
+            _chat(model, session, system, arguments)
         elif arguments.raw:
-            _answer(session, prompt, arguments)
+            _answer(model, session, prompt, arguments)
         else:
-            _answer(session, [*system, {"role": "user", "content": prompt}], arguments)
+            _answer(model, session, [*system, {"role": "user", "content": prompt}], arguments)
     return 0
 
 
-def _chat(session: Session, opening: Messages, arguments: argparse.Namespace) -> None:
+def _chat(model: Model, session: Session, opening: Messages, arguments: argparse.Namespace) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
@@ -72,7 +74,7 @@ def _chat(session: Session, opening: Messages, arguments: argparse.Namespace) ->
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                reply = _answer(session, asked, arguments)
+                reply = _answer(model, session, asked, arguments)
                 messages = [*asked, {"role": "assistant", "content": reply.text}]
             except (KeyboardInterrupt, ContextError) as error:
                 if not interactive:
@@ -80,15 +82,32 @@ def _chat(session: Session, opening: Messages, arguments: argparse.Namespace) ->
                 print(f"\n[{str(error) or 'dropped'}]", file=sys.stderr)
 
 
-def _answer(session: Session, prompt: str | Messages, arguments: argparse.Namespace) -> Reply:
+def _answer(
+    model: Model, session: Session, prompt: str | Messages, arguments: argparse.Namespace
+) -> Reply:
     options = {field.name: getattr(arguments, field.name) for field in fields(Options)}
     stream = session.stream(prompt, **options)
     for chunk in stream:
         print(chunk.text, end="", flush=True)
     print(flush=True)
     assert stream.reply is not None
+    for cycle in stream.reply.trace or ():
+        print(_trace_line(model, cycle), file=sys.stderr)
     print(_summary(stream.reply, sampled=arguments.temperature > 0), file=sys.stderr)
     return stream.reply
+
+
+def _trace_line(model: Model, cycle: Cycle) -> str:
+    """A bar divides the accepted drafts from the rest."""
+    words = [
+        repr(model.tokenizer.decode([id], special=True, continuation=True)) for id in cycle.drafts
+    ]
+    if words:
+        words.insert(cycle.accepted, "|")
+    return (
+        f"{cycle.position:6} {cycle.source or 'plain':7} {cycle.accepted:2}/{len(cycle.drafts):<2} "
+        f"{cycle.draft_seconds * 1e3:6.2f} + {cycle.verify_seconds * 1e3:.2f} ms  {' '.join(words)}"
+    ).rstrip()
 
 
 def _summary(reply: Reply, sampled: bool) -> str:
@@ -98,6 +117,8 @@ def _summary(reply: Reply, sampled: bool) -> str:
         f"{stats.acceptance_length:.2f} tokens per pass",
         f"prompt of {stats.prompt_tokens} in {stats.prefill_seconds:.2f} s",
     ]
+    if stats.drafted:
+        parts.insert(2, f"{stats.draft_seconds / stats.decode_seconds:.0%} of the time drafting")
     if sampled:
         parts.append(f"seed {reply.seed}")
     if reply.finish_reason == "length":

@@ -21,6 +21,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=at_least(0), default=8000, metavar="N", help="0 takes a free one (8000)")
     add("--name", help="what to call the model (default: its file's name)")
+    add("--literal-messages", action="store_true", help="keep special tokens in messages as text")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--api-key", metavar="KEY", help="require this bearer token")
     add("--api-key-file", type=Path, metavar="FILE", help="the same, kept out of the process list")
@@ -44,7 +45,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     import uvicorn
 
     if arguments.api_key_file is not None:
-        arguments.api_key = arguments.api_key_file.read_text().strip()
+        arguments.api_key = arguments.api_key_file.read_text(encoding="utf-8-sig").strip()
     settings = Settings(**{each.name: getattr(arguments, each.name) for each in fields(Settings)})
     # A port that is taken should not be found out only after a long load.
     with _listen(arguments.host, arguments.port) as listener, load_model(arguments) as model:
