@@ -54,6 +54,27 @@ __device__ __forceinline__ T& as(float* at) {
 
 __device__ __forceinline__ float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
+// A thread's place in the log, from slot to slot without a division for each.
+class LogCursor {
+ public:
+  __device__ __forceinline__ LogCursor(const DeltaArguments& a, const Carry& carry, int position)
+      : first_(a.net.logged(a.recurrence, carry, blockIdx.x, 0) + 2 * threadIdx.x),
+        stride_(carry.slot_bytes / sizeof(float)),
+        slots_(carry.slots),
+        slot_(position % slots_) {}
+
+  __device__ __forceinline__ float2* next() {
+    float* at = first_ + slot_ * stride_;
+    slot_ = slot_ + 1 < slots_ ? slot_ + 1 : 0;
+    return reinterpret_cast<float2*>(at);
+  }
+
+ private:
+  float* first_;
+  size_t stride_;
+  int slots_, slot_;
+};
+
 // A thread's two neighbouring channels of q, k, v or z, from the projection or the log to the
 // stage. Only this thread touches them on the way, so none of it needs a barrier.
 template <int Size>
@@ -61,10 +82,10 @@ class Channels {
  public:
   __device__ __forceinline__ Channels(const DeltaArguments& a, const Carry& carry)
       : a_(a), carry_(carry) {
+    LogCursor log(a, carry, max(carry.from - kHistory, 0));
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
-      const int position = carry.from - kHistory + i;
-      history_[i] = convolved() && position >= 0 ? logged(position) : float2{};
+      history_[i] = convolved() && carry.from - kHistory + i >= 0 ? __ldcg(log.next()) : float2{};
     }
     const auto* taps = reinterpret_cast<const float4*>(a.net.convolution) + column();
     taps_[0] = convolved() ? taps[0] : float4{};
@@ -73,8 +94,9 @@ class Channels {
 
   __device__ __forceinline__ void load_logged(const Run& run, Stage<Size>& stage) const {
     if (!convolved()) return;
+    LogCursor log(a_, carry_, run.begin);
 #pragma unroll 4
-    for (int r = 0; r < run.count; ++r) staged(stage, r) = logged(run.begin + r);
+    for (int r = 0; r < run.count; ++r) staged(stage, r) = __ldcg(log.next());
   }
 
   // The loads of eight rows are in flight together.
@@ -103,11 +125,14 @@ class Channels {
   // Logs what a later pass may need, convolves all but z, and applies SiLU.
   __device__ __forceinline__ void activate(const Run& run, Stage<Size>& stage) {
     if (!run.fresh && !convolved()) return;
+    LogCursor log(a_, carry_, run.begin);
+    const int first_logged = run.fresh ? carry_.to - kHistory - run.begin : kRun;
 #pragma unroll 2
     for (int r = 0; r < run.count; ++r) {
       float2 x = staged(stage, r);
       if (convolved()) {
-        if (run.fresh && run.begin + r >= carry_.to - kHistory) logged(run.begin + r) = x;
+        float2* slot = log.next();
+        if (r >= first_logged) __stcg(slot, x);
         const float2 y = {convolve(taps_[0], history_[0].x, history_[1].x, history_[2].x, x.x),
                           convolve(taps_[1], history_[0].y, history_[1].y, history_[2].y, x.y)};
         history_[0] = history_[1], history_[1] = history_[2], history_[2] = x;
@@ -129,9 +154,6 @@ class Channels {
   }
   __device__ __forceinline__ int column() const {
     return a_.net.column(offset() / Size, blockIdx.x) + offset() % Size;
-  }
-  __device__ __forceinline__ float2& logged(int position) const {
-    return as<float2>(a_.net.logged(a_.recurrence, carry_, blockIdx.x, position) + offset());
   }
 
   const DeltaArguments& a_;
