@@ -20,6 +20,7 @@ struct SchedulerOptions {
 //
 // The budget is what one sequence of cache_tokens takes, and each request is charged for its own
 // windows, recurrent state and checkpoints too.
+//
 // Memory is granted as replies grow. When the budget is spent, the latest arrivals wait, and give
 // their pages up if earlier ones need them; computing them again later gives the same bits. No
 // context exceeds the budget, so the earliest request can always go on.

@@ -52,7 +52,8 @@ class Sequence {
   void reset();
 
   // Makes room for a pass of the target over `rows` positions from computed() on. The pass must
-  // then run, under a PassGuard.
+  // then run, under a PassGuard. Filler may stage one sequence several times for a pass, from
+  // position 0 and the longest first.
   Segment stage(int rows, Rows kind);
   // The same in the draft cache. Without one, the segment has no pages.
   Segment stage_draft(int rows);

@@ -12,7 +12,7 @@ foreach(name target_forward draft_forward batched_drafts speculative_generation 
   endif()
 endforeach()
 
-foreach(name draft_cut draft_length lookup_odds)
+foreach(name draft_cut draft_length lookup_odds state_kinds)
   add_executable(smoke_${name} ${name}.cpp)
   target_link_libraries(smoke_${name} PRIVATE draftline_smoke)
   add_test(NAME smoke_${name} COMMAND smoke_${name})
