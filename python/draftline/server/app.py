@@ -99,7 +99,8 @@ class _Service:
         return _json_response(self._description())
 
     async def chat(self) -> Response:
-        return _Deferred(partial(self._exchange, parse_chat, ChatWriter))
+        parse = partial(parse_chat, always_literal=self._settings.literal_messages)
+        return _Deferred(partial(self._exchange, parse, ChatWriter))
 
     async def text(self) -> Response:
         return _Deferred(partial(self._exchange, parse_text, TextWriter))
