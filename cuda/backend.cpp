@@ -5,7 +5,9 @@
 #include "core/error.h"
 #include "cuda/drafting.h"
 #include "cuda/experts.h"
+#include "cuda/hyper.h"
 #include "cuda/kernels.h"
+#include "cuda/latent.h"
 #include "cuda/recurrent.h"
 
 namespace draftline::cuda {
@@ -137,12 +139,16 @@ class CudaBackend final : public Backend {
 
   DraftOps& drafting() override { return drafting_; }
   ExpertOps& experts() override { return *experts_; }
+  HyperOps& hyper() override { return *hyper_; }
+  LatentOps& latent() override { return latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
 
  private:
   Stream stream_;
   CudaDraftOps drafting_{stream_};
   std::unique_ptr<ExpertOps> experts_ = make_expert_ops(stream_);
+  std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(stream_);
+  CudaLatentOps latent_{stream_};
   std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(stream_);
 };
 

@@ -12,7 +12,9 @@
 #include "cpu/attention.h"
 #include "cpu/drafting.h"
 #include "cpu/experts.h"
+#include "cpu/hyper.h"
 #include "cpu/kernels.h"
+#include "cpu/latent.h"
 #include "cpu/memory.h"
 #include "cpu/packed_weight.h"
 #include "cpu/products.h"
@@ -272,6 +274,8 @@ class CpuBackend final : public Backend {
 
   DraftOps& drafting() override { return *drafting_; }
   ExpertOps& experts() override { return *experts_; }
+  HyperOps& hyper() override { return *hyper_; }
+  LatentOps& latent() override { return *latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
 
  private:
@@ -285,6 +289,8 @@ class CpuBackend final : public Backend {
   std::vector<Sampler> samplers_;
   std::unique_ptr<DraftOps> drafting_ = make_draft_ops(*this, kernels_, pool_);
   std::unique_ptr<ExpertOps> experts_ = make_expert_ops(kernels_, pool_, arena_);
+  std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(kernels_, pool_);
+  std::unique_ptr<LatentOps> latent_ = make_latent_ops(*this, kernels_, pool_);
   std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(kernels_, pool_);
 };
 

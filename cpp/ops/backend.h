@@ -101,6 +101,8 @@ using PassKey = std::vector<int>;
 
 class DraftOps;      // ops/drafting.h
 class ExpertOps;     // ops/experts.h
+class HyperOps;      // ops/hyper.h
+class LatentOps;     // ops/latent.h
 class RecurrentOps;  // ops/recurrent.h
 
 class Backend {
@@ -197,6 +199,8 @@ class Backend {
 
   virtual DraftOps& drafting() = 0;
   virtual ExpertOps& experts() = 0;
+  virtual HyperOps& hyper() = 0;
+  virtual LatentOps& latent() = 0;
   virtual RecurrentOps& recurrent() = 0;
 };
 

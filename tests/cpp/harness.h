@@ -39,6 +39,8 @@ void add_candidate_cases(Cases& cases);
 void add_convolution_cases(Cases& cases);
 void add_expert_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
+void add_hyper_cases(Cases& cases);
+void add_latent_cases(Cases& cases);
 void add_cpu_cases(Cases& cases);
 
 template <typename... Parts>

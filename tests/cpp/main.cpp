@@ -70,6 +70,8 @@ Cases cases_for(const Device& device) {
   add_attention_cases(cases, device.cuda);
   add_expert_cases(cases);
   add_recurrent_cases(cases);
+  add_hyper_cases(cases);
+  add_latent_cases(cases);
   add_sampling_cases(cases);
   add_link_cases(cases);
   add_candidate_cases(cases);

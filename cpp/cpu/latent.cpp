@@ -1,0 +1,246 @@
+#include "cpu/latent.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "cpu/products.h"
+
+namespace draftline::cpu {
+namespace {
+
+const float* floats_of(const Activations& rows, int count, ThreadPool& pool) {
+  return reinterpret_cast<const float*>(
+      static_cast<const HostActivations&>(rows).read({}, count, pool));
+}
+
+// Rotates `count` consecutive vectors of `size`.
+void rotate(const Rope& rope, int position, float* vectors, int count, int size) {
+  for (int column = size - 2 * rope.pairs; column < size; column += 2) {
+    const Turn turn(rope, size, column, position);
+    for (float* pair = vectors + column; pair < vectors + count * size; pair += size) {
+      turn.apply(pair[0], pair[1]);
+    }
+  }
+}
+
+class CpuLatentOps final : public LatentOps {
+ public:
+  CpuLatentOps(Backend& backend, const Kernels& kernels, ThreadPool& pool)
+      : backend_(backend), kernels_(kernels), pool_(pool) {}
+
+  void project(const Activations& in, const LatentLayer& layer, const Step& step,
+               const LatentQueries& q) override {
+    const int rows = step.row_count, size = layer.size();
+    const int extra = layer.compressing ? layer.compressing->outputs : 0;
+    auto* latents = floats_.reserve<float>(static_cast<size_t>(rows) * (size + extra));
+    float* extras = latents + rows * size;
+    float* low_rank = layer.query_down ? overwrite(*q.low_rank) : nullptr;
+    run_together(pool_,
+                 {job(in, layer.latent, rows, latents), job(in, layer.query_down, rows, low_rank),
+                  job(in, layer.compressing, rows, extras)},
+                 rows);
+    pool_.for_each_light(rows, 4 * size + extra, [&](size_t row, int) {
+      const auto [pages, position] = step.rows[row];
+      if (std::byte* kept = layer.window.row(pages, position)) {
+        finish(latents + row * size, size, layer.latent_norm, layer.rope, position, kept);
+      }
+      if (!low_rank) return;
+      float* own = low_rank + row * q.low_rank->width;
+      kernels_.normalize(own, q.low_rank->width, layer.query_norm, own);
+      if (extra == 0) return;
+      const int width = layer.frontier_width();
+      const float* products = extras + row * extra;
+      std::transform(products, products + width,
+                     layer.position_bias + position % layer.compressor.rows.ratio * width,
+                     reinterpret_cast<float*>(layer.frontier.row(pages, position)), std::plus());
+      std::copy(products + width, products + extra, q.index_weights + row * layer.indexer.heads);
+    });
+    if (low_rank) make_queries(layer, step, q);
+  }
+
+  void choose(const Indexer& indexer, const Step& step, const LatentQueries& q) override {
+    const int heads = indexer.heads, size = indexer.keys.size();
+    const float* queries = floats_of(*q.index_heads, step.row_count, pool_);
+    auto* columns = floats_.reserve<float>(static_cast<size_t>(heads) * size);  // [size][heads]
+    std::vector<uint64_t> ranks;
+    for (size_t row = 0; row < static_cast<size_t>(step.row_count); ++row) {
+      const Row own = step.rows[row];
+      if (!indexer.excludes(own.position)) continue;
+      for (int i = 0; i < heads * size; ++i) {
+        columns[i % size * heads + i / size] = queries[row * heads * size + i];
+      }
+      ranks.resize(indexer.keys.visible(own.position));
+      pool_.for_each_light(std::ssize(ranks), heads * size / 4, [&](int index, int) {
+        const auto* key = reinterpret_cast<uint16_t*>(indexer.keys.rows.row(own.pages, index));
+        ranks[index] =
+            rank_of(score(key, size, columns, q.index_weights + row * heads, heads), index);
+      });
+      std::ranges::nth_element(ranks, ranks.begin() + indexer.top_k, std::greater());
+      const std::span chosen(q.chosen + row * indexer.top_k, indexer.top_k);
+      std::ranges::transform(std::span(ranks).first(indexer.top_k), chosen.begin(), token_of);
+      std::ranges::sort(chosen);
+    }
+  }
+
+  // A row's keys are gathered into pages, a span at a time, for the kernels of ordinary attention.
+  void attend(const LatentLayer& layer, const Step& step, const LatentQueries& q,
+              Activations& out) override {
+    const int size = layer.size();
+    const Attention gathered{.heads = 1, .kv_heads = 1, .head_size = size, .layers = 1};
+    const int together =
+        std::clamp(layer.heads * step.row_count / pool_.size(), kMaxQueries / 4, kMaxQueries);
+    const int tiles = ceil_div(layer.heads, together);
+    const size_t partial = partial_floats(size), tile_floats = kMaxQueries * partial;
+    const size_t thread_floats = 2 * tile_floats + 2 * gathered.page_bytes() / sizeof(float);
+    auto* scratch = floats_.reserve<float>(thread_floats * pool_.size());
+    const float* queries = floats_of(*q.heads, step.row_count, pool_);
+    float* results = overwrite(out);
+
+    pool_.for_each(step.row_count * tiles, [&](int index, int thread) {
+      const int row = index / tiles, first_head = index % tiles * layer.heads / tiles;
+      float* merged = scratch + thread * thread_floats;
+      float* next = merged + tile_floats;
+      auto* page = reinterpret_cast<std::byte*>(next + tile_floats);
+      std::byte* const pages[] = {page, page + gathered.page_bytes()};
+      static_assert(std::size(pages) * kPageSize == kSpan);
+
+      QueryTile tile{&gathered, pages, 0, (index % tiles + 1) * layer.heads / tiles - first_head,
+                     1 / std::sqrt(static_cast<float>(size))};
+      for (int i = 0; i < tile.count; ++i) {
+        const size_t offset = (static_cast<size_t>(row) * layer.heads + first_head + i) * size;
+        tile.q[i] = queries + offset;
+        tile.out[i] = results + offset;
+        float* sink = merged + i * partial;
+        std::fill_n(sink, size, 0);
+        sink[size] = layer.sinks[first_head + i];
+        sink[size + 1] = 1;
+      }
+      const KeyList list = layer.keys_of(step, row, q.chosen);
+      for (int first = 0; first < list.count; first += kSpan) {
+        const int count = std::min(kSpan, list.count - first);
+        for (int i = 0; i < count; ++i) {
+          gather(layer.key(list, first + i), gathered, pages[i / kPageSize], i % kPageSize);
+        }
+        std::fill_n(tile.last_key, tile.count, count - 1);
+        kernels_.attend_span(tile, 0, next);
+        kernels_.merge_spans(tile, next, merged);
+      }
+      kernels_.finish_attention(tile, merged);
+      rotate(layer.rope, -step.rows[row].position, tile.out[0], tile.count, size);
+    });
+  }
+
+  std::unique_ptr<Weight> load_groups(const Tensor& matrix, int) override {
+    return backend_.load(matrix);
+  }
+
+  void project_groups(const Activations& in, const Weight& weight, int groups, int rows,
+                      Activations& out) override {
+    const Job whole = prepare(pool_, in, {&weight}, rows, overwrite(out));
+    const size_t group_bytes = whole.product.input_stride / groups;
+    for_each_panel(pool_, whole, whole.panels, rows, [&](int panel, int first_row, int count) {
+      Job group = whole;
+      group.product.input += panel / (whole.panels / groups) * group_bytes;
+      group(panel, first_row, count);
+    });
+  }
+
+ private:
+  Job job(const Activations& in, const Weight* weight, int rows, float* out) {
+    return weight ? prepare(pool_, in, {weight}, rows, out) : Job{};
+  }
+
+  void finish(float* values, int size, const Norm& norm, const Rope& rope, int position,
+              std::byte* halves) const {
+    kernels_.normalize(values, size, norm, values);
+    rotate(rope, position, values, 1, size);
+    kernels_.to_finite_halves(values, size, reinterpret_cast<uint16_t*>(halves));
+  }
+
+  void make_queries(const LatentLayer& layer, const Step& step, const LatentQueries& q) {
+    const int rows = step.row_count, size = layer.size();
+    const Indexer& indexer = layer.indexer;
+    float* heads = overwrite(*q.heads);
+    float* index_heads = indexer.heads > 0 ? overwrite(*q.index_heads) : nullptr;
+    run_together(pool_,
+                 {job(*q.low_rank, layer.query_up, rows, heads),
+                  job(*q.low_rank, indexer.query_up, rows, index_heads)},
+                 rows);
+    pool_.for_each_light(rows, layer.heads * size, [&](size_t row, int) {
+      const Row own = step.rows[row];
+      float* first = heads + row * q.heads->width;
+      for (float* head = first; head < first + q.heads->width; head += size) {
+        kernels_.normalize(head, size, {ones_.data(), layer.query_norm.epsilon}, head);
+      }
+      rotate(layer.rope, own.position, first, layer.heads, size);
+      if (index_heads) {
+        rotate(layer.rope, own.position, index_heads + row * q.index_heads->width, indexer.heads,
+               indexer.keys.size());
+      }
+      for (const Compressor& compressor : {layer.compressor, indexer.keys}) {
+        if (compressor.closes(own.position)) close_block(layer, compressor, own);
+      }
+    });
+  }
+
+  void close_block(const LatentLayer& layer, const Compressor& compressor, Row closer) const {
+    const int size = compressor.size(), ratio = compressor.rows.ratio;
+    Pooling pools[kMaxLatentSize];
+    for (int slot = compressor.first_slot(closer.position); slot <= closer.position; ++slot) {
+      const float* values = reinterpret_cast<float*>(layer.frontier.row(closer.pages, slot)) +
+                            compressor.first_value(slot, closer.position);
+      for (int i = 0; i < size; ++i) pools[i].add(values[i], values[compressor.width() + i]);
+    }
+    float pooled[kMaxLatentSize];
+    for (int i = 0; i < size; ++i) pooled[i] = pools[i].mean();
+    finish(pooled, size, compressor.norm, layer.rope, closer.position + 1 - ratio,
+           compressor.rows.row(closer.pages, closer.position / ratio));
+  }
+
+  // A vector's lanes are heads, so that no sum needs reordering.
+  static float score(const uint16_t* key, int size, const float* columns, const float* weights,
+                     int heads) {
+    constexpr int kTogether = 32;
+    float values[kMaxLatentSize];
+    std::transform(key, key + size, values, half_to_float);
+    float total = 0;
+    for (int first = 0; first < heads; first += kTogether) {
+      const int count = std::min(kTogether, heads - first);
+      float dots[kTogether] = {};
+      for (int d = 0; d < size; ++d) {
+        for (int h = 0; h < count; ++h) dots[h] += values[d] * columns[d * heads + first + h];
+      }
+      for (int h = 0; h < count; ++h) total += weights[first + h] * std::max(dots[h], 0.0F);
+    }
+    return total;
+  }
+
+  static void gather(const std::byte* row, const Attention& attention, std::byte* page, int slot) {
+    const HeadPage layout(attention, 0);
+    const auto* halves = reinterpret_cast<const uint16_t*>(row);
+    auto* cache = reinterpret_cast<uint16_t*>(page);
+    uint16_t* key = cache + layout.key(slot, 0);
+    for (int d = 0; d < layout.size; ++d) key[d * kPanel] = halves[d];
+    for (int d = 0; d < layout.size; d += kPanel) {
+      std::copy_n(halves + d, kPanel, cache + layout.value(slot, d));
+    }
+  }
+
+  Backend& backend_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Scratch floats_;
+  const std::vector<float> ones_ = std::vector<float>(kMaxLatentSize, 1);
+};
+
+}  // namespace
+
+std::unique_ptr<LatentOps> make_latent_ops(Backend& backend, const Kernels& kernels,
+                                           ThreadPool& pool) {
+  return std::make_unique<CpuLatentOps>(backend, kernels, pool);
+}
+
+}  // namespace draftline::cpu
