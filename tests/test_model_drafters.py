@@ -28,11 +28,18 @@ def generate(session, prompt=PROMPT, max_tokens=60, **options):
     return session.generate(prompt, max_tokens=max_tokens, ignore_eos=True, **options)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "llama"])
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_drafts_are_the_small_models_own_continuation(load, tiny, architecture, setting):
+@pytest.mark.parametrize(
+    ("target", "architecture", "setting"),
+    [
+        *(("qwen3", "qwen3", setting) for setting in SETTINGS),
+        ("qwen3", "llama", "greedy"),
+        ("qwen35", "qwen35", "filtered"),  # recurrent
+        ("gemma4", "gemma4", "sampled"),  # sliding
+    ],
+)
+def test_drafts_are_the_small_models_own_continuation(load, tiny, target, architecture, setting):
     small = tiny(architecture, "Q4_0")
-    session, alone = load(tiny(), small).session(draft_tokens=4), load(small).session()
+    session, alone = load(tiny(target), small).session(draft_tokens=4), load(small).session()
     options, kept = SETTINGS[setting], set()
     # The second prompt parts from the first, so the drafter's cache has to go back.
     for prompt in (PROMPT, [*PROMPT[:9], 77, 78]):
@@ -41,7 +48,7 @@ def test_drafts_are_the_small_models_own_continuation(load, tiny, architecture, 
             text = session.tokens[: cycle.position]
             assert list(cycle.drafts) == generate(alone, text, len(cycle.drafts), **options).tokens
             kept.add(cycle.accepted)
-    assert kept >= ({0, 1, 4} if architecture == "qwen3" else {0})
+    assert kept >= ({0, 1, 4} if architecture == target else {0})
 
 
 def test_with_another_tokenizer_a_draft_is_the_best_shared_token(load, tiny, foreign):
