@@ -219,6 +219,9 @@ void add_matmul_cases(Cases& cases) {
         [](const Device& d) { test_residual(d, Q8_0, 64, 1536, kMaxRows, true, false); }},
        {"gated/bias", [](const Device& d) { test_gated(d, Q8_0, Q8_0, 32, 576, true); }},
        {"gated/Q4_K+Q6_K", [](const Device& d) { test_gated(d, Q4_K, Q6_K, 160, 512, true); }},
+       {"gated/IQ2_XXS+IQ3_S",
+        [](const Device& d) { test_gated(d, IQ2_XXS, IQ3_S, 160, 512, true); }},
+       {"gated/IQ2_S+IQ1_M", [](const Device& d) { test_gated(d, IQ2_S, IQ1_M, 96, 512, false); }},
        {"gated/F16+Q5_0", [](const Device& d) { test_gated(d, F16, Q5_0, 64, 96, false); }}});
 }
 

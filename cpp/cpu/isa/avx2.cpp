@@ -51,8 +51,17 @@ DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
-DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(at), 4));
+// The gather instruction is several times slower than this on many processors.
+DRAFTLINE_INLINE Words gather(const uint32_t* table, const std::byte* words, int byte) {
+  const auto* at = reinterpret_cast<const uint8_t*>(words) + byte;
+  Words e[8];
+  DRAFTLINE_UNROLL
+  for (int lane = 0; lane < 8; ++lane) e[lane] = Words{} + table[at[4 * lane]];
+  DRAFTLINE_UNROLL
+  for (int i = 0; i < 8; i += 2)
+    e[i] = Words(_mm256_blend_epi32(__m256i(e[i]), __m256i(e[i + 1]), 0xaa));
+  return Words(_mm256_blend_epi32(_mm256_blend_epi32(__m256i(e[0]), __m256i(e[2]), 0xcc),
+                                  _mm256_blend_epi32(__m256i(e[4]), __m256i(e[6]), 0xcc), 0xf0));
 }
 
 DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {

@@ -57,8 +57,22 @@ DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
-DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words(_mm512_i32gather_epi32(__m512i(at), table, 4));
+// A permutation reads 32 entries, and the index's upper bits choose among the results.
+template <unsigned kEntries>
+DRAFTLINE_INLINE __m512i select_entry(const uint32_t* table, __m512i at) {
+  constexpr unsigned kHalf = kEntries / 2;
+  if constexpr (kEntries == 32) {
+    return _mm512_permutex2var_epi32(_mm512_loadu_si512(table), at,
+                                     _mm512_loadu_si512(table + kHalf));
+  } else {
+    return _mm512_mask_blend_epi32(_mm512_test_epi32_mask(at, _mm512_set1_epi32(kHalf)),
+                                   select_entry<kHalf>(table, at),
+                                   select_entry<kHalf>(table + kHalf, at));
+  }
+}
+
+DRAFTLINE_INLINE Words gather(const uint32_t* table, const std::byte* words, int byte) {
+  return Words(select_entry<256>(table, __m512i(Words(_mm512_loadu_si512(words)) >> (8 * byte))));
 }
 
 DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {

@@ -57,8 +57,9 @@ DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
   return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 }
 
-DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+DRAFTLINE_INLINE Words gather(const uint32_t* table, const std::byte* words, int byte) {
+  const auto* at = reinterpret_cast<const uint8_t*>(words) + byte;
+  return Words{table[at[0]], table[at[4]], table[at[8]], table[at[12]]};
 }
 
 DRAFTLINE_INLINE Ints dot_shorts(Ints a, Ints b) {

@@ -60,8 +60,10 @@ DRAFTLINE_INLINE Words look_up(Words table, Words indices) {
   return Words(found);
 }
 
-DRAFTLINE_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+// The entries of a table of 256 that one byte of each word selects.
+DRAFTLINE_INLINE Words gather(const uint32_t* table, const std::byte* words, int byte) {
+  const auto* at = reinterpret_cast<const uint8_t*>(words) + byte;
+  return Words{table[at[0]], table[at[4]], table[at[8]], table[at[12]]};
 }
 
 // The sum of the two products of signed 16-bit numbers in each lane.

@@ -95,7 +95,7 @@ struct ThreeBitLevels : LevelBlock {
 };
 
 // Byte i of an entry has digit i under digit i + 4, to match the signs of core/folded_signs.h.
-constexpr auto kIq2XxsBook = [] {
+alignas(kCacheLine) constexpr auto kIq2XxsBook = [] {
   Codebook<256, 3> book(kIq2XxsPoints);
   for (uint32_t& entry : book.entry) {
     const uint32_t digits = std::exchange(entry, 0);
@@ -109,8 +109,8 @@ struct IQ2_XXS : LevelBlock {
   static constexpr int kValues = 256, kBytes = 66;
 
   DRAFTLINE_INLINE Words indices(size_t i) const {
-    const size_t q = i / 8;
-    const Words digits = gather(kIq2XxsBook.entry, field(word(2 + 8 * group), 8 * q, 8));
+    const int q = static_cast<int>(i / 8);
+    const Words digits = gather(kIq2XxsBook.entry, words_at(2 + 8 * group), q);
     const Words signs = word(6 + 8 * group) ^ parities();
     return nibbles(digits | ((q < 3 ? signs << (2 - q) : signs >> 1) & 0x44444444), i / 4 % 2);
   }

@@ -28,9 +28,10 @@ struct Block {
   const std::byte* panel;
   int part;
 
-  DRAFTLINE_INLINE Words word(size_t offset) const {
-    return load<Words>(panel + kPanel * offset + part * kLanes * 4);
+  DRAFTLINE_INLINE const std::byte* words_at(size_t offset) const {
+    return panel + kPanel * offset + part * kLanes * 4;
   }
+  DRAFTLINE_INLINE Words word(size_t offset) const { return load<Words>(words_at(offset)); }
   DRAFTLINE_INLINE Floats half(size_t offset) const {
     return from_halves(panel + kPanel * offset + part * kLanes * 2);
   }
