@@ -1,6 +1,8 @@
 """Random models, and the writer and encoders under them."""
 
 from collections import Counter
+from dataclasses import replace
+from math import prod
 
 import gguf
 import numpy as np
@@ -14,6 +16,7 @@ from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
 from draftline.text.tokenizer import Tokenizer, has_tokenizer
 from support import gguf_files
 
+TINY = [name.removeprefix("tiny-") for name in SHAPES if name.startswith("tiny-")]
 ARCHITECTURE = {"general.architecture": "llama"}
 
 
@@ -45,6 +48,11 @@ def test_k_types_encode_constant_blocks(type):
     [
         # What llama.cpp's rules give for the real models.
         ("qwen3-8b", "Q4_K_M", {"F32": 145, "Q4_K": 217, "Q6_K": 37}, 5_021_827_072),
+        ("qwen3-30b-a3b", "Q4_K_M", {"F32": 241, "Q4_K": 289, "Q6_K": 49}, 18_550_716_416),
+        ("qwen3.5-27b", "Q4_K_M", {"F32": 353, "Q4_K": 433, "Q6_K": 65}, 16_536_406_016),
+        ("qwen3.5-35b-a3b", "Q4_K_M", {"F32": 301, "Q4_K": 371, "Q6_K": 61}, 21_155_768_832),
+        ("gemma4-31b", "Q4_K_M", {"F32": 421, "Q4_K": 355, "Q6_K": 56}, 18_671_228_144),
+        ("gemma4-e2b", "Q4_K_M", {"F32": 262, "BF16": 1, "Q4_K": 251, "Q6_K": 26}, 3_400_302_732),
         (
             "smollm2-135m",
             "Q4_K_M",
@@ -58,6 +66,25 @@ def test_recipes_mix_types_as_llama_cpp_does(shape, quant, counts, size):
     types = {name: recipe.type_of(name, shapes[name]) for name in shapes}
     assert Counter(types.values()) == counts
     assert sum(quants.byte_size(shapes[name], types[name]) for name in shapes) == size
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    {
+        **{"qwen3.5-4b": 426, "qwen3.5-9b": 427, "qwen3.5-27b": 851, "qwen3.5-35b-a3b": 733},
+        **{"gemma4-26b-a4b": 658, "gemma4-31b": 833, "qwen3.5-27b-dflash2": 81},
+    }.items(),
+)
+def test_shapes_have_as_many_tensors_as_the_published_files(shape, count):
+    assert len(SHAPES[shape].shapes() | SHAPES[shape].constants()) == count
+
+
+def test_the_27b_has_as_many_weights_as_the_published_file():
+    layout = SHAPES["qwen3.5-27b"]
+    width = layout.width
+    # That file adds a block for multi-token prediction: an attention layer, a matrix and 3 norms.
+    block = [*layout.layer_shapes(3).values(), (width, 2 * width), (3, width)]
+    assert sum(map(prod, [*layout.shapes().values(), *block])) == 27_320_697_856
 
 
 def test_the_mixed_recipes_choose_the_same_layers_as_llama_cpp():
@@ -91,9 +118,19 @@ def test_every_type_holds_the_same_model(tmp_path, exact, quant, tolerance):
         assert (values - exact[name]).std() < tolerance * exact[name].std(), name
 
 
-def test_no_two_parameters_are_alike(exact):
-    assert all(values.std() > 0 for values in exact.values())
-    assert len({values.ravel()[:8].tobytes() for values in exact.values()}) == len(exact)
+@pytest.mark.parametrize("type", quants.TYPES)
+def test_every_type_gives_weights_of_the_right_size(tmp_path, type):
+    synthesize("tiny-qwen2", type, tmp_path / "model.gguf", layers=1)
+    assert gguf_files.types(tmp_path / "model.gguf")["blk.0.ffn_up.weight"] == type
+    spread = gguf_files.weights(tmp_path / "model.gguf")["blk.0.ffn_up.weight"].std()
+    assert spread * 256**0.5 == pytest.approx(1, rel=0.25)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_no_two_parameters_are_alike(tiny, name):
+    weights = gguf_files.weights(tiny(name, "F32")).values()
+    assert all(np.ptp(values) > 0 for values in weights if values.size > 1)
+    assert len({values.ravel()[:8].tobytes() for values in weights}) == len(weights)
 
 
 def test_the_seed_decides_the_file(tmp_path):
@@ -104,12 +141,21 @@ def test_the_seed_decides_the_file(tmp_path):
     assert contents(1) == contents(1) != contents(2)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "dflash"])
-def test_tiny_models_load_and_have_a_tokenizer(tmp_path, architecture):
-    path = tmp_path / "model.gguf"
-    synthesize(f"tiny-{architecture}", "F16", path)
-    assert _core.describe(path).architecture == architecture
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_models_load_and_have_a_tokenizer(tiny, name):
+    path = tiny(name, "F32")
+    assert _core.describe(path).architecture == SHAPES[f"tiny-{name}"].architecture
     assert len(Tokenizer(path)) == 509
+
+
+@pytest.mark.parametrize("layers", [2, 7, 11])
+@pytest.mark.parametrize("name", ["qwen35", "gemma4-e2b"])
+def test_a_target_and_its_drafter_at_another_depth(load, tmp_path, name, layers):
+    target, drafter = tmp_path / "target.gguf", tmp_path / "drafter.gguf"
+    synthesize(f"tiny-{name}", "F16", target, layers=layers)
+    synthesize("tiny-dflash", "F16", drafter, layers=layers)
+    assert _core.describe(target).layers == layers
+    assert np.isfinite(load(target, drafter).session().eval([5, 6, 7])).all()
 
 
 def test_a_published_shape_repeats_rows_and_has_no_tokenizer(tmp_path):
@@ -124,14 +170,25 @@ def test_a_published_shape_repeats_rows_and_has_no_tokenizer(tmp_path):
     assert file.tensor_bytes("blk.0.ffn_up.weight") != file.tensor_bytes("blk.1.ffn_up.weight")
 
 
+def test_a_published_shape_has_routers_whose_rows_all_differ(tmp_path, monkeypatch):
+    full = SHAPES["qwen3.5-35b-a3b"]
+    narrow = replace(full, width=256, vocabulary=512, experts=replace(full.experts, width=32))
+    monkeypatch.setitem(SHAPES, "narrow", narrow)
+    synthesize("narrow", "Q8_0", tmp_path / "model.gguf", layers=1)
+    router = gguf_files.weights(tmp_path / "model.gguf")["blk.0.ffn_gate_inp.weight"]
+    assert np.linalg.matrix_rank(router) > 250
+
+
 def test_bad_requests_are_refused(tmp_path):
     path = tmp_path / "model.gguf"
     with pytest.raises(ValueError, match="unknown shape 'huge'; choose from smollm2-135m"):
         synthesize("huge", "F32", path)
-    with pytest.raises(ValueError, match="unknown quantization 'Q3_K'; choose from F32"):
-        synthesize("tiny-llama", "Q3_K", path)
+    with pytest.raises(ValueError, match="unknown quantization 'Q9_K'; choose from F32"):
+        synthesize("tiny-llama", "Q9_K", path)
     with pytest.raises(ValueError, match="seed must not be negative"):
         synthesize("tiny-llama", "F32", path, seed=-1)
+    with pytest.raises(ValueError, match="layers must be from 2 to 1024, got 1"):
+        synthesize("tiny-dflash", "F32", path, layers=1)
     with pytest.raises(FileNotFoundError, match=r"there is no folder .*missing"):
         synthesize("tiny-dflash", "F32", tmp_path / "missing" / "model.gguf")
     with pytest.raises(ValueError, match="is not a regular file"):

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from draftline.files.recipes import QUANTS
+from draftline.files.recipes import RANDOM_QUANTS
 from draftline.files.shapes import SHAPES
 
 
@@ -15,7 +15,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.add_argument(
         "--quant",
         type=str.upper,
-        choices=QUANTS,
+        choices=RANDOM_QUANTS,
         default="Q8_0",
         metavar="Q",
         help="one of %(choices)s (default: %(default)s)",

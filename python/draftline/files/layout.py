@@ -203,4 +203,8 @@ class Layout:
 
     def gains(self) -> dict[str, float]:
         """By role, the size that random weights need in this family, where it is unusual."""
-        return {}
+        return {"attn_output": 0.5 * self.quietness()} if self.experts else {}
+
+    def quietness(self) -> float:
+        """Over many layers, loud attention makes random rows so alike that they share experts."""
+        return min(1, 6 / self.layers)

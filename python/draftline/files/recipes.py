@@ -23,17 +23,29 @@ _FILE_TYPES = {
     "Q5_K_M": 17,
 }
 QUANTS = tuple(_FILE_TYPES)
+_MIXED = {"Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K"}  # with the type of most matrices
+# Types that draftline runs but does not quantize real weights to.
+_RANDOM_FILE_TYPES = {
+    **{"Q2_K": 10, "Q3_K": 11, "IQ4_NL": 25, "IQ4_XS": 30, "MXFP4": 38, "NVFP4": 39},
+    **{"IQ1_S": 24, "IQ1_M": 31, "IQ2_XXS": 19, "IQ2_XS": 20, "IQ2_S": 28},
+    **{"IQ3_XXS": 23, "IQ3_S": 26, "TQ1_0": 36, "TQ2_0": 37},
+}
+RANDOM_QUANTS = (*QUANTS, *_RANDOM_FILE_TYPES)
 
 # llama.cpp's substitutes for rows that are not a whole number of 256-value blocks.
-_SMALL_BLOCK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_SMALL_BLOCK_TYPES = {
+    **{"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"},
+    **dict.fromkeys(("Q2_K", "Q3_K", "TQ1_0", "TQ2_0"), "Q4_0"),
+    **{type: "IQ4_NL" for type in quants.TYPES if type.startswith("IQ")},
+}
 # Routers, convolutions, and a vector in all but shape.
 _EXACT = ("ffn_gate_inp", "ssm_conv1d", "conf_proj")
 
 
-def parse_quant(name: str) -> str:
-    """The entry of QUANTS that `name` spells, in either case."""
-    if not isinstance(name, str) or name.upper() not in QUANTS:
-        raise ValueError(f"unknown quantization {name!r}; choose from {', '.join(QUANTS)}")
+def parse_quant(name: str, choices: Sequence[str] = QUANTS) -> str:
+    """The entry of `choices` that `name` spells, in either case."""
+    if not isinstance(name, str) or name.upper() not in choices:
+        raise ValueError(f"unknown quantization {name!r}; choose from {', '.join(choices)}")
     return name.upper()
 
 
@@ -44,7 +56,7 @@ def is_matrix(name: str, shape: Sequence[int]) -> bool:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One of QUANTS, applied to a model."""
+    """One of RANDOM_QUANTS, applied to a model."""
 
     quant: str
     layers: int
@@ -52,13 +64,14 @@ class Recipe:
     values: tuple[str, ...]  # the matrices that make attention's values, in the layers' order
 
     def metadata(self) -> dict[str, int]:
-        return {"general.file_type": _FILE_TYPES[self.quant], "general.quantization_version": 2}
+        label = (_FILE_TYPES | _RANDOM_FILE_TYPES)[self.quant]
+        return {"general.file_type": label, "general.quantization_version": 2}
 
     def type_of(self, name: str, shape: Sequence[int]) -> str:
         """The type of a tensor, whose shape is in NumPy order."""
         if not is_matrix(name, shape):
             return "F32"
-        type = "Q6_K" if self._is_sensitive(name) else self.quant.removesuffix("_M")
+        type = "Q6_K" if self._is_sensitive(name) else _MIXED.get(self.quant, self.quant)
         if role_of(name) == "per_layer_model_proj" and quants.block_size(type)[0] > 1:
             return "BF16"  # llama.cpp leaves it as published
         if shape[-1] % quants.block_size(type)[0]:
@@ -67,7 +80,7 @@ class Recipe:
 
     def _is_sensitive(self, name: str) -> bool:
         """Whether llama.cpp's recipe of this name spends more bits on the tensor."""
-        role, mixed = role_of(name), self.quant.endswith("_M")
+        role, mixed = role_of(name), self.quant in _MIXED
         if role == "output" or (self.tied and role.endswith("token_embd")):
             return mixed or self.quant == "Q4_0"
         if name in self.values:

@@ -76,14 +76,14 @@ SHAPES = families.SHAPES | {
             "attention.sliding_window_pattern": [True] * 5,
         },
     ),
-    # From here on, the FFN widths are guesses.
+    # The sizes of its layers are assumed to be those of the other two.
     "qwen3.5-27b-dspark": replace(
         _QWEN38_27B, block_size=7, draft_head=DSpark(), sample_from_anchor=True
     ),
     "qwen3.5-35b-a3b-dflash": _drafter(
         "qwen3.5-35b-a3b",
         layers=6,
-        ffn_width=6144,
+        ffn_width=6144,  # assumed
         taps=(2, 7, 12, 17, 23, 28, 33, 38),
         mask_token=248077,
         settings=_sliding(4096, 6),
@@ -91,7 +91,7 @@ SHAPES = families.SHAPES | {
     "gemma4-31b-dflash": _drafter(
         "gemma4-31b",
         heads=64,
-        ffn_width=10752,
+        ffn_width=10752,  # inferred from the published 1.54 billion weights
         taps=(2, 13, 24, 36, 47, 58),
         mask_token=4,
         settings=_sliding(2048, 5) | _for_gemma(5376, cap=30.0),

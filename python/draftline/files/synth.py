@@ -13,23 +13,23 @@ from numpy.typing import NDArray
 from draftline.files import quants, tiny_vocabulary
 from draftline.files.hf_weights import role_of
 from draftline.files.layout import MAX_LAYERS, Layout
-from draftline.files.recipes import is_matrix, parse_quant
+from draftline.files.recipes import RANDOM_QUANTS, is_matrix, parse_quant
 from draftline.files.shapes import SHAPES
 from draftline.files.writer import Tensor, write_gguf
 
 # A large matrix repeats this many rows. A prime never lines up with a tile or a head.
 _DISTINCT_ROWS = 127
-_CHUNK_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 20
 _LOGIT_SPREAD = 2.0
 
 
 def synthesize(
     shape: str, quant: str, path: Path, *, seed: int = 0, layers: int | None = None
 ) -> None:
-    """Writes a model of one of SHAPES in one of QUANTS.
+    """Writes a model of one of SHAPES in one of RANDOM_QUANTS.
 
-    A seed gives the same weights, before rounding, in every quantization. `layers` sets the depth
-    of a target, or that of the target which a drafter is to fit.
+    A seed gives the same weights, before rounding, in every type that has an encoder. `layers`
+    sets the depth of a target, or that of the target which a drafter is to fit.
     """
     if shape not in SHAPES:
         raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
@@ -38,7 +38,7 @@ def synthesize(
     layout, tiny = SHAPES[shape], shape.startswith("tiny-")
     if layers is not None:
         layout = _at_depth(layout, layers)
-    recipe = layout.recipe(parse_quant(quant))
+    recipe = layout.recipe(parse_quant(quant, RANDOM_QUANTS))
     weights = _RandomWeights(shape, seed)
 
     tensors = []
@@ -52,13 +52,10 @@ def synthesize(
             tensors.append(Tensor.from_array(name, gain * weights.vector(name, *size)))
         elif name.endswith("_conv_base"):
             tensors.append(Tensor.from_array(name, weights.convolution(name, size)))
-        elif tiny or prod(size[:-1]) < _DISTINCT_ROWS or not is_matrix(name, size):
-            tensors.append(
-                Tensor(name, size, type, partial(weights.encoded, name, size, gain, type))
-            )
         else:
-            chunks = partial(weights.repeated_rows, name, size, gain, type)
-            tensors.append(Tensor(name, size, type, chunks))
+            repeats = is_matrix(name, size) and not tiny  # routers never do
+            rows = weights.repeated_rows if repeats else weights.distinct_rows
+            tensors.append(Tensor(name, size, type, partial(rows, name, size, gain, type)))
     tensors += [Tensor.from_array(name, values) for name, values in layout.constants().items()]
 
     metadata = layout.metadata() | recipe.metadata() | {"general.name": f"{shape} (random weights)"}
@@ -121,10 +118,15 @@ class _RandomWeights:
         values *= gain / (values.std() * columns**0.5)
         return values.reshape(shape)
 
-    def encoded(
+    def distinct_rows(
         self, name: str, shape: tuple[int, ...], gain: float, type: str
     ) -> Iterator[NDArray[np.uint8]]:
-        yield quants.encode(self.matrix(name, shape, gain), type)
+        """An encoded matrix, in one piece."""
+        if type in quants.ENCODABLE:
+            yield quants.encode(self.matrix(name, shape, gain), type)
+        else:
+            size = (prod(shape[:-1]), shape[-1])
+            yield quants.random_rows(type, size, gain / sqrt(shape[-1]), self._generator(name))
 
     def repeated_rows(
         self, name: str, shape: tuple[int, ...], gain: float, type: str
@@ -136,8 +138,8 @@ class _RandomWeights:
         rows, columns = prod(shape[:-1]), shape[-1]
         kind = (columns, gain, type)
         if kind not in self._pools:
-            values = self.matrix(f"pool {columns} {gain}", (_DISTINCT_ROWS, columns), gain)
-            self._pools[kind] = quants.encode(values, type)
+            size = (_DISTINCT_ROWS, columns)
+            (self._pools[kind],) = self.distinct_rows(f"pool {columns} {gain}", size, gain, type)
         pool = self._generator(name).permutation(self._pools[kind])
         chunk = np.tile(pool, (max(1, min(_CHUNK_BYTES // pool.nbytes, rows // len(pool))), 1))
         for start in range(0, rows, len(chunk)):

@@ -1,9 +1,13 @@
-"""Writes GGUF files, whole or not at all, holding only a piece of one tensor at a time."""
+"""Writes GGUF files, whole or not at all, holding only a few pieces of tensors at a time."""
 
+import os
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +19,12 @@ from tqdm import tqdm
 
 from draftline.files import quants
 
+_MAX_THREADS = 8  # beyond this, they only wait for the file and the interpreter
+
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor whose bytes are produced when its turn comes."""
+    """A tensor whose bytes are produced when its turn comes, in a thread of the writer's."""
 
     name: str
     shape: tuple[int, ...]  # NumPy order: the last dimension is the row
@@ -49,7 +55,7 @@ def write_gguf(
     with replacing(path) as partial:
         _write_header(partial, metadata, tensors)
         with (
-            partial.open("ab") as file,
+            partial.open("r+b", buffering=0) as file,
             tqdm(
                 desc=f"Writing {path.name}",
                 total=total,
@@ -59,15 +65,7 @@ def write_gguf(
                 disable=None if progress else True,  # None: only on a terminal
             ) as bar,
         ):
-            file.write(_padding(file.tell()))
-            for tensor in tensors:
-                written = 0
-                for chunk in tensor.chunks():
-                    written += file.write(np.ascontiguousarray(chunk).data)
-                    bar.update(chunk.nbytes)
-                if written != tensor.nbytes:
-                    raise ValueError(f"{tensor.name} has {written} bytes, not {tensor.nbytes}")
-                file.write(_padding(written))
+            _write_data(file.fileno(), tensors, bar.update)
 
 
 def tokenizer_metadata(target: Path) -> dict[str, Any]:
@@ -108,6 +106,33 @@ def _write_header(path: Path, metadata: Mapping[str, Any], tensors: Sequence[Ten
         writer.write_ti_data_to_file()
 
 
+def _write_data(file: int, tensors: Sequence[Tensor], advance: Callable[[int], object]) -> None:
+    """Appends the tensors, encoding several at once. The first faulty one raises its error."""
+    sizes = [os.fstat(file).st_size, *(tensor.nbytes for tensor in tensors)]
+    *offsets, end = accumulate(map(_aligned, sizes))
+    os.ftruncate(file, end)
+    stopped = threading.Event()
+
+    def write(tensor: Tensor, offset: int) -> None:
+        written = 0
+        for chunk in tensor.chunks():
+            data = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
+            while data:
+                if stopped.is_set():
+                    return
+                count = os.pwrite(file, data, offset + written)
+                data, written = data[count:], written + count
+                advance(count)
+        if written != tensor.nbytes:
+            raise ValueError(f"{tensor.name} has {written} bytes, not {tensor.nbytes}")
+
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        try:
+            list(pool.map(write, tensors, offsets))
+        finally:
+            stopped.set()
+
+
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     if isinstance(value, list | tuple):
         if value:
@@ -131,5 +156,5 @@ def _raw(value: object) -> object:
     return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
 
 
-def _padding(size: int) -> bytes:
-    return bytes(-size % gguf.GGUF_DEFAULT_ALIGNMENT)
+def _aligned(size: int) -> int:
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT

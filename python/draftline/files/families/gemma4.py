@@ -9,7 +9,7 @@ from draftline.files.config import Config
 from draftline.files.families import common
 from draftline.files.families.common import TINY, TINY_EXPERTS, all_but_every
 from draftline.files.hf_weights import NAMES
-from draftline.files.layout import Experts, Layout, Shapes
+from draftline.files.layout import MAX_LAYERS, Experts, Layout, Shapes
 
 _ACTIVATION = "gelu_pytorch_tanh"
 _KV = ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
@@ -155,7 +155,9 @@ class Gemma4(Layout):
             "per_layer_token_embd": sqrt(self.layers),
             "attn_q_norm": 2 / sqrt(self.head_size),
             "ffn_gate_inp.scale": sqrt(self.width),
-            **dict.fromkeys(("post_attention_norm", "post_ffw_norm", "post_norm"), 0.4),
+            "post_attention_norm": 0.4 * self.quietness(),
+            "post_ffw_norm": 0.4,
+            "post_norm": 0.4,
         }
 
     def _shares(self, layer: int) -> bool:
@@ -167,11 +169,14 @@ class Gemma4(Layout):
 
 def read_backbone(config: Config) -> Gemma4:
     """A drafter's config is a copy of its target's, with a few changes."""
-    layers = common.read_sizes(config.with_defaults(_DEFAULTS))["layers"]
-    config = config.with_defaults({"layer_types": ["full_attention"] * layers})
-    neutral = {"enable_moe_block": False, "num_kv_shared_layers": 0}
-    config.require_neutral(neutral | {"hidden_size_per_layer_input": 0})
-    stack = _read(config, hidden_size_per_layer_input=0)
+    layers = config.count("num_hidden_layers", most=MAX_LAYERS)
+    config.require_neutral({"enable_moe_block": False, "hidden_size_per_layer_input": 0})
+    values = {"layer_types": ["full_attention"] * layers} | config.values
+    # These two still speak of the target's layers.
+    values["num_kv_shared_layers"] = 0
+    if listed := config.section("per_layer_config").values:
+        values["per_layer_config"] = dict.fromkeys(map(str, range(layers)), listed[min(listed)])
+    stack = _read(Config(values, config.source), hidden_size_per_layer_input=0)
     if any(stack.sliding):
         raise config.unsupported("layer_types", "a Gemma 4 drafter's layers must all be global")
     return stack.backbone(layers)
@@ -229,11 +234,12 @@ def _global_heads(config: Config, sliding: list[bool], window: Window) -> tuple[
     entries = {key.lstrip("0") or "0": listed.section(key) for key in listed.values}
     last = entries.get(str(len(sliding) - 1), Config({}, config.source))
     last.require_known({"head_dim", "num_key_value_heads"})
+    kv_heads = common.read_kv_heads(last, "num_key_value_heads", window.kv_heads, heads)
+    head_size = common.read_head_size(last, "head_dim", window.head_size)
     expected = {str(layer): last.values for layer, slides in enumerate(sliding) if not slides}
     if entries and {key: entry.values for key, entry in entries.items()} != expected:
         raise config.unsupported("per_layer_config", "it must set all global layers alike")
-    kv_heads = common.read_kv_heads(last, "num_key_value_heads", window.kv_heads, heads)
-    return kv_heads, common.read_head_size(last, "head_dim", window.head_size)
+    return kv_heads, head_size
 
 
 def _rope(config: Config, kind: str, types: list[str]) -> tuple[float, float]:
