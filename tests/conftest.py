@@ -22,8 +22,16 @@ def pytest_addoption(parser):
     add("--smollm2", metavar="PATH", help="SmolLM2-135M-Instruct as GGUF (default: download it)")
 
 
+@pytest.hookimpl(tryfirst=True)  # before hypothesis looks for its profile
 def pytest_configure(config):
     config.addinivalue_line("markers", "real: uses the default model's real weights")
+    if config.pluginmanager.has_plugin("hypothesispytest"):
+        from hypothesis import HealthCheck, settings
+
+        common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+        settings.register_profile("quick", max_examples=30, derandomize=True, **common)
+        settings.register_profile("thorough", max_examples=300, derandomize=False, **common)
+        settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
 
 
 @pytest.fixture(scope="session")

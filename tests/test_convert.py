@@ -4,33 +4,25 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2_PATTERN
 
 from draftline.errors import FormatError, MismatchError, UnsupportedError
-from draftline.files.convert import convert
 from draftline.files.safetensors import read_file
 from draftline.text.tokenizer import Tokenizer
 from support import checkpoints, gguf_files, vocabularies
-from support.checkpoints import build_drafter, build_target, edit_config, save
+from support.checkpoints import (
+    build_drafter,
+    build_target,
+    converted,
+    edit_config,
+    edit_weights,
+    save,
+)
 
 LLAMA3_PATTERN = TikTokenConverter().pattern
 SLIDING, FULL = "sliding_attention", "full_attention"
-
-
-def converted(folder, **options):
-    output = folder.with_suffix(".gguf")
-    convert(folder, output, **options)
-    return output
-
-
-def edit_weights(folder, changes):
-    """Replaces tensors of a saved checkpoint. None removes one."""
-    weights = load_file(folder / "model.safetensors") | changes
-    kept = {name: value.clone() for name, value in weights.items() if value is not None}
-    (folder / "model.safetensors").unlink()
-    save_file(kept, folder / "model.safetensors")
 
 
 @pytest.fixture

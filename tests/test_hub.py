@@ -14,7 +14,7 @@ from draftline.errors import HubError, UnsupportedError
 from draftline.files.cache import cache_root
 from draftline.files.resolve import DEFAULT_MODEL, resolve_draft, resolve_target
 from support import gguf_files, vocabularies
-from support.checkpoints import build_drafter, build_target, edit_config, save
+from support.checkpoints import build_drafter, build_target, converted, edit_config, save
 
 
 class FakeHub:
@@ -213,6 +213,33 @@ def test_processes_that_start_together_convert_once(tmp_path):
     outputs, logs = zip(*(process.communicate() for process in processes), strict=True)
     assert "".join(logs).count("Converting") == 1
     assert {output.strip() for output in outputs} == {str(resolve_target(folder))}
+
+
+def test_a_killed_conversion_leaves_nothing_in_use(tmp_path):
+    folder = save(build_target("llama"), tmp_path / "model")
+    script = (
+        "import os, sys; from draftline.files.resolve import resolve_target;"
+        "os.pwrite = lambda *_: os._exit(9); resolve_target(sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, str(folder)]).returncode == 9
+    assert [file.suffix for file in cache_root().rglob("*.gguf*")] == [".partial"]
+    path = resolve_target(folder)
+    assert list(cache_root().rglob("*.gguf*")) == [path]
+    assert path.read_bytes() == converted(folder).read_bytes()
+
+
+def test_an_interrupted_checkpoint_download_is_resumed(hub):
+    save(build_target("llama"), hub.root / "owner/model", shards=2)
+    hub.failures["model-00002-of-00002.safetensors"] = KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        resolve_target("owner/model")
+    assert not list(cache_root().rglob("*.gguf*"))
+    hub.failures.clear()
+    assert len(gguf_files.types(resolve_target("owner/model"))) == 39
+
+
+def test_a_folder_with_a_long_name(tmp_path):
+    assert resolve_target(save(build_target("llama"), tmp_path / ("é" * 127))).is_file()
 
 
 def test_the_cache_is_in_the_home_folder_by_default(monkeypatch):

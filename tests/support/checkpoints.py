@@ -9,7 +9,9 @@ from copy import deepcopy
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+
+from draftline.files.convert import convert
 
 VOCABULARY = 251
 WIDTH = 96
@@ -92,6 +94,46 @@ def build_target(variant, *, seed=0, **overrides):
     return _randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
 
 
+def with_towers(text_model):
+    """The same Qwen3.5 or Gemma 4 as the language model of a multimodal one."""
+    model_type = text_model.config.model_type.removesuffix("_text")
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    if model_type == "gemma4":
+        vision |= {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 4}
+    else:
+        vision |= {"num_heads": 1, "num_position_embeddings": 4, "out_hidden_size": WIDTH}
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=deepcopy(text_model.config),
+        vision_config=vision,
+        tie_word_embeddings=text_model.config.tie_word_embeddings,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text_model.model.state_dict())
+    model.lm_head.load_state_dict(text_model.lm_head.state_dict())
+    return model.eval()
+
+
+def save_gemma4_dspark(folder, **overrides):
+    """A checkpoint in DeepSpec's form: Gemma's global layers, with a drafter's other tensors."""
+    settings = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+    settings |= {"tie_word_embeddings": False, "final_logit_softcapping": None} | overrides
+    stack, rank = build_target("gemma4", seed=1, **settings), 32
+    shapes = {
+        "fc.weight": (WIDTH, 2 * WIDTH),
+        "hidden_norm.weight": (WIDTH,),
+        "markov_head.markov_w1.weight": (VOCABULARY, rank),
+        "markov_head.markov_w2.weight": (VOCABULARY, rank),
+    }
+    generator = torch.Generator().manual_seed(2)
+    weights = {name.removeprefix("model."): value.detach() for name, value in _weights(stack)}
+    weights |= {name: torch.randn(size, generator=generator) / 10 for name, size in shapes.items()}
+    stack.config.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors")
+    own = {"target_layer_ids": [0, 2], "mask_token_id": 4, "block_size": 7, "markov_rank": rank}
+    return edit_config(folder, architectures=["Gemma4DSparkModel"], **own)
+
+
 def build_drafter(target=None, *, seed=1, dflash_config=None, model_class=None, **overrides):
     """A float32 drafter of the dflash package for `target`, or for any target of default size.
 
@@ -137,6 +179,21 @@ def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return folder
+
+
+def edit_weights(folder, changes):
+    """Replaces tensors of a saved checkpoint. None removes one."""
+    weights = load_file(folder / "model.safetensors") | changes
+    kept = {name: value.clone() for name, value in weights.items() if value is not None}
+    (folder / "model.safetensors").unlink()
+    save_file(kept, folder / "model.safetensors")
+    return folder
+
+
+def converted(folder, **options):
+    output = folder.with_suffix(".gguf")
+    convert(folder, output, **options)
+    return output
 
 
 def _weights(model):

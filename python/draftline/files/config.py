@@ -1,7 +1,6 @@
 """Checked access to the JSON files of a checkpoint."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +8,9 @@ from typing import Any, TypeVar
 from draftline.errors import FormatError, UnsupportedError
 
 T = TypeVar("T")
+
+MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header, and thrice a large tokenizer
+_MAX_MAGNITUDE = 1e30  # GGUF stores these numbers as float32
 
 
 class Config:
@@ -25,6 +27,8 @@ class Config:
             if optional:
                 return cls({}, path)
             raise FileNotFoundError(f"{path.parent} has no {path.name}")
+        if (size := path.stat().st_size) > MAX_JSON_BYTES:
+            raise FormatError(f"{path} has {size} bytes, and the limit is {MAX_JSON_BYTES}")
         return cls.parse(path.read_bytes(), path)
 
     @classmethod
@@ -53,9 +57,9 @@ class Config:
         if value is None:
             raise self.fault(key, "is missing")
         if kind is float and type(value) is int:
-            value = float(value)
+            value = float(str(value))  # which gives infinity where float(value) would raise
         if type(value) is not kind:
-            raise self.fault(key, f"must be of type {kind.__name__}, got {value!r:.60}")
+            raise self.fault(key, f"must be of type {kind.__name__}, got {_brief(value)}")
         return value
 
     def items(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
@@ -68,20 +72,20 @@ class Config:
     def count(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
         value = self.get(key, int, default)
         if not 0 < value <= most:
-            raise self.fault(key, f"must be a positive integer up to {most}, got {value}")
+            raise self.fault(key, f"must be a positive integer up to {most}, got {_brief(value)}")
         return value
 
     def natural(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
         """A count that may be zero."""
         value = self.get(key, int, default)
         if not 0 <= value <= most:
-            raise self.fault(key, f"must not be negative or above {most}, got {value}")
+            raise self.fault(key, f"must not be negative or above {most}, got {_brief(value)}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, float, default)
-        if not (value > 0 and math.isfinite(value)):
-            raise self.fault(key, f"must be positive, got {value}")
+        if not 1 / _MAX_MAGNITUDE <= value <= _MAX_MAGNITUDE:
+            raise self.fault(key, f"must be positive, from 1e-30 to 1e30, got {value}")
         return value
 
     def require_neutral(self, neutral: Mapping[str, object]) -> None:
@@ -99,5 +103,12 @@ class Config:
         return FormatError(f"{self.source}: {self._prefix}{key} {problem}")
 
     def unsupported(self, key: str, hint: str = "") -> UnsupportedError:
-        setting = f"{self._prefix}{key} = {json.dumps(self.values.get(key)):.80}"
+        setting = f"{self._prefix}{key} = {_brief(self.values.get(key))}"
         return UnsupportedError(f"{self.source}: {setting} is not supported{hint and '; '}{hint}")
+
+
+def _brief(value: object) -> str:
+    try:
+        return json.dumps(value)[:80]
+    except RecursionError:
+        return "a deeply nested value"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from draftline.errors import FormatError, MismatchError
 from draftline.files import quants
-from draftline.files.hf_model import read_model
+from draftline.files.hf_model import Checkpoint, read_model
 from draftline.files.hf_tokenizer import read_tokenizer
 from draftline.files.hf_weights import Source
 from draftline.files.layout import D2T, Layout
@@ -52,7 +52,7 @@ def convert(
     elif target is None:
         raise ValueError(f"{folder} holds a drafter, which can only be converted for a target")
     else:
-        layout = _fitted(folder, layout, Path(target))
+        layout = _fitted(folder, checkpoint, Path(target))
         tokenizer = tokenizer_metadata(target)
 
     largest = max(checkpoint.tensors.values(), key=lambda source: prod(source.shape))
@@ -69,11 +69,11 @@ def convert(
     write_gguf(output, metadata, tensors, progress=True)
 
 
-def _fitted(folder: Path, drafter: Layout, target: Path) -> Layout:
+def _fitted(folder: Path, checkpoint: Checkpoint, target: Path) -> Layout:
     """The drafter with the settings that its target implies."""
     from draftline import _core
 
-    model = _core.describe(str(target))
+    drafter, model = checkpoint.layout, _core.describe(str(target))
     if model.role != "target":
         raise ValueError(f"{target} is a drafter, not a target")
     if drafter.width != model.width:
@@ -87,8 +87,8 @@ def _fitted(folder: Path, drafter: Layout, target: Path) -> Layout:
     elif drafter.mask_token >= model.vocabulary:
         problem = f"its mask token {drafter.mask_token} is not among {model.vocabulary} tokens"
     elif model.architecture == "gemma4":
-        # Gemma's table is stored small, and scaled up as it is read.
-        scale = {"embedding_scale": sqrt(drafter.width)}
+        # Gemma scales its table up as it reads it, and some trainers do not follow it in that.
+        scale = {"embedding_scale": 1.0 if checkpoint.raw_embedding else sqrt(drafter.width)}
         return replace(drafter, settings={**scale, **drafter.settings})
     else:
         return drafter
@@ -104,8 +104,9 @@ def _encode(name: str, source: Source, type: str) -> Iterator[NDArray[Any]]:
         peak = float(np.abs(values).max())
         if not np.isfinite(peak):
             raise FormatError(f"the weights of {name} hold NaN or infinity")
-        if type == "F16" and peak > float(np.finfo(np.float16).max):
-            raise ValueError(f"{name} holds {peak:g}, which F16 cannot; choose BF16 or F32")
+        # Quantized blocks keep their scales as F16.
+        if type not in ("F32", "BF16", "I64") and peak > float(np.finfo(np.float16).max):
+            raise ValueError(f"{name} holds {peak:g}, which {type} cannot; choose BF16 or F32")
         unchanged = type == piece.type and not source.change
         yield piece.raw if unchanged else quants.encode(values, type)
 

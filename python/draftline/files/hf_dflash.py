@@ -46,6 +46,14 @@ def is_drafter(config: Config) -> bool:
     return named or any(section in config for section in _SECTIONS)
 
 
+def reads_raw_embedding(config: Config) -> bool:
+    """Speculators and SpecForge ignore a target's embedding scale. z-lab and DeepSpec apply it."""
+    named = {"DSparkDraftModel", "DominoDraftModel"} & set(_classes(config).split())
+    return (
+        bool(named) or "speculators_model_type" in config or "projector_type" in _settings(config)
+    )
+
+
 def read(config: Config) -> Layout:
     _require_supported(config)
     if "Gemma4DSparkModel" in _classes(config):

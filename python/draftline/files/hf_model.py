@@ -25,6 +25,7 @@ class Checkpoint:
     layout: Layout
     metadata: dict[str, Any]  # what neither the layout nor the tokenizer gives
     tensors: dict[str, Source]  # by GGUF name
+    raw_embedding: bool  # a drafter was trained on the rows of its target's table as stored
 
 
 def read_model(folder: Path) -> Checkpoint:
@@ -46,7 +47,8 @@ def read_model(folder: Path) -> Checkpoint:
     tensors |= token_ids
     for name, values in layout.constants().items():
         tensors[name] = Source.of(StoredTensor("F32", values))
-    return Checkpoint(layout, _suppressed_tokens(config, layout), tensors)
+    raw_embedding = bool(layout.taps) and hf_dflash.reads_raw_embedding(config)
+    return Checkpoint(layout, _suppressed_tokens(config, layout), tensors, raw_embedding)
 
 
 def read_layout(config: Config) -> Layout:

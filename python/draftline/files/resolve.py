@@ -15,6 +15,7 @@ from draftline.files.recipes import parse_quant
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DEFAULT_QUANT = "Q8_0"
+_LABEL_LENGTH = 56  # characters of up to 4 bytes, in a file name of at most 255
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 
 
@@ -59,7 +60,8 @@ def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Pat
         raise FileNotFoundError(f"{source} has no config.json; for a GGUF model, name its file")
     source = source.resolve()
     key = cache.digest(source, target and target.resolve())
-    folder = cache.cache_root() / "converted" / "-".join(filter(None, (source.name, quant, key)))
+    label = "-".join(filter(None, (source.name[:_LABEL_LENGTH], quant, key)))
+    folder = cache.cache_root() / "converted" / label
     inputs = [file for file in (*source.iterdir(), target) if file and file.is_file()]
     output = folder / f"{cache.stamp(inputs)}.gguf"
 

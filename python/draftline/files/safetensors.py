@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.errors import FormatError, UnsupportedError
-from draftline.files.config import Config
+from draftline.files.config import MAX_JSON_BYTES, Config
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -19,7 +20,7 @@ INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _TABLE_DTYPES = {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
 _TABLES = ("d2t", "t2d")  # a reduced draft vocabulary: the only tensors that are not weights
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_NAME_BYTES = 255  # of a file
 
 Skip = Callable[[str], object]  # true for the name of a tensor that is not wanted
 
@@ -70,8 +71,9 @@ def read_index(path: Path) -> dict[str, str]:
         raise FormatError(f"{path}: weight_map lists no tensors")
     for name in listed.values:
         shard = listed.get(name, str)
-        if Path(shard).name != shard:
-            raise listed.fault(name, f"names {shard!r}, which is not a file beside the index")
+        plain = shard.isprintable() and shard.strip(".") and not set(shard) & set("/\\")
+        if not plain or len(shard.encode()) > _MAX_NAME_BYTES:
+            raise listed.fault(name, f"names {shard!r:.80}, which is not a file beside the index")
     return listed.values
 
 
@@ -80,15 +82,21 @@ def read_file(path: Path, skip: Skip = lambda _: False) -> dict[str, StoredTenso
         raise FormatError(f"{path}: too short to be a safetensors file")
     file = np.asarray(np.memmap(path, dtype=np.uint8, mode="r"))
     length = int.from_bytes(file[:8].tobytes(), "little")
-    if length > min(len(file) - 8, _MAX_HEADER_BYTES):
+    if length > min(len(file) - 8, MAX_JSON_BYTES):
         raise FormatError(f"{path}: a header of {length} bytes is too long for a safetensors file")
     header = Config.parse(file[8 : 8 + length].tobytes(), path)
     data = file[8 + length :]
-    return {
+    tensors = {
         name: _read_tensor(header.section(name), name, data)
         for name in header.values
         if name != "__metadata__" and not skip(name)
     }
+    # Otherwise a small file could describe a model of any size.
+    spans = sorted((*header.values[name]["data_offsets"], name) for name in tensors)
+    for (_, end, first), (begin, _, second) in pairwise(spans):
+        if begin < end:
+            raise FormatError(f"{path}: tensors {first} and {second} overlap")
+    return tensors
 
 
 def _read_tensor(entry: Config, name: str, data: NDArray[np.uint8]) -> StoredTensor:
@@ -100,9 +108,13 @@ def _read_tensor(entry: Config, name: str, data: NDArray[np.uint8]) -> StoredTen
         )
     shape, offsets = entry.items("shape", int), entry.items("data_offsets", int)
     if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1] <= len(data):
-        raise entry.fault("data_offsets", f"{offsets} lie outside the {len(data)} bytes of data")
+        raise entry.fault(
+            "data_offsets", f"{offsets!s:.80} lie outside the {len(data)} bytes of data"
+        )
     begin, end = offsets
     valid = len(shape) <= 8 and all(size > 0 for size in shape)
     if not valid or prod(shape) * np.dtype(dtypes[type]).itemsize != end - begin:
-        raise entry.fault("shape", f"{shape} does not match its {end - begin} bytes of {type}")
+        raise entry.fault(
+            "shape", f"{shape!s:.80} does not match its {end - begin} bytes of {type}"
+        )
     return StoredTensor(type, data[begin:end].view(dtypes[type]).reshape(shape))
