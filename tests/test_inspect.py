@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from draftline import _core
 from draftline.cli import convert, inspect, synth
 from draftline.errors import FormatError
 from draftline.files.writer import Tensor, write_gguf
@@ -54,6 +55,37 @@ def test_a_target(tmp_path, report):
     }
     assert status == 0
     assert rows.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "per_token"),
+    [
+        # Only the full caches grow: 2 heads of 64 two-byte keys and values, or of 128 for Gemma.
+        ("qwen35", "2 with a full cache, 4 recurrent", "1.0 KiB"),
+        ("gemma4", "2 with a full cache, 4 with a window of 24", "2.0 KiB"),
+        (
+            "gemma4-e2b",
+            "1 with a full cache, 2 with a window of 24, 3 reading another's cache",
+            "1.0 KiB",
+        ),
+    ],
+)
+def test_layers_that_keep_less_than_a_full_cache(tiny, report, name, state, per_token):
+    _, rows = report(tiny(name))
+    assert rows["layer state"] == state
+    assert rows["cache"].startswith(f"{per_token} a token")
+    model = _core.describe(tiny(name))
+    assert model.state_bytes(2048) > 2048 * model.state_bytes_per_token
+
+
+def test_a_rare_type_grows_when_it_is_loaded(tiny, report):
+    _, rows = report(tiny("qwen3", "IQ1_S"))
+    stored, cpu = (float(re.search(r"[\d.]+", rows[row])[0]) for row in ("IQ1_S", "loaded weights"))
+    assert cpu * 1024 / stored == pytest.approx(110 / 50, rel=0.05)  # held in Q3_K's blocks
+
+
+def test_experts(tiny, report):
+    assert report(tiny("qwen3moe"))[1]["experts"] == "3 of 7 for each token"
 
 
 def test_a_converted_drafter_with_its_keys_and_tensors(tmp_path, report):

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "bindings/bindings.h"
+#include "core/footprint.h"
 #include "gguf/gguf_file.h"
 #include "models/model.h"
 
@@ -57,11 +58,24 @@ py::bytes tensor_bytes(const GgufFile& file, const std::string& name) {
 struct Description : ModelShape {
   std::string role;
   std::string architecture;
+  size_t cpu_weight_bytes = 0;
+  size_t cuda_weight_bytes = 0;
 
   size_t cache_bytes_per_token() const {
     size_t bytes = 0;
     for (const Attention& layer : cache) bytes += layer.page_bytes() / kPageSize;
     return bytes;
+  }
+  std::vector<int> cache_windows() const {
+    std::vector<int> windows;
+    for (const Attention& layer : cache) windows.push_back(layer.window);
+    return windows;
+  }
+  size_t recurrent_layers() const { return recurrences.size(); }
+  // The most that one sequence keeps, when it is drafted in blocks of the usual 16 rows.
+  size_t state_bytes(int length) const {
+    if (length < 0 || length > kMaxContext) throw py::value_error("length is out of range");
+    return role == "target" ? target_bytes(length, 15) : draft_bytes(length, 16, false);
   }
 };
 
@@ -70,10 +84,16 @@ Description describe(const std::filesystem::path& path) {
   const GgufFile file(path.string());
   Loader loader(file);
   const std::string architecture = file.metadata().text("general.architecture");
-  if (is_drafter(file.metadata())) {
-    return {load_drafter(loader, nullptr)->shape(), "drafter", architecture};
+  Description model =
+      is_drafter(file.metadata())
+          ? Description{load_drafter(loader, nullptr)->shape(), "drafter", architecture}
+          : Description{load_target(loader)->shape(), "target", architecture};
+  for (const Tensor& tensor : file.tensors()) {
+    const bool matrix = tensor.rank > 1 && is_supported(tensor.type);
+    model.cpu_weight_bytes += matrix ? cpu_bytes(tensor) : tensor.data.size();
+    model.cuda_weight_bytes += matrix ? cuda_bytes(tensor) : tensor.data.size();
   }
-  return {load_target(loader)->shape(), "target", architecture};
+  return model;
 }
 
 }  // namespace
@@ -86,7 +106,13 @@ void bind_files(py::module_& module) {
       .def_readonly("width", &Description::width)
       .def_readonly("vocabulary", &Description::vocabulary)
       .def_readonly("context", &Description::context)
-      .def_property_readonly("cache_bytes_per_token", &Description::cache_bytes_per_token);
+      .def_readonly("cpu_weight_bytes", &Description::cpu_weight_bytes)
+      .def_readonly("cuda_weight_bytes", &Description::cuda_weight_bytes)
+      .def_property_readonly("cache_bytes_per_token", &Description::cache_bytes_per_token)
+      .def_property_readonly("cache_windows", &Description::cache_windows)
+      .def_property_readonly("recurrent_layers", &Description::recurrent_layers)
+      .def_property_readonly("state_bytes_per_token", &Description::bytes_per_token)
+      .def("state_bytes", &Description::state_bytes);
   module.def("describe", describe);
 
   py::class_<TensorInfo>(module, "TensorInfo")

@@ -12,6 +12,8 @@ from draftline.errors import FormatError, UnsupportedError
 
 Rows = Iterator[tuple[str, str]]
 
+_USUAL_CONTEXT = 4096
+
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what a GGUF file is, whether it is supported, and the memory it needs"
@@ -62,8 +64,25 @@ def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
         yield "taps", _abridge(metadata[f"{model.architecture}.target_layers"])
         yield "block size", str(metadata.get(f"{model.architecture}.block_size", 16))
     yield "context", f"{model.context} tokens"
-    per_token = model.cache_bytes_per_token
-    yield "cache", f"{_size(per_token)} a token, {_size(per_token * model.context)} at full context"
+    if experts := metadata.get(f"{model.architecture}.expert_count"):
+        used = metadata.get(f"{model.architecture}.expert_used_count")
+        yield "experts", f"{used} of {experts} for each token"
+    yield "layer state", ", ".join(_kinds_of_state(model))
+    usual = [_USUAL_CONTEXT] if model.context > _USUAL_CONTEXT else []
+    sizes = [f"{_size(model.state_bytes(length))} at {length} tokens" for length in usual]
+    sizes.append(f"{_size(model.state_bytes(model.context))} at full context")
+    yield "cache", f"{_size(model.state_bytes_per_token)} a token, {', '.join(sizes)}"
+    cpu, cuda = _size(model.cpu_weight_bytes), _size(model.cuda_weight_bytes)
+    yield "loaded weights", f"about {cpu} on the CPU, {cuda} on CUDA"
+
+
+def _kinds_of_state(model: "_core.Description") -> Iterator[str]:
+    for window, count in sorted(Counter(model.cache_windows).items()):
+        yield f"{count} with a window of {window}" if window else f"{count} with a full cache"
+    if model.recurrent_layers:
+        yield f"{model.recurrent_layers} recurrent"
+    if sharing := model.layers - len(model.cache_windows) - model.recurrent_layers:
+        yield f"{sharing} reading another's cache"
 
 
 def _weight_rows(tensors: "Sequence[_core.TensorInfo]") -> Rows:
@@ -78,7 +97,7 @@ def _weight_rows(tensors: "Sequence[_core.TensorInfo]") -> Rows:
 
 
 def _text_rows(path: Path, metadata: dict[str, Any]) -> Rows:
-    from draftline.text.tokenizer import Tokenizer, has_tokenizer
+    from draftline.text.tokenizer import Tokenizer, fallback_template, has_tokenizer
 
     if not has_tokenizer(metadata):
         yield "tokenizer", "none, so it works with token ids only"
@@ -92,7 +111,8 @@ def _text_rows(path: Path, metadata: dict[str, Any]) -> Rows:
     yield "tokenizer", " / ".join(str(part) for part in kind if part)
     ends = (tokenizer.decode([id], special=True) for id in sorted(tokenizer.end_tokens))
     yield "ends at", " ".join(ends) or "no token"
-    yield "chat template", "yes" if metadata.get("tokenizer.chat_template") else "no"
+    fallback = fallback_template(metadata.get("general.architecture"))
+    yield "chat template", "yes" if metadata.get("tokenizer.chat_template") or fallback else "no"
 
 
 def _print_table(rows: Sequence[tuple[str, str]]) -> None:
