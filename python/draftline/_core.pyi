@@ -29,6 +29,8 @@ class Description:
     cache_windows: list[int]
     recurrent_layers: int
     state_bytes_per_token: int
+    cpu_weight_bytes: int
+    cuda_weight_bytes: int
     def state_bytes(self, length: int) -> int: ...
 
 def describe(path: str | PathLike[str]) -> Description: ...
