@@ -107,7 +107,8 @@ struct Octets {
     const Levels levels = levels_of(DType::IQ2_XXS);
     for (int e = 0; e < 256; ++e) {
       for (int i = 0; i < 8; ++i) {
-        const uint32_t magnitude = levels.value[book.entry[e] >> (4 * i) & 15];
+        const uint32_t magnitude =
+            static_cast<uint8_t>(levels.value[book.entry[e] >> (4 * i) & 15]);
         (i < 4 ? entry[e].x : entry[e].y) |= magnitude << (i % 4 * 8);
       }
     }
