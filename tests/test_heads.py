@@ -265,7 +265,7 @@ def test_a_speculators_layout_that_contradicts_itself(target_file, tmp_path):
         ("dspark", {"selector_rank": 32}, UnsupportedError, "DFlash2 and DSpark"),
         ("dspark", {"draft_vocab_size": 100}, FormatError, "calls for a tensor d2t of 100"),
         ("dspark-reduced", {"draft_vocab_size": None}, FormatError, "no smaller draft_vocab_size"),
-        ("dspark", {"architectures": ["Gemma4DSparkModel"]}, UnsupportedError, "dense Qwen3"),
+        ("dspark", {"architectures": ["Qwen35DSparkModel"]}, UnsupportedError, "Qwen3's or Gemma"),
         ("domino", {"conditional_head": "transformer"}, UnsupportedError, "conditional_head"),
         ("domino", {"draft_vocab_size": 100}, UnsupportedError, "needs the whole vocabulary"),
         ("dflash2", {"conv_group_size": 7}, FormatError, "conv_group_size must divide"),

@@ -109,7 +109,7 @@ def test_damage_to_a_header_is_survived(wordless, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, UnsupportedError, "'mamba' is not supported"),
         ({"qwen3.block_count": None}, {}, FormatError, "qwen3.block_count is missing"),
-        ({"qwen3.block_count": 5}, {}, FormatError, "blk.4.attn_q.weight is missing"),
+        ({"qwen3.block_count": 5}, {}, FormatError, "blk.4.attn_norm.weight is missing"),
         ({"qwen3.block_count": 3}, {}, UnsupportedError, "blk.3.* has no use"),
         ({"qwen3.embedding_length": "256"}, {}, FormatError, "must be an integer"),
         ({"qwen3.feed_forward_length": 512}, {}, FormatError, r"call for \[256, 512\]"),
@@ -127,6 +127,31 @@ def test_a_faulty_target(load, tiny, tmp_path, keys, tensors, error, message):
         load(path, "auto")
 
 
+KV_HEADS = "gemma4.attention.head_count_kv"
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys", "tensors", "message"),
+    [
+        ("gemma4", {KV_HEADS: [4, 4]}, {}, "head_count_kv has no entry for layer 2"),
+        ("gemma4", {KV_HEADS: [4, 0, 2, 4, 4, 2]}, {}, "is 0 for layer 1, outside 1 to 8"),
+        ("gemma4", {"gemma4.attention.sliding_window": 0}, {}, "sliding_window is 0"),
+        ("gemma4", {"gemma4.attention.sliding_window_pattern": [True]}, {}, "1 entries, not 6"),
+        ("gemma4", {"gemma4.attention.key_length": 1024}, {}, "the head size is 1024"),
+        ("gemma4", {"tokenizer.ggml.suppress_tokens": [509]}, {}, "is 509, outside 0 to 508"),
+        ("gemma4", {}, {"blk.3.post_ffw_norm.weight": None}, "post_ffw_norm.weight is missing"),
+        ("gemma4-e2b", {"gemma4.attention.shared_kv_layers": 4}, {}, "no layer of its kind"),
+        ("gemma4-e2b", {KV_HEADS: [2, 2, 2, 4, 2, 2]}, {}, "layer 3 has other head counts"),
+        ("gemma4-moe", {}, {"blk.1.ffn_down_exps.scale": None}, "exps.scale is missing"),
+        ("qwen3", {}, {"blk.1.attn_v.weight": None}, "blk.1.attn_v.weight is missing"),
+    ],
+)
+def test_a_faulty_layer(load, tiny, tmp_path, variant, keys, tensors, message):
+    path = models.rewrite(tiny(variant), tmp_path / "bad.gguf", keys, tensors)
+    with pytest.raises((FormatError, UnsupportedError), match=rf"bad\.gguf: .*{message}"):
+        load(path, "auto")
+
+
 @pytest.mark.parametrize(
     ("keys", "tensors", "error", "message"),
     [
@@ -134,6 +159,7 @@ def test_a_faulty_target(load, tiny, tmp_path, keys, tensors, error, message):
         ({"dflash.target_layers": [1]}, {}, FormatError, "fc.weight has shape"),
         ({"tokenizer.ggml.mask_token_id": 509}, {}, MismatchError, "mask token is 509"),
         ({"tokenizer.ggml.mask_token_id": None}, {}, FormatError, "mask_token_id is missing"),
+        ({"dflash.hidden_activation": "gelu"}, {}, UnsupportedError, "'gelu' is not supported in"),
         ({"dflash.block_size": 1}, {}, FormatError, "block_size is 1, outside 2 to 64"),
         ({"dflash.attention.sliding_window_pattern": [True] * 3}, {}, FormatError, "0 slides"),
         ({"dflash.attention.causal_pattern": [True]}, {}, FormatError, "1 entries, not 3"),

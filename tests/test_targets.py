@@ -20,6 +20,8 @@ ROPES = {
     },
     "llama3": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
 }
+# With more than one candidate, a sharing layer could read the wrong cache.
+FOUR_PERIODS = ["sliding_attention", "full_attention"] * 4
 
 
 @pytest.fixture
@@ -40,9 +42,51 @@ def compare(load, tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma4"])
 def test_each_architecture(compare, tolerance, architecture, tied):
     assert compare(architecture, tie_word_embeddings=tied) < tolerance
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3moe", "gemma4-moe"])
+def test_each_mixture_of_experts(compare, tolerance, variant):
+    assert compare(variant) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("variant", "config"),
+    [
+        ("gemma4", {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 1}),
+        ("gemma4", {"attention_k_eq_v": False, "final_logit_softcapping": None}),
+        ("gemma4", {"rms_norm_eps": 0.1}),
+        ("gemma4-e2b", {}),
+        ("gemma4-e2b", {"rms_norm_eps": 0.1, "num_kv_shared_layers": 0}),
+        ("gemma4-e2b", {"num_hidden_layers": 8, "layer_types": FOUR_PERIODS}),
+    ],
+)
+def test_gemma4_variants(compare, tolerance, variant, config):
+    assert compare(variant, **config) < tolerance
+
+
+def test_suppressed_tokens_are_never_produced(load, tiny, tmp_path):
+    ids = models.random_ids(20)
+    plain = load(tiny("gemma4")).session()
+    expected = plain.eval(ids)
+    favourites = sorted(set(plain.generate(ids, max_tokens=8, ignore_eos=True).tokens))
+    keys = {"tokenizer.ggml.suppress_tokens": favourites}
+    session = load(models.rewrite(tiny("gemma4"), tmp_path / "muted.gguf", keys)).session()
+    expected[:, favourites] = -np.inf
+    assert np.array_equal(session.eval(ids), expected)
+    for temperature in (0, 5):
+        reply = session.generate(ids, max_tokens=40, temperature=temperature, ignore_eos=True)
+        assert not set(reply.tokens) & set(favourites)
+
+
+def test_keys_and_values_that_a_sharing_layer_kept_are_ignored(load, tiny, tmp_path):
+    source, ids = tiny("gemma4-e2b"), models.random_ids(20)
+    spare = {f"blk.4.attn_{name}.weight": np.ones((128, 256)) for name in "kv"}
+    spare["blk.4.attn_k_norm.weight"] = np.ones(64)
+    padded = models.rewrite(source, tmp_path / "padded.gguf", tensors=spare)
+    assert models.same_bits(load(padded).session().eval(ids), load(source).session().eval(ids))
 
 
 @pytest.mark.parametrize("rope", ROPES)

@@ -5,9 +5,9 @@
 #include "smoke.h"
 
 namespace draftline::smoke {
+namespace {
 
-void check(const DeviceOptions& device) {
-  const Models models(device);
+void check_drafts(const Models& models) {
   Engine& engine = *models.engine;
   expect(engine.drafter()->max_drafts() == kBlockSize - 1, "the block size was misread");
 
@@ -33,6 +33,18 @@ void check(const DeviceOptions& device) {
   expect(sequence.draft_cache()->bytes() > 0, "the draft cache is empty");
   sequence.reset();
   expect(sequence.draft_cache()->bytes() == 0, "a reset does not free the draft cache");
+}
+
+}  // namespace
+
+void check(const DeviceOptions& device) {
+  using enum Family;
+  check_drafts(Models(device));
+  passed("a Qwen3 target");
+  check_drafts(Models(device, Head::None, {}, Gemma4, Qwen3));
+  passed("a Gemma 4 target");
+  check_drafts(Models(device, Head::None, {}, Gemma4, Gemma4));
+  passed("a Gemma 4 target, and Gemma 4 layers in the drafter");
 }
 
 }  // namespace draftline::smoke

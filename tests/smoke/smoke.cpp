@@ -32,12 +32,13 @@ DeviceOptions parse(std::span<char*> words) {
 
 }  // namespace
 
-Models::Models(const DeviceOptions& device, Head head, const DraftOptions& options)
-    : drafter(random_drafter(head)) {
+Models::Models(const DeviceOptions& device, Head head, const DraftOptions& options,
+               Family target_family, Family draft_family)
+    : target(random_target(target_family)), drafter(random_drafter(head, draft_family)) {
   const TemporaryFile target_file("target.gguf");
   const TemporaryFile drafter_file("drafter.gguf");
   write_target(target, target_file.path);
-  write_drafter(drafter, drafter_file.path);
+  write_drafter(drafter, target, drafter_file.path);
   engine =
       std::make_shared<Engine>(open_backend(device), target_file.path, drafter_file.path, options);
   passed("loaded on ", engine->device());

@@ -29,12 +29,13 @@ void passed(const Parts&... what) {
 // The tiny models, written to temporary files and loaded from there.
 struct Models {
   explicit Models(const DeviceOptions& device, Head head = Head::None,
-                  const DraftOptions& options = {});
+                  const DraftOptions& options = {}, Family target_family = Family::Qwen3,
+                  Family draft_family = Family::Qwen3);
 
   // Returns the largest error as a share of the logits' spread, and throws if that is too much.
   double compare(std::span<const float> actual, std::span<const double> expected) const;
 
-  Weights target = random_target();
+  Weights target;
   Weights drafter;
   std::shared_ptr<Engine> engine;
 };

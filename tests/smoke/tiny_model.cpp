@@ -44,6 +44,27 @@ class Drawer {
     return weights;
   }
 
+  Weights gemma_stack(int layers, int first_global) {
+    Weights weights = stack(layers);
+    weights["rope_freqs"] = {kGlobalHeadSize / 2, std::vector(kTurningPairs, 1.0F)};
+    weights["rope_freqs"].values.resize(kGlobalHeadSize / 2, 1e30F);
+    for (int layer = 0; layer < layers; ++layer) {
+      const std::string block = concat("blk.", layer, ".");
+      const int size = layer < first_global ? kHeadSize : kGlobalHeadSize;
+      for (const char* name : {"post_attention_norm", "post_ffw_norm"}) {
+        weights[block + name] = norm(kWidth);
+      }
+      weights[block + "layer_output_scale"] = norm(1);
+      weights[block + "attn_q_norm"] = uniform(1, size, 0.15F, 0.1F);  // scores are not scaled
+      weights[block + "attn_k_norm"] = norm(size);
+      weights[block + "attn_q"] = matrix(kHeads * size, kWidth);
+      weights[block + "attn_k"] = matrix(kKvHeads * size, kWidth);
+      weights[block + "attn_output"] = matrix(kWidth, kHeads * size);
+      if (layer >= first_global) weights.erase(block + "attn_v");
+    }
+    return weights;
+  }
+
  private:
   // The standard fixes the generator's output, but not that of its distributions.
   Matrix uniform(int rows, int columns, float centre, float radius) {
@@ -65,7 +86,8 @@ GgufWriter describe_stack(const Weights& weights, const std::string& architectur
   file.add_integer(architecture + ".feed_forward_length", kFfnWidth);
   file.add_integer(architecture + ".attention.head_count", kHeads);
   file.add_integer(architecture + ".attention.head_count_kv", kKvHeads);
-  file.add_integer(architecture + ".attention.key_length", kHeadSize);
+  file.add_integer(architecture + ".attention.key_length",
+                   is_gemma(weights) ? kGlobalHeadSize : kHeadSize);
   file.add_real(architecture + ".attention.layer_norm_rms_epsilon", kEpsilon);
   file.add_real(architecture + ".rope.freq_base", kRopeBase);
   for (const auto& [name, matrix] : weights) {
@@ -107,17 +129,23 @@ void add_head(Drawer& draw, Head head, Weights& weights) {
 
 }  // namespace
 
-Weights random_target() {
+Weights random_target(Family family) {
   Drawer draw(1);
+  if (family == Family::Gemma4) {
+    Weights weights = draw.gemma_stack(kTargetLayers, kTargetLayers - 1);
+    weights["token_embd"] = draw.matrix(kVocabulary, kWidth, 2);
+    return weights;
+  }
   Weights weights = draw.stack(kTargetLayers);
   weights["token_embd"] = draw.matrix(kVocabulary, kWidth, std::sqrt(float{kWidth}));
   weights["output"] = draw.matrix(kVocabulary, kWidth, 2);
   return weights;
 }
 
-Weights random_drafter(Head head) {
+Weights random_drafter(Head head, Family family) {
   Drawer draw(2);
-  Weights weights = draw.stack(kDraftLayers);
+  Weights weights =
+      family == Family::Gemma4 ? draw.gemma_stack(kDraftLayers, 0) : draw.stack(kDraftLayers);
   weights["fc"] = draw.matrix(kWidth, kTaps.size() * kWidth);
   weights["enc.output_norm"] = draw.norm(kWidth);
   add_head(draw, head, weights);
@@ -125,10 +153,17 @@ Weights random_drafter(Head head) {
 }
 
 void write_target(const Weights& weights, const std::string& path) {
-  describe_stack(weights, "qwen3", kTargetLayers).write(path);
+  if (!is_gemma(weights)) return describe_stack(weights, "qwen3", kTargetLayers).write(path);
+  GgufWriter file = describe_stack(weights, "gemma4", kTargetLayers);
+  file.add_integer("gemma4.attention.key_length_swa", kHeadSize);
+  file.add_real("gemma4.rope.freq_base_swa", kRopeBase);
+  file.add_integer("gemma4.attention.sliding_window", kTargetWindow);
+  file.add_flags("gemma4.attention.sliding_window_pattern", {true, true, false});
+  file.add_real("gemma4.final_logit_softcapping", kSoftcap);
+  file.write(path);
 }
 
-void write_drafter(const Weights& weights, const std::string& path) {
+void write_drafter(const Weights& weights, const Weights& target, const std::string& path) {
   GgufWriter file = describe_stack(weights, "dflash", kDraftLayers);
   file.add_integer("dflash.block_size", kBlockSize);
   file.add_integers("dflash.target_layers", {kTaps.begin(), kTaps.end()});
@@ -136,6 +171,10 @@ void write_drafter(const Weights& weights, const std::string& path) {
   file.add_flags("dflash.attention.sliding_window_pattern", {true, false});
   file.add_flags("dflash.attention.causal_pattern", {true, false});
   file.add_integer("tokenizer.ggml.mask_token_id", kMaskToken);
+  if (is_gemma(target)) {
+    file.add_real("dflash.embedding_scale", std::sqrt(float{kWidth}));
+    file.add_real("dflash.final_logit_softcapping", kSoftcap);
+  }
   if (weights.contains("selector_hidden")) {
     file.add_integer("dflash.conv_kernel_size", kConvolutionTaps);
     file.add_integer("dflash.conv_group_size", kConvolutionGroup);

@@ -1,4 +1,4 @@
-// A random Qwen3 target and a DFlash drafter for it.
+// A random target and a block drafter for it, each of Qwen3's layers or of Gemma 4's.
 #pragma once
 
 #include <array>
@@ -26,6 +26,14 @@ inline constexpr int kBlockSize = 8;
 inline constexpr int32_t kMaskToken = kVocabulary - 1;
 inline constexpr std::array kTaps = {1, 3};
 
+// A Gemma 4 target's last layer is global, and the others slide. A global layer has wider heads,
+// turns only their first pairs, and takes its values from its keys. A drafter's are all of that
+// kind.
+inline constexpr int kGlobalHeadSize = 64;
+inline constexpr int kTurningPairs = 8;
+inline constexpr int kTargetWindow = 40;
+inline constexpr float kSoftcap = 4;
+
 struct Matrix {
   int columns;
   std::vector<float> values;
@@ -36,10 +44,14 @@ using Weights = std::map<std::string, Matrix>;
 
 enum class Head { None, Selector, Markov, GatedMarkov, RnnMarkov, Domino };
 
-Weights random_target();
-Weights random_drafter(Head head = Head::None);
+enum class Family { Qwen3, Gemma4 };
+
+inline bool is_gemma(const Weights& weights) { return weights.contains("blk.0.post_ffw_norm"); }
+
+Weights random_target(Family family = Family::Qwen3);
+Weights random_drafter(Head head = Head::None, Family family = Family::Qwen3);
 void write_target(const Weights& weights, const std::string& path);
-void write_drafter(const Weights& weights, const std::string& path);
+void write_drafter(const Weights& weights, const Weights& target, const std::string& path);
 
 std::vector<int32_t> random_tokens(int count, uint32_t seed);
 
