@@ -80,14 +80,10 @@ const Tensor& Loader::take(const std::string& name, int columns, int rows, int p
                   ", but the keys call for ", spell(wanted));
   }
   mark_used(tensor);
-  if (tensor.type == DType::F32 && rows > 1) footprint_.singles += tensor.data.size();
   return tensor;
 }
 
-void Loader::mark_used(const Tensor& tensor) {
-  taken_.insert(tensor.name);
-  footprint_.weights += tensor.data.size();
-}
+void Loader::count(const Tensor& matrix) { footprint_ += {matrix.data.size(), matrix.data.size()}; }
 
 const Weight* Loader::keep(std::unique_ptr<Weight> weight) {
   return storage_->weights.emplace_back(std::move(weight)).get();
@@ -98,6 +94,7 @@ const Weight* Loader::load(const Tensor& matrix) {
     keys().refuse(Fault::Unsupported, "tensor ", matrix.name, " has rows of ", matrix.columns(),
                   " values; only multiples of ", kGroup, " are supported");
   }
+  count(matrix);
   return backend_ ? keep(backend_->load(matrix)) : nullptr;
 }
 
@@ -171,14 +168,16 @@ const float* Loader::vector(const std::string& name, int columns, int rows, int 
 }
 
 const Weight* Loader::gather(const Tensor& matrix, std::span<const int32_t> rows) {
-  footprint_.weights += rows.size() * matrix.row_bytes();
-  if (!backend_) return nullptr;
+  Tensor part = matrix;
+  part.shape[1] = std::ssize(rows);
+  if (!backend_) {
+    count(part);
+    return nullptr;
+  }
   std::vector<std::byte> bytes;
   bytes.reserve(rows.size() * matrix.row_bytes());
   for (const int32_t row : rows) bytes.insert(bytes.end(), matrix.row(row), matrix.row(row + 1));
   MappedFile::release(matrix.data);
-  Tensor part = matrix;
-  part.shape[1] = std::ssize(rows);
   part.data = bytes;
   return load(part);
 }
@@ -222,6 +221,7 @@ const int32_t* Loader::constants(std::span<const int32_t> values) {
 }
 
 const float* Loader::constants(std::span<const float> values) {
+  footprint_.buffers += values.size_bytes();
   return backend_ ? storage_->floats.emplace_back(*backend_, values).data() : nullptr;
 }
 

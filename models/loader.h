@@ -23,9 +23,14 @@ struct Storage {
 
 // The bytes that a model has asked for, in a dry run too.
 struct Footprint {
-  size_t weights = 0;  // as stored
-  size_t singles = 0;  // of those, matrices of type F32
-  size_t buffers = 0;
+  size_t cpu = 0;  // for its matrices, on either device
+  size_t cuda = 0;
+  size_t buffers = 0;  // and vectors
+
+  Footprint& operator+=(const Footprint& other) {
+    cpu += other.cpu, cuda += other.cuda, buffers += other.buffers;
+    return *this;
+  }
 };
 
 // Hands a model its tensors, checking each one's type and shape. Without a back end it only checks,
@@ -84,7 +89,7 @@ class Loader {
   // For a sublayer that loads in a way of its own.
   const Tensor& take(const std::string& name, int columns, int rows, int planes = 1);
   const Weight* load_mapped(const Tensor& matrix);  // and lets go of the file's pages
-  void mark_used(const Tensor& tensor);             // of any type or shape
+  void mark_used(const Tensor& tensor) { taken_.insert(tensor.name); }
   Backend* backend() const { return backend_; }
   const Weight* keep(std::unique_ptr<Weight> weight);
 
@@ -100,6 +105,7 @@ class Loader {
   std::vector<int32_t> checked_tokens(const std::string& origin, std::vector<int64_t> ids,
                                       int vocabulary) const;
   const Weight* load(const Tensor& matrix);
+  void count(const Tensor& matrix);
 
   const GgufFile& file_;
   Metadata keys_ = file_.metadata();
