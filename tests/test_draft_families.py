@@ -40,6 +40,7 @@ class Gemma4DSpark(heads.DSpark):
             with layer.input_layernorm.register_forward_hook(show_context):
                 x = layer(
                     x,
+                    shared_kv_states={},
                     position_embeddings=self.rotary_emb(x, position_ids, "full_attention"),
                     attention_mask=torch.zeros(1, 1, rows, rows),
                 )

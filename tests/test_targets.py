@@ -24,6 +24,28 @@ ROPES = {
 FOUR_PERIODS = ["sliding_attention", "full_attention"] * 4
 
 
+def decisive_ids(reference, ids, margin=0.03):
+    """Replaces tokens until no router is near a tie, where rounding could choose another expert."""
+    torch = pytest.importorskip("torch")
+    ids, close = torch.tensor(ids), torch.zeros(len(ids), dtype=torch.bool)
+
+    def note_ties(router, inputs, outputs):
+        scores, chosen = outputs[0], outputs[-1].shape[-1]
+        logits = scores.log() if (scores > 0).all() else scores
+        edge = logits.topk(chosen + 1).values
+        close.logical_or_(edge[:, -2] - edge[:, -1] < margin)
+
+    for module in reference.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(note_ties)
+    while True:
+        close.zero_()
+        reference(ids[None])
+        if not close.any():
+            return ids.tolist()
+        ids[close] = (ids[close] + 1) % reference.config.vocab_size
+
+
 @pytest.fixture
 def compare(load, tmp_path):
     torch = pytest.importorskip("torch")
@@ -32,8 +54,8 @@ def compare(load, tmp_path):
 
     def compare(architecture, **config):
         reference = checkpoints.build_target(architecture, **config)
-        ids = models.random_ids(150, checkpoints.VOCABULARY)
         with torch.no_grad():
+            ids = decisive_ids(reference, models.random_ids(150, checkpoints.VOCABULARY))
             expected = reference(torch.tensor([ids])).logits[0].numpy()
         model = load(checkpoints.save(reference, tmp_path / "model"))
         return models.error(model.session().eval(ids), expected)
