@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/blocks.h"
+#include "core/footprint.h"
 
 namespace draftline {
 namespace {
@@ -83,7 +84,7 @@ const Tensor& Loader::take(const std::string& name, int columns, int rows, int p
   return tensor;
 }
 
-void Loader::count(const Tensor& matrix) { footprint_ += {matrix.data.size(), matrix.data.size()}; }
+void Loader::count(const Tensor& matrix) { footprint_ += {cpu_bytes(matrix), cuda_bytes(matrix)}; }
 
 const Weight* Loader::keep(std::unique_ptr<Weight> weight) {
   return storage_->weights.emplace_back(std::move(weight)).get();

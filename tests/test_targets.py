@@ -64,12 +64,12 @@ def compare(load, tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma4"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen35", "gemma4"])
 def test_each_architecture(compare, tolerance, architecture, tied):
     assert compare(architecture, tie_word_embeddings=tied) < tolerance
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "qwen3moe", "gemma4-moe"])
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3moe", "qwen35moe", "gemma4-moe"])
 def test_each_mixture_of_experts(compare, tolerance, variant):
     assert compare(variant) < tolerance
 

@@ -1,23 +1,19 @@
 // Refuses what cannot fit a device's memory, before any of it is allocated.
 #pragma once
 
-#include <cstddef>
-#include <functional>
 #include <string>
 
-#include "models/loader.h"
+#include "models/model.h"
 
 namespace draftline {
 
-// The bytes that one sequence's state takes at a length. It never falls as the length grows.
-using StateBytes = std::function<size_t(int length)>;
-
-// Caches grow on demand, so a model need only leave room for a short sequence. `models` is what the
-// dry runs counted; the logits are added here.
-void check_model_fits(const Backend& backend, const std::string& path, const Footprint& models,
-                      int vocabulary, int context, const StateBytes& state);
+// After a dry run, which counted `footprint`. Caches grow on demand, so the models need only leave
+// room for a short sequence. In both of these `drafter` may be null.
+void check_models_fit(const Backend& backend, const std::string& path, const Footprint& footprint,
+                      const Target& target, const Drafter* drafter);
 
 // For a context that was asked for by number, with the models loaded.
-void check_context_fits(const Backend& backend, int context, const StateBytes& state);
+void check_context_fits(const Backend& backend, int context, const Target& target,
+                        const Drafter* drafter);
 
 }  // namespace draftline
