@@ -39,9 +39,10 @@ std::shared_ptr<Session> open_session(std::shared_ptr<Engine> engine, std::optio
                                       DraftSource source, DraftFunction function,
                                       std::optional<int> draft_tokens, Commit commit, bool lookup) {
   const py::gil_scoped_release unlocked;
-  return std::make_shared<Session>(
-      std::move(engine),
-      SessionOptions{context, source, std::move(function), draft_tokens, commit, lookup});
+  auto session = std::make_shared<Session>(
+      engine, SessionOptions{context, source, std::move(function), draft_tokens, commit, lookup});
+  if (context) engine->check_context(*context, source == DraftSource::Model);
+  return session;
 }
 
 void eval_into(Session& session, const Ids& ids, py::array_t<float, py::array::c_style>& out) {
@@ -183,9 +184,11 @@ std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine,
                                           DraftSource source, std::optional<int> draft_tokens,
                                           bool lookup) {
   const py::gil_scoped_release unlocked;
-  return std::make_unique<Scheduler>(
+  auto scheduler = std::make_unique<Scheduler>(
       engine, SchedulerOptions{concurrency, cache_tokens, engine->records_passes()},
       SessionOptions{context, source, {}, draft_tokens, Commit::Direct, lookup});
+  if (context) engine->check_context(*context, source == DraftSource::Model);
+  return scheduler;
 }
 
 void bind_scheduler(py::module_& module) {

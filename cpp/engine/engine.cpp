@@ -6,6 +6,7 @@
 #include <cmath>
 #include <utility>
 
+#include "engine/fit.h"
 #include "engine/model_drafter.h"
 
 namespace draftline {
@@ -78,11 +79,14 @@ Engine::Engine(std::shared_ptr<Backend> backend, const std::string& target_path,
   const auto load = [&](auto&... destination) {
     Loader target_loader(target_file, destination...);
     target_ = load_target(target_loader);
-    if (!drafter_file) return;
+    Footprint footprint = target_loader.footprint();
+    if (!drafter_file) return footprint;
     Loader drafter_loader(*drafter_file, destination...);
     drafter_ = load_drafter(drafter_loader, target_.get(), draft_options);
+    return footprint += drafter_loader.footprint();
   };
-  load();  // a dry run finds every fault before gigabytes are moved
+  const Footprint footprint = load();  // a dry run finds every fault before gigabytes are moved
+  check_models_fit(*backend_, target_path, footprint, *target_, drafter_.get());
   load(*backend_, storage_);
   logits_ = Buffer<float>(*backend_, size_t{kMaxLogitRows} * shape().vocabulary);
   scores_ = Buffer<Scores>(*backend_, kMaxLogitRows);
@@ -93,6 +97,10 @@ Engine::~Engine() = default;
 void Engine::load_model_drafter(const std::string& path, TokenMap map) {
   model_drafter_ =
       std::make_unique<ModelDrafter>(backend_, path, std::move(map), shape().vocabulary);
+}
+
+void Engine::check_context(int context, bool with_draft_cache) const {
+  check_context_fits(*backend_, context, *target_, with_draft_cache ? drafter_.get() : nullptr);
 }
 
 Sequence Engine::new_sequence(int context, bool with_draft_cache) {

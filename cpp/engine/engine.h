@@ -81,6 +81,8 @@ class Engine {
   const Drafter* drafter() const { return drafter_.get(); }
   ModelDrafter* model_drafter() const { return model_drafter_.get(); }
 
+  // Throws unless the free memory could hold a sequence that long.
+  void check_context(int context, bool with_draft_cache) const;
   Sequence new_sequence(int context, bool with_draft_cache);
   // A sequence of up to 64 tokens that lack state, for rows that only round a pass up.
   Sequence& filler(int length, bool with_draft_cache);
