@@ -64,7 +64,8 @@ std::vector<Outcome> run_together(Engine& engine, std::span<const Plan> plans) {
   for (int cycle = 0; cycle < kCycles; ++cycle) {
     const std::vector<Verdict> verdicts = engine.cycle(requests);
     for (size_t i = 0; i < plans.size(); ++i) {
-      const auto& [drafts, tokens, scores] = verdicts[i];
+      const std::vector<int32_t>& drafts = verdicts[i].drafts;
+      const std::vector<int32_t>& tokens = verdicts[i].tokens;
       sequences[i]->append(tokens);
       sequences[i]->commit(static_cast<int>(tokens.size()));
       outcomes[i].drafts.insert(outcomes[i].drafts.end(), drafts.begin(), drafts.end());
