@@ -78,7 +78,7 @@ def test_any_rewind_equals_token_by_token_decoding(load, tiny, target):
     model = load(tiny(target))
     # Each goes on to the first length, strays by a reply, and comes back to the second.
     moves = [(100, 100), (104, 103), (200, 192), (230, 191), (PAST_A_RING + 100, 769)]
-    moves += [(770, 129), (140, 128), (130, 2), (70, 63), (64, 0)]
+    moves += [(770, 195), (200, 129), (140, 128), (130, 2), (70, 63), (64, 0)]
     text = models.random_ids(PAST_A_RING + 101)
     logits, states = one_by_one(model, text, {back for _, back in moves})
     session, rng = model.session(draft="ngram", draft_tokens=DRAFTS), random.Random(0)
