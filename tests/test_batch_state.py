@@ -3,7 +3,7 @@
 import pytest
 
 from support import models
-from test_batch import HOT, drain, essence, mixed_requests, solo, total
+from support.batches import HOT, drain, essence, mixed_requests, solo, total
 
 ROOMY = 1 << 20
 

@@ -37,7 +37,7 @@ struct Segment {
   int32_t first_row;
   int32_t rows;
   int32_t position;  // of the first row
-  Carry carry{};
+  Carry carry;
 };
 
 struct Row {

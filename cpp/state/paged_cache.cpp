@@ -156,8 +156,9 @@ size_t PagedCache::bytes() const {
 
 void PagedCache::read(int length, std::vector<uint16_t>& out) const {
   const auto grow = [&](size_t bytes) {
-    out.resize(out.size() + bytes / sizeof(uint16_t));
-    return out.data() + out.size() - bytes / sizeof(uint16_t);
+    const size_t start = out.size();
+    out.resize(start + bytes / sizeof(uint16_t));
+    return &out[start];
   };
   for (const Attention& layer : layout_.cache) {
     for (int position = layer.first_key(length); position < length; ++position) {

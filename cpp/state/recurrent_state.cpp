@@ -84,7 +84,8 @@ void RecurrentState::read(int length, std::vector<uint16_t>& out) const {
 
   const auto append = [&](const std::byte* device, size_t bytes) {
     const auto* host = static_cast<const uint16_t*>(backend_.fetch(device, bytes));
-    out.insert(out.end(), host, host + bytes / sizeof(uint16_t));
+    const size_t count = bytes / sizeof(uint16_t);
+    out.insert(out.end(), host, host + count);
   };
   for (size_t i = 0; i < layout_.recurrences.size(); ++i) {
     const Recurrence& layer = layout_.recurrences[i];

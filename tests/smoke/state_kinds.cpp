@@ -2,7 +2,6 @@
 // writes for a position is a hash of the tokens so far, so anything stale shows.
 #include <array>
 #include <cstring>
-#include <random>
 
 #include "smoke.h"
 
@@ -88,7 +87,7 @@ std::vector<uint16_t> expected_state(const StateLayout& layout,
   return state;
 }
 
-struct Failure {};
+struct Failure : std::exception {};
 
 struct Toy {
   // Runs the next `rows` tokens. A pass that fails leaves rubbish in the recurrent state.
@@ -140,13 +139,13 @@ struct Toy {
            "the state of ", sequence.length(), " tokens is wrong");
   }
 
-  int below(int limit) { return static_cast<int>(random() % limit); }
+  int below(int limit) { return static_cast<int>(mix_counter(1, draws++) % limit); }
 
   Backend& backend;
   const StateLayout& target;
   StateLayout draft = layout_of({{4, 1, 40}}, false);
   Sequence sequence{backend, kContext, target, &draft, kMostDrafts + 1};
-  std::mt19937 random{1};
+  uint64_t draws = 0;
 };
 
 void check_any_moves(Toy toy) {
