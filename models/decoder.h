@@ -1,4 +1,4 @@
-// A stack of pre-norm layers around one residual stream. Targets and block drafters are both this.
+// A stack of pre-norm layers around one residual stream. Most targets and drafters are this.
 #pragma once
 
 #include <memory>
@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "models/layer.h"
+#include "models/layer_stack.h"
 
 namespace draftline {
 
 int read_block_count(const Metadata& keys, const std::string& prefix);
 
-class Decoder {
+class Decoder final : public LayerStack {
  public:
   // Reads the width, the context and epsilon from the `<prefix>*` keys, and output_norm.
   Decoder(Loader& loader, const std::string& prefix);
@@ -28,22 +29,15 @@ class Decoder {
     ++shape_.layers;
   }
 
-  ModelShape& shape() { return shape_; }
-  const ModelShape& shape() const { return shape_; }
-  float epsilon() const { return norms_.back().epsilon; }
-
-  // Returns the final, normalized states of all rows.
+  float epsilon() const override { return norms_.back().epsilon; }
   const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
-                             const Step& step, const int32_t* tokens, const Taps* taps) const;
-  // The same for chosen rows of the last pass.
-  const Activations& select(Backend& ops, const int32_t* rows, int count) const;
-
-  // Gives every layer keys and values made from `context`, without running the stack.
-  void cache_context(Backend& ops, const Activations& context, const Step& step) const;
+                             const Step& step, const int32_t* tokens,
+                             const Taps* taps) const override;
+  const Activations& select(Backend& ops, const int32_t* rows, int count) const override;
+  void cache_context(Backend& ops, const Activations& context, const Step& step) const override;
 
  private:
   std::string prefix_;
-  ModelShape shape_;
   std::vector<std::unique_ptr<Layer>> layers_;
   std::vector<Norm> norms_;  // before each layer, and after the last
 

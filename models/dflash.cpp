@@ -7,6 +7,7 @@
 #include "models/domino.h"
 #include "models/draft_stack.h"
 #include "models/dspark.h"
+#include "models/layer.h"
 
 namespace draftline {
 namespace {
@@ -47,8 +48,7 @@ void refuse_variants(const Metadata& keys) {
       keys.refuse(Fault::Unsupported, "the LiliCorr head (", key, ") is not supported");
     }
   }
-  for (const char* key : {"dflash.attention.kv_lora_rank", "dflash.attention.value_scale",
-                          "dflash.hyper_connection.count"}) {
+  for (const char* key : {"dflash.attention.kv_lora_rank", "dflash.attention.value_scale"}) {
     if (keys.real(key, 0, 0) > 0) keys.refuse(Fault::Unsupported, key, " is not supported");
   }
 }
@@ -112,7 +112,7 @@ class DFlash final : public Drafter {
  public:
   DFlash(Loader& loader, Kind kind, const Target* target, const DraftOptions& options)
       : block_size_(loader.keys().integer("dflash.block_size", 2, kMaxDrafts + 1, 16)),
-        decoder_(load_draft_stack(loader, kind == Kind::DFlash2 ? block_size_ : 0)) {
+        stack_(load_draft_stack(loader, kind == Kind::DFlash2 ? block_size_ : 0, options)) {
     const Metadata& keys = loader.keys();
     const int width = shape().width;
     first_row_ = keys.flag("dflash.sample_from_anchor", kind == Kind::DSpark) ? 0 : 1;
@@ -133,7 +133,7 @@ class DFlash final : public Drafter {
     fc_ = {loader.matrix("fc.weight", tapped, width)};
     // This norm undoes the taps' scale exactly, given an epsilon scaled to match.
     context_norm_ =
-        loader.norm("enc.output_norm", width, decoder_.epsilon() * kTapScale * kTapScale);
+        loader.norm("enc.output_norm", width, stack_->epsilon() * kTapScale * kTapScale);
     taps_.out = loader.activations(tapped);
     fused_ = loader.rows(width);
     context_ = loader.activations(width);
@@ -141,7 +141,7 @@ class DFlash final : public Drafter {
     head_ = load_head(loader, kind, load_vocabulary(loader, kind, target, options), options);
   }
 
-  const ModelShape& shape() const override { return decoder_.shape(); }
+  const ModelShape& shape() const override { return stack_->shape(); }
   const Taps& taps() const override { return taps_; }
   int block_size() const override { return block_size_; }
   int max_drafts() const override { return max_drafts_; }
@@ -155,13 +155,13 @@ class DFlash final : public Drafter {
 
   void observe(Backend& ops, const Step& step) const override {
     ops.project_residual(*taps_.out, fc_, step.row_count, false, fused_, context_norm_, *context_);
-    decoder_.cache_context(ops, *context_, step);
+    stack_->cache_context(ops, *context_, step);
   }
 
   // The block's keys and values land past the committed rows, where observe() overwrites them.
   void propose(Backend& ops, const DraftPass& pass) const override {
-    decoder_.forward(ops, *embedding_, embedding_scale_, pass.step, pass.inputs, nullptr);
-    const Activations& states = decoder_.select(ops, pass.select, pass.drafts);
+    stack_->forward(ops, *embedding_, embedding_scale_, pass.step, pass.inputs, nullptr);
+    const Activations& states = stack_->select(ops, pass.select, pass.drafts);
     ops.project_logits(states, *output_, pass.drafts, logit_scale_, softcap_, pass.logits);
     head_->draw(ops, states, pass);
   }
@@ -194,7 +194,8 @@ class DFlash final : public Drafter {
             .ids = ids_.empty() ? nullptr : loader.constants(ids_),
             .embedding = embedding_,
             .max_chains = std::min(kMaxRows / block_size_, kMaxLogitRows / 2),
-            .max_drafts = max_drafts_};
+            .max_drafts = max_drafts_,
+            .unnormed = stack_->unnormed()};
   }
 
   void check_fit(const Metadata& keys, const ModelShape& target) const {
@@ -213,7 +214,7 @@ class DFlash final : public Drafter {
   }
 
   int block_size_;
-  Decoder decoder_;
+  std::unique_ptr<LayerStack> stack_;
   Taps taps_;
   Linear fc_;
   Norm context_norm_;

@@ -18,6 +18,8 @@ struct Backbone {
   const Weight* embedding;
   int max_chains;  // in one pass
   int max_drafts;  // in one chain
+  // If set, a confidence head reads this: each draft's state before the final norm.
+  const Activations* unnormed;
 
   LinkLogits whole(float* logits, const float* addition = nullptr) const {
     return {logits, columns, ids, columns, nullptr, addition};

@@ -1,5 +1,7 @@
 #include "models/draft_stack.h"
 
+#include "models/decoder.h"
+#include "models/deepseek4.h"
 #include "models/gemma4.h"
 #include "models/llama.h"
 
@@ -86,7 +88,8 @@ std::vector<AttentionStyle> read_masks(const Metadata& keys, const AttentionStyl
 
 }  // namespace
 
-Decoder load_draft_stack(Loader& loader, int convolved_block) {
+std::unique_ptr<LayerStack> load_draft_stack(Loader& loader, int convolved_block,
+                                             const DraftOptions& options) {
   const Metadata& keys = loader.keys();
   const bool gemma = loader.has("blk.0.post_ffw_norm.weight");
   const std::string activation = gemma ? "gelu_pytorch_tanh" : "silu";
@@ -95,8 +98,14 @@ Decoder load_draft_stack(Loader& loader, int convolved_block) {
     keys.refuse(Fault::Unsupported, "the activation '", name, "' is not supported in ",
                 gemma ? "Gemma 4" : "Qwen3", " layers");
   }
-  if (gemma && convolved_block > 0) {
-    keys.refuse(Fault::Unsupported, "DFlash2 with Gemma 4 layers is not supported");
+  const bool deepseek = keys.integer("dflash.hyper_connection.count", 0, kMaxWidth, 0) > 0;
+  if ((gemma || deepseek) && convolved_block > 0) {
+    keys.refuse(Fault::Unsupported, "DFlash2 with ", gemma ? "Gemma 4" : "DeepSeek-V4",
+                " layers is not supported");
+  }
+  if (deepseek) {
+    if (options.yarn_factor) keys.refuse(Fault::Argument, "a DeepSeek-V4 drafter has no YaRN");
+    return load_deepseek4_stages(loader);
   }
 
   Decoder decoder(loader, "dflash.");
@@ -112,7 +121,7 @@ Decoder load_draft_stack(Loader& loader, int convolved_block) {
       decoder.add<LlamaLayer>(loader, style);
     }
   }
-  return decoder;
+  return std::make_unique<Decoder>(std::move(decoder));
 }
 
 }  // namespace draftline

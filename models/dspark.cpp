@@ -49,7 +49,9 @@ class DSpark final : public DraftHead {
 
   void draw(Backend& ops, const Activations& states, const DraftPass& pass) const override {
     const bool confident = confidence_ && pass.confidence;
-    if (confident) confidence_->prepare(ops, states, pass.drafts);
+    if (confident) {
+      confidence_->prepare(ops, backbone_.unnormed ? *backbone_.unnormed : states, pass.drafts);
+    }
     if (gate_) gate_->prepare(ops, states, pass.drafts);
     if (joint_) joint_->prepare(ops, states, pass.drafts);
     feed_anchors(ops, pass.chains, previous_);

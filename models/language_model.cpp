@@ -10,30 +10,33 @@ constexpr const char* kSuppressKey = "tokenizer.ggml.suppress_tokens";
 
 class LanguageModel final : public Target {
  public:
-  LanguageModel(Decoder decoder, Ends ends) : decoder_(std::move(decoder)), ends_(std::move(ends)) {
-    decoder_.shape().vocabulary = ends_.vocabulary;
+  LanguageModel(std::unique_ptr<LayerStack> stack, Ends ends)
+      : stack_(std::move(stack)), ends_(std::move(ends)) {
+    stack_->shape().vocabulary = ends_.vocabulary;
   }
 
-  const ModelShape& shape() const override { return decoder_.shape(); }
+  const ModelShape& shape() const override { return stack_->shape(); }
   const Weight* embedding() const override { return ends_.embedding; }
   const Weight* head() const override { return ends_.head; }
   const Tensor& stored_head() const override { return ends_.stored_head; }
+  const Metadata& stored_keys() const override { return *ends_.stored_keys; }
 
   void forward(Backend& ops, const Step& step, const int32_t* tokens, const Taps* taps,
                float* logits) const override {
     const Activations& states =
-        decoder_.forward(ops, *ends_.embedding, ends_.embedding_scale, step, tokens, taps);
+        stack_->forward(ops, *ends_.embedding, ends_.embedding_scale, step, tokens, taps);
     if (logits) ends_.project(ops, states, step.row_count, logits);
   }
 
  private:
-  Decoder decoder_;
+  std::unique_ptr<LayerStack> stack_;
   Ends ends_;
 };
 
 }  // namespace
 
-Ends::Ends(Loader& loader, int width) : vocabulary(loader.rows_of("token_embd.weight")) {
+Ends::Ends(Loader& loader, int width)
+    : vocabulary(loader.rows_of("token_embd.weight")), stored_keys(&loader.keys()) {
   const Metadata& keys = loader.keys();
   if (vocabulary > kMaxVocabulary) {
     keys.refuse(Fault::Unsupported, "the vocabulary has ", vocabulary, " tokens; the limit is ",
@@ -55,8 +58,12 @@ void Ends::project(Backend& ops, const Activations& states, int rows, float* log
   if (suppressed_count > 0) ops.suppress(logits, rows, vocabulary, suppressed, suppressed_count);
 }
 
+std::unique_ptr<Target> make_target(std::unique_ptr<LayerStack> stack, const Ends& ends) {
+  return std::make_unique<LanguageModel>(std::move(stack), ends);
+}
+
 std::unique_ptr<Target> make_target(Decoder decoder, const Ends& ends) {
-  return std::make_unique<LanguageModel>(std::move(decoder), ends);
+  return make_target(std::make_unique<Decoder>(std::move(decoder)), ends);
 }
 
 }  // namespace draftline

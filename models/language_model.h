@@ -17,12 +17,14 @@ struct Ends {
   const Weight* embedding;
   const Weight* head;
   Tensor stored_head;
+  const Metadata* stored_keys;
   float embedding_scale = 1;
   float softcap = 0;
   const int32_t* suppressed = nullptr;  // tokens that are never produced
   int suppressed_count = 0;
 };
 
+std::unique_ptr<Target> make_target(std::unique_ptr<LayerStack> stack, const Ends& ends);
 std::unique_ptr<Target> make_target(Decoder decoder, const Ends& ends);
 
 }  // namespace draftline

@@ -39,6 +39,8 @@ class Target {
   // The head as stored, for a drafter that takes some of its rows. Good only while the file is
   // open.
   virtual const Tensor& stored_head() const = 0;
+  // For a drafter whose file leaves its sizes to the target's. Good only while the Loader lasts.
+  virtual const Metadata& stored_keys() const = 0;
 
   // Runs a step's rows and caches them. `taps` and `logits` may be null.
   virtual void forward(Backend& ops, const Step& step, const int32_t* tokens, const Taps* taps,

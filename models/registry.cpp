@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include "models/deepseek4.h"
+#include "models/deepseek4_file.h"
 #include "models/dflash.h"
 #include "models/draft_file.h"
 #include "models/gemma4.h"
@@ -18,7 +20,7 @@ struct Architecture {
 constexpr Architecture kTargets[] = {{"llama", load_llama},   {"qwen2", load_qwen2},
                                      {"qwen3", load_qwen3},   {"qwen3moe", load_qwen3moe},
                                      {"qwen35", load_qwen35}, {"qwen35moe", load_qwen35moe},
-                                     {"gemma4", load_gemma4}};
+                                     {"gemma4", load_gemma4}, {"deepseek4", load_deepseek4}};
 
 constexpr int kFormatVersion = 1;
 
@@ -41,7 +43,7 @@ void refuse_extensions(const Metadata& keys) {
 }  // namespace
 
 bool is_drafter(const Metadata& keys) {
-  return architecture_of(keys) == "dflash" || is_lucebox(keys);
+  return architecture_of(keys) == "dflash" || is_lucebox(keys) || is_ds4_drafter(keys);
 }
 
 std::unique_ptr<Target> load_target(Loader& loader) {
@@ -69,7 +71,11 @@ std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target,
                 "' is not supported as a drafter (dflash is)");
   }
   refuse_extensions(keys);
-  if (is_lucebox(keys)) translate_lucebox(loader, target);
+  if (is_lucebox(keys)) {
+    translate_lucebox(loader, target);
+  } else if (is_ds4_drafter(keys)) {
+    translate_ds4_drafter(loader, target);
+  }
   override_keys(loader, options);
   std::unique_ptr<Drafter> drafter = load_dflash(loader, target, options);
   loader.refuse_leftovers();

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from draftline.errors import Error, FormatError
 from draftline.files.config import MAX_JSON_BYTES
 from draftline.files.safetensors import INDEX_FILE, SINGLE_FILE
-from support import checkpoints
+from support import checkpoints, deepseek4
 from support.checkpoints import build_target, converted, edit_config, edit_weights, save
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -126,6 +126,8 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("sound")
     folders = {name: (save(build_target(name), root / name), {}) for name in TARGETS}
     edit_config(folders["llama"][0], rope_parameters=LLAMA3)
+    deepseek4.build_target([0, 4, 128], 1).save_pretrained(root / "deepseek4")
+    folders["deepseek4"] = root / "deepseek4", {}
     folders["shards"] = save(build_target("llama"), root / "shards", shards=2), {}
     drafting = {"target": converted(save(build_target("qwen3"), root / "target"))}
     folders["dspark"] = checkpoints.save_gemma4_dspark(root / "dspark"), drafting
@@ -144,7 +146,7 @@ def llama(tmp_path):
     return save(build_target("llama", num_hidden_layers=1), tmp_path / "llama")
 
 
-@pytest.mark.parametrize("name", [*TARGETS, *DRAFTER_CONFIGS, "dspark"])
+@pytest.mark.parametrize("name", [*TARGETS, *DRAFTER_CONFIGS, "dspark", "deepseek4"])
 @given(data=st.data())
 def test_any_config(folders, name, data):
     folder, options = folders[name]

@@ -58,6 +58,8 @@ py::bytes tensor_bytes(const GgufFile& file, const std::string& name) {
 struct Description : ModelShape {
   std::string role;
   std::string architecture;
+  std::vector<int> taps;  // a drafter's
+  int block_size = 0;
   size_t cpu_weight_bytes = 0;
   size_t cuda_weight_bytes = 0;
 
@@ -71,6 +73,8 @@ struct Description : ModelShape {
     for (const Attention& layer : cache) windows.push_back(layer.window);
     return windows;
   }
+  // Latent attention keeps tracks instead of a cache, and the first is a layer's window.
+  int latent_window() const { return tracks.empty() ? 0 : tracks.front().window; }
   size_t recurrent_layers() const { return recurrences.size(); }
   // The most that one sequence keeps, when it is drafted in blocks of the usual 16 rows.
   size_t state_bytes(int length) const {
@@ -84,10 +88,10 @@ Description describe(const std::filesystem::path& path) {
   const GgufFile file(path.string());
   Loader loader(file);
   const std::string architecture = file.metadata().text("general.architecture");
-  Description model =
-      is_drafter(file.metadata())
-          ? Description{load_drafter(loader, nullptr)->shape(), "drafter", architecture}
-          : Description{load_target(loader)->shape(), "target", architecture};
+  const auto drafter = is_drafter(file.metadata()) ? load_drafter(loader, nullptr) : nullptr;
+  Description model = drafter ? Description{drafter->shape(), "drafter", architecture,
+                                            drafter->taps().depths, drafter->block_size()}
+                              : Description{load_target(loader)->shape(), "target", architecture};
   for (const Tensor& tensor : file.tensors()) {
     const bool matrix = tensor.rank > 1 && is_supported(tensor.type);
     model.cpu_weight_bytes += matrix ? cpu_bytes(tensor) : tensor.data.size();
@@ -106,10 +110,13 @@ void bind_files(py::module_& module) {
       .def_readonly("width", &Description::width)
       .def_readonly("vocabulary", &Description::vocabulary)
       .def_readonly("context", &Description::context)
+      .def_readonly("taps", &Description::taps)
+      .def_readonly("block_size", &Description::block_size)
       .def_readonly("cpu_weight_bytes", &Description::cpu_weight_bytes)
       .def_readonly("cuda_weight_bytes", &Description::cuda_weight_bytes)
       .def_property_readonly("cache_bytes_per_token", &Description::cache_bytes_per_token)
       .def_property_readonly("cache_windows", &Description::cache_windows)
+      .def_property_readonly("latent_window", &Description::latent_window)
       .def_property_readonly("recurrent_layers", &Description::recurrent_layers)
       .def_property_readonly("state_bytes_per_token", &Description::bytes_per_token)
       .def("state_bytes", &Description::state_bytes);

@@ -26,7 +26,10 @@ class Description:
     vocabulary: int
     context: int
     cache_bytes_per_token: int
+    taps: list[int]
+    block_size: int
     cache_windows: list[int]
+    latent_window: int
     recurrent_layers: int
     state_bytes_per_token: int
     cpu_weight_bytes: int

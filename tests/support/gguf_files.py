@@ -15,10 +15,11 @@ def types(path):
 
 
 def weights(path):
-    """Every tensor as float32, in NumPy's order of dimensions."""
+    """Every tensor as float32, or a table as int32, in NumPy's order of dimensions."""
     file, decoded = _core.GgufFile(path), {}
     for tensor in file.tensors():
         data = np.frombuffer(file.tensor_bytes(tensor.name), dtype=np.uint8)
-        values = gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.type])
+        type = gguf.GGMLQuantizationType[tensor.type]
+        values = data.view("<i4") if tensor.type == "I32" else gguf.dequantize(data, type)
         decoded[tensor.name] = values.reshape(tensor.shape[::-1])
     return decoded

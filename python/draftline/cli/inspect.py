@@ -61,8 +61,8 @@ def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
     if model.role == "target":
         yield "vocabulary", f"{model.vocabulary} tokens"
     else:
-        yield "taps", _abridge(metadata[f"{model.architecture}.target_layers"])
-        yield "block size", str(metadata.get(f"{model.architecture}.block_size", 16))
+        yield "taps", _abridge(model.taps)
+        yield "block size", str(model.block_size)
     yield "context", f"{model.context} tokens"
     if experts := metadata.get(f"{model.architecture}.expert_count"):
         used = metadata.get(f"{model.architecture}.expert_used_count")
@@ -77,6 +77,9 @@ def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
 
 
 def _kinds_of_state(model: "_core.Description") -> Iterator[str]:
+    if model.latent_window:
+        yield f"{model.layers} of latent attention, with a window of {model.latent_window}"
+        return
     for window, count in sorted(Counter(model.cache_windows).items()):
         yield f"{count} with a window of {window}" if window else f"{count} with a full cache"
     if model.recurrent_layers:

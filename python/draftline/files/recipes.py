@@ -39,7 +39,7 @@ _SMALL_BLOCK_TYPES = {
     **{type: "IQ4_NL" for type in quants.TYPES if type.startswith("IQ")},
 }
 # Routers, convolutions, and a vector in all but shape.
-_EXACT = ("ffn_gate_inp", "ssm_conv1d", "conf_proj")
+_EXACT = ("ffn_gate_inp", "ffn_gate_tid2eid", "ssm_conv1d", "conf_proj")
 
 
 def parse_quant(name: str, choices: Sequence[str] = QUANTS) -> str:

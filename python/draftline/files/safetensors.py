@@ -19,7 +19,8 @@ INDEX_FILE = "model.safetensors.index.json"
 # NumPy has no bfloat16, so its bits are held as integers.
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _TABLE_DTYPES = {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
-_TABLES = ("d2t", "t2d")  # a reduced draft vocabulary: the only tensors that are not weights
+# A reduced draft vocabulary, and routing by token: the only tensors that are not weights.
+_TABLES = ("d2t", "t2d", "tid2eid")
 _MAX_NAME_BYTES = 255  # of a file
 
 Skip = Callable[[str], object]  # true for the name of a tensor that is not wanted
@@ -101,7 +102,7 @@ def read_file(path: Path, skip: Skip = lambda _: False) -> dict[str, StoredTenso
 
 def _read_tensor(entry: Config, name: str, data: NDArray[np.uint8]) -> StoredTensor:
     type = entry.get("dtype", str)
-    dtypes = _TABLE_DTYPES if name in _TABLES else _DTYPES
+    dtypes = _TABLE_DTYPES if name.rpartition(".")[2] in _TABLES else _DTYPES
     if type not in dtypes:
         raise UnsupportedError(
             f"{entry.source}: tensor {name} has type {type}; supported: {', '.join(dtypes)}"

@@ -52,6 +52,9 @@ def synthesize(
             tensors.append(Tensor.from_array(name, gain * weights.vector(name, *size)))
         elif name.endswith("_conv_base"):
             tensors.append(Tensor.from_array(name, weights.convolution(name, size)))
+        elif type == "I32" and layout.experts:
+            choices = partial(weights.choices, name, size, layout.experts.count)
+            tensors.append(Tensor(name, size, type, choices))
         else:
             repeats = is_matrix(name, size) and not tiny  # routers never do
             rows = weights.repeated_rows if repeats else weights.distinct_rows
@@ -101,6 +104,11 @@ class _RandomWeights:
         kernel = self._generator(name).uniform(-0.3, 0.3, shape)
         kernel[:, 0] += 1
         return kernel
+
+    def choices(self, name: str, shape: tuple[int, ...], count: int) -> Iterator[NDArray[np.int32]]:
+        """A routing table: for each token, distinct experts out of `count`."""
+        experts = np.tile(np.arange(count, dtype=np.int32), (shape[0], 1))
+        yield self._generator(name).permuted(experts, axis=1)[:, : shape[1]]
 
     def signed_vector(self, name: str, size: int) -> NDArray[np.float64]:
         """The norm before a tied head, where positive weights would echo the input token."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from draftline.files.config import Config
-from draftline.files.families import gemma4, llama, qwen35
+from draftline.files.families import deepseek4, gemma4, llama, qwen35
 from draftline.files.layout import Layout
 
-_FAMILIES = (llama, qwen35, gemma4)
+_FAMILIES = (llama, qwen35, gemma4, deepseek4)
 
 # By a checkpoint's `model_type`, less "_text".
 READERS: dict[str, Callable[[Config], Layout]] = {
