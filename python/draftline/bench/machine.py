@@ -12,6 +12,7 @@ from draftline.model import Model
 
 _SETTLE_SECONDS = 0.02
 _SETTLE_TRIES = 50
+_LOOKED_UP = ("per_layer_token_embd.weight", "ffn_gate_tid2eid.weight")  # a row per token
 
 
 def measure_bandwidth(device: str, threads: int | None) -> float:
@@ -27,13 +28,28 @@ def measure_bandwidth(device: str, threads: int | None) -> float:
     return float(child.stdout)
 
 
-def pass_bytes(model: Model, context: int) -> int:
-    """What a pass after `context` tokens must read: the weights and the state in view."""
-    sizes = {tensor.name: tensor.nbytes for tensor in _core.GgufFile(model.path).tensors()}
+def pass_bytes(model: Model, context: int, rows: int = 1) -> int:
+    """What a pass after `context` tokens must read: the weights that it uses and the state in view.
+
+    Of the routed experts, that is as many as `rows` rows touch on average if they choose at random.
+    """
+    file = _core.GgufFile(model.path)
+    keys, sizes = file.metadata(), {tensor.name: tensor.nbytes for tensor in file.tensors()}
     if "output.weight" in sizes:  # the embedding is then only looked up, a row per token
         del sizes["token_embd.weight"]
-    state = sum(rows * row_bytes for *_, rows, row_bytes in model.native.state_parts(context))
-    return sum(sizes.values()) + state
+    total = sum(size for name, size in sizes.items() if not name.endswith(_LOOKED_UP))
+    if routed := sum(size for name, size in sizes.items() if name.endswith("_exps.weight")):
+        prefix = keys["general.architecture"]
+        missed = 1 - _first(keys[f"{prefix}.expert_used_count"]) / _first(
+            keys[f"{prefix}.expert_count"]
+        )
+        total -= round(routed * missed**rows)
+    return total + sum(count * size for *_, count, size in model.native.state_parts(context))
+
+
+def _first(value: int | list[int]) -> int:
+    """A key may repeat its value for each layer."""
+    return value[0] if isinstance(value, list) else value
 
 
 def peak_resident_bytes() -> int:

@@ -15,10 +15,12 @@ def steps_lines(steps: Steps) -> Iterator[str]:
         f"a floor of {steps.floor_ms:.2f} ms at {steps.bandwidth_gb_per_second:,.1f} GB/s"
     )
     rows = steps.by_rows
+    grows = any(step.floor_ms != steps.floor_ms for step in rows)
     yield from _table(
         {
             "rows": [str(step.rows) for step in rows],
             "ms": [f"{step.ms:.2f}" for step in rows],
+            "floor ms": [f"{step.floor_ms:.2f}" if grows else None for step in rows],
             "GB/s": [f"{step.gb_per_second:,.1f}" for step in rows],
             "of floor": [f"{step.share_of_floor:.0%}" for step in rows],
             "delivered ms": [f"{step.delivered_ms:.2f}" for step in rows],
@@ -31,8 +33,13 @@ def steps_lines(steps: Steps) -> Iterator[str]:
     ours, theirs = steps.prefill_tokens_per_second, steps.peer_prefill_tokens_per_second
     beside = "" if theirs is None else f" (llama.cpp {theirs:,.0f}, {ours / theirs:.2f}x)"
     yield f"Prefill: {ours:,.0f} tokens/s{beside}"
-    if steps.cycle is not None:
-        yield f"Whole cycle with {steps.cycle.drafts} drafts: {steps.cycle.ms:.2f} ms"
+    if cycle := steps.cycle:
+        yield f"Whole cycle with {cycle.drafts} drafts: {cycle.ms:.2f} ms"
+        even = f"breaks even at {cycle.break_even:.2f} tokens a pass"
+        yield f"  against {cycle.plain_ms:.2f} ms with no drafts, it {even}"
+        even = _cell(cycle.replay_break_even, "breaks even at {:.2f}") or "never breaks even"
+        kept = f"{cycle.replay_ms:.2f} ms for {cycle.replay_tokens:g} tokens"
+        yield f"  with replay: {kept}; it {even}"
 
 
 def decoding_lines(decoding: Decoding) -> Iterator[str]:

@@ -11,9 +11,12 @@ from draftline.bench.machine import pass_bytes
 from draftline.bench.peer import Peer
 from draftline.generation import Options
 from draftline.model import Model
+from draftline.session import Session
 
 _WARM_UP = 2  # untimed passes before each burst: they wake the threads and capture the graphs
 _BURST = 5  # timed passes before the other side has its turn
+# So hot that the shared noise alone decides, and the target accepts whatever was drafted.
+_ALWAYS_RIGHT = Options(temperature=1e6)
 _PREFILL_RUNS = 5
 _PREFILL_SECONDS = 5.0  # no further run begins after this long
 
@@ -23,6 +26,7 @@ class Step:
     rows: int
     ms: float  # with the logits left on the device
     delivered_ms: float  # with the logits on the host
+    floor_ms: float  # more rows touch more experts
     gb_per_second: float
     share_of_floor: float
     peer_ms: float | None  # with the logits on the host
@@ -31,7 +35,12 @@ class Step:
 @dataclass(frozen=True)
 class Cycle:
     drafts: int
-    ms: float
+    ms: float  # with direct commit, whose cost does not depend on what is accepted
+    plain_ms: float  # with no drafts
+    replay_ms: float  # with replay, in its best case
+    replay_tokens: float  # that such a cycle commits
+    break_even: float  # the acceptance length at which direct commit matches plain decoding
+    replay_break_even: float | None  # None if replay never does
 
 
 @dataclass(frozen=True)
@@ -62,8 +71,6 @@ def measure_steps(
 ) -> Steps:
     """Medians over `repeats` passes after `context` tokens. `bandwidth` is in bytes a second."""
     ids = arbitrary_ids(context + max(rows), model.vocabulary)
-    size = pass_bytes(model, context)
-    floor = size / bandwidth
     by_rows = []
     with model.session(draft=False) as session:
         prefill, peer_prefill = _time_prefill(session.native, peer, ids[:context])
@@ -76,20 +83,23 @@ def measure_steps(
             if peer:
                 sides.append(partial(peer.steps, context, block))
             kept, delivered, *theirs = _alternate(sides, repeats)
+            size = pass_bytes(model, context, count)
             step = Step(
                 rows=count,
                 ms=kept * 1e3,
                 delivered_ms=delivered * 1e3,
+                floor_ms=size / bandwidth * 1e3,
                 gb_per_second=size / kept / 1e9,
-                share_of_floor=floor / kept,
+                share_of_floor=size / bandwidth / kept,
                 peer_ms=theirs[0] * 1e3 if theirs else None,
             )
             by_rows.append(step)
+    size = pass_bytes(model, context)
     return Steps(
         context=context,
         pass_bytes=size,
         bandwidth_gb_per_second=bandwidth / 1e9,
-        floor_ms=floor * 1e3,
+        floor_ms=size / bandwidth * 1e3,
         prefill_tokens_per_second=context / prefill,
         peer_prefill_tokens_per_second=peer_prefill and context / peer_prefill,
         by_rows=by_rows,
@@ -153,5 +163,37 @@ def _measure_cycle(model: Model, prompt: list[int], repeats: int) -> Cycle | Non
             start = time.perf_counter()
             generation.advance(0)
             seconds.append(time.perf_counter() - start)
-    # The end of the context may have left room for fewer.
-    return Cycle(sum(generation.stats.drafted), median(seconds[_WARM_UP:]) * 1e3)
+    direct = median(seconds[_WARM_UP:]) * 1e3
+    plain, _ = _time_reply(model.session(draft=False), prompt, Options(), 1, repeats)
+    replaying = model.session(draft_tokens=drafts, commit="replay")
+    replay, tokens = _time_reply(replaying, prompt, _ALWAYS_RIGHT, drafts + 1, repeats)
+    # Replay adds to the direct cycle the same time for each token that it commits.
+    saved = plain - (replay - direct) / tokens
+    return Cycle(
+        drafts=sum(generation.stats.drafted),  # the end of the context may have left room for fewer
+        ms=direct,
+        plain_ms=plain,
+        replay_ms=replay,
+        replay_tokens=tokens,
+        break_even=direct / plain,
+        replay_break_even=direct / saved if replay < tokens * plain else None,
+    )
+
+
+def _time_reply(
+    session: Session, prompt: list[int], options: Options, most: int, repeats: int
+) -> tuple[float, float]:
+    """The median milliseconds and tokens of a reply's cycles, which commit up to `most` each."""
+    with session:
+        room = most * (_WARM_UP + repeats)
+        prompt = prompt[: max(1, session.context - room)]
+        generation = _core.Generation(session.native, prompt, room, options.sampling(0), [])
+        seconds, tokens = [], []
+        while len(seconds) < _WARM_UP + repeats and len(session.tokens) < session.context:
+            before, start = len(session.tokens), time.perf_counter()
+            generation.advance(0)
+            elapsed = time.perf_counter() - start
+            if committed := len(session.tokens) - before:  # or else it was part of the prefill
+                seconds.append(elapsed)
+                tokens.append(committed)
+    return median(seconds[-repeats:]) * 1e3, median(tokens[-repeats:])

@@ -1,0 +1,26 @@
+"""What `draftline bench` says of a mixture's floor and of both commit modes."""
+
+import pytest
+
+from draftline.bench.report import steps_lines
+from draftline.bench.steps import measure_steps
+from support import models
+
+
+def test_the_floor_counts_the_experts_touched_and_replay_runs_at_its_best(load, tiny):
+    model = load(tiny("deepseek4"), tiny("deepseek4-dspark"))
+    steps = measure_steps(model, None, rows=[1, 2, 64], context=40, repeats=2, bandwidth=1e3)
+    tensors = models.stored_tensors(tiny("deepseek4"))
+    routed = sum(each.nbytes for name, each in tensors.items() if "_exps" in name)
+    one, two, many = (step.floor_ms for step in steps.by_rows)  # at a byte a millisecond
+    assert one == pytest.approx(steps.pass_bytes)
+    # A row uses 3 of 7 experts.
+    assert two - one == pytest.approx(routed * 4 / 7 * 3 / 7, abs=2)
+    assert many - one == pytest.approx(routed * 4 / 7, abs=2)
+
+    cycle = steps.cycle
+    assert (cycle.drafts, cycle.replay_tokens) == (5, 6)
+    assert cycle.break_even == cycle.ms / cycle.plain_ms
+    text = "\n".join(steps_lines(steps))
+    assert "floor ms" in text
+    assert f"with replay: {cycle.replay_ms:.2f} ms for 6 tokens" in text
