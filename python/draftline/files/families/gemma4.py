@@ -314,7 +314,7 @@ _TINY = Gemma4(
     window=Window(size=24, kv_heads=4, head_size=64),
     sliding=all_but_every(3, 6),
     keys_as_values=True,
-    **TINY | {"layers": 6, "head_size": 128, "ffn_width": 512, "rope_base": 1e6},
+    **dict(TINY, layers=6, head_size=128, ffn_width=512, rope_base=1e6),
 )
 
 SHAPES = {

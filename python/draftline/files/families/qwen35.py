@@ -209,7 +209,7 @@ _TINY = Qwen35(
     state_size=128,
     rotated=16,
     rope_sections=(3, 3, 2),
-    **TINY | {"layers": 6, "ffn_width": 512},
+    **dict(TINY, layers=6, ffn_width=512),
 )
 
 SHAPES = {
