@@ -70,6 +70,7 @@ struct Description : ModelShape {
   }
   std::vector<int> cache_windows() const {
     std::vector<int> windows;
+    windows.reserve(cache.size());
     for (const Attention& layer : cache) windows.push_back(layer.window);
     return windows;
   }

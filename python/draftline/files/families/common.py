@@ -25,6 +25,10 @@ TINY: dict[str, Any] = {
 TINY_EXPERTS = Experts(count=7, used=3, width=256)
 
 
+def tiny(**changes: float) -> dict[str, Any]:
+    return TINY | changes
+
+
 def read_sizes(config: Config) -> dict[str, Any]:
     """Fields of a Layout. A family first adds the defaults in which its class differs."""
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from draftline.files.config import Config
 from draftline.files.families import common
-from draftline.files.families.common import TINY, TINY_EXPERTS, all_but_every
+from draftline.files.families.common import TINY_EXPERTS, all_but_every
 from draftline.files.hf_weights import NAMES
 from draftline.files.layout import MAX_LAYERS, Experts, Layout, Shapes
 
@@ -314,7 +314,7 @@ _TINY = Gemma4(
     window=Window(size=24, kv_heads=4, head_size=64),
     sliding=all_but_every(3, 6),
     keys_as_values=True,
-    **dict(TINY, layers=6, head_size=128, ffn_width=512, rope_base=1e6),
+    **common.tiny(layers=6, head_size=128, ffn_width=512, rope_base=1e6),
 )
 
 SHAPES = {

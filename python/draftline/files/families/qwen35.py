@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from draftline.files import hf_rope
 from draftline.files.config import Config
 from draftline.files.families import common
-from draftline.files.families.common import TINY, TINY_EXPERTS, all_but_every
+from draftline.files.families.common import TINY_EXPERTS, all_but_every
 from draftline.files.hf_weights import NAMES, Shape, Source, Weights, checkpoint_name, role_of
 from draftline.files.layout import Experts, Layout, Shapes
 from draftline.files.safetensors import StoredTensor
@@ -209,7 +209,7 @@ _TINY = Qwen35(
     state_size=128,
     rotated=16,
     rope_sections=(3, 3, 2),
-    **dict(TINY, layers=6, ffn_width=512),
+    **common.tiny(layers=6, ffn_width=512),
 )
 
 SHAPES = {
