@@ -44,19 +44,21 @@ Rope load_latent_rope(const Block& block, int size, bool compressed) {
 
 // One matrix of several, one above the other. If their types differ it holds floats.
 const Weight* load_joined(Loader& loader, const std::vector<const Tensor*>& parts) {
-  if (!loader.backend()) return nullptr;
   Tensor joined = *parts.front();
   if (std::ranges::count(parts, joined.type, &Tensor::type) < std::ssize(parts)) {
     joined.type = DType::F32;
   }
   joined.shape[1] = 0;
+  for (const Tensor* part : parts) joined.shape[1] += part->rows();
+  loader.count(joined);
+  if (!loader.backend()) return nullptr;
+
   std::vector<std::byte> bytes;
   for (const Tensor* part : parts) {
     std::vector<float> floats(part->type == joined.type ? 0 : part->rows() * part->columns());
     dequantize_row(part->type, part->row(0), std::ssize(floats), floats.data());
     const auto data = floats.empty() ? part->data : std::as_bytes(std::span(floats));
     bytes.insert(bytes.end(), data.begin(), data.end());
-    joined.shape[1] += part->rows();
     MappedFile::release(part->data);
   }
   joined.data = bytes;
@@ -176,6 +178,7 @@ void LatentAttention::load_output(const Block& block) {
   const int width = layer_.heads * layer_.size();
   const Tensor& down =
       loader.take(block.name("attn_output_a.weight"), width / groups_, groups_ * rank);
+  loader.count(down);
   if (Backend* backend = loader.backend()) {
     output_down_ = loader.keep(backend->latent().load_groups(down, groups_));
     MappedFile::release(down.data);

@@ -91,6 +91,7 @@ class Loader {
   const Weight* load_mapped(const Tensor& matrix);  // and lets go of the file's pages
   void mark_used(const Tensor& tensor) { taken_.insert(tensor.name); }
   Backend* backend() const { return backend_; }
+  void count(const Tensor& matrix);  // towards the footprint, in a dry run too
   const Weight* keep(std::unique_ptr<Weight> weight);
 
   // Passes over the tensors whose names begin so.
@@ -105,7 +106,6 @@ class Loader {
   std::vector<int32_t> checked_tokens(const std::string& origin, std::vector<int64_t> ids,
                                       int vocabulary) const;
   const Weight* load(const Tensor& matrix);
-  void count(const Tensor& matrix);
 
   const GgufFile& file_;
   Metadata keys_ = file_.metadata();
