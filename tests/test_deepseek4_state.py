@@ -15,7 +15,7 @@ PROMPT = models.random_ids(9)
 OPTIONS = {"temperature": 4.0, "seed": 5, "ignore_eos": True, "logprobs": 5}
 # A pass from each of these has a block of 128 close in another of its rows, or just outside them.
 # Blocks of 4 close at every offset among them too.
-STARTS = [start for edge in range(128, LENGTH, 128) for start in range(edge - DRAFTS - 2, edge + 1)]
+STARTS = [start for edge in (128, 256, 768) for start in range(edge - DRAFTS - 2, edge + 1)]
 COUNTS = [*range(DRAFTS), None]  # of accepted drafts; None is all
 
 

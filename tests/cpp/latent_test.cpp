@@ -150,7 +150,7 @@ void test_project(const Device& device, const ProjectShape& shape) {
     put(Floats(rows * index_heads + 1));
     const LatentQueries q{&*s->low_rank, &*s->heads, &*s->index_heads, s->floats.back().data()};
 
-    const auto op = [&, s, tracks, q](int first, int count) {
+    auto op = [&, s, tracks, q](int first, int count) {
       const std::span part = std::span(places).subspan(first, count);
       const auto written = [&](const Track* track, Place place) {
         const bool due = (place.position + 1) % track->ratio == 0;

@@ -12,6 +12,25 @@ std::vector<Place> places_from(const std::vector<int>& starts, int count) {
   return places;
 }
 
+Step upload_step(Backend& backend, std::span<const Place> places, PageTable tables,
+                 size_t table_size, Row* device_rows, Segment* device_segments) {
+  std::vector<Row> rows;
+  std::vector<Segment> segments;
+  int longest = 0;
+  for (const auto [sequence, position] : places) {
+    const PageTable table = sequence < 0 ? nullptr : tables + sequence * table_size;
+    if (rows.empty() || rows.back().pages != table || rows.back().position + 1 != position) {
+      segments.push_back({table, static_cast<int32_t>(rows.size()), 0, position});
+    }
+    longest = std::max(longest, ++segments.back().rows);
+    rows.push_back({table, position});
+  }
+  backend.upload(device_rows, rows.data(), std::span(rows).size_bytes());
+  backend.upload(device_segments, segments.data(), std::span(segments).size_bytes());
+  return {static_cast<int>(rows.size()), static_cast<int>(segments.size()), longest, device_rows,
+          device_segments};
+}
+
 // Stale slots are finite in practice, which CUDA relies on. The CPU gets NaN, which shows up more.
 Caches::Caches(const Device& device, Backend& backend, const Attention& attention, int sequences,
                int positions)
@@ -54,21 +73,7 @@ void Caches::drop_before(int sequence, int position) {
 }
 
 Step Caches::step(std::span<const Place> places) {
-  std::vector<Row> rows;
-  std::vector<Segment> segments;
-  int longest = 0;
-  for (const auto [sequence, position] : places) {
-    const PageTable table = sequence < 0 ? nullptr : tables_.data() + entry(sequence, 0);
-    if (rows.empty() || rows.back().pages != table || rows.back().position + 1 != position) {
-      segments.push_back({table, static_cast<int32_t>(rows.size()), 0, position});
-    }
-    longest = std::max(longest, ++segments.back().rows);
-    rows.push_back({table, position});
-  }
-  backend_.upload(rows_.data(), rows.data(), std::span(rows).size_bytes());
-  backend_.upload(segments_.data(), segments.data(), std::span(segments).size_bytes());
-  return {static_cast<int>(rows.size()), static_cast<int>(segments.size()), longest, rows_.data(),
-          segments_.data()};
+  return upload_step(backend_, places, tables_.data(), entry(1, 0), rows_.data(), segments_.data());
 }
 
 Floats Caches::read(Place place) {

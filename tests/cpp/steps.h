@@ -18,6 +18,10 @@ struct Place {
 // `count` consecutive positions of each sequence, from its entry in `starts`.
 std::vector<Place> places_from(const std::vector<int>& starts, int count);
 
+// Adjacent rows of a sequence make a segment. The sequences' tables lie end to end.
+Step upload_step(Backend& backend, std::span<const Place> places, PageTable tables,
+                 size_t table_size, Row* device_rows, Segment* device_segments);
+
 // One layer's pages for several sequences, and a step over them. Pages start out full of junk,
 // and other layers have none.
 class Caches {
@@ -29,7 +33,7 @@ class Caches {
   // Nulls the sequence's pages that lie wholly before `position`.
   void drop_before(int sequence, int position);
 
-  // Overwrites the previous step's arrays. Adjacent rows of a sequence make a segment.
+  // Overwrites the previous step's arrays.
   Step step(std::span<const Place> places);
 
   // [keys, values][kv_heads][head_size]

@@ -41,21 +41,8 @@ void Tracks::download() {
 }
 
 Step Tracks::step(std::span<const Place> places) const {
-  std::vector<Row> rows;
-  std::vector<Segment> segments;
-  int longest = 0;
-  for (const auto [sequence, position] : places) {
-    const PageTable table = device_tables_.data() + sequence * table_size_;
-    if (rows.empty() || rows.back().pages != table || rows.back().position + 1 != position) {
-      segments.push_back({table, static_cast<int32_t>(rows.size()), 0, position});
-    }
-    longest = std::max(longest, ++segments.back().rows);
-    rows.push_back({table, position});
-  }
-  backend_.upload(rows_.data(), rows.data(), std::span(rows).size_bytes());
-  backend_.upload(segments_.data(), segments.data(), std::span(segments).size_bytes());
-  return {static_cast<int>(rows.size()), static_cast<int>(segments.size()), longest, rows_.data(),
-          segments_.data()};
+  return upload_step(backend_, places, device_tables_.data(), table_size_, rows_.data(),
+                     segments_.data());
 }
 
 }  // namespace draftline::test

@@ -188,7 +188,8 @@ def _time_reply(
         room = most * (_WARM_UP + repeats)
         prompt = prompt[: max(1, session.context - room)]
         generation = _core.Generation(session.native, prompt, room, options.sampling(0), [])
-        seconds, tokens = [], []
+        seconds: list[float] = []
+        tokens: list[int] = []
         while len(seconds) < _WARM_UP + repeats and len(session.tokens) < session.context:
             before, start = len(session.tokens), time.perf_counter()
             generation.advance(0)

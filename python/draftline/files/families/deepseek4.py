@@ -11,7 +11,7 @@ from draftline.errors import FormatError
 from draftline.files import hf_rope, tiny_vocabulary
 from draftline.files.config import Config
 from draftline.files.families import common
-from draftline.files.families.common import TINY, TINY_EXPERTS
+from draftline.files.families.common import TINY_EXPERTS
 from draftline.files.heads import DSpark
 from draftline.files.hf_weights import Shape, Source, Weights, role_of
 from draftline.files.layout import Experts, Layout, Shapes
@@ -260,7 +260,8 @@ def _read(config: Config) -> DeepSeek4:
         width=config.count("moe_intermediate_size"),
     )
     shared = {"intermediate_size": experts.width * config.count("n_shared_experts", 1)}
-    sizes = common.read_sizes(config.with_defaults(shared)) | {"kv_heads": 1}
+    sizes = common.read_sizes(config.with_defaults(shared))
+    sizes["kv_heads"] = 1
     groups = config.count("o_groups")
     if sizes["heads"] % groups:
         raise config.fault("o_groups", f"must divide the {sizes['heads']} attention heads")
@@ -371,7 +372,7 @@ _TINY = DeepSeek4(
     top_k=12,
     clamp=2.0,
     settings=_yarn(128),
-    **TINY | {"heads": 4, "kv_heads": 1, "head_size": 128, "ffn_width": TINY_EXPERTS.width},
+    **common.tiny(heads=4, kv_heads=1, head_size=128, ffn_width=TINY_EXPERTS.width),
 )
 
 SHAPES = {
