@@ -44,13 +44,14 @@ class CudaBackend final : public Backend {
     stream_.copy(device, from, bytes);
   }
 
-  const void* fetch(const void* device, size_t bytes) override {
-    return stream_.fetch(device, bytes);
+  const void* fetch(const void* device, size_t bytes,
+                    const std::function<void()>& meanwhile) override {
+    return stream_.fetch(device, bytes, meanwhile);
   }
 
   void read_cache(const Attention& attention, const std::byte* page, int slot,
                   uint16_t* host) override {
-    const auto* halves = static_cast<const uint16_t*>(fetch(page, attention.page_bytes()));
+    const auto* halves = static_cast<const uint16_t*>(stream_.fetch(page, attention.page_bytes()));
     for (const bool values : {false, true}) {
       for (int head = 0; head < attention.kv_heads; ++head) {
         host = std::copy_n(halves + cache_offset(attention.head_size, head, values, slot),

@@ -104,9 +104,15 @@ __device__ __forceinline__ void sort_ranks(Rank* ranks, int count) {
         const Rank x = ranks[low], y = ranks[high];
         if ((x < y) == ((low & size) == 0)) ranks[low] = y, ranks[high] = x;
       }
-      __syncthreads();
+      // A warp's pairs are 64 neighbours for as long as the distances are short.
+      if (distance > kWarp || (distance == 1 && size > kWarp)) {
+        __syncthreads();
+      } else {
+        __syncwarp();
+      }
     }
   }
+  __syncthreads();
 }
 
 __global__ void __launch_bounds__(kSelectThreads, 1) top_kernel(TopArguments a) {

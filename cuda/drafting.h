@@ -5,6 +5,8 @@
 
 namespace draftline::cuda {
 
+inline constexpr int kPoolHeat = 8;  // the candidates that one block corrects and races
+
 // The heads' ops. ops/drafting.h says what they compute.
 class CudaDraftOps final : public DraftOps {
  public:
@@ -13,9 +15,10 @@ class CudaDraftOps final : public DraftOps {
   // links.cu
   void project_cell(const Activations& in, const Weight& weight, const Cell& cell, const Link& link,
                     Activations* out) override;
-  void project_pool(const Activations& in, const Pool& pool, const Link& link, float* out) override;
   void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
                  const Feedback& feedback) override;
+  void draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
+                   const Link& link, const DraftSlots& slots, const Feedback& feedback) override;
 
   // candidates.cu
   void max_from_link(const float* logits, int columns, const Link& link, float* out) override;
@@ -34,6 +37,8 @@ class CudaDraftOps final : public DraftOps {
 
  private:
   Stream& stream_;
+  // The winners of a pool's heats. The scratch holds a product while they are written.
+  Memory pool_winners_ = stream_.allocate(sizeof(uint64_t) * kMaxLogitRows * kMaxTopK / kPoolHeat);
 };
 
 }  // namespace draftline::cuda

@@ -25,7 +25,7 @@ namespace {
 template <typename Shape>
 constexpr int kMaxWarps = Shape::kTiles == 1 ? 8 : 6;
 template <typename Shape>
-constexpr int kResidentBlocks = Shape::kTiles == 1 ? 3 : 2;
+constexpr int kResidentBlocks = Shape::kTiles == 1 ? 4 : 2;
 constexpr int kLoneRingBytes = 144 << 10;  // for a block that has a multiprocessor to itself
 // Groups have 8 rows while the average expert has at most this many, and then 16 up to this many.
 constexpr int kMeanRowsFor8 = 1, kMeanRowsFor16 = 6;

@@ -1,8 +1,8 @@
 // One link of the heads that draft token after token. These kernels are all latency, so each does
 // as much as it can without a result from another block.
 #include "cuda/drafting.h"
-#include "cuda/formats.cuh"
 #include "cuda/kernels.h"
+#include "cuda/lookup.cuh"
 #include "cuda/partials.cuh"
 #include "cuda/ptx.cuh"
 #include "cuda/selection.cuh"
@@ -11,12 +11,11 @@ namespace draftline::cuda {
 namespace {
 
 constexpr int kCellThreads = 128;
-constexpr int kPoolWarps = 8;
-constexpr int kPoolBatch = 8;  // columns per lane whose loads are in flight together
+constexpr int kPoolBatch = 2;  // fours of columns per lane whose loads are in flight together
+constexpr int kFinalThreads = 256;
 constexpr int kRaceThreads = 512;
 constexpr int kRaceBatch = 4;                           // candidates per thread
 constexpr int kRaceLength = kRaceThreads * kRaceBatch;  // and per block
-constexpr int kGroupsPerSlice = kTileInputs / kGroup;
 
 struct CellArguments {
   Partials products;
@@ -41,58 +40,11 @@ __global__ void __launch_bounds__(kCellThreads) cell_kernel(CellArguments a) {
   if (a.out.halves) *a.out.at(chain, column) = __half_as_ushort(finite_half(value));
 }
 
-struct PoolArguments {
-  Partials products;  // the first layer's, then the aside
-  Pool pool;
-  int width;
-  Link link;
-  float* out;
-};
-
-// A warp takes a row. Each works out the first layer's activation for itself, which is quicker
-// than waiting for another to.
-__global__ void __launch_bounds__(kPoolWarps* kWarp) pool_kernel(PoolArguments a) {
-  release_next();
-  const int chain = blockIdx.y, draft = a.link.draft(chain);
-  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
-  const int lane = thread % kWarp, index = thread / kWarp;
-  await_previous();
-  if (draft < 0) return;
-
-  const int asides = a.products.columns - a.width;
-  if (index >= a.pool.count) {
-    const int column = thread - a.pool.count * kWarp;
-    if (column < asides) {
-      a.pool.aside_out[static_cast<size_t>(chain) * asides + column] =
-          total(a.products, chain, a.width + column);
-    }
-    return;
-  }
-  const size_t at = static_cast<size_t>(chain) * a.pool.count + index;
-  const float* given = a.pool.given + static_cast<size_t>(draft) * a.width;
-  float sum = 0;
-  for (int first = lane; first < a.width; first += kPoolBatch * kWarp) {
-    float before[kPoolBatch], row[kPoolBatch];
-#pragma unroll
-    for (int i = 0; i < kPoolBatch; ++i) {
-      const int column = min(first + i * kWarp, a.width - 1);
-      before[i] = total(a.products, chain, column) + given[column];
-      row[i] = first + i * kWarp < a.width ? a.pool.rows[at * a.width + column] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kPoolBatch; ++i) {
-      sum = fmaf(__fdividef(before[i], 1 + __expf(-before[i])), row[i], sum);
-    }
-  }
-  sum = reduce_lanes(sum, Sum{});
-  if (lane == 0) a.out[at] = sum;
-}
-
 struct DrawArguments {
   LinkLogits logits;
   Link link;
   DraftSlots slots;
-  int heats;      // 0 if the final has few enough candidates to race them itself
+  int heats;
   Rank* winners;  // [chain][heat]
   MatrixView table;
   int width;  // 0 without feedback
@@ -106,6 +58,10 @@ struct Ticket {
   int slot = 0;
   float temperature = 0;
   uint64_t key = 0;
+
+  __device__ __forceinline__ Rank rank(float logit, int32_t token) const {
+    return rank_of(noisy_score(logit, temperature, key, token), token);
+  }
 };
 
 __device__ __forceinline__ Ticket ticket_for(const DrawArguments& a, int chain) {
@@ -116,29 +72,27 @@ __device__ __forceinline__ Ticket ticket_for(const DrawArguments& a, int chain) 
           noise_key(draw.sampling.seed, draw.position)};
 }
 
-// The best of this thread's candidates among the kRaceLength from `first`.
+// The best of this thread's columns among the kRaceLength from `first`.
 __device__ __forceinline__ Rank race(const LinkLogits& l, int chain, const Ticket& ticket,
                                      int first) {
   float* row = l.logits + static_cast<size_t>(ticket.draft) * l.columns;
-  int columns[kRaceBatch], tokens[kRaceBatch];
+  first += threadIdx.x;
+  int tokens[kRaceBatch];
   float logits[kRaceBatch];
 #pragma unroll
   for (int i = 0; i < kRaceBatch; ++i) {
-    const int candidate = first + i * kRaceThreads + static_cast<int>(threadIdx.x);
-    columns[i] = candidate < l.candidates ? l.column(chain, candidate) : -1;
-    tokens[i] = columns[i] < 0 ? 0 : l.token(columns[i]);
-    logits[i] = columns[i] < 0 ? 0 : row[columns[i]];
-    if (l.addition && columns[i] >= 0) {
-      logits[i] += l.addition[static_cast<size_t>(chain) * l.candidates + candidate];
-    }
+    const int column = min(first + i * kRaceThreads, l.columns - 1);
+    const bool real = first + i * kRaceThreads < l.columns;
+    tokens[i] = l.token(column);
+    logits[i] = real ? row[column] : 0;
+    if (l.addition) logits[i] += l.addition[static_cast<size_t>(chain) * l.columns + column];
   }
   Rank leader = 0;
 #pragma unroll
   for (int i = 0; i < kRaceBatch; ++i) {
-    if (columns[i] < 0) continue;
-    if (l.addition) row[columns[i]] = logits[i];
-    const float score = noisy_score(logits[i], ticket.temperature, ticket.key, tokens[i]);
-    leader = max(leader, Rank{rank_of(score, tokens[i])});
+    if (first + i * kRaceThreads >= l.columns) break;
+    if (l.addition) row[first + i * kRaceThreads] = logits[i];
+    leader = max(leader, ticket.rank(logits[i], tokens[i]));
   }
   return leader;
 }
@@ -148,15 +102,93 @@ __global__ void __launch_bounds__(kRaceThreads) heat_kernel(DrawArguments a) {
   release_next();
   const int chain = blockIdx.y, heat = blockIdx.x;
   const Ticket ticket = ticket_for(a, chain);
+  const int ahead = heat * kRaceLength + threadIdx.x * kRaceBatch;
+  if (ticket.draft >= 0 && ahead < a.logits.columns) {
+    prefetch_l2(a.logits.logits + static_cast<size_t>(ticket.draft) * a.logits.columns + ahead);
+  }
   await_previous();
   if (ticket.draft < 0) return;
   const Rank winner = reduce_block(race(a.logits, chain, ticket, heat * kRaceLength), slots, Max{});
   if (threadIdx.x == 0) a.winners[chain * a.heats + heat] = winner;
 }
 
-// A block finds a chain's token, then unpacks its row of the table as embed() does.
+struct PoolArguments {
+  DrawArguments draw;
+  Partials products;  // the first layer's, then the aside
+  Pool pool;
+  int width;
+};
+
+// Called by a warp. It works out the first layer's activation for itself, which is quicker than
+// waiting for another to.
+__device__ __forceinline__ float correction(const PoolArguments& a, int chain, int draft,
+                                            size_t candidate) {
+  const float* given = a.pool.given + static_cast<size_t>(draft) * a.width;
+  float sum = 0;
+  for (int column = 4 * (threadIdx.x % kWarp); column < a.width; column += 4 * kWarp * kPoolBatch) {
+    float4 before[kPoolBatch], row[kPoolBatch];
+#pragma unroll
+    for (int i = 0; i < kPoolBatch; ++i) {
+      const int own = column + 4 * kWarp * i, at = min(own, a.width - 4);
+      const auto load = [&](const float* from) {
+        return *reinterpret_cast<const float4*>(from + at);
+      };
+      row[i] = own < a.width ? load(a.pool.rows + candidate * a.width) : float4{};
+      before[i] = load(given);
+#pragma unroll 4
+      for (int split = 0; split < a.products.splits; ++split) {
+        const float4 part = load(a.products.at(split, chain, 0));
+        before[i] = {before[i].x + part.x, before[i].y + part.y, before[i].z + part.z,
+                     before[i].w + part.w};
+      }
+    }
+    const auto add = [&](float u, float weight) {
+      sum = fmaf(__fdividef(u, 1 + __expf(-u)), weight, sum);
+    };
+#pragma unroll
+    for (int i = 0; i < kPoolBatch; ++i) {
+      add(before[i].x, row[i].x), add(before[i].y, row[i].y);
+      add(before[i].z, row[i].z), add(before[i].w, row[i].w);
+    }
+  }
+  return reduce_lanes(sum, Sum{});
+}
+
+// A heat of a pool, with a warp to each candidate. The blocks after the last heat sum the aside.
+__global__ void __launch_bounds__(kPoolHeat* kWarp) pool_kernel(PoolArguments a) {
+  __shared__ Rank slots[kWarp];
+  release_next();
+  const int chain = blockIdx.y, heat = blockIdx.x;
+  const Ticket ticket = ticket_for(a.draw, chain);
+  await_previous();
+  if (ticket.draft < 0) return;
+
+  if (heat >= a.draw.heats) {
+    const int asides = a.products.columns - a.width;
+    const int column = (heat - a.draw.heats) * blockDim.x + threadIdx.x;
+    if (column >= asides) return;
+    a.pool.aside_out[static_cast<size_t>(chain) * asides + column] =
+        total(a.products, chain, a.width + column);
+    return;
+  }
+  Rank own = 0;
+  if (const int index = heat * kPoolHeat + threadIdx.x / kWarp; index < a.pool.count) {
+    const size_t candidate = static_cast<size_t>(chain) * a.pool.count + index;
+    const int32_t token = a.pool.columns[candidate];
+    float& logit =
+        a.draw.logits.logits[static_cast<size_t>(ticket.draft) * a.draw.logits.columns + token];
+    const bool leads = threadIdx.x % kWarp == 0;
+    const float base = leads ? logit : 0;
+    const float corrected = base + correction(a, chain, ticket.draft, candidate);
+    if (leads) own = ticket.rank(logit = corrected, token);
+  }
+  const Rank winner = reduce_block(own, slots, Max{});
+  if (threadIdx.x == 0) a.draw.winners[chain * a.draw.heats + heat] = winner;
+}
+
+// A block finds a chain's token, and feeds its row of the table back.
 template <typename Format>
-__global__ void __launch_bounds__(kRaceThreads) final_kernel(DrawArguments a) {
+__global__ void __launch_bounds__(kFinalThreads) final_kernel(DrawArguments a) {
   __shared__ Rank slots[kWarp];
   release_next();
   const int chain = blockIdx.x;
@@ -164,39 +196,34 @@ __global__ void __launch_bounds__(kRaceThreads) final_kernel(DrawArguments a) {
   await_previous();
   if (ticket.draft < 0) return;
 
-  Rank leader = a.heats == 0 ? race(a.logits, chain, ticket, 0) : 0;
-  for (int heat = threadIdx.x; heat < a.heats; heat += kRaceThreads) {
+  Rank leader = 0;
+  for (int heat = threadIdx.x; heat < a.heats; heat += kFinalThreads) {
     leader = max(leader, a.winners[chain * a.heats + heat]);
   }
   const int token = token_of(reduce_block(leader, slots, Max{}));
   if (threadIdx.x == 0) a.slots.tokens[ticket.slot] = token;
   if (a.width == 0) return;
 
-  const bool bottom = token % kTileOutputs >= 8;
-  const float scale = a.table.scales[token];
-  for (int group = threadIdx.x; group < a.width / kGroup; group += kRaceThreads) {
-    Format format;
-    format.load(a.table.tile(group / kGroupsPerSlice, token / kTileOutputs),
-                token % 8 * 4 + group % kGroupsPerSlice);
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const Quarter q = format.quarter(quarter);
-      const int column = group * kGroup + 8 * quarter;
-      float2 v[4];
-#pragma unroll
-      for (int p = 0; p < 4; ++p) {
-        const float2 pair = __half22float2(as_pair(bottom ? q.bottom[p] : q.top[p]));
-        v[p] = {pair.x * scale, pair.y * scale};
-      }
-      auto* out =
-          reinterpret_cast<float4*>(a.floats + static_cast<size_t>(chain) * a.width + column);
-      out[0] = {v[0].x, v[0].y, v[1].x, v[1].y};
-      out[1] = {v[2].x, v[2].y, v[3].x, v[3].y};
-      *reinterpret_cast<uint4*>(a.rows.at(chain, column)) = {
-          saturated_pair(v[0].x, v[0].y), saturated_pair(v[1].x, v[1].y),
-          saturated_pair(v[2].x, v[2].y), saturated_pair(v[3].x, v[3].y)};
-    }
+  auto* floats = reinterpret_cast<float4*>(a.floats + static_cast<size_t>(chain) * a.width);
+  look_up<Format>(a.table, a.width, token, 1, [&](int column, float4 low, float4 high) {
+    floats[column / 4] = low, floats[column / 4 + 1] = high;
+    *reinterpret_cast<uint4*>(a.rows.at(chain, column)) = {
+        saturated_pair(low.x, low.y), saturated_pair(low.z, low.w), saturated_pair(high.x, high.y),
+        saturated_pair(high.z, high.w)};
+  });
+}
+
+void run_final(Stream& stream, DrawArguments arguments, const Feedback& feedback) {
+  arguments.table.type = DType::F16;
+  if (feedback.table) {
+    arguments.table = view_of(*feedback.table);
+    arguments.width = feedback.table->inputs;
+    arguments.floats = feedback.floats;
+    arguments.rows = view_of(*feedback.rows);
   }
+  const auto kernel = with_format(
+      arguments.table.type, [](auto tag) { return &final_kernel<typename decltype(tag)::type>; });
+  stream.launch(kernel, {dim3(arguments.link.chains.count), kFinalThreads}, arguments);
 }
 
 }  // namespace
@@ -209,31 +236,27 @@ void CudaDraftOps::project_cell(const Activations& in, const Weight& weight, con
                  {products, cell, link, out ? view_of(*out) : RowsView{}});
 }
 
-void CudaDraftOps::project_pool(const Activations& in, const Pool& pool, const Link& link,
-                                float* out) {
-  const int chains = link.chains.count;
-  const Partials products = multiply_split(stream_, in, chains, {{pool.down}, {pool.aside}});
-  const int warps = pool.count + ceil_div(pool.aside->outputs, kWarp);
-  stream_.launch(pool_kernel, {dim3(ceil_div(warps, kPoolWarps), chains), kPoolWarps * kWarp},
-                 {products, pool, pool.down->outputs, link, out});
-}
-
 void CudaDraftOps::draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
                              const Feedback& feedback) {
-  const int chains = link.chains.count;
-  const int heats = logits.candidates > kRaceLength ? ceil_div(logits.candidates, kRaceLength) : 0;
+  const int chains = link.chains.count, heats = ceil_div(logits.columns, kRaceLength);
   auto* winners = reinterpret_cast<Rank*>(stream_.scratch(sizeof(Rank) * chains * heats));
-  DrawArguments arguments{logits, link, slots, heats, winners, {.type = DType::F16}};
-  if (feedback.table) {
-    arguments.table = view_of(*feedback.table);
-    arguments.width = feedback.table->inputs;
-    arguments.floats = feedback.floats;
-    arguments.rows = view_of(*feedback.rows);
-  }
-  if (heats > 0) stream_.launch(heat_kernel, {dim3(heats, chains), kRaceThreads}, arguments);
-  const auto kernel = with_format(
-      arguments.table.type, [](auto tag) { return &final_kernel<typename decltype(tag)::type>; });
-  stream_.launch(kernel, {dim3(chains), kRaceThreads}, arguments);
+  const DrawArguments draw{logits, link, slots, heats, winners};
+  stream_.launch(heat_kernel, {dim3(heats, chains), kRaceThreads}, draw);
+  run_final(stream_, draw, feedback);
+}
+
+void CudaDraftOps::draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
+                               const Link& link, const DraftSlots& slots,
+                               const Feedback& feedback) {
+  constexpr int kThreads = kPoolHeat * kWarp;
+  const int chains = link.chains.count, heats = ceil_div(pool.count, kPoolHeat);
+  const Partials products = multiply_split(stream_, in, chains, {{pool.down}, {pool.aside}});
+  const DrawArguments draw{
+      {logits, columns}, link, slots, heats, reinterpret_cast<Rank*>(pool_winners_.get())};
+  stream_.launch(pool_kernel,
+                 {dim3(heats + ceil_div(pool.aside->outputs, kThreads), chains), kThreads},
+                 {draw, products, pool, pool.down->outputs});
+  run_final(stream_, draw, feedback);
 }
 
 }  // namespace draftline::cuda

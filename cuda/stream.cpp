@@ -39,6 +39,7 @@ Stream::~Stream() {
   discard_graphs();
   scratch_.reset();
   cudaStreamSynchronize(stream_);
+  if (fetched_) cudaEventDestroy(fetched_);
   cudaFreeHost(pinned_);
   cudaMemPoolDestroy(pool_);
   cudaStreamDestroy(stream_);
@@ -87,7 +88,8 @@ void Stream::copy(void* device, const void* from, size_t bytes) {
         "copying within the GPU");
 }
 
-const void* Stream::fetch(const void* device, size_t bytes) {
+const void* Stream::fetch(const void* device, size_t bytes,
+                          const std::function<void()>& meanwhile) {
   if (bytes > pinned_bytes_) {
     cudaFreeHost(pinned_);
     pinned_ = nullptr;
@@ -100,7 +102,15 @@ const void* Stream::fetch(const void* device, size_t bytes) {
     check(cudaMemcpyAsync(pinned_, device, bytes, cudaMemcpyDeviceToHost, stream_),
           "copying from the GPU");
   }
-  check(cudaStreamSynchronize(stream_), "running a pass");
+  if (!meanwhile) {
+    check(cudaStreamSynchronize(stream_), "running a pass");
+    return pinned_;
+  }
+  if (!fetched_)
+    check(cudaEventCreateWithFlags(&fetched_, cudaEventDisableTiming), "creating an event");
+  check(cudaEventRecord(fetched_, stream_), "recording an event");
+  meanwhile();
+  check(cudaEventSynchronize(fetched_), "running a pass");
   return pinned_;
 }
 

@@ -46,7 +46,7 @@ class Stream {
 
   void upload(void* device, const void* host, size_t bytes);
   void copy(void* device, const void* from, size_t bytes);
-  const void* fetch(const void* device, size_t bytes);
+  const void* fetch(const void* device, size_t bytes, const std::function<void()>& meanwhile = {});
 
   // Every kernel takes one struct of arguments.
   template <typename Arguments>
@@ -67,6 +67,7 @@ class Stream {
   bool ampere_only_;
   bool hopper_;
   cudaStream_t stream_ = nullptr;
+  cudaEvent_t fetched_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
   Memory scratch_;
   size_t scratch_bytes_ = 0;

@@ -5,6 +5,7 @@
 #include "core/read_group.h"
 #include "cuda/formats.cuh"
 #include "cuda/kernels.h"
+#include "cuda/lookup.cuh"
 
 namespace draftline::cuda {
 
@@ -90,26 +91,15 @@ struct EmbedArguments {
   float* x;
 };
 
-// A thread unpacks one group, standing in for the lane that owns it in a product.
 template <typename Format>
 __global__ void __launch_bounds__(kThreads) embed_kernel(EmbedArguments a) {
   release_next();
   await_previous();
-  const int token = a.tokens[blockIdx.x];
-  const bool bottom = token % kTileOutputs >= 8;
-  const float scale = a.table.scales[token] * a.scale;
-  for (int group = threadIdx.x; group < a.width / kGroup; group += kThreads) {
-    Format format;
-    format.load(a.table.tile(group / kGroupsPerSlice, token / kTileOutputs),
-                token % 8 * 4 + group % kGroupsPerSlice);
-    auto* out = reinterpret_cast<float2*>(a.x + size_t{blockIdx.x} * a.width + group * kGroup);
-#pragma unroll
-    for (int p = 0; p < kGroup / 2; ++p) {
-      const Quarter q = format.quarter(p / 4);
-      const float2 pair = __half22float2(as_pair(bottom ? q.bottom[p % 4] : q.top[p % 4]));
-      out[p] = {pair.x * scale, pair.y * scale};
-    }
-  }
+  auto* out = reinterpret_cast<float4*>(a.x + size_t{blockIdx.x} * a.width);
+  look_up<Format>(a.table, a.width, a.tokens[blockIdx.x], a.scale,
+                  [&](int column, float4 low, float4 high) {
+                    out[column / 4] = low, out[column / 4 + 1] = high;
+                  });
 }
 
 }  // namespace

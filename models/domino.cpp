@@ -51,12 +51,17 @@ class Domino final : public DraftHead {
     for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
       if (corrects) read_previous(ops, link);
       const bool plain = link.index < plain_prefix_;
-      if (corrects && (plain || pool_ == 0)) {  // or else the pool's product does it
-        ops.project_logits(*state_rows_, *gru_state_, link.chains.count, 1, 0, recurrent_);
+      if (!plain && pool_ > 0) {
+        const Pool pool{down_state_, given_,     pool_columns_, pool_rows_,
+                        pool_,       gru_state_, recurrent_};
+        ops.drafting().draw_pooled(*state_rows_, pool, pass.logits, backbone_.columns, link,
+                                   pass.slots(), previous_);
+        continue;
       }
-      const LinkLogits logits =
-          plain ? backbone_.whole(pass.logits) : correct(ops, link, pass.logits);
-      ops.drafting().draw_link(logits, link, pass.slots(), previous_);
+      if (corrects)
+        ops.project_logits(*state_rows_, *gru_state_, link.chains.count, 1, 0, recurrent_);
+      ops.drafting().draw_link(backbone_.whole(pass.logits, plain ? nullptr : correct(ops, link)),
+                               link, pass.slots(), previous_);
     }
   }
 
@@ -75,17 +80,12 @@ class Domino final : public DraftHead {
     ops.drafting().project_cell(*previous_.rows, *gru_input_, cell, link, state_rows_);
   }
 
-  LinkLogits correct(Backend& ops, const Link& link, float* logits) const {
-    if (pool_ == 0) {
-      const Cell cell{Cell::Kind::Silu, rank_, nullptr, given_, code_};
-      ops.drafting().project_cell(*state_rows_, *down_state_, cell, link, code_rows_);
-      ops.project_logits(*code_rows_, *up_, link.chains.count, 1, 0, wide_);
-      return backbone_.whole(logits, wide_);
-    }
-    ops.drafting().project_pool(*state_rows_,
-                                {down_state_, given_, pool_rows_, pool_, gru_state_, recurrent_},
-                                link, pool_values_);
-    return {logits, backbone_.columns, nullptr, pool_, pool_columns_, pool_values_};
+  // What to add to the logits of the whole vocabulary.
+  const float* correct(Backend& ops, const Link& link) const {
+    const Cell cell{Cell::Kind::Silu, rank_, nullptr, given_, code_};
+    ops.drafting().project_cell(*state_rows_, *down_state_, cell, link, code_rows_);
+    ops.project_logits(*code_rows_, *up_, link.chains.count, 1, 0, wide_);
+    return wide_;
   }
 
   Backbone backbone_;
@@ -105,7 +105,7 @@ class Domino final : public DraftHead {
   Activations* code_rows_;   // the same
   float* wide_;              // [chains][columns]: the pool's scores, or without one the corrections
   int32_t* pool_columns_ = nullptr;  // [chains][pool]
-  float* pool_values_ = nullptr;     // [chains][pool]: the scores, then each link's corrections
+  float* pool_values_ = nullptr;     // [chains][pool]
   float* pool_rows_ = nullptr;       // [chains][pool][rank], of up_
 };
 

@@ -22,7 +22,7 @@ struct Backbone {
   const Activations* unnormed;
 
   LinkLogits whole(float* logits, const float* addition = nullptr) const {
-    return {logits, columns, ids, columns, nullptr, addition};
+    return {logits, columns, ids, addition};
   }
 };
 

@@ -61,7 +61,10 @@ class CpuBackend final : public Backend {
 
   void copy(void* device, const void* from, size_t bytes) override { upload(device, from, bytes); }
 
-  const void* fetch(const void* device, size_t) override { return device; }
+  const void* fetch(const void* device, size_t, const std::function<void()>& meanwhile) override {
+    if (meanwhile) meanwhile();
+    return device;
+  }
 
   void read_cache(const Attention& attention, const std::byte* page, int slot,
                   uint16_t* host) override {

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cpu/memory.h"
@@ -63,8 +64,21 @@ class CpuDraftOps final : public DraftOps {
     });
   }
 
-  void project_pool(const Activations& in, const Pool& pool, const Link& link,
-                    float* out) override {
+  void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
+                 const Feedback& feedback) override {
+    draw(link, slots, logits.columns, feedback, [&](size_t chain, size_t draft, const Draw& own) {
+      float* row = logits.logits + draft * logits.columns;
+      if (logits.addition) {
+        std::transform(row, row + logits.columns, logits.addition + chain * logits.columns, row,
+                       std::plus());
+      }
+      if (!logits.ids && own.sampling.temperature <= 0) return kernels_.argmax(row, logits.columns);
+      return race(logits.columns, own, [&](int i) { return std::pair{logits.token(i), row[i]}; });
+    });
+  }
+
+  void draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
+                   const Link& link, const DraftSlots& slots, const Feedback& feedback) override {
     const int chains = link.chains.count, width = pool.down->outputs;
     auto* codes = codes_.reserve<float>(static_cast<size_t>(chains) * width);
     project_cell(in, *pool.down, {Cell::Kind::Silu, width, nullptr, pool.given, codes}, link,
@@ -72,31 +86,18 @@ class CpuDraftOps final : public DraftOps {
     backend_.project_logits(in, *pool.aside, chains, 1, 0, pool.aside_out);
     pool_.for_each_light(chains * pool.count, width / 4, [&](size_t i, int) {
       const size_t chain = i / pool.count;
-      if (link.draft(static_cast<int>(chain)) < 0) return;
+      const ptrdiff_t draft = link.draft(static_cast<int>(chain));
+      if (draft < 0) return;
       const float* code = codes + chain * width;
       const float* row = pool.rows + i * width;
-      out[i] = sum_of(width, [&](int k) { return row[k] * code[k]; });
+      logits[draft * columns + pool.columns[i]] +=
+          sum_of(width, [&](int k) { return row[k] * code[k]; });
     });
-  }
-
-  void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
-                 const Feedback& feedback) override {
-    pool_.for_each_light(link.chains.count, logits.candidates, [&](int chain, int) {
-      if (const int draft = link.draft(chain); draft >= 0) {
-        const Draw& draw = slots.draws[draft];
-        slots.tokens[draw.slot] = race(logits, chain, draft, draw);
-      }
+    draw(link, slots, pool.count, feedback, [&](size_t chain, size_t draft, const Draw& own) {
+      const int32_t* tokens = pool.columns + chain * pool.count;
+      return race(pool.count, own,
+                  [&](int i) { return std::pair{tokens[i], logits[draft * columns + tokens[i]]}; });
     });
-    if (!feedback.table) return;
-    const size_t width = feedback.table->inputs;
-    float* rows = overwrite(*feedback.rows);
-    for (int chain = 0; chain < link.chains.count; ++chain) {
-      if (const int draft = link.draft(chain); draft >= 0) {
-        float* row = feedback.floats + chain * width;
-        backend_.embed(*feedback.table, &slots.tokens[slots.draws[draft].slot], 1, 1, row);
-        std::copy_n(row, width, rows + chain * width);
-      }
-    }
   }
 
   void max_from_link(const float* logits, int columns, const Link& link, float* out) override {
@@ -206,27 +207,40 @@ class CpuDraftOps final : public DraftOps {
     return out;
   }
 
-  int32_t race(const LinkLogits& logits, int chain, size_t draft, const Draw& draw) const {
-    float* row = logits.logits + draft * logits.columns;
-    if (logits.addition) {
-      const float* addition = logits.addition + static_cast<size_t>(chain) * logits.candidates;
-      for (int i = 0; i < logits.candidates; ++i) row[logits.column(chain, i)] += addition[i];
-    }
+  template <typename Candidate>
+  static int32_t race(int count, const Draw& draw, const Candidate& candidate) {
     const float temperature = draw.sampling.temperature;
-    const bool whole = !logits.pool && !logits.ids;
-    if (whole && temperature <= 0) return kernels_.argmax(row, logits.columns);
-
     const uint64_t key = noise_key(draw.sampling.seed, draw.position);
     uint64_t leader = 0;
     float lead = -kInfinity;
-    for (int i = 0; i < logits.candidates; ++i) {
-      const int column = logits.column(chain, i);
-      const int32_t token = logits.token(column);
-      if (row[column] + temperature * gumbel_bound(noise_bits(key, token)) < lead) continue;
-      leader = std::max(leader, rank_of(noisy_score(row[column], temperature, key, token), token));
+    for (int i = 0; i < count; ++i) {
+      const auto [token, logit] = candidate(i);
+      if (logit + temperature * gumbel_bound(noise_bits(key, token)) < lead) continue;
+      leader = std::max(leader, rank_of(noisy_score(logit, temperature, key, token), token));
       lead = score_of(leader);
     }
     return token_of(leader);
+  }
+
+  // Gives each chain of the link the token choose(chain, draft, its draw), and feeds that back.
+  template <typename Choose>
+  void draw(const Link& link, const DraftSlots& slots, int candidates, const Feedback& feedback,
+            const Choose& choose) {
+    pool_.for_each_light(link.chains.count, candidates, [&](int chain, int) {
+      if (const int draft = link.draft(chain); draft >= 0) {
+        slots.tokens[slots.draws[draft].slot] = choose(chain, draft, slots.draws[draft]);
+      }
+    });
+    if (!feedback.table) return;
+    const size_t width = feedback.table->inputs;
+    float* rows = overwrite(*feedback.rows);
+    for (int chain = 0; chain < link.chains.count; ++chain) {
+      if (const int draft = link.draft(chain); draft >= 0) {
+        float* row = feedback.floats + chain * width;
+        backend_.embed(*feedback.table, &slots.tokens[slots.draws[draft].slot], 1, 1, row);
+        std::copy_n(row, width, rows + chain * width);
+      }
+    }
   }
 
   // Collects up to 2k ranks at a time; each cut back to k raises the bar for the rest. Until a cut

@@ -12,7 +12,7 @@
 namespace draftline {
 namespace {
 
-enum PassKind : int { kCompute, kCycle, kGuess };
+enum PassKind : int { kCompute, kCycle, kObserve, kGuess };
 
 constexpr int kPrefillUnit = 64;  // padded prefills are multiples of this
 constexpr int kFillerContext = std::max(kPrefillUnit, kMaxDrafts + 1) + 1;
@@ -46,10 +46,11 @@ std::vector<T> copy_to_host(Backend& backend, const T* device, size_t count) {
 // Neighbours in the mailbox, brought back in one copy. It lasts until the back end's next call.
 class Fetched {
  public:
-  Fetched(Backend& backend, const void* begin, const void* end)
+  Fetched(Backend& backend, const void* begin, const void* end,
+          const std::function<void()>& meanwhile = {})
       : device_(static_cast<const std::byte*>(begin)),
         host_(static_cast<const std::byte*>(
-            backend.fetch(begin, static_cast<const std::byte*>(end) - device_))) {}
+            backend.fetch(begin, static_cast<const std::byte*>(end) - device_, meanwhile))) {}
 
   template <typename T>
   const T* operator()(const T* device) const {
@@ -172,7 +173,6 @@ DraftPass Engine::stage_block(std::span<const Request> requests,
 void Engine::run_target(const TargetPass& pass, const int32_t* tokens, float* logits) {
   target_->forward(*backend_, pass.step, tokens, pass.observed ? &drafter_->taps() : nullptr,
                    logits);
-  if (pass.observed) drafter_->observe(*backend_, *pass.observed);
 }
 
 std::span<const float> Engine::compute(std::span<const Run> runs, float* logits, bool deliver) {
@@ -192,7 +192,10 @@ std::span<const float> Engine::compute(std::span<const Run> runs, float* logits,
   step.longest_segment = std::min(round_up(step.longest_segment, kPageSize), step.row_count);
   backend_->run({serial_, kCompute, step.row_count, step.segment_count, step.longest_segment,
                  pass.observed.has_value(), logits != nullptr},
-                [&] { run_target(pass, tokens, logits); });
+                [&] {
+                  run_target(pass, tokens, logits);
+                  if (pass.observed) drafter_->observe(*backend_, *pass.observed);
+                });
   const size_t count = deliver ? ids.size() * shape().vocabulary : 0;
   const void* host = backend_->fetch(logits_.data(), count * sizeof(float));
   for (const auto& [sequence, rows] : runs) sequence->commit(rows);
@@ -316,7 +319,13 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests, CycleOptio
                   }
                   backend_->accept(step, tokens, drawn, accepted);
                 });
-  const Fetched host(*backend_, nanoseconds, tokens + exchange.size());
+  // The verdicts do not depend on the drafter's cache, so the host reads them while that is filled.
+  const auto observe = [&] {
+    backend_->run({serial_, kObserve, rows, step.segment_count, step.longest_segment},
+                  [&] { drafter_->observe(*backend_, *pass.observed); });
+  };
+  const Fetched host(*backend_, nanoseconds, tokens + exchange.size(),
+                     pass.observed ? observe : std::function<void()>());
 
   std::vector<Verdict> verdicts;
   const int32_t* row = host(tokens);
@@ -381,8 +390,7 @@ std::vector<Guess> Engine::guess(std::span<const Request> requests, int least_ro
     backend_->sample(logits, rows, columns, device_draws, drawn);
     backend_->score(logits, rows, columns, device_draws, drawn, scores);
     if (!ids) return;
-    backend_->drafting().draw_link({logits, columns, ids, columns, nullptr, nullptr}, link,
-                                   renumbered, {});
+    backend_->drafting().draw_link({logits, columns, ids, nullptr}, link, renumbered, {});
   });
   const Fetched host(*backend_, drawn, scores + rows);
   std::vector<Guess> guesses(count);

@@ -123,7 +123,10 @@ class Backend {
   // The same from device memory.
   virtual void copy(void* device, const void* from, size_t bytes) = 0;
   // Waits for the ops called so far. The host view lasts until the next call on this back end.
-  virtual const void* fetch(const void* device, size_t bytes) = 0;
+  // It does not wait for the ops that `meanwhile` calls, which must leave those bytes alone.
+  virtual const void* fetch(const void* device, size_t bytes,
+                            const std::function<void()>& meanwhile) = 0;
+  const void* fetch(const void* device, size_t bytes) { return fetch(device, bytes, {}); }
   // A position's keys then values, [2][kv_heads][head_size] halves, for audits.
   virtual void read_cache(const Attention& attention, const std::byte* page, int slot,
                           uint16_t* host) = 0;

@@ -114,13 +114,8 @@ struct LinkLogits {
   float* logits;          // per draft
   int columns;            // of the logits
   const int32_t* ids;     // the token of each column; null if they are the same
-  int candidates;         // how many columns take part
-  const int32_t* pool;    // per chain, those columns; null if all take part
-  const float* addition;  // per chain, for each candidate; may be null
+  const float* addition;  // per chain, for each column; may be null
 
-  DRAFTLINE_SHARED int column(int chain, int candidate) const {
-    return pool ? pool[static_cast<size_t>(chain) * candidates + candidate] : candidate;
-  }
   DRAFTLINE_SHARED int32_t token(int column) const { return ids ? ids[column] : column; }
 };
 
@@ -131,11 +126,12 @@ struct Feedback {
   Activations* rows;
 };
 
-// A two-layer projector whose second layer is a few of its rows, chosen for each chain.
+// A few columns of the logits, chosen for each chain, and a two-layer projector that corrects them.
 struct Pool {
   const Weight* down;
-  const float* given;  // per draft
-  const float* rows;   // [chain][count][down->outputs]
+  const float* given;      // per draft
+  const int32_t* columns;  // [chain][count]
+  const float* rows;       // [chain][count][down->outputs], of the second layer
   int count;
   // Another product of the same input rides along, which saves a link one launch.
   const Weight* aside;
@@ -195,14 +191,15 @@ class DraftOps {
   virtual void project_cell(const Activations& in, const Weight& weight, const Cell& cell,
                             const Link& link, Activations* out) = 0;
 
-  // out[c][i] = pool.rows[c][i] . silu(pool.down(in[c]) + pool.given[the link's draft])
-  virtual void project_pool(const Activations& in, const Pool& pool, const Link& link,
-                            float* out) = 0;
-
-  // Adds to the candidates' logits in place, draws among them, and feeds the token back. Ties go to
+  // Adds to the logits in place, draws from them, and feeds the token back. Ties go to
   // the lowest token, and a NaN wins only among NaNs.
   virtual void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
                          const Feedback& feedback) = 0;
+
+  // The same among a pool's columns, which are tokens. Chain c's ith gets the addition
+  // pool.rows[c][i] . silu(pool.down(in[c]) + pool.given[the link's draft]).
+  virtual void draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
+                           const Link& link, const DraftSlots& slots, const Feedback& feedback) = 0;
 
   // out[c] = the greatest of chain c's rows from `link` on, by column; minus infinity without any
   virtual void max_from_link(const float* logits, int columns, const Link& link, float* out) = 0;

@@ -1,5 +1,7 @@
-// project_cell, project_pool and draw_link
+// project_cell, draw_link and draw_pooled
 #include <cmath>
+#include <iterator>
+#include <tuple>
 #include <utility>
 
 #include "chains.h"
@@ -79,57 +81,6 @@ void test_cell(const Device& device, Kind kind, int width, int inputs) {
   }
 }
 
-void test_pool(const Device& device, int width) {
-  constexpr int kChains = 19, kCount = 37, kInputs = 544, kAsides = 96;
-  Random random(2);
-  const Matrix down(width, kInputs, random.normals(width * kInputs, 1 / std::sqrt(kInputs)));
-  const Matrix aside(kAsides, kInputs, random.normals(kAsides * kInputs));
-  const Floats x = random.normals(kChains * kInputs), given = random.normals(2 * kChains * width),
-               rows = random.normals(kChains * kCount * width);
-  // The second link of chains of two, as either the candidates' sums or the aside.
-  const auto run = [&](bool asides) {
-    return expect_invariant(device, kChains, [&](Backend& backend) -> RowOp {
-      struct State {
-        std::unique_ptr<Weight> down, aside;
-        Buffer<float> given, rows, out, aside_out;
-        Port in;
-      };
-      const std::shared_ptr<State> s(new State{down.load(backend),
-                                               aside.load(backend),
-                                               to_device(backend, given),
-                                               to_device(backend, rows),
-                                               {backend, kChains * kCount},
-                                               {backend, kChains * kAsides},
-                                               Port(backend, kInputs)});
-      return [&, s](int first, int count) {
-        const TestChains test(backend, Ids(count, 2));
-        const Pool pool{s->down.get(),
-                        s->given.data() + 2 * first * width,
-                        s->rows.data() + first * kCount * width,
-                        kCount,
-                        s->aside.get(),
-                        s->aside_out.data()};
-        backend.drafting().project_pool(s->in.write(&x[first * kInputs], count), pool,
-                                        {test.chains, 1}, s->out.data());
-        return asides ? to_host(backend, s->aside_out, count * kAsides)
-                      : to_host(backend, s->out, count * kCount);
-      };
-    });
-  };
-  expect_near("aside", run(true), product(device, aside, x, Input::Dense, {}), kAsides, 0);
-
-  const Estimates products = product(device, down, x, Input::Dense, {});
-  Estimates wanted(kChains * kCount, {0, width * 1e-6});
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const size_t chain = i / width / kCount;
-    const auto [y, bound] = products[chain * width + i % width];
-    const double u = y + given[(2 * chain + 1) * width + i % width];
-    wanted[i / width].value += rows[i] * u * logistic(u);
-    wanted[i / width].bound += std::abs(rows[i]) * bound * 1.1;  // SiLU's greatest slope
-  }
-  expect_near("products", run(false), wanted, kCount, 0);
-}
-
 // `count` distinct numbers below `limit`, in no order.
 Ids some_of(Random& random, int count, int limit) {
   Ids all(limit);
@@ -139,9 +90,16 @@ Ids some_of(Random& random, int count, int limit) {
   return all;
 }
 
+using Entries = std::vector<std::pair<int32_t, double>>;  // token, score
+
+int32_t winner(Entries entries) {
+  std::ranges::sort(entries, {}, [](const auto& entry) { return entry.first; });
+  const auto score = [&](int i) { return entries[i].second; };
+  return entries[best_first(static_cast<int>(entries.size()), score)[0]].first;
+}
+
 struct DrawCase {
   int columns;
-  int pool = 0;
   bool reduced = false;
   bool adds = true;
   DType table = DType::F16;
@@ -153,47 +111,37 @@ void test_draw(const Device& device, const DrawCase& shape, float temperature) {
   const TestChains test(backend, {3, 1, 4, 2, 4}, temperature);
   const int chains = test.chains.count, columns = shape.columns;
   const int vocabulary = columns + (shape.reduced ? 50 : 0);
-  const int candidates = shape.pool > 0 ? shape.pool : columns;
   const int width = round_up(96, type_info(shape.table).block_values);
   const auto table = Matrix(shape.table, vocabulary, width, random).load(backend);
 
   Floats logits = awkward_rows(random, test.drafts, columns);
   const Ids ids = shape.reduced ? some_of(random, columns, vocabulary) : Ids{};
-  Ids pool;
-  for (int c = 0; c < chains && shape.pool > 0; ++c) {
-    const Ids own = some_of(random, shape.pool, columns);
-    pool.insert(pool.end(), own.begin(), own.end());
-  }
-  Floats addition(shape.adds ? chains * candidates : 0);
+  Floats addition(shape.adds ? chains * columns : 0);
   for (float& value : addition) value = static_cast<float>(random.below(3));  // ties survive
 
   const auto device_logits = to_device(backend, logits),
              device_addition = to_device(backend, addition);
-  const auto device_ids = to_device(backend, ids), device_pool = to_device(backend, pool);
+  const auto device_ids = to_device(backend, ids);
   const Buffer<float> floats(backend, chains * width), looked_up(backend, chains * width);
   Port rows(backend, width);
   for (Link link{test.chains, 0}; link.index < test.chains.longest; ++link.index) {
     backend.drafting().draw_link(
-        {device_logits.data(), columns, device_ids.data(), candidates, device_pool.data(),
-         device_addition.data()},
-        link, test.slots(), shape.adds ? Feedback{table.get(), floats.data(), &*rows} : Feedback{});
+        {device_logits.data(), columns, device_ids.data(), device_addition.data()}, link,
+        test.slots(), shape.adds ? Feedback{table.get(), floats.data(), &*rows} : Feedback{});
   }
 
   Ids wanted, last;
   for (int c = 0; c < chains; ++c) {
     for (int j = 0; j < test.spans[c].drafts; ++j) {
       const int draft = test.spans[c].first_draft + j;
-      std::vector<std::pair<int32_t, double>> entries;  // token, score
-      for (int i = 0; i < candidates; ++i) {
-        const int column = pool.empty() ? i : pool[c * candidates + i];
+      Entries entries;
+      for (int column = 0; column < columns; ++column) {
         const int32_t token = ids.empty() ? column : ids[column];
         float& logit = logits[draft * columns + column];
-        if (shape.adds) logit += addition[c * candidates + i];
+        if (shape.adds) logit += addition[c * columns + column];
         entries.emplace_back(token, test.keyed(draft, logit, token));
       }
-      std::ranges::sort(entries, {}, [](const auto& entry) { return entry.first; });
-      const Ids order = best_first(candidates, [&](int i) { return entries[i].second; });
-      wanted.push_back(entries[order[0]].first);
+      wanted.push_back(winner(entries));
     }
     last.push_back(wanted.back());
   }
@@ -211,6 +159,100 @@ void test_draw(const Device& device, const DrawCase& shape, float temperature) {
   expect_near("fed rows", rows.read(chains), rounded, width, device.epsilon());
 }
 
+// The second link of chains of two.
+struct Pooled {
+  static constexpr int kChains = 13, kInputs = 544, kAsides = 288, kColumns = 4200;
+
+  Pooled(int rank, int size, bool corrects)
+      : width(rank), count(size), rows(random.normals(kChains * count * width, corrects ? 1 : 0)) {
+    for (int c = 0; c < kChains; ++c)
+      std::ranges::copy(some_of(random, count, kColumns), std::back_inserter(columns));
+  }
+
+  // Runs some of the chains. Returns their logits, the asides and the draws.
+  std::tuple<Floats, Floats, Ids> run(Backend& backend, const TestChains& test, int first,
+                                      const Floats& base) const {
+    const int chains = test.chains.count;
+    const auto down_weight = down.load(backend), aside_weight = aside.load(backend);
+    const auto device_given = to_device(backend, given), device_rows = to_device(backend, rows);
+    const auto device_columns = to_device(backend, columns);
+    const auto logits = to_device(backend, base);
+    const Buffer<float> asides(backend, kChains * kAsides);
+    Port in(backend, kInputs);
+    const Pool pool{down_weight.get(),
+                    device_given.data() + 2 * first * width,
+                    device_columns.data() + first * count,
+                    device_rows.data() + first * count * width,
+                    count,
+                    aside_weight.get(),
+                    asides.data()};
+    backend.drafting().draw_pooled(in.write(&x[first * kInputs], chains), pool, logits.data(),
+                                   kColumns, {test.chains, 1}, test.slots(), {});
+    return {to_host(backend, logits, base.size()), to_host(backend, asides, chains * kAsides),
+            test.drawn(backend)};
+  }
+
+  Random random{2};
+  int width, count;
+  Matrix down{width, kInputs, random.normals(width * kInputs, 1 / std::sqrt(kInputs))};
+  Matrix aside{kAsides, kInputs, random.normals(kAsides * kInputs)};
+  Floats x = random.normals(kChains * kInputs), given = random.normals(2 * kChains * width), rows;
+  Ids columns;
+};
+
+void test_pool_products(const Device& device, int width) {
+  constexpr int kChains = Pooled::kChains, kColumns = Pooled::kColumns;
+  const Pooled pooled(width, 37, true);
+  const auto invariant = [&](bool asides) {
+    return expect_invariant(device, kChains, [&](Backend& backend) -> RowOp {
+      return [&](int first, int count) {
+        const auto results =
+            pooled.run(backend, {backend, Ids(count, 2)}, first, Floats(2 * count * kColumns, 1));
+        return asides ? std::get<1>(results) : std::get<0>(results);
+      };
+    });
+  };
+  expect_near("aside", invariant(true), product(device, pooled.aside, pooled.x, Input::Dense, {}),
+              Pooled::kAsides, 0);
+
+  const Estimates products = product(device, pooled.down, pooled.x, Input::Dense, {});
+  Estimates wanted(2 * kChains * kColumns, {1, width * 1e-6});
+  for (size_t i = 0; i < pooled.rows.size(); ++i) {
+    const size_t chain = i / width / pooled.count, draft = 2 * chain + 1;
+    const auto [y, bound] = products[chain * width + i % width];
+    const double u = y + pooled.given[draft * width + i % width];
+    Estimate& logit = wanted[draft * kColumns + pooled.columns[i / width]];
+    logit.value += pooled.rows[i] * u * logistic(u);
+    logit.bound += std::abs(pooled.rows[i]) * bound * 1.1;  // SiLU's greatest slope
+  }
+  expect_near("logits", invariant(false), wanted, kColumns, 0);
+}
+
+// The last chain has ended. Without corrections, ties survive.
+void test_pool_draws(const Device& device, int count, bool corrects, float temperature) {
+  Pooled pooled(32, count, corrects);
+  Ids lengths(Pooled::kChains, 2);
+  lengths.back() = 1;
+  const TestChains test(device.backend(), lengths, temperature);
+  const Floats kinds = awkward_rows(pooled.random, Pooled::kChains, Pooled::kColumns);
+  Floats base;
+  for (int draft = 0; draft < test.drafts; ++draft) {
+    std::copy_n(&kinds[draft / 2 * Pooled::kColumns], Pooled::kColumns, std::back_inserter(base));
+  }
+  const auto [logits, asides, drawn] = pooled.run(device.backend(), test, 0, base);
+
+  Ids wanted(test.drafts, -1);
+  for (int draft = 1; draft < test.drafts; draft += 2) {
+    Entries entries;
+    for (const int32_t token : std::span(pooled.columns).subspan(draft / 2 * count, count)) {
+      entries.emplace_back(token,
+                           test.keyed(draft, logits[draft * Pooled::kColumns + token], token));
+    }
+    wanted[draft] = winner(entries);
+  }
+  expect(drawn == wanted, "the draws differ");
+}
+
 }  // namespace
 
 void add_link_cases(Cases& cases) {
@@ -222,20 +264,27 @@ void add_link_cases(Cases& cases) {
                        test_cell(d, kind, 160, 1184);
                      }});
   }
-  cases.insert(cases.end(), {{"heads/cell/sigmoid",
-                              [](const Device& d) { test_cell(d, Kind::Sigmoid, 1, 288); }},
-                             {"heads/pool/32", [](const Device& d) { test_pool(d, 32); }},
-                             {"heads/pool/288", [](const Device& d) { test_pool(d, 288); }}});
+  cases.insert(
+      cases.end(),
+      {{"heads/cell/sigmoid", [](const Device& d) { test_cell(d, Kind::Sigmoid, 1, 288); }},
+       {"heads/pool/32", [](const Device& d) { test_pool_products(d, 32); }},
+       {"heads/pool/288", [](const Device& d) { test_pool_products(d, 288); }}});
+
+  for (const int count : {1, 37, 2048, 4096}) {
+    cases.push_back({concat("heads/pool/draw-", count), [count](const Device& d) {
+                       for (const bool corrects : {false, true}) {
+                         for (const float temperature : {0.0F, 0.7F})
+                           test_pool_draws(d, count, corrects, temperature);
+                       }
+                     }});
+  }
 
   std::vector<std::pair<std::string, DrawCase>> draws = {
       {"2048", {2048}},
       {"2049", {2049}},
       {"wide", {20011}},
       {"reduced", {.columns = 2500, .reduced = true}},
-      {"bare", {.columns = 2500, .adds = false}},
-      {"pool-1", {300, 1}},
-      {"pool-2048", {5000, 2048}},
-      {"pool-4096", {5000, 4096}}};
+      {"bare", {.columns = 2500, .adds = false}}};
   for (const DType type : kSupportedTypes) {
     draws.push_back({std::string(type_info(type).name), {.columns = 75, .table = type}});
   }
