@@ -74,7 +74,31 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
       prefetch_l2(upcoming[i] + paged(chunk));
     }
   }
+
+  const int first_column = threadIdx.x / kWarp % T::kSlices * T::kSlice;
+  const int warp_begin = begin + threadIdx.x / kWarp / T::kSlices * 16;
+  RunningSoftmax<D> softmax;
+  softmax.first_chunk = first_column / 8;
+  int slot[2];  // row * heads + head
+  const float* queries[2];
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int query = min(warp_begin + lane / 4 + 8 * h, end - 1), row = query / group;
+    slot[h] = ready((segment.first_row + row) * attention.heads + kv_head * group + query % group);
+    queries[h] = ready(a.q.values + static_cast<size_t>(slot[h]) * D + first_column + lane % 4 * 2);
+    softmax.first_key[h] = ready(attention.first_key(segment.position + row));
+    softmax.last_key[h] = ready(attention.last_key(segment.position + row, segment));
+  }
   await_previous();
+
+  // These travel while the keys are being asked for.
+  const bool active = warp_begin < end;
+  float2 q[2][T::kSlice / 8];
+#pragma unroll
+  for (int i = 0; i < T::kSlice / 4; ++i) {
+    q[i % 2][i / 2] =
+        active ? *reinterpret_cast<const float2*>(queries[i % 2] + i / 2 * 8) : float2{};
+  }
 
   const uint32_t ring = shared_address(shared);
   const auto request = [&](int index, const uint4* keys) {
@@ -93,30 +117,10 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
 #pragma unroll
   for (int i = 0; i < kStages - 1; ++i) request(i, upcoming[i]);
 
-  const int first_column = threadIdx.x / kWarp % T::kSlices * T::kSlice;
-  const int warp_begin = begin + threadIdx.x / kWarp / T::kSlices * 16;
-  RunningSoftmax<D> softmax;
-  softmax.first_chunk = first_column / 8;
-  size_t slot[2];  // row * heads + head
 #pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int query = min(warp_begin + lane / 4 + 8 * h, end - 1), row = query / group;
-    slot[h] = static_cast<size_t>(segment.first_row + row) * attention.heads + kv_head * group +
-              query % group;
-    softmax.first_key[h] = attention.first_key(segment.position + row);
-    softmax.last_key[h] = attention.last_key(segment.position + row, segment);
-  }
-  const bool active = warp_begin < end;
-  if (active) {
-#pragma unroll
-    for (int k = 0; k < T::kSlice / 16; ++k) {
-      const auto pair = [&](int h, int offset) {
-        const auto v = *reinterpret_cast<const float2*>(a.q.values + slot[h] * D + first_column +
-                                                        16 * k + lane % 4 * 2 + offset);
-        return saturated_pair(v.x, v.y);
-      };
-      softmax.q[k] = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
-    }
+  for (int k = 0; k < T::kSlice / 16; ++k) {
+    const auto pair = [&](int h, int i) { return saturated_pair(q[h][i].x, q[h][i].y); };
+    softmax.q[k] = {pair(0, 2 * k), pair(1, 2 * k), pair(0, 2 * k + 1), pair(1, 2 * k + 1)};
   }
 
   const uint4* next = upcoming[kStages - 1];
@@ -134,7 +138,7 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
 
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const size_t part = slot[h] * kSplits + split;
+    const size_t part = static_cast<size_t>(slot[h]) * kSplits + split;
     softmax.store(h, warp_begin + lane / 4 + 8 * h < end, a.log_sums + part, a.means + part * D);
   }
 }
@@ -151,29 +155,34 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttendArgumen
   const int first_page = a.attention.first_key(position) / kPageSize;
   const int count =
       min(a.attention.last_key(position, segment) / kPageSize - first_page + 1, kSplits);
-  await_previous();
-  if (head >= a.attention.heads || blockIdx.y >= segment.rows) return;
+  const uint32_t laps = ((1U << count) - 1) << first_page % kSplits;
+  const uint32_t seen = ready((laps | laps >> kSplits) & ((1U << kSplits) - 1));  // a bit per split
 
-  const size_t first_part = (static_cast<size_t>(row) * a.attention.heads + head) * kSplits;
-  const auto part = [&](int i) { return first_part + (first_page + i) % kSplits; };
+  const size_t slot = static_cast<size_t>(row) * a.attention.heads + head;
   const int column = slice % T::kSlices * T::kSlice + 4 * lane % T::kSlice;
-  const int first =
-      head * D + column / 32 * 32 + lane % 2 * 16 + lane % 8 / 2 * 2;  // of the output
-  float2 gates[2] = {};
-#pragma unroll
-  for (int i = 0; a.q.gates && i < 2; ++i) {
-    gates[i] = *reinterpret_cast<const float2*>(
-        a.q.gates + static_cast<size_t>(row) * a.attention.heads * D + first + 8 * i);
-  }
-  const float log_sum = lane < count ? a.log_sums[part(lane)] : -INFINITY;
+  const int unshuffled = column / 32 * 32 + lane % 2 * 16 + lane % 8 / 2 * 2;
+  const float* log_sums = ready(a.log_sums + slot * kSplits + lane % kSplits);
+  const half* first_mean = ready(a.means + slot * kSplits * D + column);
+  const float* first_gate = ready(a.q.gates + slot * D + unshuffled);
+  uint16_t* const out[2] = {ready(a.out.at(row, head * D + unshuffled)),
+                            ready(a.out.at(row, head * D + unshuffled + 8))};
+  const bool gated = ready<int>(a.q.gates != nullptr);
+  const bool idle = ready<int>(head >= a.attention.heads || blockIdx.y >= segment.rows);
+  await_previous();
+  if (idle) return;
+
   uint2 means[kSplits];
 #pragma unroll
   for (int i = 0; i < kSplits; ++i) {
-    means[i] =
-        i < count ? *reinterpret_cast<const uint2*>(a.means + part(i) * D + column) : uint2{};
+    means[i] = seen >> i & 1 ? *reinterpret_cast<const uint2*>(first_mean + i * D) : uint2{};
   }
-  float share = fast_exp2(log_sum - reduce_lanes(log_sum, Max{}));
-  share /= reduce_lanes(share, Sum{});
+  float2 gates[2] = {};
+#pragma unroll
+  for (int i = 0; gated && i < 2; ++i)
+    gates[i] = *reinterpret_cast<const float2*>(first_gate + 8 * i);
+  const float log_sum = seen >> lane % kSplits & 1 ? *log_sums : -INFINITY;
+  float share = fast_exp2(log_sum - reduce_lanes<kSplits>(log_sum, Max{}));
+  share = __fdividef(share, reduce_lanes<kSplits>(share, Sum{}));
   float4 sum{};
 #pragma unroll
   for (int i = 0; i < kSplits; ++i) {
@@ -184,13 +193,13 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttendArgumen
            fmaf(weight, high.y, sum.w)};
   }
   if (4 * lane >= D) return;
-  if (a.q.gates) {
-    const auto gated = [](float value, float gate) { return __fdividef(value, 1 + __expf(-gate)); };
-    sum = {gated(sum.x, gates[0].x), gated(sum.y, gates[0].y), gated(sum.z, gates[1].x),
-           gated(sum.w, gates[1].y)};
+  if (gated) {
+    const auto gate = [](float value, float by) { return __fdividef(value, 1 + __expf(-by)); };
+    sum = {gate(sum.x, gates[0].x), gate(sum.y, gates[0].y), gate(sum.z, gates[1].x),
+           gate(sum.w, gates[1].y)};
   }
-  *reinterpret_cast<uint32_t*>(a.out.at(row, first)) = saturated_pair(sum.x, sum.y);
-  *reinterpret_cast<uint32_t*>(a.out.at(row, first + 8)) = saturated_pair(sum.z, sum.w);
+  *reinterpret_cast<uint32_t*>(out[0]) = saturated_pair(sum.x, sum.y);
+  *reinterpret_cast<uint32_t*>(out[1]) = saturated_pair(sum.z, sum.w);
 }
 
 }  // namespace

@@ -19,11 +19,7 @@ class CudaBackend final : public Backend {
 
   std::string description() const override { return concat("cuda (", stream_.device().name, ")"); }
 
-  size_t free_memory() const override {
-    size_t free = 0, total = 0;
-    check(cudaMemGetInfo(&free, &total), "asking for the free memory");
-    return free;
-  }
+  size_t free_memory() const override { return stream_.free_memory(); }
 
   Memory allocate(size_t bytes) override { return stream_.allocate(bytes); }
 

@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 namespace draftline::cuda {
 
@@ -23,6 +24,19 @@ __device__ __forceinline__ void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Has a value worked out here, and not where it is used. A short kernel's time is mostly the chain
+// of instructions after await_previous(), so its addresses should be ready before.
+template <typename T>
+__device__ __forceinline__ T ready(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  if constexpr (std::is_pointer_v<T>) __builtin_assume(__isGlobal(value));
+  return value;
 }
 
 // __syncthreads() for the first `warps` warps alone.

@@ -51,35 +51,43 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
     cosine[e] *= rope.gain;
     sine[e] *= second ? rope.gain : -rope.gain;
   }
+  const float* sums = ready(a.qkv.at(0, row, source * D + lane));
+  const int stride = ready(a.qkv.rows * a.qkv.columns);
+  const int splits = ready(kv < 2 * a.kv_heads ? a.qkv.splits : 0);
+  const size_t own = static_cast<size_t>(row) * a.attention.heads + (a.q.gates ? head / 2 : head);
+  float* query = ready((is_gate ? a.q.gates : a.q.values) + own * D + lane);
+  half* entry = ready(
+      page + cache_offset(D, kv - is_value * a.kv_heads, is_value, where.position % kPageSize) +
+      lane);
+  const bool cached = ready<int>(kv >= 0 && page);
   await_previous();
-  if (kv >= 2 * a.kv_heads) return;
+  if (splits == 0) return;
 
+  // The loads of a few splits are in flight together.
+  constexpr int kTogether = D <= 128 ? 4 : 2;
   float x[kEach] = {}, squares = 0;
+#pragma unroll 1
+  for (int first = 0; first < splits; first += kTogether) {
+    float parts[kTogether][kEach];
 #pragma unroll
-  for (int e = 0; e < kEach; ++e) {
+    for (int i = 0; i < kTogether; ++i, sums += stride) {
 #pragma unroll
-    for (int split = 0; split < Partials::kMaxSplits; ++split) {
-      x[e] += split < a.qkv.splits ? *a.qkv.at(split, row, source * D + lane + e * kWarp) : 0;
+      for (int e = 0; e < kEach; ++e) parts[i][e] = first + i < splits ? sums[e * kWarp] : 0;
     }
-    squares = fmaf(x[e], x[e], squares);
+#pragma unroll
+    for (int i = 0; i < kTogether * kEach; ++i) x[i % kEach] += parts[i / kEach][i % kEach];
   }
+#pragma unroll
+  for (const float value : x) squares = fmaf(value, value, squares);
   const float scale = norm.weight ? rsqrtf(reduce_lanes(squares, Sum{}) / D + norm.epsilon) : 1;
 #pragma unroll
   for (int e = 0; e < kEach; ++e) heads[warp][lane + e * kWarp] = x[e] = x[e] * scale * weight[e];
   __syncwarp();
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
-    const int i = lane + e * kWarp;
     const float turned = fmaf(x[e], cosine[e], heads[warp][partner[e]] * sine[e]);
-    if (kv < 0) {
-      const size_t own =
-          static_cast<size_t>(row) * a.attention.heads + (a.q.gates ? head / 2 : head);
-      (is_gate ? a.q.gates : a.q.values)[own * D + i] = turned;
-    } else if (page) {
-      const int kv_head = kv - is_value * a.kv_heads;
-      page[cache_offset(D, kv_head, is_value, where.position % kPageSize) + i] =
-          finite_half(turned);
-    }
+    if (kv < 0) query[e * kWarp] = turned;
+    if (cached) entry[e * kWarp] = finite_half(turned);
   }
 }
 

@@ -67,6 +67,14 @@ Memory Stream::allocate(size_t bytes) {
   return memory;
 }
 
+size_t Stream::free_memory() const {
+  // The pool gives back what was freed when the stream is next waited for.
+  check(cudaStreamSynchronize(stream_), "running a pass");
+  size_t free = 0, total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+  return free;
+}
+
 std::byte* Stream::scratch(size_t bytes) {
   if (bytes > scratch_bytes_) {
     discard_graphs();
@@ -115,7 +123,7 @@ const void* Stream::fetch(const void* device, size_t bytes,
 }
 
 void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
-  if (configured_.insert(kernel).second) {
+  if (!configured_.contains(kernel)) {
     // Kernels that split a multiprocessor's memory differently cannot share it.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared),
@@ -125,6 +133,8 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
                                  static_cast<int>(device_.sharedMemPerBlockOptin)),
             "configuring a kernel");
     }
+    configured_.insert(
+        kernel);  // only now: the calls above load the kernel, for which memory may lack
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -40,6 +40,7 @@ class Stream {
   // The most shared memory that a block may have.
   int shared_limit() const;
 
+  size_t free_memory() const;
   Memory allocate(size_t bytes);
   // Good until the next call. Growing it moves it, which discards the recorded graphs.
   std::byte* scratch(size_t bytes);
