@@ -7,8 +7,6 @@
 namespace draftline {
 namespace {
 
-constexpr int kMaxHeads = 512;
-
 Attention read_heads(const Block& block, const AttentionStyle& style) {
   const int heads = block.integer("attention.head_count", 1, kMaxHeads);
   const int kv_heads = block.integer("attention.head_count_kv", 1, heads, heads);

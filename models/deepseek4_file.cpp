@@ -10,8 +10,6 @@
 namespace draftline {
 namespace {
 
-constexpr int kAnyCount = 1 << 30;
-
 void alias_tensors(Loader& loader, int stages) {
   for (int stage = 0; stage < stages; ++stage) {
     const auto alias = [&](const std::string& name) {

@@ -3,9 +3,7 @@
 namespace draftline {
 namespace {
 
-constexpr int kMaxHeads = 512;
-
-DeltaNet read_heads(const Block& block) {
+DeltaNet read_net(const Block& block) {
   const Metadata& keys = block.keys();
   const int taps = block.integer("ssm.conv_kernel", 1, kMaxWidth);
   if (taps != DeltaNet::kTaps) {
@@ -45,7 +43,7 @@ void load_pair(const Block& block, const char* both, const char* first, int firs
 
 }  // namespace
 
-DeltaMixer::DeltaMixer(const Block& block) : net_(read_heads(block)) {
+DeltaMixer::DeltaMixer(const Block& block) : net_(read_net(block)) {
   Loader& loader = block.loader;
   const int heads = net_.value_heads, values = net_.value_width();
   const int channels = 2 * net_.key_width() + values;

@@ -12,7 +12,6 @@
 namespace draftline {
 namespace {
 
-constexpr int kAnyCount = 1 << 30;
 constexpr size_t kMaxTaps = 64;
 constexpr const char* kShortlistKey = "draftline.shortlist";
 
@@ -42,7 +41,7 @@ int vocabulary_of(const Loader& loader, const Target* target) {
   return whole_head ? loader.rows_of("output.weight") : kAnyCount;
 }
 
-void refuse_variants(const Metadata& keys) {
+void refuse_draft_variants(const Metadata& keys) {
   for (const auto& [key, value] : keys.entries()) {
     if (key.starts_with("lilicorr.") || key.starts_with("dflash.lilicorr")) {
       keys.refuse(Fault::Unsupported, "the LiliCorr head (", key, ") is not supported");
@@ -237,7 +236,7 @@ class DFlash final : public Drafter {
 
 std::unique_ptr<Drafter> load_dflash(Loader& loader, const Target* target,
                                      const DraftOptions& options) {
-  refuse_variants(loader.keys());
+  refuse_draft_variants(loader.keys());
   return std::make_unique<DFlash>(loader, kind_of(loader), target, options);
 }
 

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <utility>
 
+#include "models/layer.h"
+
 namespace draftline {
 namespace {
 
-constexpr int kAnyCount = 1 << 30;
-constexpr int kMaxLayers = 1024;
 constexpr std::string_view kGemmaDialect = "gemma4-dflash-draft";
 constexpr std::string_view kDialects[] = {"qwen35-dflash-draft", kGemmaDialect, "dflash-draft"};
 

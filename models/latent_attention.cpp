@@ -11,7 +11,6 @@
 namespace draftline {
 namespace {
 
-constexpr int kMaxHeads = 512;
 constexpr int kMaxChosen = 1 << 14;
 constexpr int kIndexedRatio = 4;  // such blocks also overlap
 constexpr int kHeavyRatio = 128;

@@ -10,6 +10,7 @@ namespace draftline {
 
 inline constexpr int kMaxLayers = 1024;
 inline constexpr int kMaxWidth = 1 << 18;
+inline constexpr int kMaxHeads = 512;
 
 // Raw residual streams can pass the largest half, so they enter products scaled down by this.
 inline constexpr float kTapScale = 0x1p-4F;

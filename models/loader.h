@@ -13,6 +13,8 @@
 
 namespace draftline {
 
+inline constexpr int kAnyCount = 1 << 30;  // the bound on a key that has no tighter one
+
 // Owns a model's device memory. Models hold plain pointers into it.
 struct Storage {
   std::vector<std::unique_ptr<Weight>> weights;

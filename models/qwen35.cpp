@@ -52,7 +52,7 @@ std::vector<bool> recurrent_layers(const Metadata& keys, const std::string& pref
   return recurrent;
 }
 
-std::unique_ptr<Target> load(Loader& loader, const std::string& prefix) {
+std::unique_ptr<Target> load_hybrid(Loader& loader, const std::string& prefix) {
   const Metadata& keys = loader.keys();
   if (loader.has("blk.0.ssm_dt")) {
     keys.refuse(Fault::Unsupported,
@@ -78,8 +78,8 @@ std::unique_ptr<Target> load(Loader& loader, const std::string& prefix) {
 
 }  // namespace
 
-std::unique_ptr<Target> load_qwen35(Loader& loader) { return load(loader, "qwen35."); }
+std::unique_ptr<Target> load_qwen35(Loader& loader) { return load_hybrid(loader, "qwen35."); }
 
-std::unique_ptr<Target> load_qwen35moe(Loader& loader) { return load(loader, "qwen35moe."); }
+std::unique_ptr<Target> load_qwen35moe(Loader& loader) { return load_hybrid(loader, "qwen35moe."); }
 
 }  // namespace draftline

@@ -9,7 +9,7 @@
 namespace draftline::cpu {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
 
 // Calls visit(index) for the values that are at least `bar`, which it may raise on the way.
 template <typename Visit>
@@ -34,8 +34,7 @@ class Race {
       : key_(noise_key(draw.sampling.seed, draw.position)),
         best_(best),
         temperature_(draw.sampling.temperature),
-        floor_(draw.sampling.min_p > 0 ? std::log(std::min(draw.sampling.min_p, 1.0F))
-                                       : -kInfinity) {}
+        floor_(draw.sampling.min_p > 0 ? std::log(std::min(draw.sampling.min_p, 1.0F)) : kLowest) {}
 
   void enter(float logit, int32_t token) {
     const float score = tempered(logit, best_, temperature_);
@@ -55,8 +54,8 @@ class Race {
   float best_;
   float temperature_;
   float floor_;
-  uint64_t leader_ = rank_of(-kInfinity, 0);
-  float lead_ = -kInfinity;
+  uint64_t leader_ = rank_of(kLowest, 0);
+  float lead_ = kLowest;
 };
 
 }  // namespace
@@ -131,7 +130,7 @@ void Sampler::keep_top_k(std::span<const float> logits, size_t k) {
     return score_of(kept_.back());
   };
   kept_.clear();
-  float bar = -kInfinity;
+  float bar = kLowest;
   for_each_at_least(*kernels_, logits, bar, [&](int32_t token) {
     kept_.push_back(rank_of(logits[token], token));
     if (kept_.size() == 2 * k) bar = cut();

@@ -8,7 +8,7 @@ namespace draftline {
 namespace {
 
 constexpr double kEvenOddsLength = 2.5;  // before anything is measured
-constexpr double kPriorWeight = 4;
+constexpr double kPriorMatches = 4;
 constexpr double kFade = 0.99;
 constexpr double kLeastCycles = 2;  // of the drafter's, to judge it by
 constexpr double kSpread = 1.5;     // of the tokens that a cycle yields
@@ -26,7 +26,7 @@ Survival LookupOdds::survival(const Match& match) const {
   Survival survival;
   double all = 1;
   for (int length = match.length; survival.size() < match.drafts.size(); ++length) {
-    all *= next_token_[class_of(length)].chance(length / (length + kEvenOddsLength), kPriorWeight);
+    all *= next_token_[class_of(length)].chance(length / (length + kEvenOddsLength), kPriorMatches);
     survival.push_back(all);
   }
   return survival;
