@@ -9,7 +9,8 @@ namespace draftline {
 // What went wrong. The bindings raise one Python exception class per kind.
 enum class Fault { Argument, MissingFile, Format, Unsupported, Mismatch, Device, Context };
 
-class Error : public std::runtime_error {
+// Visible even to code that hides its symbols, so that it is caught across shared objects.
+class [[gnu::visibility("default")]] Error : public std::runtime_error {
  public:
   Error(Fault fault, const std::string& message) : std::runtime_error(message), fault_(fault) {}
   Fault fault() const { return fault_; }

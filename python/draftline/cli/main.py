@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import draftline
 from draftline import _core
-from draftline.cli import bench, convert, inspect, run, serve, synth, train, verify
+from draftline.cli import bench, convert, inspect, run, serve, smoke, synth, train, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,6 +48,6 @@ def _parser() -> argparse.ArgumentParser:
         "--version", action=_Version, nargs=0, help="show the version and the usable devices"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, serve, verify, bench, convert, synth, inspect, train):
+    for command in (run, serve, verify, smoke, bench, convert, synth, inspect, train):
         command.register(commands)
     return parser
