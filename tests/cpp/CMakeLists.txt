@@ -4,8 +4,11 @@ set_target_properties(draftline_op_tests PROPERTIES UNITY_BUILD OFF)
 # The references need little optimizing.
 target_compile_options(draftline_op_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(draftline_op_tests PRIVATE draftline)
-add_test(NAME ops_cpu COMMAND draftline_op_tests $<$<BOOL:${DRAFTLINE_SANITIZE}>:--brief>
-         COMMAND_EXPAND_LISTS)
+
+if(DRAFTLINE_SANITIZE)
+  set(brief --brief)
+endif()
+add_test(NAME ops_cpu COMMAND draftline_op_tests ${brief})
 
 if(DRAFTLINE_BUILD_CUDA)
   add_test(NAME ops_cuda COMMAND draftline_op_tests --device cuda)
