@@ -15,6 +15,7 @@ MAX_SIZE = 1 << 24  # of any one value or the output, in characters
 MAX_BYTES = 1 << 29  # of all the values that are made, kept or not
 MAX_DEPTH = 64  # of calls, and of containers
 ITEM = 16  # what an item adds to the size of its container
+TEXT = (str, bytes)
 
 _MAX_BITS = 256
 _CONTAINERS = (list, tuple, Mapping, MappingView)
@@ -86,11 +87,11 @@ class Budget:
             self._calls -= 1
 
     def size(self, value: Any) -> int:
-        return len(value) if isinstance(value, str) else self._measure(value, MAX_DEPTH)[0]
+        return len(value) if isinstance(value, TEXT) else self._measure(value, MAX_DEPTH)[0]
 
     def _measure(self, value: Any, room: int) -> tuple[int, int]:
         """The size and depth of a value that must be no deeper than `room`."""
-        if isinstance(value, str):
+        if isinstance(value, TEXT):
             return len(value), 0
         if isinstance(value, int):
             check_bits(value.bit_length())

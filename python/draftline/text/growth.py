@@ -5,34 +5,47 @@ Those here can make far more, or take far longer. Each bound takes the operation
 and is compared with the limit on a value's size.
 """
 
+import codecs
 import re
 import string
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
-from draftline.text.budget import ITEM, MAX_DEPTH, Budget, check_bits, check_size
+from draftline.text.budget import ITEM, MAX_DEPTH, TEXT, Budget, check_bits, check_size
 
 Bound = Callable[..., float]
 
 _SCANS = 64  # comparisons of characters that count as one unit of size
+_MATCHES = 4  # and steps of a regular expression
+_LONGEST_ESCAPE, _LONGEST_NAME = 10, 100  # that an encoding may write for one character
 
 
 def check_operator(budget: Budget, operator: str, left: Any, right: Any) -> None:
     if operator == "*":
         for repeated, count in ((left, right), (right, left)):
-            if isinstance(repeated, str | list | tuple) and isinstance(count, int):
+            if isinstance(repeated, (*TEXT, list, tuple)) and isinstance(count, int):
                 check_size(budget.size(repeated) * count)
     elif operator == "**" and isinstance(left, int) and isinstance(right, int):
         check_bits((abs(left).bit_length() - 1) * right if left else 0)
-    elif operator == "%" and isinstance(left, str):
+    elif operator == "%" and isinstance(left, TEXT):
         check_size(_percent(budget, left, *(right if isinstance(right, tuple) else [right])))
     elif operator == "-" and (isinstance(left, Set) or isinstance(right, Set)):
         raise TypeError("the keys or items of a dict cannot be subtracted")  # sets are not measured
 
 
+def check_method(budget: Budget, name: str, /, *args: Any, **kwargs: Any) -> None:
+    """The first of `args` is the string, or the bytes, whose method is to be called."""
+    named = {key: _as_string(value) for key, value in kwargs.items()}
+    check_size(STRING_METHODS[name](budget, *map(_as_string, args), **named))
+
+
+def _as_string(value: Any) -> Any:
+    return value.decode("latin-1") if isinstance(value, bytes) else value
+
+
 def _length(budget: Budget, /, *args: Any, **kwargs: Any) -> float:
     """For an operation that may make an object of every character."""
-    return ITEM * sum(len(each) for each in (*args, *kwargs.values()) if isinstance(each, str))
+    return ITEM * sum(len(each) for each in (*args, *kwargs.values()) if isinstance(each, TEXT))
 
 
 def _pad(budget: Budget, text: Any, width: int = 0, *_: Any) -> float:
@@ -63,6 +76,67 @@ def _rsplit(budget: Budget, text: str, sep: str | None = None, maxsplit: int = -
 
 def _replace(budget: Budget, text: Any, old: Any, new: Any, count: Any = None) -> float:
     return str(text).count(str(old)) * budget.size(new)
+
+
+def _expand(budget: Budget, text: str, tabsize: int = 8) -> float:
+    return text.count("\t") * tabsize
+
+
+def _translate(budget: Budget, text: str, table: Any, delete: Any = None) -> float:
+    if not isinstance(table, Mapping | list | tuple):
+        return 0
+    entries = table.values() if isinstance(table, Mapping) else table
+    return len(text) * max((len(each) for each in entries if isinstance(each, str)), default=1)
+
+
+def _recode(budget: Budget, text: str, encoding: str = "utf-8", errors: str = "") -> float:
+    if codecs.lookup(encoding).name in ("idna", "punycode"):  # which take quadratic time
+        return ITEM * len(text) ** 2
+    return len(text) * (_LONGEST_NAME if errors == "namereplace" else _LONGEST_ESCAPE)
+
+
+def _strip_tags(budget: Budget, value: Any) -> float:
+    """Some versions of MarkupSafe copy the text at every tag."""
+    text = str(value)
+    return max(_split(budget, text), text.count("<") * len(text) / _SCANS)
+
+
+def _words(budget: Budget, value: Any, added: int) -> float:
+    """For patterns that take quadratic time in a word's length, and may add to each word."""
+    check_size(_length(budget, text := str(value)))
+    words = re.findall(r"\S+|\s+", text, re.ASCII)
+    return max(sum(len(word) ** 2 for word in words) / _MATCHES, len(text) * added)
+
+
+def _urlize(budget: Budget, text: Any, /, *args: Any, **kwargs: Any) -> float:
+    return _words(budget, text, sum(map(budget.size, (*args, *kwargs.values()))))
+
+
+def _wrap(
+    budget: Budget,
+    text: Any,
+    width: float = 79,
+    break_long_words: bool = True,
+    wrapstring: str | None = None,
+    break_on_hyphens: bool = True,
+) -> float:
+    if not width > 0:  # textwrap never finishes with NaN
+        raise ValueError(f"cannot wrap at a width of {width}")
+    return _words(budget, text, budget.size(wrapstring or ""))
+
+
+def _pretty(budget: Budget, value: Any) -> float:
+    """Any word may get a line of its own, which is indented past the keys that lead to it."""
+    return budget.size(value) * (ITEM + _margin(value))
+
+
+def _margin(value: Any) -> int:
+    if isinstance(value, Mapping):
+        margins = (len(repr(key)) + _margin(item) for key, item in value.items())
+        return 3 + max(margins, default=0)
+    if isinstance(value, list | tuple):
+        return 1 + max((_margin(item) for item in value), default=0)
+    return 0
 
 
 def _join(budget: Budget, items: Any, separator: Any) -> float:
@@ -133,12 +207,12 @@ def _small(budget: Budget, /, *_: Any, **__: Any) -> float:
     return 0
 
 
-# Templates get these filters and string methods, and no others.
+# Templates get these filters and these methods of strings and bytes, and no others.
 FILTERS: dict[str, Bound] = {
     **dict.fromkeys(("abs", "attr", "capitalize", "count", "d", "default", "dictsort"), _small),
     **dict.fromkeys(("e", "escape", "filesizeformat", "first", "float", "forceescape"), _small),
     **dict.fromkeys(("int", "items", "last", "length", "lower", "random", "reverse"), _small),
-    **dict.fromkeys(("safe", "string", "truncate", "upper"), _small),
+    **dict.fromkeys(("safe", "string", "truncate", "upper", "xmlattr"), _small),
     **dict.fromkeys(("from_json", "groupby", "list", "map", "max", "min", "reject"), _length),
     **dict.fromkeys(("rejectattr", "select", "selectattr", "slice", "sort", "title"), _length),
     **dict.fromkeys(("unique", "urlencode", "wordcount"), _length),
@@ -147,23 +221,32 @@ FILTERS: dict[str, Bound] = {
     "format": _percent,
     "indent": _indent,
     "join": _join,
+    "pprint": _pretty,
     "replace": _replace,
     "round": _round,
+    "striptags": _strip_tags,
     "sum": _sum,
     "tojson": _json,
     "trim": _scan,
+    "urlize": _urlize,
+    "wordwrap": _wrap,
 }
 STRING_METHODS: dict[str, Bound] = {
     **{name: _small for name in dir(str) if name.startswith("is")},
     **dict.fromkeys(("capitalize", "casefold", "count", "endswith", "find", "index"), _small),
     **dict.fromkeys(("lower", "partition", "removeprefix", "removesuffix", "startswith"), _small),
-    **dict.fromkeys(("swapcase", "title", "upper"), _small),
+    **dict.fromkeys(("hex", "maketrans", "swapcase", "title", "upper"), _small),
+    **dict.fromkeys(("decode", "encode"), _recode),
     **dict.fromkeys(("center", "ljust", "rjust", "zfill"), _pad),
     **dict.fromkeys(("lstrip", "rstrip", "strip", "rfind", "rindex", "rpartition"), _scan),
     **dict.fromkeys(("format", "format_map"), _braces),
+    "expandtabs": _expand,
     "join": _join_method,
     "replace": _replace,
     "rsplit": _rsplit,
     "split": _split,
     "splitlines": _lines,
+    "striptags": _strip_tags,
+    "translate": _translate,
+    "unescape": _length,
 }

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from itertools import islice
 from types import GeneratorType
-from typing import Any
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.filters import make_attrgetter
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2.utils import Namespace, generate_lorem_ipsum
 from jinja2.visitor import NodeTransformer
 
 from draftline.text import growth
-from draftline.text.budget import ITEM, Budget, check_size, exceeded
+from draftline.text.budget import ITEM, TEXT, Budget, check_size, exceeded
 
 MAX_SOURCE = 1 << 18  # characters
 MAX_NODES = 20_000
@@ -27,6 +27,7 @@ MAX_NAMES = 500  # compiling takes time for each variable at each branch
 
 _ADMIT, _TICK = "<admit>", "<tick>"  # filters that no template can spell
 _REMAINDER_TESTS = ("odd", "even", "divisibleby")
+_JINJA_ARGUMENTS = ("_loop_vars", "_block_vars")  # which it adds to a call
 _budget: ContextVar[Budget] = ContextVar("budget")
 
 
@@ -37,6 +38,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, **options)  # Jinja's optimizer takes cubic time
+        self.loader = jinja2.FunctionLoader(_refuse_to_load)
         offered = self.filters | dict(filters)
         self.filters = {
             name: _bounded(offered[name], bound) for name, bound in growth.FILTERS.items()
@@ -45,8 +47,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update({_ADMIT: _admit, _TICK: _tick})
         # These apply % to what they are given, which would format a string.
         self.tests.update({name: _numeric(self.tests[name]) for name in _REMAINDER_TESTS})
-        self.globals.update(dict=_dict, namespace=_namespace)
-        del self.globals["lipsum"]
+        self.globals.update(dict=_dict, lipsum=_lipsum, namespace=_namespace)
 
     def parse_bounded(self, source: str) -> nodes.Template:
         if len(source) > MAX_SOURCE:
@@ -92,12 +93,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
-        given = {key: value for key, value in kwargs.items() if key != "_loop_vars"}  # Jinja's own
+        given = {key: value for key, value in kwargs.items() if key not in _JINJA_ARGUMENTS}
         check_size(sum(map(budget.size, (*args, *given.values()))))
         method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
-        if isinstance(text := getattr(method, "__self__", None), str):
+        if isinstance(text := getattr(method, "__self__", None), TEXT):
             args = tuple(_drawn(budget, each) for each in args)
-            check_size(growth.STRING_METHODS[method.__name__](budget, text, *args, **given))
+            growth.check_method(budget, method.__name__, text, *args, **given)
         with budget.call():
             return budget.admit(super().call(context, function, *args, **kwargs))
 
@@ -115,10 +116,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) is _Namespace:  # first, for speed: loops read these the most
             return not attr.startswith("_")
-        if isinstance(obj, str):
+        if isinstance(obj, TEXT):
             return attr in growth.STRING_METHODS
-        if isinstance(obj, int | float) or attr == "fromkeys":
-            return not callable(value)
+        if attr in ("fromkeys", "from_bytes", "to_bytes") and callable(value):
+            return False
         return super().is_safe_attribute(obj, attr, value)
 
 
@@ -166,7 +167,7 @@ def _in_hand(join: Callable[..., Any], add: Callable[..., Any]) -> dict[str, Cal
 
 def _numeric(test: Any) -> Callable[..., Any]:
     def guarded(value: Any, *args: Any, **kwargs: Any) -> Any:
-        return not isinstance(value, str) and test(value, *args, **kwargs)
+        return not isinstance(value, TEXT) and test(value, *args, **kwargs)
 
     return guarded
 
@@ -181,6 +182,15 @@ def _dict(mapping: Any = (), /, **values: Any) -> dict[Any, Any]:
         budget.spend(ITEM)  # keys can be chosen to collide
         made[key] = value
     return made | values
+
+
+def _lipsum(n: int = 5, html: bool = True, min: int = 20, max: int = 100) -> str:
+    check_size(ITEM * n * (ITEM + abs(max)))
+    return generate_lorem_ipsum(n, html, min, max)
+
+
+def _refuse_to_load(name: str) -> NoReturn:
+    raise ValueError("it may not load other templates")
 
 
 class _Namespace(Namespace):
@@ -205,10 +215,6 @@ class _Meter(NodeTransformer):
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
         self.generic_visit(node)
         match node:
-            case nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Extends():
-                raise jinja2.TemplateSyntaxError("it may not load other templates", node.lineno)
-            case nodes.Block():
-                raise jinja2.TemplateSyntaxError("it may not define blocks", node.lineno)
             case nodes.Output():
                 node.nodes = [_filtered(each, "string") for each in node.nodes]
             case nodes.For():
