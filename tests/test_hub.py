@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
+from draftline.cli.main import main
 from draftline.errors import HubError, UnsupportedError
 from draftline.files.cache import cache_root
 from draftline.files.resolve import DEFAULT_MODEL, resolve_draft, resolve_target
@@ -79,6 +80,17 @@ def test_a_checkpoint_is_converted_to_the_quantization_named(hub):
         resolve_target("owner/model:IQ2_XS")
     assert not hub.downloads
     assert gguf_files.types(resolve_target("owner/model:q5_1"))["output.weight"] == "Q5_1"
+
+
+def test_the_convert_command_takes_a_hub_name(hub, tmp_path, capsys):
+    save(build_target("qwen3"), hub.root / "owner/model")
+    output = tmp_path / "model.gguf"
+    assert main(["convert", "owner/model", "-o", str(output)]) == 0
+    assert gguf_files.metadata(output)["general.name"] == "owner/model"
+    hub.add_gguf("m-Q8_0.gguf")
+    for name, message in (("owner/gguf", "no safetensors"), ("owner/model:Q8_0", "with --quant")):
+        assert main(["convert", name, "-o", str(output)]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub):
@@ -239,7 +251,9 @@ def test_an_interrupted_checkpoint_download_is_resumed(hub):
 
 
 def test_a_folder_with_a_long_name(tmp_path):
-    assert resolve_target(save(build_target("llama"), tmp_path / ("é" * 127))).is_file()
+    folder = save(build_target("llama"), tmp_path / ("m" * 200))
+    assert resolve_target(folder).parent.name.startswith(folder.name)
+    assert resolve_target(folder.rename(tmp_path / ("é" * 127))).is_file()
 
 
 def test_the_cache_is_in_the_home_folder_by_default(monkeypatch):

@@ -9,8 +9,10 @@ from draftline.files.recipes import QUANTS
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "convert a safetensors target or drafter to GGUF"
     parser = commands.add_parser("convert", help=summary, description=summary)
-    parser.add_argument("folder", type=Path, help="holds config.json and the safetensors files")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument("folder", help="holds config.json and the safetensors files; or a hub name")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF file to write"
+    )
     parser.add_argument(
         "--quant",
         type=str.upper,
@@ -26,9 +28,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _convert(arguments: argparse.Namespace) -> int:
     from draftline.files.convert import convert
-    from draftline.files.resolve import resolve_target
+    from draftline.files.resolve import resolve_checkpoint, resolve_target
 
     target = None if arguments.target is None else resolve_target(arguments.target)
-    convert(arguments.folder, arguments.output, quant=arguments.quant, target=target)
+    folder = resolve_checkpoint(arguments.folder)
+    title = None if Path(arguments.folder).expanduser() == folder else arguments.folder
+    convert(folder, arguments.output, quant=arguments.quant, target=target, title=title)
     print(f"Wrote {arguments.output}")
     return 0

@@ -40,6 +40,8 @@ def convert(
     folder, output = Path(folder), Path(output)
     if quant is not None:
         quant = parse_quant(quant)
+    if folder.is_file():
+        raise FileNotFoundError(f"{folder} is a file; name the folder of a safetensors checkpoint")
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
     checkpoint = read_model(folder)

@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 
+from draftline.errors import HubError
 from draftline.files import cache
 from draftline.files.config import Config
 from draftline.files.recipes import parse_quant
@@ -15,7 +16,7 @@ from draftline.files.recipes import parse_quant
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DEFAULT_QUANT = "Q8_0"
-_LABEL_LENGTH = 56  # characters of up to 4 bytes, in a file name of at most 255
+_MAX_NAME_BYTES = 255
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 
 
@@ -27,6 +28,21 @@ def resolve_target(name: str | os.PathLike[str] | None) -> Path:
 def resolve_draft(name: str | os.PathLike[str], target: Path) -> Path:
     """Like `resolve_target`, for a drafter of the GGUF file `target`."""
     return _resolve(name, Path(target))
+
+
+def resolve_checkpoint(name: str) -> Path:
+    """The safetensors folder for a path, or for "owner/repo", which is downloaded."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    repository, quant = _parse_hub_name(name)
+    if quant:
+        raise ValueError(f"name the checkpoint as {repository}, and its quantization with --quant")
+    from draftline.files import hub
+
+    found = hub.Repository.look_up(repository)
+    if not found.has_checkpoint:
+        raise HubError(f"{repository} has no safetensors checkpoint; GGUF files run as they are")
+    return found.download_checkpoint()
 
 
 def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
@@ -44,7 +60,12 @@ def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
     stem, _, suffix = path.name.rpartition(":")
     if stem and (path.parent / stem).is_dir():
         return _resolve_folder(path.parent / stem, parse_quant(suffix), target)
+    return _resolve_hub_name(*_parse_hub_name(name), target)
 
+
+def _parse_hub_name(name: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """The repository and the quantization in a name that is no local path."""
+    path = Path(name)
     hub_name = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if hub_name is None:
         raise FileNotFoundError(f"{name} does not exist, and is not a hub name (owner/repo)")
@@ -52,7 +73,7 @@ def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
     # "models/m.gguf" has the form of a hub name too, and a typing error should not go online.
     if quant is None and (path.suffix in (".gguf", ".safetensors") or path.parent.is_dir()):
         raise FileNotFoundError(f"{name} does not exist")
-    return _resolve_hub_name(repository, quant and quant.upper(), target)
+    return repository, quant and quant.upper()
 
 
 def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path:
@@ -60,7 +81,9 @@ def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Pat
         raise FileNotFoundError(f"{source} has no config.json; for a GGUF model, name its file")
     source = source.resolve()
     key = cache.digest(source, target and target.resolve())
-    label = "-".join(filter(None, (source.name[:_LABEL_LENGTH], quant, key)))
+    label = "-".join(filter(None, (source.name, quant, key)))
+    while len(os.fsencode(label)) > _MAX_NAME_BYTES:
+        label = label[1:]
     folder = cache.cache_root() / "converted" / label
     inputs = [file for file in (*source.iterdir(), target) if file and file.is_file()]
     output = folder / f"{cache.stamp(inputs)}.gguf"
