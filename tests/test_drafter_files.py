@@ -226,6 +226,8 @@ def test_a_bad_option(logits, tiny, options, error, message):
 
 
 def test_options_need_a_block_drafter(load, tiny):
+    with pytest.raises(ValueError, match="lookup needs a drafter to stand in for"):
+        load(tiny(), "ngram", draft_options=DraftOptions(lookup=False))
     with pytest.raises(ValueError, match="need a block drafter, but the draft is ngram"):
         load(tiny(), "ngram", draft_options=DraftOptions(window=8))
     with pytest.raises(TypeError, match="draft_options must be a DraftOptions"):

@@ -66,11 +66,16 @@ class Model:
         self.draft = choose_draft(draft, self.path)
         drafter = self.draft if isinstance(self.draft, Path) else None
         options = self.draft_options = draft_options or DraftOptions()
-        if drafter is None and options != DraftOptions():
+        overrides = options != DraftOptions(lookup=options.lookup)
+        if drafter is None and overrides:
             raise ValueError(f"draft options need a block drafter, but the draft is {self.draft}")
+        if drafter is None and options.lookup is not None:
+            raise ValueError(
+                f"lookup needs a drafter to stand in for, but the draft is {self.draft}"
+            )
         token_map = None
         if drafter is not None and not _core.is_block_drafter(drafter):
-            if options != DraftOptions(lookup=options.lookup):
+            if overrides:
                 raise ValueError(
                     f"draft options other than lookup need a block drafter, "
                     f"but {drafter} is an ordinary model"

@@ -44,7 +44,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="let an n-gram match take the drafter's place where it does better (default: on)",
     )
     add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
-    add("-t", "--threads", type=at_least(1), metavar="N", help="CPU threads (default: all usable)")
+    add("-t", "--threads", type=at_least(1), metavar="N", help="on the CPU (default: all usable)")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
 
     add = parser.add_argument_group(

@@ -22,7 +22,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     form("--system", metavar="TEXT", help="the system message")
     form("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--context", type=at_least(1), metavar="N", help="most tokens (default: the model's)")
-    add("--commit", choices=("direct", "replay"), default="direct", help="default: %(default)s")
+    add(
+        "--commit",
+        choices=("direct", "replay"),
+        default="direct",
+        help="replay decodes accepted tokens again, as a slow audit (default: %(default)s)",
+    )
     add("--trace", action="store_true", help="list each pass's drafts on stderr after the reply")
     add_model_options(parser)
 

@@ -11,7 +11,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     summary = "write a GGUF file with random weights, for tests and timing"
     parser = commands.add_parser("synth", help=summary, description=summary)
     parser.add_argument("shape", choices=list(SHAPES), metavar="SHAPE", help="one of %(choices)s")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF file to write"
+    )
     parser.add_argument(
         "--quant",
         type=str.upper,
@@ -20,7 +22,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="Q",
         help="one of %(choices)s (default: %(default)s)",
     )
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--layers",
         type=int,
