@@ -194,8 +194,8 @@ class Generation:
             lookup_passes=counts.lookup_passes,
         )
         trace = [
-            Cycle(position, _SOURCES.get(source), tuple(drafts), *outcome)
-            for position, source, drafts, *outcome in native.trace()
+            Cycle(position, _SOURCES.get(source), tuple(drafts), accepted, drafting, verifying)
+            for position, source, drafts, accepted, drafting, verifying in native.trace()
         ]
         reason: Literal["stop", "length"] = (
             "stop" if native.finish == _core.Finish.STOP else "length"

@@ -45,7 +45,7 @@ def steps_lines(steps: Steps) -> Iterator[str]:
 def decoding_lines(decoding: Decoding) -> Iterator[str]:
     length = "adaptive" if decoding.draft_tokens is None else decoding.draft_tokens
     yield (
-        f"{decoding.prompts} prompts, {decoding.tokens} tokens, "
+        f"{decoding.prompts} prompt{'s' * (decoding.prompts != 1)}, {decoding.tokens} tokens, "
         f"temperature {decoding.temperature:g}, draft length {length}"
     )
     modes = decoding.modes.values()
