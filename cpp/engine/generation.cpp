@@ -63,7 +63,7 @@ void Generation::start(std::shared_ptr<Session> session) {
 }
 
 void Generation::advance(double seconds) {
-  Stepper stepper(session_->engine(), session_->draft_length(), false);
+  Stepper stepper(session_->engine(), session_->policy(), false);
   const Stopwatch total;
   while (finish_ == Finish::Running) {
     stepper.step(std::array{this});

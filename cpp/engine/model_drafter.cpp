@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/batch_draft_length.h"
+#include "engine/draft_policy.h"
 
 namespace draftline {
 namespace {

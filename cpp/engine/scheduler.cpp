@@ -43,7 +43,7 @@ Scheduler::Scheduler(const std::shared_ptr<Engine>& engine, SchedulerOptions opt
       options_(checked(options)),
       pool_(engine, within(options_.cache_tokens, *engine, std::move(session)),
             options_.concurrency),
-      stepper_(engine, draft_length_, options_.padded) {}
+      stepper_(engine, policy_, options_.padded) {}
 
 std::shared_ptr<Generation> Scheduler::submit(std::span<const int32_t> prompt,
                                               GenerationOptions options) {

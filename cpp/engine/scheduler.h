@@ -51,7 +51,7 @@ class Scheduler {
   int vocabulary_;
   SchedulerOptions options_;
   SessionPool pool_;
-  BatchDraftLength draft_length_;
+  DraftPolicy policy_;
   Stepper stepper_;
   // In order of arrival: those that have a session, then those that have none.
   std::vector<std::shared_ptr<Generation>> started_;

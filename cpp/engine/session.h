@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/batch_draft_length.h"
+#include "engine/draft_policy.h"
 #include "engine/model_drafter.h"
 
 namespace draftline {
@@ -81,7 +81,7 @@ class Session {
   // The most drafts in a cycle: from its own source, and from any.
   int own_drafts() const { return own_drafts_; }
   int max_drafts() const { return std::max(own_drafts_, takes_matches() ? kLookupDrafts : 0); }
-  BatchDraftLength& draft_length() { return draft_length_; }
+  DraftPolicy& policy() { return policy_; }
   Sequence& sequence() { return *sequence_; }
 
   // The positions that the target's cache has memory for.
@@ -103,7 +103,7 @@ class Session {
   std::shared_ptr<Engine> engine_;
   SessionOptions options_;
   int own_drafts_ = 0;
-  BatchDraftLength draft_length_;  // for the replies that it makes alone
+  DraftPolicy policy_;  // for the replies that it makes alone
   std::unique_ptr<Sequence> sequence_;
   std::unique_ptr<Follower> follower_;
 };

@@ -31,8 +31,8 @@ struct Stepper::Plan {
   int drafts(size_t request) const { return std::min(rows.drafts[request], usable[request]); }
 };
 
-Stepper::Stepper(std::shared_ptr<Engine> engine, BatchDraftLength& draft_length, bool padded)
-    : engine_(std::move(engine)), draft_length_(draft_length), padded_(padded) {}
+Stepper::Stepper(std::shared_ptr<Engine> engine, DraftPolicy& policy, bool padded)
+    : engine_(std::move(engine)), policy_(policy), padded_(padded) {}
 
 void Stepper::step(std::span<Generation* const> generations) {
   prefill(generations);
@@ -140,7 +140,7 @@ Stepper::Plan Stepper::plan(Batch batch) {
     return give_all(Rule::Fixed, std::min(std::ranges::max(plan.usable), kMaxLogitRows / size - 1));
   }
   if (!looks_up && !plan.matches.empty()) {
-    if (const int drafts = draft_length_.lookup().choose(plan.matches.front())) {
+    if (const int drafts = policy_.lookup().choose(plan.matches.front())) {
       plan.source = DraftSource::Ngram;
       plan.usable = {drafts};
       return give_all(Rule::Override, drafts);
@@ -149,15 +149,15 @@ Stepper::Plan Stepper::plan(Batch batch) {
   // Looking at a block before verifying it would cut a recorded cycle in two.
   if (count == 1 && plan.source == DraftSource::Model &&
       !(like.drafts_blocks() && engine_->records_passes())) {
-    return give_all(Rule::Cut, draft_length_.cut().worth_drafting() ? plan.usable.front() : 0);
+    return give_all(Rule::Cut, policy_.cut().worth_drafting() ? plan.usable.front() : 0);
   }
   std::vector<Survival> prospects(count);
   for (int i = 0; i < count; ++i) {
-    prospects[i] = looks_up ? draft_length_.lookup().survival(plan.matches[i])
-                            : draft_length_.survival(batch[i]->acceptance_, plan.usable[i]);
+    prospects[i] = looks_up ? policy_.lookup().survival(plan.matches[i])
+                            : policy_.survival(batch[i]->acceptance_, plan.usable[i]);
   }
   plan.rule = Rule::Allotted;
-  plan.rows = draft_length_.length(count, padded_).choose(prospects);
+  plan.rows = policy_.length(count, padded_).choose(prospects);
   return plan;
 }
 
@@ -183,7 +183,7 @@ std::vector<Request> Stepper::ask(Batch batch, const Plan& plan) const {
 // to text that it had missed.
 double Stepper::draft_ahead(Batch batch, const Plan& plan, std::span<Request> requests) {
   if (plan.source != DraftSource::Model || plan.rows.longest == 0) return 0;
-  DraftCut& cut = draft_length_.cut();
+  DraftCut& cut = policy_.cut();
   const bool cuts = plan.rule == Rule::Cut;
   const auto take = [&](Request& request, Proposal proposal) {
     if (cuts) proposal.tokens.resize(cut.choose(proposal.confidence));
@@ -238,7 +238,7 @@ void Stepper::learn(Batch batch, const Plan& plan, std::span<const Verdict> verd
   if (plan.rule == Rule::Fixed) return;
   const int drafted = static_cast<int>(verdicts.front().drafts.size());
   const int accepted = verdicts.front().accepted();
-  LookupOdds& lookup = draft_length_.lookup();
+  LookupOdds& lookup = policy_.lookup();
   for (size_t i = 0; i < plan.matches.size(); ++i) {
     lookup.observe(plan.matches[i], verdicts[i].tokens);
   }
@@ -246,11 +246,11 @@ void Stepper::learn(Batch batch, const Plan& plan, std::span<const Verdict> verd
     lookup.record(plan.matches.front(), plan.rule == Rule::Override, drafted, accepted, seconds);
   }
 
-  if (plan.rule == Rule::Cut && drafted > 0) draft_length_.cut().record(accepted, seconds);
-  if (plan.rule == Rule::Cut && drafted == 0) draft_length_.cut().record_plain(seconds.verifying);
+  if (plan.rule == Rule::Cut && drafted > 0) policy_.cut().record(accepted, seconds);
+  if (plan.rule == Rule::Cut && drafted == 0) policy_.cut().record_plain(seconds.verifying);
   if (plan.rule != Rule::Allotted) return;
 
-  DraftLength& length = draft_length_.length(static_cast<int>(batch.size()), padded_);
+  DraftLength& length = policy_.length(static_cast<int>(batch.size()), padded_);
   if (drafted < plan.drafts(0)) {
     length.record_short(plan.rows, drafted, seconds);
   } else {
@@ -264,7 +264,7 @@ void Stepper::learn(Batch batch, const Plan& plan, std::span<const Verdict> verd
     outcomes.push_back(
         {&batch[i]->acceptance_, own, verdicts[i].accepted(), verdicts[i].confidence});
   }
-  draft_length_.record(outcomes);
+  policy_.record(outcomes);
 }
 
 }  // namespace draftline

@@ -14,7 +14,7 @@ class Stepper {
  public:
   // With `padded`, filler rows round each pass up to one of a few shapes, so that a device which
   // records passes can replay them as requests come and go. No row affects another's bits.
-  Stepper(std::shared_ptr<Engine> engine, BatchDraftLength& draft_length, bool padded);
+  Stepper(std::shared_ptr<Engine> engine, DraftPolicy& policy, bool padded);
 
   // Prefills one chunk of the prompts that need it, then drafts and verifies once for all that
   // don't. There are up to kMaxLogitRows generations, all running, whose sessions draft alike.
@@ -34,7 +34,7 @@ class Stepper {
              CycleSeconds seconds);
 
   std::shared_ptr<Engine> engine_;
-  BatchDraftLength& draft_length_;
+  DraftPolicy& policy_;
   bool padded_;
 };
 

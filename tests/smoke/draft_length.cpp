@@ -4,7 +4,7 @@
 #include <optional>
 #include <random>
 
-#include "engine/batch_draft_length.h"
+#include "engine/draft_policy.h"
 #include "smoke.h"
 
 namespace draftline::smoke {
@@ -44,7 +44,7 @@ struct Result {
   std::vector<double> drafts;  // each request's, in a mean step
 };
 
-Result simulate(const Load& load, BatchDraftLength& policy, std::optional<int> fixed = {}) {
+Result simulate(const Load& load, DraftPolicy& policy, std::optional<int> fixed = {}) {
   const auto& [device, acceptance, steps, rated] = load;
   const int count = static_cast<int>(acceptance.size());
   std::mt19937 random(count);
@@ -88,11 +88,11 @@ Result simulate(const Load& load, BatchDraftLength& policy, std::optional<int> f
   return result;
 }
 
-Result expect_share(const Load& load, double share, BatchDraftLength& policy) {
+Result expect_share(const Load& load, double share, DraftPolicy& policy) {
   const int count = static_cast<int>(load.acceptance.size());
   double best = 1;
   for (int fixed = 1; fixed < std::min(kBlock, kMaxLogitRows / count); ++fixed) {
-    BatchDraftLength unused;
+    DraftPolicy unused;
     best = std::max(best, simulate(load, unused, fixed).speed);
   }
   Result result = simulate(load, policy);
@@ -106,7 +106,7 @@ Result expect_share(const Load& load, double share, BatchDraftLength& policy) {
 }
 
 Result expect_share(const Load& load, double share) {
-  BatchDraftLength policy;
+  DraftPolicy policy;
   return expect_share(load, share, policy);
 }
 
@@ -125,7 +125,7 @@ void check(const DeviceOptions& /*device*/) {
       expect_share({device, {acceptance}}, 0.95);
     }
     // An always-wrong drafter costs little, and is taken up again when it turns out right.
-    BatchDraftLength policy;
+    DraftPolicy policy;
     expect_share({device, {0}, 512}, 0.97, policy);
     expect_share({device, {0.9}}, 0.9, policy);
 
@@ -145,7 +145,7 @@ void check(const DeviceOptions& /*device*/) {
     expect_share({kGpu, mixed(32, 0.4, 0.9), 400, rated}, 1.15);
 
   // Of two requests whose first draft was rejected, one had a drafter that was sure of the rest.
-  BatchDraftLength policy;
+  DraftPolicy policy;
   Acceptance sure, unsure;
   const std::vector<float> high(3, 0.95F), low(3, 0.1F);
   policy.record(std::array{Outcome{&sure, 3, 0, high}, Outcome{&unsure, 3, 0, low}});

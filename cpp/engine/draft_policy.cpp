@@ -1,4 +1,4 @@
-#include "engine/batch_draft_length.h"
+#include "engine/draft_policy.h"
 
 #include <algorithm>
 
@@ -17,11 +17,11 @@ int size_class(int requests) {
   return *std::ranges::lower_bound(kSizes, requests);
 }
 
-Survival BatchDraftLength::survival(const Acceptance& own, int drafts) const {
+Survival DraftPolicy::survival(const Acceptance& own, int drafts) const {
   return own.survival(usual_.chances(drafts));
 }
 
-void BatchDraftLength::record(std::span<const Outcome> outcomes) {
+void DraftPolicy::record(std::span<const Outcome> outcomes) {
   usual_.fade(kUsualFade);
   for (const auto& [own, drafted, accepted, confidence] : outcomes) {
     usual_.record(drafted, accepted, 1.0 / static_cast<double>(outcomes.size()));
@@ -36,7 +36,7 @@ void BatchDraftLength::record(std::span<const Outcome> outcomes) {
   }
 }
 
-DraftLength& BatchDraftLength::length(int requests, bool padded) {
+DraftLength& DraftPolicy::length(int requests, bool padded) {
   const int size = size_class(requests);
   return lengths_.try_emplace(size, size, padded).first->second;
 }

@@ -22,7 +22,7 @@ struct Outcome {
 
 // All that a session or a batch has learnt about when drafting pays. It fades, so what did not pay
 // is tried again later.
-class BatchDraftLength {
+class DraftPolicy {
  public:
   // What a request with the record `own` can expect of up to `drafts` drafts.
   Survival survival(const Acceptance& own, int drafts) const;
