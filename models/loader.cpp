@@ -13,6 +13,8 @@ namespace {
 
 using Shape = decltype(Tensor::shape);
 
+// Kernels find a place in a buffer by a product of ints.
+constexpr size_t kMaxBufferValues = size_t{1} << 30;
 constexpr auto kInt64 = static_cast<DType>(27);  // GGUF's id; nothing computes with it
 
 std::string spell(const Shape& shape) {
@@ -22,24 +24,27 @@ std::string spell(const Shape& shape) {
   return text + "]";
 }
 
-// A copy of some columns in `bytes`. A cut through a quantized block makes floats of them.
-Tensor cut_columns(const Tensor& whole, int first, int count, std::vector<std::byte>& bytes) {
+// Some columns, as yet without data. A cut through a quantized block makes floats of them.
+Tensor columns_at(const Tensor& whole, int first, int count) {
   const TypeInfo& info = type_info(whole.type);
   const bool aligned = first % info.block_values == 0 && count % info.block_values == 0;
-  Tensor part{whole.name, aligned ? whole.type : DType::F32, {count, whole.rows(), 1, 1}, 2};
+  return {whole.name, aligned ? whole.type : DType::F32, {count, whole.rows(), 1, 1}, 2};
+}
+
+std::vector<std::byte> copy_columns(const Tensor& whole, int first, const Tensor& part) {
   const TypeInfo& kept = type_info(part.type);
+  std::vector<std::byte> bytes;
   const auto size_of = [&](size_t values) { return values / kept.block_values * kept.block_bytes; };
   std::vector<float> floats(whole.columns());
   for (int64_t r = 0; r < whole.rows(); ++r) {
     const std::byte* row = whole.row(r);
-    if (!aligned) {
+    if (part.type != whole.type) {
       dequantize_row(whole.type, row, static_cast<int>(floats.size()), floats.data());
       row = reinterpret_cast<const std::byte*>(floats.data());
     }
-    bytes.insert(bytes.end(), row + size_of(first), row + size_of(first + count));
+    bytes.insert(bytes.end(), row + size_of(first), row + size_of(first + part.columns()));
   }
-  part.data = bytes;
-  return part;
+  return bytes;
 }
 
 }  // namespace
@@ -86,6 +91,14 @@ const Tensor& Loader::take(const std::string& name, int columns, int rows, int p
 
 void Loader::count(const Tensor& matrix) { footprint_ += {cpu_bytes(matrix), cuda_bytes(matrix)}; }
 
+void Loader::count_buffer(size_t values, size_t value_bytes) {
+  if (values > kMaxBufferValues) {
+    keys().refuse(Fault::Unsupported, "its sizes call for a working buffer of ", values,
+                  " values; the limit is ", kMaxBufferValues);
+  }
+  footprint_.buffers += values * value_bytes;
+}
+
 const Weight* Loader::keep(std::unique_ptr<Weight> weight) {
   return storage_->weights.emplace_back(std::move(weight)).get();
 }
@@ -115,8 +128,10 @@ std::vector<const Weight*> Loader::side_by_side(const std::string& name,
   std::vector<const Weight*> parts;
   int first = 0;
   for (const int count : inputs) {
+    Tensor part = columns_at(whole, first, count);
     std::vector<std::byte> bytes;
-    parts.push_back(load(cut_columns(whole, first, count, bytes)));
+    if (backend_) part.data = bytes = copy_columns(whole, first, part);
+    parts.push_back(load(part));
     first += count;
   }
   return parts;
@@ -161,6 +176,7 @@ std::vector<float> Loader::host_vector(const std::string& name, int size) {
 
 const float* Loader::vector(const std::string& name, int columns, int rows, int planes) {
   const Tensor& tensor = take(name, columns, rows, planes);
+  if (!backend_) return buffer<float>(tensor.rows() * columns);
   std::vector<float> values(tensor.rows() * columns);
   for (int64_t r = 0; r < tensor.rows(); ++r) {
     dequantize_row(tensor.type, tensor.row(r), columns, &values[r * columns]);
@@ -229,7 +245,7 @@ const float* Loader::constants(std::span<const float> values) {
 float* Loader::rows(int width) { return buffer<float>(size_t{kMaxRows} * width); }
 
 Activations* Loader::activations(int width) {
-  footprint_.buffers += sizeof(float) * kMaxRows * width;
+  count_buffer(size_t{kMaxRows} * width, sizeof(float));
   return backend_ ? storage_->activations.emplace_back(backend_->activations(width)).get()
                   : nullptr;
 }

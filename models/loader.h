@@ -82,7 +82,7 @@ class Loader {
   Activations* shared_activations(const std::string& role, int width);
   template <typename T>
   T* buffer(size_t count) {
-    footprint_.buffers += count * sizeof(T);
+    count_buffer(count, sizeof(T));
     if (!backend_) return nullptr;
     return reinterpret_cast<T*>(
         storage_->buffers.emplace_back(backend_->allocate(count * sizeof(T))).get());
@@ -108,6 +108,7 @@ class Loader {
   std::vector<int32_t> checked_tokens(const std::string& origin, std::vector<int64_t> ids,
                                       int vocabulary) const;
   const Weight* load(const Tensor& matrix);
+  void count_buffer(size_t values, size_t value_bytes);
 
   const GgufFile& file_;
   Metadata keys_ = file_.metadata();

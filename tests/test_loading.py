@@ -51,6 +51,7 @@ MALFORMED = {
     "version 1 is not supported": gguf_bytes(version=1),
     "big-endian": gguf_bytes(version=3 << 24),
     "claims 1099511627776 tensors": struct.pack("<4sIQQ", b"GGUF", 3, 2**40, 0),
+    "claims 65537 keys": struct.pack("<4sIQQ", b"GGUF", 3, 0, 2**16 + 1),
     "alignment is 0": gguf_bytes([key("general.alignment", 4, bytes(4))]),
     "alignment is 48, not a power": gguf_bytes([key("general.alignment", 0, b"\x30")]),
     "alignment must be an integer": gguf_bytes([key("general.alignment", 8, text("32"))]),

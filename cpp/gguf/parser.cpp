@@ -16,7 +16,7 @@ static_assert(std::endian::native == std::endian::little);
 
 enum ValueType : uint32_t { U8, I8, U16, I16, U32, I32, F32, Bool, String, Array, U64, I64, F64 };
 
-constexpr uint64_t kMaxEntries = 1 << 20;      // keys, and tensors
+constexpr uint64_t kMaxEntries = 1 << 16;      // keys, and tensors
 constexpr uint64_t kMaxArrayValues = 1 << 24;  // in all of a file's arrays together
 constexpr uint64_t kMaxDimension = std::numeric_limits<int32_t>::max();
 
