@@ -69,3 +69,13 @@ def test_a_context_is_refused_only_if_it_was_asked_for(load, tmp_path):
     assert fitting == pytest.approx(free / per_token, abs=64)
     with pytest.raises(DeviceError, match=message):
         model.batch(cache_tokens=LONGEST, context=LONGEST)
+
+
+def test_a_drafting_models_cache_counts_too(load, tmp_path):
+    write_hollow(path := tmp_path / "deep.gguf", layers=8, width=32, heads=32)
+    model, needs = load(path, path), []
+    for draft in (False, True):
+        with pytest.raises(DeviceError, match=FIGURES) as caught:
+            model.session(context=LONGEST, draft=draft)
+        needs.append(int(re.search(FIGURES, str(caught.value))[1]))
+    assert needs[1] == 2 * needs[0]

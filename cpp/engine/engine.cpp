@@ -101,7 +101,8 @@ void Engine::load_model_drafter(const std::string& path, TokenMap map) {
 }
 
 void Engine::check_context(int context, bool with_draft_cache) const {
-  check_context_fits(*backend_, context, *target_, with_draft_cache ? drafter_.get() : nullptr);
+  check_context_fits(*backend_, context, *target_, with_draft_cache ? drafter_.get() : nullptr,
+                     with_draft_cache && model_drafter_ ? &model_drafter_->shape() : nullptr);
 }
 
 Sequence Engine::new_sequence(int context, bool with_draft_cache) {

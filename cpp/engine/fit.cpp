@@ -22,9 +22,12 @@ size_t state_bytes(const Target& target, const Drafter* drafter, int length) {
 
 // Throws unless `fixed` bytes and a sequence of `context` tokens fit together.
 void check(const Backend& backend, const std::string& subject, size_t fixed, int context,
-           const Target& target, const Drafter* drafter) {
+           const Target& target, const Drafter* drafter, const ModelShape* follower = nullptr) {
   const size_t free = backend.free_memory();
-  const auto needed = [&](int length) { return fixed + state_bytes(target, drafter, length); };
+  const auto needed = [&](int length) {
+    return fixed + state_bytes(target, drafter, length) +
+           (follower ? follower->target_bytes(length, 0) : 0);
+  };
   const auto fits = [&](int length) { return needed(length) <= free; };
   if (fits(context)) return;
   int longest = 0;
@@ -51,8 +54,9 @@ void check_models_fit(const Backend& backend, const std::string& path, const Foo
 }
 
 void check_context_fits(const Backend& backend, int context, const Target& target,
-                        const Drafter* drafter) {
-  check(backend, concat("a context of ", context, " tokens"), 0, context, target, drafter);
+                        const Drafter* drafter, const ModelShape* follower) {
+  check(backend, concat("a context of ", context, " tokens"), 0, context, target, drafter,
+        follower);
 }
 
 }  // namespace draftline

@@ -12,8 +12,9 @@ namespace draftline {
 void check_models_fit(const Backend& backend, const std::string& path, const Footprint& footprint,
                       const Target& target, const Drafter* drafter);
 
-// For a context that was asked for by number, with the models loaded.
+// For a context that was asked for by number, with the models loaded. `follower` is the shape of an
+// ordinary model that drafts.
 void check_context_fits(const Backend& backend, int context, const Target& target,
-                        const Drafter* drafter);
+                        const Drafter* drafter, const ModelShape* follower = nullptr);
 
 }  // namespace draftline

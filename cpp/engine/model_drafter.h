@@ -39,6 +39,7 @@ class ModelDrafter {
   ModelDrafter(const std::shared_ptr<Backend>& backend, const std::string& path, TokenMap map,
                int target_vocabulary);
 
+  const ModelShape& shape() const { return engine_.shape(); }
   std::unique_ptr<Follower> new_follower(int context);
 
   // Reads the jobs' texts, all but what the first draft's pass can take. With `padded`, passes have
