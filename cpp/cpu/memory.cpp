@@ -12,7 +12,16 @@
 namespace draftline::cpu {
 namespace {
 
-constexpr size_t kSmallestMapping = size_t{128} << 10;
+// AddressSanitizer sees the ends only of blocks that come from malloc.
+#if defined(__SANITIZE_ADDRESS__)
+constexpr bool kSanitized = true;
+#elif defined(__has_feature)
+constexpr bool kSanitized = __has_feature(address_sanitizer);
+#else
+constexpr bool kSanitized = false;
+#endif
+
+constexpr size_t kSmallestMapping = kSanitized ? size_t{8} << 20 : size_t{128} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kChunk = size_t{64} << 20;
 
@@ -36,6 +45,7 @@ Memory allocate_zeroed(size_t bytes) {
 }
 
 std::shared_ptr<std::byte> WeightArena::allocate(size_t bytes) {
+  if (kSanitized) return allocate_zeroed(bytes);
   bytes = round_up(bytes, kCacheLine);
   std::shared_ptr<std::byte> chunk = chunk_.lock();
   if (!chunk || bytes > left_) {
