@@ -47,6 +47,11 @@ Scheduler::Scheduler(const std::shared_ptr<Engine>& engine, SchedulerOptions opt
 
 std::shared_ptr<Generation> Scheduler::submit(std::span<const int32_t> prompt,
                                               GenerationOptions options) {
+  // A sweep in every step would make a long queue quadratic.
+  if (queued_.size() >= sweep_at_) {
+    std::erase_if(queued_, ended);
+    sweep_at_ = 2 * queued_.size() + 1;
+  }
   return queued_.emplace_back(
       std::make_shared<Generation>(prompt, std::move(options), context(), vocabulary_));
 }
@@ -78,7 +83,6 @@ void Scheduler::retire() {
     if (ended(generation)) pool_.give_back(generation->release());
   }
   std::erase_if(started_, ended);
-  std::erase_if(queued_, ended);
 }
 
 // What a cache may come to in the next step, from `length` tokens.
@@ -104,6 +108,10 @@ std::vector<Generation*> Scheduler::plan() {
 
   for (const auto& generation : started_) place(*generation);
   while (!full && !queued_.empty() && std::ssize(started_) < options_.concurrency) {
+    if (ended(queued_.front())) {
+      queued_.pop_front();
+      continue;
+    }
     Generation& next = *queued_.front();
     if (charge_for(next.prompt().size()) > left) break;
     std::shared_ptr<Session> session = pool_.take(next.prompt());

@@ -56,6 +56,7 @@ class Scheduler {
   // In order of arrival: those that have a session, then those that have none.
   std::vector<std::shared_ptr<Generation>> started_;
   std::deque<std::shared_ptr<Generation>> queued_;
+  size_t sweep_at_ = 0;  // the length at which the queue is next rid of cancelled requests
   int running_ = 0;
 };
 

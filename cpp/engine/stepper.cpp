@@ -38,14 +38,14 @@ void Stepper::step(std::span<Generation* const> generations) {
   prefill(generations);
   std::vector<Generation*> batch;
   for (Generation* generation : generations) {
-    if (generation->backlog() > 0) continue;
-    if (generation->remaining_ > 0) {
-      batch.push_back(generation);
-    } else {
-      generation->finish_ = Finish::Length;
-    }
+    if (generation->backlog() == 0 && generation->remaining_ > 0) batch.push_back(generation);
   }
   if (!batch.empty()) decode(batch);
+  // Last, since the caller would never hear of a reply that ended in a step that then failed.
+  for (Generation* generation : generations) {
+    const bool unwanted = generation->options_.max_tokens == 0;
+    if (unwanted && generation->backlog() == 0) generation->finish_ = Finish::Length;
+  }
 }
 
 void Stepper::prefill(Batch generations) {
