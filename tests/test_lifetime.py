@@ -1,21 +1,20 @@
 """Threads, interrupts, abandoned streams and closing."""
 
 import gc
+import multiprocessing
 import os
-import re
 import signal
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import draftline
-from draftline import StateError, _core
-from support import models
+from draftline import ContextError, DeviceError, StateError, _core
+from support import memory, models
 
 USES = {
     "generate": lambda session: session.generate([1]),
@@ -143,18 +142,65 @@ def test_a_session_in_a_cycle_with_its_draft_function_is_collected(load, tiny):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_closing_frees_the_memory_even_if_the_objects_live_on(load, tiny):
-    def resident():
-        return int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
+def test_closing_frees_the_memory_even_if_the_objects_live_on(load, tiny, placement):
+    gpu = memory.Gpu() if placement["device"] == "cuda" else None
     path, kept, sizes = tiny("qwen3", "F32"), [], []
-    for _ in range(20):
-        model = load(path)
-        stream = model.session().stream([1, 2, 3])
-        kept.append((model, stream, next(stream)))
+    for round_ in range(20):
+        model = load(path, tiny("dflash") if round_ % 2 else tiny())
+        stream, batch = model.session().stream([1, 2, 3], ignore_eos=True), model.batch()
+        batch.submit([1, 2, 3], ignore_eos=True)
+        for _ in range(3):  # on CUDA, until a graph is recorded
+            kept.append((model, stream, next(stream), batch, batch.advance(0)))
         model.close()
-        sizes.append(resident())
-    assert sizes[-1] - sizes[1] < 3 * path.stat().st_size
+        sizes.append((memory.of_process(), gpu.used() if gpu else 0))
+    for late, early in zip(sizes[-1], sizes[3], strict=True):
+        assert late - early < 3 * path.stat().st_size
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_the_cpu_but_not_the_gpu(load, tiny):
+    model = load(tiny(), tiny("dflash"), threads=2)
+    session = model.session()
+    expected = tokens_of(session)
+
+    def in_child():
+        if model.device == "cpu":
+            assert tokens_of(session) == tokens_of(model.session()) == expected
+        else:
+            with pytest.raises(DeviceError, match="CUDA failed"):
+                tokens_of(session)
+        model.close()
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert tokens_of(session) == expected
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35", "gemma4"])
+def test_a_session_outlives_a_full_context_and_a_failing_draft_function(load, tiny, architecture):
+    model, prompt = load(tiny(architecture)), models.random_ids(70)
+    plain = model.session(context=100, draft=False)
+    expected = plain.generate(prompt, ignore_eos=True).tokens
+    draft, failures = models.scripted(prompt + expected, 3), [KeyboardInterrupt, ZeroDivisionError]
+
+    def failing(tokens):
+        if len(tokens) > 80 and failures:
+            raise failures.pop()
+        return draft(tokens)
+
+    session = model.session(context=100, draft=failing, draft_tokens=3)
+    with pytest.raises(ZeroDivisionError):
+        session.generate(prompt, ignore_eos=True)
+    with pytest.raises(KeyboardInterrupt):
+        list(session.stream(session.tokens, ignore_eos=True))
+    session.generate(session.tokens, ignore_eos=True)
+    assert session.tokens == prompt + expected
+    for use in (lambda: session.generate(session.tokens), lambda: session.eval([1])):
+        with pytest.raises(ContextError, match="context of 100"):
+            use()
+    assert session.generate(prompt, ignore_eos=True).tokens == expected
 
 
 @pytest.mark.parametrize(

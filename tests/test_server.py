@@ -74,6 +74,15 @@ def test_a_chat_is_the_plain_reply_with_drafts_accepted(client, plain):
     assert again.usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
 
 
+def test_an_ordinary_model_drafts_for_the_server(placement, tiny, plain):
+    options = ["-d", tiny("qwen3", "Q4_0"), "--draft-tokens", 3, "--name", "tiny"]
+    with Server(placement, tiny(), *options) as server, server.client() as client:
+        response = client.chat.completions.create(model="tiny", messages=HELLO, **HOT)
+    assert response.choices[0].message.content == plain.chat(HELLO, **HOT).text
+    counts = response.usage.completion_tokens_details
+    assert counts.accepted_prediction_tokens > counts.rejected_prediction_tokens
+
+
 def test_a_streamed_chat_has_the_text_logprobs_and_usage(client, plain):
     expected = plain.chat(HELLO, logprobs=2, **HOT)
     parts = [{"type": "text", "text": text} for text in ("hello ", "there")]

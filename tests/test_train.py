@@ -12,6 +12,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -113,6 +114,25 @@ def test_a_resumed_run_equals_an_uninterrupted_one(run, monkeypatch, capsys, kin
     resumed = run()
     assert message in capsys.readouterr().err
     assert resumed.read_bytes() == run(name="whole.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(("module", "writer"), [(np, "savez"), (torch, "save")])
+def test_a_run_killed_as_it_saves_leaves_nothing_half_written(run, tmp_path, module, writer):
+    original, calls = getattr(module, writer), itertools.count(1)
+
+    def cut_short(*arguments, **keywords):
+        original(*arguments, **keywords)
+        if next(calls) == 2:
+            arguments[-1].truncate(100)
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(module, writer, cut_short)
+        patch.setattr(Path, "unlink", lambda *_, **__: None)  # a killed process tidies nothing
+        run(save_seconds=0)
+    assert [file.stat().st_size for file in tmp_path.glob("*.checkpoint/.*.partial")] == [100]
+    assert not (tmp_path / "drafter.gguf").exists()
+    assert run().read_bytes() == run(name="whole.gguf").read_bytes()
 
 
 def test_a_head_is_added_to_a_drafter_with_its_answers(run, tmp_path, capsys):

@@ -65,6 +65,8 @@ void ThreadPool::await(const Ready& ready) {
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
 
+  // A worker that was inside when the process forked will never leave.
+  if (getpid() != process_) state_ &= ~kInside;
   ++sleepers_;
   for (int seen = alarms_; !ready(); seen = alarms_) alarms_.wait(seen);
   --sleepers_;
