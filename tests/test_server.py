@@ -273,7 +273,7 @@ def test_an_api_key_thinking_and_literal_messages(placement, load, tiny, tmp_pat
 def test_thinking_is_parted_alike_however_the_text_is_cut(prompt, text, expected):
     marks = CHANNEL if "<|turn>" in prompt else THINK
     for size in range(1, len(text) + 1):
-        splitter = ReasoningSplitter(marks, opens_thought(prompt, marks))
+        splitter = ReasoningSplitter(opens_thought(prompt, marks), marks)
         parts = [splitter.push(text[at : at + size], False) for at in range(0, len(text), size)]
         parts.append(splitter.push("", True))
         assert tuple(map("".join, zip(*parts, strict=True))) == expected

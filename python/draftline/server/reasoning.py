@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from draftline.text.thoughts import ThoughtMarks
+from draftline.text.thoughts import THINK, ThoughtMarks
 
 
-def opens_thought(prompt: str, marks: ThoughtMarks) -> bool:
+def opens_thought(prompt: str, marks: ThoughtMarks = THINK) -> bool:
     """Some chat templates write the opening tag themselves."""
     return prompt.rstrip().endswith(marks.open)
 
@@ -13,7 +13,7 @@ def opens_thought(prompt: str, marks: ThoughtMarks) -> bool:
 class ReasoningSplitter:
     """Only a thought that begins the reply counts. How the text is cut up changes nothing."""
 
-    def __init__(self, marks: ThoughtMarks, thinking: bool) -> None:
+    def __init__(self, thinking: bool, marks: ThoughtMarks = THINK) -> None:
         self._open, self._close = marks
         self._part: Literal["unknown", "thought", "answer"] = "thought" if thinking else "unknown"
         self._held = ""  # may turn out to be part of a tag

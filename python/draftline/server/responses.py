@@ -68,7 +68,7 @@ class ChatWriter(Writer):
 
     def __init__(self, completion: Completion, tokenizer: Tokenizer, name: str) -> None:
         super().__init__(completion, tokenizer, name)
-        self._splitter = ReasoningSplitter(tokenizer.thought_marks, completion.thinking)
+        self._splitter = ReasoningSplitter(completion.thinking, tokenizer.thought_marks)
         self._begun = False
 
     def _content(self, chunk: Chunk) -> Json:
