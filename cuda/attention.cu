@@ -27,8 +27,9 @@ struct AttendArguments {
   RowsView out;
 };
 
+// Left to itself, the compiler saves registers for more blocks than shared memory has room for.
 template <int D>
-__global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArguments a) {
+__global__ void __launch_bounds__(Tiling<D>::kThreads, 1) attend_kernel(AttendArguments a) {
   using T = Tiling<D>;
   constexpr int kRowChunks = D / 8, kValues = kPageSize * kRowChunks;
   extern __shared__ uint4 shared[];
@@ -50,12 +51,14 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
   const auto position_of = [&](int index) {
     return (first_page + index / T::kSlices * kSplits) * kPageSize + index % T::kSlices * T::kKeys;
   };
-  const auto find_keys = [&](int index) -> const uint4* {
-    if (index >= stages) return nullptr;
-    const auto* page =
-        reinterpret_cast<const half*>(attention.page(segment.pages, position_of(index)));
-    return reinterpret_cast<const uint4*>(
-        page + cache_offset(D, kv_head, false, index % T::kSlices * T::kKeys));
+  // Nothing is done with a page's address until it is needed, a stage later, or the warp would
+  // stall.
+  const auto find_page = [&](int index) -> const std::byte* {
+    return index < stages ? attention.page(segment.pages, position_of(index)) : nullptr;
+  };
+  const auto keys_in = [&](const std::byte* page, int index) {
+    const size_t offset = cache_offset(D, kv_head, false, index % T::kSlices * T::kKeys);
+    return reinterpret_cast<const uint4*>(page + offset * sizeof(half));
   };
   // From a stage's first key to one of its chunks, in a page.
   const auto paged = [](int chunk) {
@@ -65,13 +68,13 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
   if (pages == 0) return;  // some other block has a page, and awaits the previous kernel
 
   // The cache may still be being written, but asking L2 for it is always safe.
-  const uint4* upcoming[kStages];
+  const std::byte* upcoming[kStages];
 #pragma unroll
   for (int i = 0; i < kStages; ++i) {
-    upcoming[i] = find_keys(i);
+    upcoming[i] = find_page(i);
     for (int chunk = 4 * threadIdx.x; upcoming[i] && chunk < T::kStageBytes / 16;
          chunk += 4 * T::kThreads) {
-      prefetch_l2(upcoming[i] + paged(chunk));
+      prefetch_l2(keys_in(upcoming[i], i) + paged(chunk));
     }
   }
 
@@ -84,10 +87,10 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const int query = min(warp_begin + lane / 4 + 8 * h, end - 1), row = query / group;
-    slot[h] = ready((segment.first_row + row) * attention.heads + kv_head * group + query % group);
-    queries[h] = ready(a.q.values + static_cast<size_t>(slot[h]) * D + first_column + lane % 4 * 2);
-    softmax.first_key[h] = ready(attention.first_key(segment.position + row));
-    softmax.last_key[h] = ready(attention.last_key(segment.position + row, segment));
+    slot[h] = (segment.first_row + row) * attention.heads + kv_head * group + query % group;
+    queries[h] = a.q.values + static_cast<size_t>(slot[h]) * D + first_column + lane % 4 * 2;
+    softmax.first_key[h] = attention.first_key(segment.position + row);
+    softmax.last_key[h] = attention.last_key(segment.position + row, segment);
   }
   await_previous();
 
@@ -100,9 +103,10 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
         active ? *reinterpret_cast<const float2*>(queries[i % 2] + i / 2 * 8) : float2{};
   }
 
-  const uint32_t ring = shared_address(shared);
-  const auto request = [&](int index, const uint4* keys) {
-    if (keys) {
+  const uint32_t ring = held_shared_address(shared);
+  const auto request = [&](int index, const std::byte* page) {
+    if (page) {
+      const uint4* keys = keys_in(page, index);
 #pragma unroll
       for (int i = 0; i < T::kStageBytes / 16 / T::kThreads; ++i) {
         const int chunk = threadIdx.x % T::kThreads + i * T::kThreads, row = chunk / kRowChunks;
@@ -123,14 +127,15 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads) attend_kernel(AttendArgum
     softmax.q[k] = {pair(0, 2 * k), pair(1, 2 * k), pair(0, 2 * k + 1), pair(1, 2 * k + 1)};
   }
 
-  const uint4* next = upcoming[kStages - 1];
+  const std::byte* next = upcoming[kStages - 1];
   for (int index = 0; index < stages; ++index) {
     await_copies<kStages - 2>();
     __syncthreads();
     request(index + kStages - 1, next);
-    next = find_keys(index + kStages);
+    next = find_page(index + kStages);
     const int stage = index % kStages * T::kStageBytes;
     typename RunningSoftmax<D>::Scores scores = {};
+    if (T::kSlices == 1 && !active) continue;
     if (active) softmax.score(ring + stage, scores);
     if constexpr (T::kSlices > 1) softmax.join(shared + stage / 16, scores);
     if (active) softmax.add(ring + stage, scores, position_of(index), a.scale);
@@ -156,18 +161,18 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttendArgumen
   const int count =
       min(a.attention.last_key(position, segment) / kPageSize - first_page + 1, kSplits);
   const uint32_t laps = ((1U << count) - 1) << first_page % kSplits;
-  const uint32_t seen = ready((laps | laps >> kSplits) & ((1U << kSplits) - 1));  // a bit per split
+  const uint32_t seen = (laps | laps >> kSplits) & ((1U << kSplits) - 1);  // a bit per split
 
   const size_t slot = static_cast<size_t>(row) * a.attention.heads + head;
   const int column = slice % T::kSlices * T::kSlice + 4 * lane % T::kSlice;
   const int unshuffled = column / 32 * 32 + lane % 2 * 16 + lane % 8 / 2 * 2;
-  const float* log_sums = ready(a.log_sums + slot * kSplits + lane % kSplits);
-  const half* first_mean = ready(a.means + slot * kSplits * D + column);
-  const float* first_gate = ready(a.q.gates + slot * D + unshuffled);
-  uint16_t* const out[2] = {ready(a.out.at(row, head * D + unshuffled)),
-                            ready(a.out.at(row, head * D + unshuffled + 8))};
-  const bool gated = ready<int>(a.q.gates != nullptr);
-  const bool idle = ready<int>(head >= a.attention.heads || blockIdx.y >= segment.rows);
+  const float* log_sums = a.log_sums + slot * kSplits + lane % kSplits;
+  const half* first_mean = a.means + slot * kSplits * D + column;
+  const float* first_gate = a.q.gates + slot * D + unshuffled;
+  uint16_t* const out[2] = {a.out.at(row, head * D + unshuffled),
+                            a.out.at(row, head * D + unshuffled + 8)};
+  const bool gated = a.q.gates != nullptr;
+  const bool idle = head >= a.attention.heads || blockIdx.y >= segment.rows;
   await_previous();
   if (idle) return;
 

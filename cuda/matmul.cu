@@ -30,7 +30,6 @@ struct Part {
 
 // A launch multiplies up to four matrices, of any types, by the same rows.
 struct Product {
-  Part parts[kMaxParts];  // an unused one has no tiles
   RowsView in;
   int rows;
   int slices;
@@ -44,6 +43,10 @@ struct Product {
   int stages;
   int stage_bytes;  // a stage is the block's rows, then its tiles of each part
   bool hopper;
+
+  // Last, and read only as far as they are used: a block's start waits for each line that it reads.
+  int part_count;
+  Part parts[kMaxParts];
 };
 
 // A block's tiles of one part. They are adjacent, in global memory and in a stage.
@@ -51,6 +54,7 @@ struct Share {
   int first_tile;
   int tiles;
   int offset;  // in a stage
+  int bytes;
 };
 
 template <typename Shape>
@@ -60,10 +64,12 @@ __device__ __forceinline__ void find_shares(const Product& p, Share (&shares)[kM
   int offset = Shape::kRows * kRowBytes;
 #pragma unroll
   for (int i = 0; i < kMaxParts; ++i) {
+    if (i == p.part_count) break;
     const MatrixView& matrix = p.parts[i].matrix;
     const int first = min(max(begin, 0), matrix.tile_count);
-    shares[i] = {first, min(max(end, 0), matrix.tile_count) - first, offset};
-    offset += shares[i].tiles * matrix.tile_bytes;
+    const int tiles = min(max(end, 0), matrix.tile_count) - first;
+    shares[i] = {first, tiles, offset, tiles * matrix.tile_bytes};
+    offset += shares[i].bytes;
     if (!p.gated.halves) begin -= matrix.tile_count, end -= matrix.tile_count;
   }
 }
@@ -73,16 +79,17 @@ __device__ __forceinline__ void feed(const Product& p, const Share (&shares)[kMa
                                      const Ring& ring, int slices) {
   const int first_slice = blockIdx.z * p.slices_per_split, first_row = blockIdx.x * Shape::kRows;
   const int row_bytes = min(p.rows - first_row, Shape::kRows) * kRowBytes;
-  const auto bytes_of = [&](int i) { return shares[i].tiles * p.parts[i].matrix.tile_bytes; };
   const auto tiles_of = [&](int i, int slice) {
     return p.parts[i].matrix.tile(first_slice + slice, shares[i].first_tile);
   };
   const auto request_weights = [&](int slice, int stage) {
-    ring.expect(stage, row_bytes + bytes_of(0) + bytes_of(1) + bytes_of(2) + bytes_of(3));
+    ring.expect(stage,
+                row_bytes + shares[0].bytes + shares[1].bytes + shares[2].bytes + shares[3].bytes);
 #pragma unroll
     for (int i = 0; i < kMaxParts; ++i) {
+      if (i == p.part_count) break;
       ring.copy(stage, kRingHeaderBytes + stage * p.stage_bytes + shares[i].offset,
-                tiles_of(i, slice), bytes_of(i), gridDim.x == 1);
+                tiles_of(i, slice), shares[i].bytes, gridDim.x == 1);
     }
   };
 
@@ -133,7 +140,7 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShare
   release_next();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int slices = min(p.slices_per_split, p.slices - blockIdx.z * p.slices_per_split);
-  Share shares[kMaxParts];
+  Share shares[kMaxParts] = {};
   find_shares<Shape>(p, shares);
   const int warps =
       (shares[0].tiles + shares[1].tiles + shares[2].tiles + shares[3].tiles) / Shape::kTiles;
@@ -243,10 +250,9 @@ Product product_of(const Activations& in, int rows, std::initializer_list<Linear
   p.rows = rows;
   p.slices = p.slices_per_split = ceil_div(in.width, kTileInputs);
   p.out = {nullptr, 1, rows, 0};
-  Part* part = p.parts;
   for (const Linear& linear : linears) {
     if (!linear.weight) continue;
-    *part++ = {view_of(*linear.weight), linear.bias, p.out.columns};
+    p.parts[p.part_count++] = {view_of(*linear.weight), linear.bias, p.out.columns};
     p.out.columns += linear.weight->outputs;
   }
   return p;

@@ -4,7 +4,6 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
-#include <type_traits>
 
 namespace draftline::cuda {
 
@@ -26,19 +25,6 @@ __device__ __forceinline__ void await_previous() {
 #endif
 }
 
-// Has a value worked out here, and not where it is used. A short kernel's time is mostly the chain
-// of instructions after await_previous(), so its addresses should be ready before.
-template <typename T>
-__device__ __forceinline__ T ready(T value) {
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  if constexpr (std::is_pointer_v<T>) __builtin_assume(__isGlobal(value));
-  return value;
-}
-
 // __syncthreads() for the first `warps` warps alone.
 __device__ __forceinline__ void meet(int warps) {
   asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarp) : "memory");
@@ -46,6 +32,12 @@ __device__ __forceinline__ void meet(int warps) {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Called by a whole warp. The shuffle hides that this is a constant, which would be fetched anew,
+// slowly, at each use.
+__device__ __forceinline__ uint32_t held_shared_address(const void* pointer) {
+  return __shfl_sync(kAllLanes, shared_address(pointer), 0);
 }
 
 __device__ __forceinline__ void prefetch_l2(const void* global) {

@@ -23,9 +23,7 @@ struct Cursor {
 class Ring {
  public:
   __device__ __forceinline__ Ring(const void* shared, [[maybe_unused]] bool copy_engine)
-      // The shuffle hides that this is a constant, which would be fetched anew, slowly, at each
-      // use.
-      : base_(__shfl_sync(kAllLanes, shared_address(shared), 0)) {
+      : base_(held_shared_address(shared)) {
 #if __CUDA_ARCH__ >= 900
     copy_engine_ = copy_engine;
 #endif

@@ -51,15 +51,15 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
     cosine[e] *= rope.gain;
     sine[e] *= second ? rope.gain : -rope.gain;
   }
-  const float* sums = ready(a.qkv.at(0, row, source * D + lane));
-  const int stride = ready(a.qkv.rows * a.qkv.columns);
-  const int splits = ready(kv < 2 * a.kv_heads ? a.qkv.splits : 0);
+  const float* sums = a.qkv.at(0, row, source * D + lane);
+  const int stride = a.qkv.rows * a.qkv.columns;
+  const int splits = kv < 2 * a.kv_heads ? a.qkv.splits : 0;
   const size_t own = static_cast<size_t>(row) * a.attention.heads + (a.q.gates ? head / 2 : head);
-  float* query = ready((is_gate ? a.q.gates : a.q.values) + own * D + lane);
-  half* entry = ready(
-      page + cache_offset(D, kv - is_value * a.kv_heads, is_value, where.position % kPageSize) +
-      lane);
-  const bool cached = ready<int>(kv >= 0 && page);
+  float* query = (is_gate ? a.q.gates : a.q.values) + own * D + lane;
+  half* entry = page +
+                cache_offset(D, kv - is_value * a.kv_heads, is_value, where.position % kPageSize) +
+                lane;
+  const bool cached = kv >= 0 && page;
   await_previous();
   if (splits == 0) return;
 

@@ -74,25 +74,6 @@ __device__ __forceinline__ float inverse_rms(float squares, int width, const Nor
   return rsqrtf(reduce_block(squares, slots, Sum{}) / width + norm.epsilon);
 }
 
-// A norm's weights, fetched before the kernel waits. Registers are too few to hold them so long.
-template <int Held, int MostThreads>
-class EarlyWeights {
- public:
-  __device__ __forceinline__ void request(int index, const float* octet) {
-    copy_async(shared_address(&fours_[index][0][threadIdx.x]), octet);
-    copy_async(shared_address(&fours_[index][1][threadIdx.x]), octet + 4);
-    commit_copies();
-  }
-  __device__ __forceinline__ Octet operator[](int index) const {
-    await_copies<0>();
-    const float4 a = fours_[index][0][threadIdx.x], b = fours_[index][1][threadIdx.x];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-  }
-
- private:
-  float4 fours_[Held][2][MostThreads];
-};
-
 // A thread's share of a row, up to `Held` octets in registers. What lies past the end is zero.
 template <int Held, int MostThreads = kMaxThreads>
 struct Share {
@@ -109,10 +90,6 @@ struct Share {
   }
   __device__ __forceinline__ static void prefetch(const float* row, int width) {
     each(width, [&](int, int column) { prefetch_l2(row + column); });
-  }
-  using Early = EarlyWeights<Held, MostThreads>;
-  __device__ __forceinline__ static void request(Early& early, const float* row, int width) {
-    each(width, [&](int i, int column) { early.request(i, row + column); });
   }
   __device__ __forceinline__ static Share load(const float* row, int width) {
     Share share;
@@ -133,7 +110,7 @@ struct Share {
     for (const Octet& octet : octets) sum = octet.add_squares(sum);
     return sum;
   }
-  // this += norm(x). The weights arrive while the block sums.
+  // this += norm(x). In both of these, the weights arrive while the block sums.
   __device__ __forceinline__ void add_normalized(const Share& x, int width, const Norm& norm,
                                                  float* slots) {
     const Share weights = load(norm.weight, width);
@@ -142,8 +119,8 @@ struct Share {
     for (int i = 0; i < Held; ++i) octets[i].add_scaled(x[i], scale, weights[i]);
   }
   __device__ __forceinline__ void store_normalized(const RowsView& out, int row, int width,
-                                                   const Norm& norm, const Early& weights,
-                                                   float* slots) const {
+                                                   const Norm& norm, float* slots) const {
+    const Share weights = load(norm.weight, width);
     const float scale = inverse_rms(squares(), width, norm, slots);
     each(width, [&](int i, int column) {
       octets[i].store_scaled(out.at(row, column), scale, weights[i]);
@@ -175,15 +152,14 @@ struct NormArguments {
 template <int Held>
 __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kMaxThreads) norm_kernel(NormArguments a) {
   __shared__ float slots[kWarp];
-  __shared__ typename Share<Held>::Early weights;
   release_next();
-  Share<Held>::request(weights, a.norm.weight, a.width);
-  const int row = blockIdx.x;
+  Share<Held>::prefetch(a.norm.weight, a.width);
   await_previous();
+  const int row = blockIdx.x;
   const size_t start = a.start(row);
   Share<Held> x;
   Share<Held>::each(a.width, [&](int i, int column) { x[i] = a.add(row, start, column); });
-  x.store_normalized(a.out, row, a.width, a.norm, weights, slots);
+  x.store_normalized(a.out, row, a.width, a.norm, slots);
 }
 
 // For a row that registers cannot hold.
@@ -225,12 +201,11 @@ template <int Held, bool Parallel>
 __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kSandwichThreads) sandwich_kernel(SandwichArguments a) {
   using Values = Share<Held, kSandwichThreads>;
   __shared__ float slots[4][kWarp];
-  __shared__ typename Values::Early weights;
   release_next();
   const Sandwich& sandwich = a.sandwich;
   const int row = blockIdx.x, width = a.y.columns;
   Values::prefetch(sandwich.norm.weight, width);
-  Values::request(weights, a.norm.weight, width);
+  Values::prefetch(a.norm.weight, width);
   if constexpr (Parallel) {
     Values::prefetch(sandwich.own_norm.weight, width);
     Values::prefetch(sandwich.parallel_norm.weight, width);
@@ -253,7 +228,7 @@ __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kSandwichThreads) sandwich_kernel(San
     for (float& value : x[i].v) value *= sandwich.scale;
     x[i].store(a.x + start + column);
   });
-  x.store_normalized(a.out, row, width, a.norm, weights, slots[1]);
+  x.store_normalized(a.out, row, width, a.norm, slots[1]);
 }
 
 struct LayerInputArguments {
