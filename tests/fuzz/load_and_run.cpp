@@ -87,7 +87,8 @@ void run(const std::shared_ptr<Engine>& engine, int length, bool greedy) {
   if (reply(plain, prompt, sampling) != tokens) report("drafts changed the reply");
 }
 
-void test(std::string_view input) {
+// Whether the files were accepted.
+bool test(std::string_view input) {
   std::deque<MemoryFile> files;
   std::shared_ptr<Engine> engine;
   int length = 0;
@@ -99,20 +100,22 @@ void test(std::string_view input) {
     }
     const Footprint footprint = check(files);
     length = files.front().parse().metadata.integer("fuzz.prompt", 1, 2 * kMaxRows, 3);
-    if (!filled || footprint.buffers > kMostBytes || footprint.cpu * length > kMostWork) return;
+    if (!filled || footprint.buffers > kMostBytes || footprint.cpu * length > kMostWork)
+      return true;
     engine = std::make_shared<Engine>(
         cpu::make_backend({.threads = 1, .isa = "portable"}), files.front().path(),
         files.size() > 1 ? std::optional(files.back().path()) : std::nullopt);
   } catch (const Error&) {
-    return;
+    return false;
   }
   run(engine, length, length % 2 != 0);
+  return true;
 }
 
 }  // namespace
 }  // namespace draftline::fuzz
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  draftline::fuzz::test({reinterpret_cast<const char*>(data), size});
-  return 0;
+  // Refused files stay out of the corpus. They would crowd it, and their mutations get no further.
+  return draftline::fuzz::test({reinterpret_cast<const char*>(data), size}) ? 0 : -1;
 }

@@ -14,7 +14,7 @@ work() {
     log=$out/logs/$$-$1-$round.txt
     "$binary" "$out/corpus" "$seeds" -max_total_time="$left" -max_len=65536 -timeout=60 \
       -report_slow_units=60 -rss_limit_mb=4096 -reload=20 -entropic_scale_per_exec_time=1 \
-      -print_final_stats=1 -artifact_prefix="$out/findings/" >"$log" 2>&1 && continue
+      -mutate_depth=1 -print_final_stats=1 -artifact_prefix="$out/findings/" >"$log" 2>&1 && continue
     input=$(sed -n 's/.*Test unit written to //p' "$log" | tail -n 1)
     [ -n "$input" ] || { tail -n 20 "$log" | tee "$out/findings/failed-to-run.txt" >&2; return; }
     grep -av '^#[0-9]' "$log" | tail -n 120 >"$input.txt"
