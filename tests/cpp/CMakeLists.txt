@@ -4,11 +4,7 @@ set_target_properties(draftline_op_tests PROPERTIES UNITY_BUILD OFF)
 # The references need little optimizing.
 target_compile_options(draftline_op_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(draftline_op_tests PRIVATE draftline)
-
-if(DRAFTLINE_SANITIZE)
-  set(brief --brief)
-endif()
-add_test(NAME ops_cpu COMMAND draftline_op_tests ${brief})
+add_test(NAME ops_cpu COMMAND draftline_op_tests)
 
 if(DRAFTLINE_BUILD_CUDA)
   add_test(NAME ops_cuda COMMAND draftline_op_tests --device cuda)

@@ -18,9 +18,11 @@ foreach(name target_forward draft_forward batched_drafts speculative_generation 
 endforeach()
 
 if(DRAFTLINE_TESTS)
-  foreach(name draft_cut draft_length lookup_odds state_kinds)
+  foreach(name draft_cut draft_length lookup_odds state_kinds threads)
     add_executable(smoke_${name} ${name}.cpp)
     target_link_libraries(smoke_${name} PRIVATE draftline_smoke)
     add_test(NAME smoke_${name} COMMAND smoke_${name})
   endforeach()
+  find_package(Threads REQUIRED)
+  target_link_libraries(smoke_threads PRIVATE Threads::Threads)
 endif()

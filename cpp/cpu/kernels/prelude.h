@@ -34,7 +34,12 @@
 #endif
 
 // Register tiles are arrays, which stay in registers only if every loop over them is unrolled.
+// Under a sanitizer that would only multiply the checks to compile.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define DRAFTLINE_UNROLL
+#else
 #define DRAFTLINE_UNROLL DRAFTLINE_PRAGMA(GCC unroll 16)
+#endif
 #define DRAFTLINE_NO_UNROLL DRAFTLINE_PRAGMA(GCC unroll 1)
 #define DRAFTLINE_INLINE [[gnu::always_inline]] inline
 
