@@ -58,10 +58,18 @@ if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_subdirectory(cpp/cpu)
-foreach(folder models cpp/engine cpp/state cpp/gguf cpp/core)
-  file(GLOB names CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/${folder} ${folder}/*.cpp)
-  draftline_folder(${folder} ${names})
-endforeach()
+draftline_folder(cpp/core blocks.cpp dtype.cpp footprint.cpp)
+draftline_folder(cpp/gguf gguf_file.cpp mapped_file.cpp metadata.cpp parser.cpp)
+draftline_folder(cpp/state layout.cpp paged_cache.cpp recurrent_state.cpp sequence.cpp)
+draftline_folder(cpp/engine
+  acceptance.cpp cycle_costs.cpp device.cpp draft_cut.cpp draft_length.cpp draft_policy.cpp
+  engine.cpp fit.cpp generation.cpp lookup_odds.cpp model_drafter.cpp ngram.cpp scheduler.cpp
+  session.cpp session_pool.cpp stepper.cpp)
+draftline_folder(models
+  attention.cpp decoder.cpp deepseek4.cpp deepseek4_file.cpp delta_net.cpp dflash.cpp dflash2.cpp
+  domino.cpp draft_file.cpp draft_stack.cpp dspark.cpp experts.cpp feed_forward.cpp gemma4.cpp
+  language_model.cpp latent_attention.cpp layer.cpp layer_inputs.cpp llama.cpp loader.cpp qwen35.cpp
+  registry.cpp rope.cpp)
 
 include(cuda/choose.cmake)
 if(DRAFTLINE_BUILD_CUDA)
@@ -72,8 +80,8 @@ endif()
 if(DRAFTLINE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  file(GLOB sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
-  pybind11_add_module(_core NO_EXTRAS OPT_SIZE ${sources})
+  pybind11_add_module(_core NO_EXTRAS OPT_SIZE
+    cpp/bindings/engine.cpp cpp/bindings/files.cpp cpp/bindings/module.cpp)
   set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
   target_link_libraries(_core PRIVATE draftline)
 endif()
