@@ -70,7 +70,12 @@ class Ring {
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
       }
       asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+#if __CUDA_ARCH__ >= 1000  // on sm_120, the other form is a call into the driver
+          "cp.async.bulk.shared::cta"
+#else
+          "cp.async.bulk.shared::cluster"
+#endif
+          ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
           "[%0], [%1], %2, [%3], %4;" ::"r"(base_ + offset),
           "l"(from), "r"(bytes), "r"(full(stage)), "l"(policy)
           : "memory");
