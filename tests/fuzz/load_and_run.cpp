@@ -55,7 +55,7 @@ std::vector<int32_t> reply(const std::shared_ptr<Session>& session, std::span<co
   Generation generation(session, prompt,
                         {.max_tokens = kReply, .sampling = sampling, .alternatives = 2});
   while (generation.finish() == Finish::Running) generation.advance(1);
-  const std::vector<int32_t> tokens = generation.take_tokens();
+  std::vector<int32_t> tokens = generation.take_tokens();
   check_ids(tokens, session->vocabulary(), "the drawn token");
   return tokens;
 }

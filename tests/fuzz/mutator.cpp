@@ -263,7 +263,7 @@ std::string mutated(std::string_view input, Mutator& mutator) {
 
   const bool repairs = !mutator.one_in(5);
   if (repairs && &chosen == &headers.front()) repair_all(chosen, nullptr);
-  const std::string first = headers.front().encode();
+  std::string first = headers.front().encode();
   if (headers.size() == 1) return first;
   if (repairs && complaint(headers.front(), nullptr).empty()) {
     const MemoryFile file(first);
