@@ -63,7 +63,7 @@ inline void bound_scores(const float* x, int count, float best, float temperatur
     uint32_t bits[kStretch];
     for (int i = 0; i < kStretch; ++i) bits[i] = noise_bits(key, stretch + i);
     for (int i = stretch; i < std::min(stretch + kStretch, count); i += kLanes) {
-      const Floats half = to_floats(Ints(load<Words>(bits + i - stretch) >> 1)) + 0.25F;
+      const Floats half = to_floats(Ints(load<Words>(&bits[i - stretch]) >> 1)) + 0.25F;
       const Floats noise = (127 + 31.01F - to_floats(Ints(half)) * 0x1p-23F) * kLog2;
       store_first(bounds + i, count - i,
                   load_tempered(x + i, count - i, best, temperature) + noise);
