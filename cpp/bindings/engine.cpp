@@ -35,9 +35,10 @@ std::shared_ptr<Engine> open_engine(const Path& target, const std::optional<Path
   return engine;
 }
 
-std::shared_ptr<Session> open_session(std::shared_ptr<Engine> engine, std::optional<int> context,
-                                      DraftSource source, DraftFunction function,
-                                      std::optional<int> draft_tokens, Commit commit, bool lookup) {
+std::shared_ptr<Session> open_session(const std::shared_ptr<Engine>& engine,
+                                      std::optional<int> context, DraftSource source,
+                                      DraftFunction function, std::optional<int> draft_tokens,
+                                      Commit commit, bool lookup) {
   const py::gil_scoped_release unlocked;
   auto session = std::make_shared<Session>(
       engine, SessionOptions{context, source, std::move(function), draft_tokens, commit, lookup});

@@ -63,7 +63,7 @@ void expect_share(const char* what, DraftCut& cut, const Text& text, int tokens,
 // The same for a drafter that takes a pass for each draft.
 double simulate_passes(DraftCut* cut, int fixed, const Text& text) {
   constexpr double kPass = 0.2;
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat
   double clock = 0, made = 0;
   for (int cycle = 0; cycle < 5000; ++cycle, ++made) {
     if (cut && !cut->worth_drafting()) {

@@ -20,7 +20,7 @@ struct Text {
 enum class Use { Never, Long, Judged };
 
 double simulate(const Text& text, double per_row, Use use) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat
   const auto run_length = [&](double chance, int most) {
     int length = 0;
     while (length < most && random() * 0x1p-32 < chance) ++length;
