@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from draftline.files.recipes import QUANTS
+from draftline.files.quant_names import QUANTS
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -1,16 +1,25 @@
 """`draftline synth`: a random-weight model."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
-from draftline.files.recipes import RANDOM_QUANTS
-from draftline.files.shapes import SHAPES
+from draftline.files.quant_names import RANDOM_QUANTS
+
+
+class _ShapeNames:
+    """Imports the shapes, and NumPy with them, only for a command line that needs them."""
+
+    def __iter__(self) -> Iterator[str]:
+        from draftline.files.shapes import SHAPES
+
+        return iter(SHAPES)
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "write a GGUF file with random weights, for tests and timing"
     parser = commands.add_parser("synth", help=summary, description=summary)
-    parser.add_argument("shape", choices=list(SHAPES), metavar="SHAPE", help="one of %(choices)s")
+    parser.add_argument("shape", choices=_ShapeNames(), metavar="SHAPE", help="one of %(choices)s")
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF file to write"
     )

@@ -16,7 +16,8 @@ from draftline.files.hf_model import Checkpoint, read_model
 from draftline.files.hf_tokenizer import read_tokenizer
 from draftline.files.hf_weights import Source
 from draftline.files.layout import D2T, Layout
-from draftline.files.recipes import is_matrix, parse_quant
+from draftline.files.quant_names import parse_quant
+from draftline.files.recipes import is_matrix
 from draftline.files.safetensors import StoredTensor
 from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
 

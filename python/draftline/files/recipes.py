@@ -5,33 +5,9 @@ from dataclasses import dataclass
 
 from draftline.files import quants
 from draftline.files.hf_weights import role_of
+from draftline.files.quant_names import FILE_TYPES
 
-# Each recipe's label in `general.file_type`, which has its own numbering.
-_FILE_TYPES = {
-    "F32": 0,
-    "F16": 1,
-    "BF16": 32,
-    "Q8_0": 7,
-    "Q4_0": 2,
-    "Q4_1": 3,
-    "Q5_0": 8,
-    "Q5_1": 9,
-    "Q4_K": 14,
-    "Q5_K": 16,
-    "Q6_K": 18,
-    "Q4_K_M": 15,
-    "Q5_K_M": 17,
-}
-QUANTS = tuple(_FILE_TYPES)
 _MIXED = {"Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K"}  # with the type of most matrices
-# Types that draftline runs but does not quantize real weights to.
-_RANDOM_FILE_TYPES = {
-    **{"Q2_K": 10, "Q3_K": 11, "IQ4_NL": 25, "IQ4_XS": 30, "MXFP4": 38, "NVFP4": 39},
-    **{"IQ1_S": 24, "IQ1_M": 31, "IQ2_XXS": 19, "IQ2_XS": 20, "IQ2_S": 28},
-    **{"IQ3_XXS": 23, "IQ3_S": 26, "TQ1_0": 36, "TQ2_0": 37},
-}
-RANDOM_QUANTS = (*QUANTS, *_RANDOM_FILE_TYPES)
-
 # llama.cpp's substitutes for rows that are not a whole number of 256-value blocks.
 _SMALL_BLOCK_TYPES = {
     **{"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"},
@@ -40,13 +16,6 @@ _SMALL_BLOCK_TYPES = {
 }
 # Routers, convolutions, and a vector in all but shape.
 _EXACT = ("ffn_gate_inp", "ffn_gate_tid2eid", "ssm_conv1d", "conf_proj")
-
-
-def parse_quant(name: str, choices: Sequence[str] = QUANTS) -> str:
-    """The entry of `choices` that `name` spells, in either case."""
-    if not isinstance(name, str) or name.upper() not in choices:
-        raise ValueError(f"unknown quantization {name!r}; choose from {', '.join(choices)}")
-    return name.upper()
 
 
 def is_matrix(name: str, shape: Sequence[int]) -> bool:
@@ -64,7 +33,7 @@ class Recipe:
     values: tuple[str, ...]  # the matrices that make attention's values, in the layers' order
 
     def metadata(self) -> dict[str, int]:
-        label = (_FILE_TYPES | _RANDOM_FILE_TYPES)[self.quant]
+        label = FILE_TYPES[self.quant]
         return {"general.file_type": label, "general.quantization_version": 2}
 
     def type_of(self, name: str, shape: Sequence[int]) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from draftline.errors import HubError
 from draftline.files import cache
 from draftline.files.config import Config
-from draftline.files.recipes import parse_quant
+from draftline.files.quant_names import parse_quant
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

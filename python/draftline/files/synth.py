@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from draftline.files import quants, tiny_vocabulary
 from draftline.files.hf_weights import role_of
 from draftline.files.layout import MAX_LAYERS, Layout
-from draftline.files.recipes import RANDOM_QUANTS, is_matrix, parse_quant
+from draftline.files.quant_names import RANDOM_QUANTS, parse_quant
+from draftline.files.recipes import is_matrix
 from draftline.files.shapes import SHAPES
 from draftline.files.writer import Tensor, write_gguf
 

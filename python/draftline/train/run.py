@@ -15,7 +15,7 @@ from draftline.errors import ContextError, DeviceError
 from draftline.files.fingerprint import fingerprint
 from draftline.files.layout import Layout
 from draftline.files.prompts import read_prompts
-from draftline.files.recipes import parse_quant
+from draftline.files.quant_names import parse_quant
 from draftline.text.tokenizer import Tokenizer
 from draftline.train.checkpoint import Checkpoint, borrow_answers
 from draftline.train.corpus import encode_prompts, generate_answers, split_answers
