@@ -76,7 +76,7 @@ class Server(Endpoint):
             complaints = self.process.communicate(timeout=PATIENCE)[1]
         finally:
             self.process.kill()
-        assert (self.process.returncode, complaints) == (0, "")
+        assert (self.process.returncode, complaints) == (0, ""), complaints
 
     def resident_bytes(self):
         status = Path(f"/proc/{self.process.pid}/status").read_text()

@@ -36,6 +36,8 @@ class Job:
             self._loop.call_soon_threadsafe(self._news.put_nowait, news)
 
     async def next_chunk(self) -> Chunk:
+        # A backlog would otherwise be written without a pause in which to see the client leave.
+        await asyncio.sleep(0)
         if isinstance(news := await self._news.get(), ApiError):
             raise news
         return news
