@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -9,9 +10,10 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2_PATTERN
 
 from draftline.errors import FormatError, MismatchError, UnsupportedError
+from draftline.files.convert import convert
 from draftline.files.safetensors import read_file
 from draftline.text.tokenizer import Tokenizer
-from support import checkpoints, gguf_files, vocabularies
+from support import checkpoints, gguf_files, models, vocabularies
 from support.checkpoints import (
     build_drafter,
     build_target,
@@ -245,6 +247,34 @@ def test_the_template_and_every_end_token_are_carried_over(llama):
     tokenizer = Tokenizer(converted(llama))
     assert tokenizer.end_tokens == {1, 2}
     assert tokenizer.encode_chat([{"role": "user", "content": "<turn>"}]) == [2, 1]
+
+
+@pytest.mark.parametrize("tokenizer", [True, False])
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_no_end_token_is_lost(llama, load, tokenizer, file):
+    ends = [1, 30, 31, 32, 33]
+    if tokenizer:
+        vocabularies.train_byte_level(llama)
+    edit_config(llama, eos_token_id=ends if file == "config.json" else 7)
+    if file == "generation_config.json":
+        (llama / file).write_text(json.dumps({"eos_token_id": ends}))
+    path = converted(llama)
+    assert load(path).end_tokens == set(ends)
+
+    spoiled = models.rewrite(path, llama / "spoiled.gguf", {"draftline.end_token_ids": [400]})
+    with pytest.raises(FormatError, match="end_token_ids must be an array of ids below 400"):
+        load(spoiled).session().generate([1])
+
+
+def test_no_input_is_overwritten(llama, target, tmp_path):
+    for name in ("model.safetensors", "config.json"):
+        with pytest.raises(ValueError, match=f"{name}: it is one of the inputs"):
+            convert(llama, llama / name)
+    copy = shutil.copy(target, tmp_path / "target.gguf")
+    with pytest.raises(ValueError, match=r"target\.gguf: it is one of the inputs"):
+        convert(save(build_drafter(), tmp_path / "drafter"), copy, target=copy)
+    for _ in range(2):  # an earlier output is no input
+        convert(llama, llama / "model.gguf")
 
 
 def test_a_tokenizer_that_cannot_be_honoured_is_refused(llama, tmp_path):

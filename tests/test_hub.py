@@ -12,7 +12,7 @@ from huggingface_hub import errors
 
 from draftline.cli.main import main
 from draftline.errors import HubError, UnsupportedError
-from draftline.files.cache import cache_root
+from draftline.files.cache import cache_root, stamp
 from draftline.files.resolve import DEFAULT_MODEL, resolve_draft, resolve_target
 from support import gguf_files, vocabularies
 from support.checkpoints import build_drafter, build_target, converted, edit_config, save
@@ -177,6 +177,32 @@ def test_a_missing_path_is_not_looked_up_on_the_hub(tmp_path, monkeypatch, name)
         resolve_target(name)
 
 
+def test_a_local_folder_hides_a_hub_name_unless_it_is_cached(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hub.add_gguf("m-Q8_0.gguf", "m-Q6_K.gguf")
+    cached = resolve_target("owner/gguf:Q6_K")
+    (tmp_path / "owner").mkdir()
+    with pytest.raises(FileNotFoundError, match="does not exist, and owner is a local folder"):
+        resolve_target("owner/gguf:Q8_0")
+    assert resolve_target("owner/gguf:Q6_K") == cached
+
+
+@pytest.mark.parametrize("command", [["run", "hi", "-m"], ["convert", "-o", "out.gguf"]])
+def test_a_tilde_before_no_user_is_part_of_the_name(command, capsys):
+    assert main([*command, "~no-such-user/q.gguf"]) == 1
+    assert "~no-such-user/q.gguf does not exist" in capsys.readouterr().err
+
+
+def test_commands_name_a_converted_model_by_its_source(hub, tmp_path, capsys):
+    save(build_target("qwen3"), hub.root / "owner/model")
+    drafter = save(build_drafter(), tmp_path / "guesser")
+    options = ["-m", "owner/model", "-d", str(drafter), "--device=cpu", "-t1", "-n2"]
+    steps = ["--no-peer", "--context=8", "--rows=1", "--repeats=1", "--bandwidth=1"]
+    for command in (["verify"], ["bench", *steps]):
+        assert main([*command, *options]) == 0
+        assert capsys.readouterr().out.startswith("owner/model, draft guesser, on cpu")
+
+
 def test_local_names(tmp_path):
     (tmp_path / "m.gguf").touch()
     (tmp_path / "m.safetensors").touch()
@@ -211,6 +237,16 @@ def test_a_drafter_is_converted_for_each_target(hub, tmp_path, local):
     for target, tokenizer in [(bare, "none"), (resolve_target(tmp_path / "text"), "gpt2")]:
         path = resolve_draft(drafter if local else "owner/drafter", target)
         assert gguf_files.metadata(path)["tokenizer.ggml.model"] == tokenizer
+
+
+def test_an_ordinary_model_is_converted_once_whatever_it_drafts_for(hub, tiny):
+    save(build_target("qwen3"), hub.root / "owner/model")
+    path = resolve_draft("owner/model", tiny())
+    hub.failures["owner/model"] = ConnectionError()
+    assert resolve_draft("owner/model", tiny("llama")) == resolve_target("owner/model") == path
+    # Earlier releases kept a copy for each target.
+    older = path.rename(path.with_name(f"Q8_0-{stamp([tiny()])}.gguf"))
+    assert resolve_draft("owner/model", tiny()) == older
 
 
 def test_processes_that_start_together_convert_once(tmp_path):

@@ -12,10 +12,12 @@ from draftline import _core, arguments
 from draftline.batch import CONCURRENCY, Batch, BatchDraft, Prompt, answer_all
 from draftline.draft_options import DraftOptions
 from draftline.errors import StateError, UnsupportedError
+from draftline.files.cache import display_name
 from draftline.files.resolve import resolve_draft, resolve_target
 from draftline.reply import Reply
 from draftline.session import Draft, Session
 from draftline.text.tokenizer import Tokenizer
+from draftline.text.vocabulary import more_ends
 from draftline.token_map import map_tokens
 
 BUNDLED_DRAFTERS = Path(__file__).parent / "drafters"
@@ -114,8 +116,10 @@ class Model:
         """The tokens that end a reply."""
         if self.has_tokenizer:
             return self.tokenizer.end_tokens
-        eos = _core.GgufFile(self.path).metadata().get("tokenizer.ggml.eos_token_id")
-        return frozenset([eos] if isinstance(eos, int) and 0 <= eos < self.vocabulary else [])
+        metadata = _core.GgufFile(self.path).metadata()
+        eos = metadata.get("tokenizer.ggml.eos_token_id")
+        ends = [eos] if isinstance(eos, int) and 0 <= eos < self.vocabulary else []
+        return frozenset(ends + more_ends(metadata, self.vocabulary, str(self.path)))
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | str:
@@ -205,8 +209,8 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        draft = self.draft.name if isinstance(self.draft, Path) else self.draft
-        return f"<draftline.Model {self.path.name}, draft {draft}, on {self.description}>"
+        draft = display_name(self.draft) if isinstance(self.draft, Path) else self.draft
+        return f"<draftline.Model {display_name(self.path)}, draft {draft}, on {self.description}>"
 
 
 def choose_draft(

@@ -28,11 +28,11 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _convert(arguments: argparse.Namespace) -> int:
     from draftline.files.convert import convert
-    from draftline.files.resolve import resolve_checkpoint, resolve_target
+    from draftline.files.resolve import local_path, resolve_checkpoint, resolve_target
 
     target = None if arguments.target is None else resolve_target(arguments.target)
     folder = resolve_checkpoint(arguments.folder)
-    title = None if Path(arguments.folder).expanduser() == folder else arguments.folder
+    title = None if local_path(arguments.folder) == folder else arguments.folder
     convert(folder, arguments.output, quant=arguments.quant, target=target, title=title)
     print(f"Wrote {arguments.output}")
     return 0

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from draftline.draft_options import DraftOptions
+from draftline.files.cache import display_name
 from draftline.files.resolve import DEFAULT_MODEL
 from draftline.model import DEVICES, Model
 
@@ -44,7 +45,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="let an n-gram match take the drafter's place where it does better (default: on)",
     )
     add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
-    add("-t", "--threads", type=at_least(1), metavar="N", help="on the CPU (default: all usable)")
+    add("-t", "--threads", type=at_least(1), metavar="N", help="default: one for each CPU core")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
 
     add = parser.add_argument_group(
@@ -65,15 +66,23 @@ def draft_options(arguments: argparse.Namespace) -> DraftOptions:
 
 
 def load_model(arguments: argparse.Namespace) -> Model:
-    return Model(
-        arguments.model,
-        arguments.draft,
-        arguments.device,
-        arguments.threads,
-        kernels=arguments.kernels,
-        draft_options=draft_options(arguments),
-    )
+    return place_model(arguments, arguments.model, arguments.draft, draft_options(arguments))
+
+
+def place_model(
+    arguments: argparse.Namespace,
+    target: str | Path | None,
+    draft: str | Path | None,
+    options: DraftOptions,
+) -> Model:
+    """Loads these files where the arguments say."""
+    device, threads, kernels = arguments.device, arguments.threads, arguments.kernels
+    return Model(target, draft, device, threads, kernels=kernels, draft_options=options)
 
 
 def drafter_name(model: Model) -> str:
-    return model.draft.name if isinstance(model.draft, Path) else model.draft or "none"
+    return display_name(model.draft) if isinstance(model.draft, Path) else model.draft or "none"
+
+
+def summarize(model: Model) -> str:
+    return f"{display_name(model.path)}, draft {drafter_name(model)}, on {model.description}"

@@ -7,7 +7,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from draftline.cli.options import add_model_options, at_least, drafter_name, load_model
+from draftline.cli.options import add_model_options, at_least, load_model, summarize
 from draftline.server import Settings, create_app, require_packages
 
 _GRACE_SECONDS = 30
@@ -20,7 +20,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=at_least(0), default=8000, metavar="N", help="0 takes a free one (8000)")
-    add("--name", help="what to call the model (default: its file's name)")
+    add("--name", help="what to call the model (default: its file's, folder's or hub name)")
     add("--literal-messages", action="store_true", help="keep special tokens in messages as text")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--api-key", metavar="KEY", help="require this bearer token")
@@ -59,7 +59,7 @@ def _serve(arguments: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         host, port = listener.getsockname()[:2]
         print(
-            f"Serving {model.path.name}, draft {drafter_name(model)}, on {model.description}, "
+            f"Serving {summarize(model)}, "
             f"at http://{f'[{host}]' if ':' in host else host}:{port}/v1",
             file=sys.stderr,
             flush=True,

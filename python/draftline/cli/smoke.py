@@ -6,13 +6,14 @@ from pathlib import Path
 
 from draftline import _core
 from draftline.errors import DeviceError
+from draftline.model import DEVICES
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "check the installation and the device on tiny models, with no download"
     parser = commands.add_parser("smoke", help=summary, description=summary)
     add = parser.add_argument
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: %(default)s")
+    add("--device", choices=DEVICES, default="auto", help="default: %(default)s")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
     parser.set_defaults(handler=_smoke)
 

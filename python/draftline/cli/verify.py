@@ -2,7 +2,7 @@
 
 import argparse
 
-from draftline.cli.options import add_model_options, at_least, drafter_name, load_model
+from draftline.cli.options import add_model_options, at_least, load_model, summarize
 from draftline.errors import TemplateError
 from draftline.model import Model
 
@@ -11,7 +11,7 @@ _PROMPT_IDS = 24
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "check that drafting and chunking change no bit of a model's output"
+    summary = "check that drafting, batching and reuse change no bit of a model's output"
     parser = commands.add_parser("verify", help=summary, description=summary)
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="default: a built-in one")
@@ -27,7 +27,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
     with load_model(arguments) as model:
         prompt = _prompt(model, arguments.prompt)
-        print(f"{model.path.name}, draft {drafter_name(model)}, on {model.description}")
+        print(summarize(model))
         failures = 0
         for check in audit(
             model,

@@ -3,13 +3,17 @@
 import fcntl
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from draftline import _core
+
 # Raise this when the converter's output changes, so that old conversions are made again.
 _CONVERTER_VERSION = 1
+_STAMPED_NAME = re.compile(r"(\w+-)?[0-9a-f]{12}\.gguf")
 
 
 def cache_root() -> Path:
@@ -27,6 +31,22 @@ def stamp(files: Iterable[Path]) -> str:
     """A name for a conversion of these files, which changes when any of them does."""
     states = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
     return digest(_CONVERTER_VERSION, states)
+
+
+def title(path: Path) -> str | None:
+    """The name of the model that a conversion in the cache was made from."""
+    if not _STAMPED_NAME.fullmatch(path.name) or not path.is_relative_to(cache_root()):
+        return None
+    try:
+        name = _core.GgufFile(path).metadata().get("general.name")
+    except OSError:  # a newer conversion has replaced it
+        return None
+    return name if isinstance(name, str) and name.isprintable() else None
+
+
+def display_name(path: Path) -> str:
+    """The file's name, unless that is a stamp, which tells a reader nothing."""
+    return title(path) or path.name
 
 
 def find_or_make(folder: Path, find: Callable[[], Path | None], make: Callable[[], Path]) -> Path:

@@ -10,6 +10,7 @@ from draftline.errors import FormatError, UnsupportedError
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header, and thrice a large tokenizer
+MAX_NAME_BYTES = 255  # of a file
 _MAX_MAGNITUDE = 1e30  # GGUF stores these numbers as float32
 
 

@@ -19,10 +19,11 @@ from draftline.files.layout import D2T, Layout
 from draftline.files.quant_names import parse_quant
 from draftline.files.recipes import is_matrix
 from draftline.files.safetensors import StoredTensor
-from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
+from draftline.files.writer import Tensor, check_output, tokenizer_metadata, write_gguf
 
 # Small enough that the encoders' temporaries stay in the CPU's cache.
 _CHUNK_VALUES = 1 << 17
+_CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja")
 
 
 def convert(
@@ -45,6 +46,8 @@ def convert(
         raise FileNotFoundError(f"{folder} is a file; name the folder of a safetensors checkpoint")
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
+    inputs = [file for file in folder.iterdir() if file.suffix in _CHECKPOINT_SUFFIXES]
+    check_output(output, inputs if target is None else [*inputs, Path(target)])
     checkpoint = read_model(folder)
     layout = checkpoint.layout
 

@@ -14,7 +14,7 @@ from draftline.text.bpe import DIGIT_PATTERN, GPT2_PATTERN, SPLIT_PATTERNS
 from draftline.text.sentencepiece import SPACE
 from draftline.text.thoughts import VISIBLE_TOKENS
 from draftline.text.tokenizer import fallback_template
-from draftline.text.vocabulary import TokenType
+from draftline.text.vocabulary import MORE_ENDS_KEY, TokenType
 
 FILES = (
     "tokenizer.json",
@@ -41,7 +41,7 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
                     f"{folder} has {name} but no tokenizer.json; load the tokenizer with "
                     "transformers and call save_pretrained to make one"
                 )
-        return {"tokenizer.ggml.model": "none"}
+        return {"tokenizer.ggml.model": "none"} | _end_keys(_end_ids(folder, size), ["eos"])
 
     spec = Config.read(folder / "tokenizer.json")
     settings = Config.read(folder / "tokenizer_config.json", optional=True)
@@ -61,6 +61,8 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
         keys["clean_spaces"] = settings.get("clean_up_tokenization_spaces", bool)
 
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    others = [id for id in reversed(_end_ids(folder, size)) if id != keys.get("eos_token_id")]
+    metadata |= _end_keys(others, ["eot", "eom"])
     if template := _chat_template(folder, settings):
         metadata["tokenizer.chat_template"] = template
     return metadata
@@ -188,8 +190,7 @@ def _prepends_token(spec: Config) -> bool:
 
 
 def _special_ids(folder: Path, settings: Config, tokens: list[str]) -> dict[str, int]:
-    config = Config.read(folder / "config.json")
-    config = Config(config.section("text_config").values | config.values, config.source)
+    config = _model_config(folder)
     spellings = Config.read(folder / "special_tokens_map.json", optional=True).values
     spellings |= settings.values
     ids = {}
@@ -201,12 +202,26 @@ def _special_ids(folder: Path, settings: Config, tokens: list[str]) -> dict[str,
             ids[f"{role}_token_id"] = tokens.index(spelling)
         elif listed := _listed_ids(config, f"{short}_token_id", len(tokens)):
             ids[f"{role}_token_id"] = listed[0]
+    return ids
 
-    # A model may end on several tokens. GGUF has room for two beside EOS.
+
+def _model_config(folder: Path) -> Config:
+    config = Config.read(folder / "config.json")
+    return Config(config.section("text_config").values | config.values, config.source)
+
+
+def _end_ids(folder: Path, size: int) -> list[int]:
+    """The tokens at which transformers would stop."""
     generation = Config.read(folder / "generation_config.json", optional=True)
-    ends = _listed_ids(generation, "eos_token_id", len(tokens))
-    others = [id for id in reversed(ends) if id != ids.get("eos_token_id")]
-    return ids | dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    config = generation if "eos_token_id" in generation else _model_config(folder)
+    return _listed_ids(config, "eos_token_id", size)
+
+
+def _end_keys(ids: list[int], roles: list[str]) -> dict[str, Any]:
+    """The first ids fill these roles of GGUF's, and the rest go under draftline's own key."""
+    keys = {f"tokenizer.ggml.{role}_token_id": id for role, id in zip(roles, ids, strict=False)}
+    surplus = ids[len(roles) :]
+    return {**keys, MORE_ENDS_KEY: surplus} if surplus else keys
 
 
 def _listed_ids(config: Config, key: str, size: int) -> list[int]:

@@ -12,11 +12,12 @@ from draftline.files.heads import DraftHead, DSpark, Shapes, Sizes
 from draftline.files.hf_weights import Shape, Source, Weights, checkpoint_name, role_of
 from draftline.files.recipes import Recipe
 
-__all__ = ["D2T", "MAX_LAYERS", "QKV", "Experts", "Layout", "Shapes"]
+__all__ = ["D2T", "FORMAT_VERSION", "MAX_LAYERS", "QKV", "Experts", "Layout", "Shapes"]
 
 D2T = "d2t"  # I64: the target's id of each token in a reduced draft vocabulary
 QKV = ("attn_q", "attn_k", "attn_v")
 MAX_LAYERS = 1024
+FORMAT_VERSION = 1  # of draftline's additions to llama.cpp's format
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,7 @@ class Layout:
         if self.sample_from_anchor or isinstance(self.draft_head, DSpark):
             keys["sample_from_anchor"] = self.sample_from_anchor
         if self._extends_format():
-            general["draftline.format_version"] = 1
+            general["draftline.format_version"] = FORMAT_VERSION
         keys |= self.settings
         return general | {f"{self.architecture}.{key}": value for key, value in keys.items()}
 

@@ -10,13 +10,12 @@ from pathlib import Path
 
 from draftline.errors import HubError
 from draftline.files import cache
-from draftline.files.config import Config
+from draftline.files.config import MAX_NAME_BYTES, Config
 from draftline.files.quant_names import parse_quant
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DEFAULT_QUANT = "Q8_0"
-_MAX_NAME_BYTES = 255
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 
 
@@ -32,7 +31,7 @@ def resolve_draft(name: str | os.PathLike[str], target: Path) -> Path:
 
 def resolve_checkpoint(name: str) -> Path:
     """The safetensors folder for a path, or for "owner/repo", which is downloaded."""
-    if (path := Path(name).expanduser()).exists():
+    if (path := local_path(name)).exists():
         return path
     repository, quant = _parse_hub_name(name)
     if quant:
@@ -45,12 +44,20 @@ def resolve_checkpoint(name: str) -> Path:
     return found.download_checkpoint()
 
 
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """Expands "~" as a shell does, which leaves "~word" alone if there is no such user."""
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:
+        return Path(name)
+
+
 def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"a model is a path or a hub name, got {type(name).__name__}")
     if name == "":
         raise ValueError("a model's name must not be empty")
-    path = Path(name).expanduser()
+    path = local_path(name)
     if path.is_dir():
         return _resolve_folder(path, None, target)
     if path.exists():
@@ -82,14 +89,14 @@ def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Pat
     source = source.resolve()
     key = cache.digest(source, target and target.resolve())
     label = "-".join(filter(None, (source.name, quant, key)))
-    while len(os.fsencode(label)) > _MAX_NAME_BYTES:
+    while len(os.fsencode(label)) > MAX_NAME_BYTES:
         label = label[1:]
     folder = cache.cache_root() / "converted" / label
     inputs = [file for file in (*source.iterdir(), target) if file and file.is_file()]
     output = folder / f"{cache.stamp(inputs)}.gguf"
 
     def make() -> Path:
-        _convert(source.name, source, output, quant, target)
+        _convert(source.name, source, output, quant, _needed_target(source, target))
         for outdated in set(folder.glob("*.gguf")) - {output}:
             outdated.unlink()
         return output
@@ -99,14 +106,16 @@ def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Pat
 
 def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path:
     folder = cache.cache_root() / "hub" / name.replace("/", "--")
-    # A converted drafter holds its target's tokenizer, so each target has its own copy.
-    stamp = cache.stamp([target] if target else [])
-    converted = folder / f"{quant or _DEFAULT_QUANT}-{stamp}.gguf"
     # Which of a repository's GGUF files this name stands for. Written once they are all here.
     record = folder / f"{quant or 'default'}.json"
 
+    def converted(target: Path | None) -> Path:
+        """A block drafter holds its target's tokenizer, so each target has its own copy."""
+        return folder / f"{quant or _DEFAULT_QUANT}-{cache.stamp([target] if target else [])}.gguf"
+
     def find() -> Path | None:
-        return converted if converted.is_file() else _recorded_file(record)
+        files = filter(Path.is_file, (converted(target), converted(None)))
+        return next(files, None) or _recorded_file(record)
 
     def make() -> Path:
         from draftline.files import hub
@@ -119,9 +128,13 @@ def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path
             record.write_text(json.dumps(parts))
             return folder / parts[0]
         recipe = parse_quant(quant or _DEFAULT_QUANT)
-        _convert(name, repository.download_checkpoint(), converted, recipe, target)
-        return converted
+        source = repository.download_checkpoint()
+        needed = _needed_target(source, target)
+        _convert(name, source, converted(needed), recipe, needed)
+        return converted(needed)
 
+    if (owner := Path(name).parent).is_dir() and not find():
+        raise FileNotFoundError(f"{name} does not exist, and {owner} is a local folder")
     return cache.find_or_make(folder, find, make)
 
 
@@ -133,11 +146,15 @@ def _recorded_file(record: Path) -> Path | None:
     return parts[0] if parts and all(part.is_file() for part in parts) else None
 
 
-def _convert(name: str, source: Path, output: Path, quant: str | None, target: Path | None) -> None:
-    from draftline.files.convert import convert
+def _needed_target(source: Path, target: Path | None) -> Path | None:
+    """None for an ordinary model, which keeps its own tokenizer even when it drafts."""
     from draftline.files.hf_model import read_layout
 
-    if not read_layout(Config.read(source / "config.json")).taps:
-        target = None  # an ordinary model, even when it drafts, keeps its own tokenizer
+    return target if read_layout(Config.read(source / "config.json")).taps else None
+
+
+def _convert(name: str, source: Path, output: Path, quant: str | None, target: Path | None) -> None:
+    from draftline.files.convert import convert
+
     cache.announce(f"Converting {name} to {quant or 'GGUF'}; this is done once")
     convert(source, output, quant=quant, target=target, title=name)

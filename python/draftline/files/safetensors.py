@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.errors import FormatError, UnsupportedError
-from draftline.files.config import MAX_JSON_BYTES, Config
+from draftline.files.config import MAX_JSON_BYTES, MAX_NAME_BYTES, Config
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -21,7 +21,6 @@ _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _TABLE_DTYPES = {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
 # A reduced draft vocabulary, and routing by token: the only tensors that are not weights.
 _TABLES = ("d2t", "t2d", "tid2eid")
-_MAX_NAME_BYTES = 255  # of a file
 
 Skip = Callable[[str], object]  # true for the name of a tensor that is not wanted
 
@@ -73,7 +72,7 @@ def read_index(path: Path) -> dict[str, str]:
     for name in listed.values:
         shard = listed.get(name, str)
         plain = shard.isprintable() and shard.strip(".") and not set(shard) & set("/\\")
-        if not plain or len(shard.encode()) > _MAX_NAME_BYTES:
+        if not plain or len(shard.encode()) > MAX_NAME_BYTES:
             raise listed.fault(name, f"names {shard!r:.80}, which is not a file beside the index")
     return listed.values
 

@@ -68,6 +68,16 @@ def write_gguf(
             _write_data(file.fileno(), tensors, bar.update)
 
 
+def check_output(output: Path, inputs: Sequence[Path]) -> None:
+    """Finds now what would otherwise fail, or do harm, only when the work is over."""
+    if not output.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {output}: there is no folder {output.parent}")
+    if output.is_dir():
+        raise ValueError(f"cannot write {output}: it is a folder")
+    if output.resolve() in (path.resolve() for path in inputs):
+        raise ValueError(f"cannot write {output}: it is one of the inputs")
+
+
 def tokenizer_metadata(target: Path) -> dict[str, Any]:
     """The tokenizer keys of a target's GGUF file, of which its drafters carry a copy."""
     from draftline import _core

@@ -16,7 +16,7 @@ from draftline.text.gemma import GemmaCodec
 from draftline.text.literal import Disguise, check_text, reveal
 from draftline.text.sentencepiece import SentencePieceCodec
 from draftline.text.thoughts import CHANNEL, THINK, ThoughtMarks
-from draftline.text.vocabulary import TokenType, Vocabulary
+from draftline.text.vocabulary import TokenType, Vocabulary, more_ends
 
 if TYPE_CHECKING:
     from draftline.text.template import ChatTemplate, Message
@@ -101,6 +101,7 @@ class Tokenizer:
         # Gemma 4 needs BOS, though its early files say otherwise.
         self.uses_bos = (wanted or model == "gemma4") and self.bos_token is not None
         ends = [self.eos_token, vocabulary.special_id("eot"), vocabulary.special_id("eom")]
+        ends += more_ends(metadata, len(self), vocabulary.source)
         ends += map(
             self._special_ids.get, _GEMMA_END_SPELLINGS if model == "gemma4" else _END_SPELLINGS
         )

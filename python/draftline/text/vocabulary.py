@@ -9,6 +9,9 @@ from draftline.text.thoughts import VISIBLE_TOKENS
 
 T = TypeVar("T")
 
+# The ids that end a reply and that none of GGUF's own keys has room for.
+MORE_ENDS_KEY = "draftline.end_token_ids"
+
 _MAX_TOKEN_CHARACTERS = 4096
 
 
@@ -30,6 +33,13 @@ def _byte_alphabet() -> str:
 
 
 BYTE_ALPHABET = _byte_alphabet()
+
+
+def more_ends(metadata: Mapping[str, Any], size: int, source: str) -> list[int]:
+    ids = metadata.get(MORE_ENDS_KEY, [])
+    if not isinstance(ids, list) or any(type(id) is not int or not 0 <= id < size for id in ids):
+        raise FormatError(f"{source}: {MORE_ENDS_KEY} must be an array of ids below {size}")
+    return ids
 
 
 class Vocabulary:
