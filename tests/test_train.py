@@ -280,6 +280,8 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path, name):
         ({"minutes": 1}, ValueError, "minutes or steps, not both"),
         ({"kind": "eagle"}, ValueError, "kind must be one of dflash, dflash2, dspark, domino"),
         ({"rank": 32}, ValueError, "a dflash drafter has none"),
+        ({"kind": "dspark", "rank": 48}, ValueError, "rank must be a multiple of 32, got 48"),
+        ({"block_size": 65}, ValueError, "block_size must be at most 64, got 65"),
         ({"kind": "domino", "block_size": 2}, ValueError, "block_size must exceed 2"),
         ({"block_size": 1}, ValueError, "block_size must be at least 2, got 1"),
         ({"learning_rate": float("nan")}, ValueError, "learning_rate must be a positive number"),
@@ -308,6 +310,11 @@ def test_a_drafter_is_no_target(prompts, tmp_path):
     synthesize("tiny-dflash", "Q8_0", tmp_path / "dflash.gguf")
     with pytest.raises(UnsupportedError, match="cannot train for architecture 'dflash'"):
         train(tmp_path / "dflash.gguf", prompts, tmp_path / "out.gguf", QUICK, device="cpu")
+
+
+def test_a_mixture_is_no_target(prompts, tiny, tmp_path):
+    with pytest.raises(UnsupportedError, match="a target with experts: it must be dense"):
+        train(tiny("mixtral"), prompts, tmp_path / "out.gguf", QUICK, device="cpu")
 
 
 def test_a_missing_gpu(run, monkeypatch):
@@ -357,6 +364,14 @@ def test_a_bad_prompt_names_its_line(tmp_path, line, message):
         read_prompts(path)
 
 
+def test_prompts_may_come_through_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, b'{"prompt": "a"}')
+    os.close(writing)
+    with os.fdopen(reading):
+        assert read_prompts(Path(f"/dev/fd/{reading}")) == [Prompt("a")]
+
+
 def test_missing_and_empty_prompt_files(tmp_path):
     path = tmp_path / "prompts.jsonl"
     with pytest.raises(FileNotFoundError, match="prompt file not found"):
@@ -374,3 +389,11 @@ def test_a_shortlist_holds_the_commonest_tokens(run):
     assert "draftline.shortlist" not in _core.GgufFile(run()).metadata()
     with pytest.raises(ValueError, match="only a dflash drafter can have a shortlist"):
         run(replace(QUICK, kind="dspark"), shortlist=40)
+
+
+def test_a_shortlist_is_not_dropped_in_silence(run, capsys):
+    first = run(name="first.gguf", shortlist=40)
+    run(name="second.gguf", init=first, shortlist=30)
+    assert "warning" not in capsys.readouterr().err
+    run(init=first)
+    assert f"warning: the shortlist of {first} is not kept" in capsys.readouterr().err

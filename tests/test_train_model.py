@@ -27,6 +27,7 @@ from draftline.train.optimizer import Optimizer, orthogonalize
 from draftline.train.plan import inherit, new_layout
 from draftline.train.settings import KINDS, Settings
 from draftline.train.target import Target
+from support import models
 
 CPU = Backend.open("cpu")
 BLOCK = 4
@@ -181,6 +182,27 @@ def test_target_matches_transformers(tmp_path, family, rope, tied):
         atol=1e-3,
         rtol=0,
     )
+
+
+GGUF_YARN = {"scaling.type": "yarn", "scaling.original_context_length": 64}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"scaling.factor": 4.0},
+        {"scale_linear": 4.0},
+        GGUF_YARN | {"scaling.factor": 4.0, "scaling.yarn_attn_factor": 1.5},
+        GGUF_YARN | {"scaling.factor": 0.25},
+    ],
+)
+def test_target_scales_rope_as_the_runtime_does(target_path, tmp_path, rope):
+    keys = {f"llama.rope.{key}": value for key, value in rope.items()}
+    path, tokens = models.rewrite(target_path, tmp_path / "m.gguf", keys), list(range(10, 50))
+    with draftline.Model(path, None, "cpu", 1) as model:
+        expected = torch.from_numpy(model.session().eval(tokens))
+    actual = logits_of(load(path), tokens)
+    torch.testing.assert_close(actual.log_softmax(-1), expected.log_softmax(-1), atol=0.03, rtol=0)
 
 
 def test_target_refuses_a_tensor_it_would_ignore(target_path, tmp_path):

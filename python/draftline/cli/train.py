@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from draftline.errors import UnsupportedError
+from draftline.model import DEVICES
 from draftline.train.settings import (
     DEFAULT_BLOCK_SIZE,
     DEFAULT_LAYERS,
@@ -53,7 +54,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--init", type=Path, metavar="DRAFTER", help="start from this drafter's GGUF file")
     add("--answers-from", type=Path, metavar="FOLDER", help="use another checkpoint's answers")
     add("--checkpoint", type=Path, metavar="FOLDER", help="saved work (default: FILE.checkpoint)")
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="where PyTorch runs")
+    add("--device", choices=DEVICES, default="auto", help="where PyTorch runs")
     add("--compile", action="store_true", help="fuse elementwise kernels with torch.compile")
     for field in fields(Settings):
         kind, text = _OPTIONS[field.name]

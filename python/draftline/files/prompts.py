@@ -18,7 +18,7 @@ class Prompt:
 
 def read_prompts(path: Path) -> list[Prompt]:
     """Reads a prompt file. Blank lines and keys other than `prompt` and `task` are skipped."""
-    if not path.is_file():
+    if not path.exists() or path.is_dir():  # a pipe will do
         raise FileNotFoundError(f"prompt file not found: {path}")
     # Lines are split as bytes: str.splitlines would also cut at U+2028, which JSON strings allow.
     lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()

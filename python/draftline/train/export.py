@@ -7,14 +7,14 @@ import numpy as np
 
 from draftline import _core
 from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
-from draftline.files.layout import Layout
+from draftline.files.layout import FORMAT_VERSION, Layout
 from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
 from draftline.train.drafter import Weights
 from draftline.train.generate import Answer
 from draftline.train.ops import Backend
 from draftline.train.reader import WeightReader
 
-_FORMAT_VERSION = 1
+SHORTLIST_KEY = "draftline.shortlist"
 
 
 def commonest_tokens(answers: Sequence[Answer], vocabulary: int, count: int) -> list[int]:
@@ -38,8 +38,8 @@ def write_drafter(
         **layout.metadata(),
         **recipe.metadata(),
         FINGERPRINT_KEY: fingerprint(_core.GgufFile(str(target))),
-        "draftline.format_version": _FORMAT_VERSION,
-        "draftline.shortlist": list(shortlist),  # left out if empty
+        "draftline.format_version": FORMAT_VERSION,
+        SHORTLIST_KEY: list(shortlist),  # left out if empty
     }
     arrays = {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
     types = {name: recipe.type_of(name, values.shape) for name, values in arrays.items()}

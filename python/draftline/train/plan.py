@@ -98,7 +98,7 @@ def inherit(
 ) -> tuple[Layout, Weights]:
     """The layout of the drafter in `path` under the head that `settings` names, and its weights.
 
-    Whatever training would drop from the file is an error, since the drafts would change with it.
+    A weight or a setting that training would drop is an error, since the drafts would change.
     """
     file = _core.GgufFile(str(path))
     keys = file.metadata()

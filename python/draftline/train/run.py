@@ -16,12 +16,13 @@ from draftline.files.fingerprint import fingerprint
 from draftline.files.layout import Layout
 from draftline.files.prompts import read_prompts
 from draftline.files.quant_names import parse_quant
+from draftline.files.writer import check_output
 from draftline.text.tokenizer import Tokenizer
 from draftline.train.checkpoint import Checkpoint, borrow_answers
 from draftline.train.corpus import encode_prompts, generate_answers, split_answers
 from draftline.train.drafter import Weights
 from draftline.train.evaluate import acceptance
-from draftline.train.export import commonest_tokens, read_drafter, write_drafter
+from draftline.train.export import SHORTLIST_KEY, commonest_tokens, read_drafter, write_drafter
 from draftline.train.generate import Answer, Tokens
 from draftline.train.ops import Backend, unplanned_attention
 from draftline.train.plan import inherit, new_layout, spare_token
@@ -65,7 +66,7 @@ def train(
         raise ValueError("only a dflash drafter can have a shortlist")
     if init and not init.is_file():
         raise FileNotFoundError(f"cannot start from {init}: there is no such file")
-    _check_output(output, inputs=(target_path, prompts_path, *([init] if init else [])))
+    check_output(output, inputs=(target_path, prompts_path, *([init] if init else [])))
     texts = read_prompts(prompts_path)
     backend = Backend.open(device)
     file, tokenizer = _core.GgufFile(str(target_path)), Tokenizer(target_path)
@@ -77,6 +78,8 @@ def train(
         _check_context(target, prompts, settings)
         if init:
             layout, given = inherit(init, target, file, settings)
+            if not shortlist and SHORTLIST_KEY in _core.GgufFile(str(init)).metadata():
+                say(f"warning: the shortlist of {init} is not kept; see --shortlist")
         else:
             mask_token = settings.mask_token
             if mask_token is None:
@@ -143,16 +146,6 @@ def _memory_errors() -> Iterator[None]:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-def _check_output(output: Path, inputs: Sequence[Path]) -> None:
-    """Finds now what would otherwise fail, or do harm, only when training is over."""
-    if not output.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {output}: there is no folder {output.parent}")
-    if output.is_dir():
-        raise ValueError(f"cannot write {output}: it is a folder")
-    if output.resolve() in (path.resolve() for path in inputs):
-        raise ValueError(f"cannot write {output}: it is one of the inputs")
 
 
 def _check_context(target: Target, prompts: Sequence[Tokens], settings: Settings) -> None:

@@ -8,6 +8,10 @@ DEFAULT_LAYERS = 3
 DEFAULT_BLOCK_SIZE = 8
 KINDS = ("dflash", "dflash2", "dspark", "domino")
 
+# What the runtime loads.
+_MAX_BLOCK_SIZE = 64
+_RANK_MULTIPLE = 32
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -47,6 +51,10 @@ class Settings:
             value = getattr(self, name)
             if value is not None and value < least:
                 raise ValueError(f"{name} must be at least {least}, got {value}")
+        if self.rank is not None and self.rank % _RANK_MULTIPLE:
+            raise ValueError(f"rank must be a multiple of {_RANK_MULTIPLE}, got {self.rank}")
+        if self.block_size is not None and self.block_size > _MAX_BLOCK_SIZE:
+            raise ValueError(f"block_size must be at most {_MAX_BLOCK_SIZE}, got {self.block_size}")
         if self.kind != "dflash" and self.block_size == 2:
             raise ValueError(f"{self.kind} links drafts to each other: block_size must exceed 2")
         if self.generate_minutes is not None and self.generate_seconds >= self.total_seconds:

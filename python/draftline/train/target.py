@@ -46,6 +46,8 @@ class Target:
                 f"the target must be one of {', '.join(_ARCHITECTURES)}"
             )
         keys = {key.removeprefix(f"{self.architecture}."): value for key, value in metadata.items()}
+        if keys.get("expert_count"):
+            raise UnsupportedError("cannot train for a target with experts: it must be dense")
         self.backend = backend
         self.width = int(_scalar(keys, "embedding_length"))
         self.ffn_width = int(_scalar(keys, "feed_forward_length"))
@@ -168,11 +170,11 @@ def _scalar(keys: dict[str, Any], name: str, default: float | None = None) -> fl
 
 
 def _rope_frequencies(keys: dict[str, Any], size: int, base: float) -> tuple[Tensor, float]:
-    """Each pair's angle per position, and the factor on cos and sin."""
+    """Each pair's angle per position, and the factor on cos and sin, as in models/rope.cpp."""
     pairs = torch.arange(size // 2)
     frequencies: Tensor = base ** (-2 * pairs / size)
-    scaling = keys.get("rope.scaling.type", "none")
-    factor = _scalar(keys, "rope.scaling.factor", 1.0)
+    scaling = keys.get("rope.scaling.type", "linear")
+    factor = _scalar(keys, "rope.scaling.factor", _scalar(keys, "rope.scale_linear", 1.0))
     if scaling == "none":
         return frequencies, 1.0
     if scaling == "linear":
@@ -189,4 +191,5 @@ def _rope_frequencies(keys: dict[str, Any], size: int, base: float) -> tuple[Ten
         size - 1, math.ceil(pair_that_turns(_scalar(keys, "rope.scaling.yarn_beta_slow", 1)))
     )
     ramp = ((pairs - low) / max(high - low, 0.001)).clamp(0, 1)
-    return frequencies * (1 - ramp + ramp / factor), 1 + 0.1 * math.log(factor)
+    gain = _scalar(keys, "rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return frequencies * (1 - ramp + ramp / factor), gain
