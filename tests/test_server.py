@@ -3,14 +3,16 @@
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
 import draftline
 from draftline.cli.main import main
 from draftline.files import tiny_vocabulary
+from draftline.files.cache import cache_root
 from draftline.server import Settings, create_app
 from draftline.server.reasoning import ReasoningSplitter, opens_thought
 from draftline.server.requests import parse_chat
@@ -317,24 +319,58 @@ def test_special_tokens_in_messages_can_be_kept_as_text(server, load, tiny):
         }
 
 
-def test_the_app_runs_under_another_host_and_outlives_a_failed_step(load, tiny, monkeypatch):
-    model = load(tiny())
+@contextmanager
+def hosted(model):
     host = uvicorn.Server(uvicorn.Config(create_app(model, Settings()), log_level="critical"))
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
-        server, body = Endpoint(listener.getsockname()[1]), {"prompt": "a"} | HOT
         running = pool.submit(host.run, [listener])
         try:
-            with monkeypatch.context() as patch:
-                patch.setattr(draftline.Batch, "advance", lambda *_: 1 / 0)
-                status, text = server.ask(TEXT, body)
-                assert (status, json.loads(text)["error"]["type"]) == (500, "server_error")
-                assert "ZeroDivisionError" in server.ask(TEXT, body | {"stream": True})[1]
-            text = json.loads(server.ask(TEXT, body)[1])["choices"][0]["text"]
-            assert text == model.session().generate("a", **HOT).text
+            yield Endpoint(listener.getsockname()[1])
         finally:
             host.should_exit = True
     running.result()
+
+
+def test_the_app_runs_under_another_host_and_outlives_a_failed_step(load, tiny, monkeypatch):
+    model, body = load(tiny()), {"prompt": "a"} | HOT
+    with hosted(model) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(draftline.Batch, "advance", lambda *_: 1 / 0)
+            status, text = server.ask(TEXT, body)
+            assert (status, json.loads(text)["error"]["type"]) == (500, "server_error")
+            assert "ZeroDivisionError" in server.ask(TEXT, body | {"stream": True})[1]
+        text = json.loads(server.ask(TEXT, body)[1])["choices"][0]["text"]
+        assert text == model.session().generate("a", **HOT).text
     assert "draftline-worker" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("route", [TEXT, "/health"])
+def test_the_server_outlives_a_failure_to_start_afresh(load, tiny, monkeypatch, route):
+    body = {"prompt": "a"} | HOT
+    with hosted(load(tiny())) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(draftline.Batch, "advance", lambda *_: 1 / 0)
+            patch.setattr(draftline.Batch, "__init__", lambda *_: {}["no memory"])
+            assert server.ask(TEXT, body)[0] == 500
+            for status, text in (server.ask(TEXT, body), server.ask("/health")):
+                assert status == 503 and "no memory" in text
+            server.ask(TEXT, body)  # which waits for the retry that the health check began
+        deadline = time.monotonic() + 10
+        while route == "/health" and server.ask(route)[0] != 200:
+            assert time.monotonic() < deadline
+        assert server.ask(TEXT, body)[0] == server.ask("/health")[0] == 200
+
+
+@pytest.mark.usefixtures("private_cache")
+def test_a_converted_model_has_its_sources_name_and_answers_to_its_files(load, tiny):
+    (folder := cache_root() / "hub" / "owner--model").mkdir(parents=True)
+    stem = "Q8_0-0123456789ab"
+    path = models.rewrite(tiny(), folder / f"{stem}.gguf", {"general.name": "owner/model"})
+    with hosted(load(path)) as server, server.client() as client:
+        assert [model.id for model in client.models.list()] == ["owner/model"]
+        for name in ("owner/model", stem):
+            assert client.models.retrieve(name).id == "owner/model"
+            assert client.completions.create(model=name, prompt="a").model == "owner/model"
 
 
 def test_the_command_explains_why_it_cannot_start(server, tiny, wordless, capsys, monkeypatch):

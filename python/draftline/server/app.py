@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from draftline.files import cache
 from draftline.model import Model
 from draftline.server.errors import ApiError
 from draftline.server.metrics import Metrics
@@ -61,7 +62,8 @@ class _Service:
         self._model = model
         self._tokenizer = model.tokenizer  # a model without one is refused now, not per request
         self._settings = settings
-        self._name = settings.name or model.path.stem
+        self._name = settings.name or cache.title(model.path) or model.path.stem
+        self._alias = settings.name or model.path.stem
         self._created = int(time.time())
         self._metrics = Metrics()
         self._in_progress = 0
@@ -83,8 +85,7 @@ class _Service:
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def health(self) -> Response:
-        if self.worker.failure:
-            raise ApiError(503, str(self.worker.failure))
+        self.worker.check()
         return _json_response({"status": "ok"})
 
     async def report(self) -> Response:
@@ -94,7 +95,7 @@ class _Service:
         return _json_response({"object": "list", "data": [self._description()]})
 
     async def describe_model(self, name: str) -> Response:
-        if name != self._name:
+        if name not in (self._name, self._alias):
             raise ApiError(404, f"the only model is {self._name}", code="model_not_found")
         return _json_response(self._description())
 

@@ -8,7 +8,7 @@ from draftline.batch import CONCURRENCY
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: str | None = None  # of the model; by default its file's
+    name: str | None = None  # of the model; by default its file's, folder's or hub name
     api_key: str | None = field(default=None, repr=False)
     max_queue: int = 256  # requests that are let in beyond `concurrency`
     max_body_bytes: int = 4 << 20

@@ -19,6 +19,8 @@ from draftline.server.metrics import Metrics
 # Python costs a wait for the GIL, with the device idle.
 _SLICE_SECONDS = 0.01
 
+_SHUTTING_DOWN = "the server is shutting down"
+
 _log = logging.getLogger(__name__)
 
 
@@ -45,7 +47,8 @@ class Job:
 
 class Worker:
     def __init__(self, open_batch: Callable[[], Batch], metrics: Metrics) -> None:
-        self.failure: ApiError | None = None  # set once it can serve no more
+        self._closed = False
+        self._fault: str | None = None  # why there is no open batch
         self._open_batch = open_batch
         self._batch = open_batch()
         self.context = self._batch.context
@@ -58,8 +61,8 @@ class Worker:
     @asynccontextmanager
     async def job(self, task: Task) -> AsyncIterator[Job]:
         """Raises if the task is refused. Leaving the block cancels what is left of it."""
-        if self.failure:
-            raise ApiError(503, str(self.failure))
+        if self._closed:
+            raise ApiError(503, _SHUTTING_DOWN)
         if self._thread.ident is None:
             self._thread.start()
         job = Job()
@@ -70,13 +73,21 @@ class Worker:
         finally:
             self._inbox.put(partial(self._cancel, job))
 
+    def check(self) -> None:
+        """Raises if it cannot generate, and then tries to mend that, since no request may come."""
+        if self._closed:
+            raise ApiError(503, _SHUTTING_DOWN)
+        if fault := self._fault:
+            self._inbox.put(self._retry)
+            raise ApiError(503, fault)
+
     def close(self) -> None:
         """Waits for the step in progress, and fails the requests that are left."""
-        self.failure = ApiError(503, "the server is shutting down")
+        self._closed = True
         self._inbox.put(None)
         if self._thread.is_alive():
             self._thread.join()
-        self._drop_batch(self.failure)
+        self._drop_batch(ApiError(503, _SHUTTING_DOWN))
 
     def _run(self) -> None:
         while True:
@@ -92,6 +103,10 @@ class Worker:
                 self._recover(ApiError.of_failure(error))
 
     def _submit(self, job: Job, task: Task) -> None:
+        self._retry()
+        if self._fault:
+            job.post(ApiError(503, self._fault))
+            return
         try:
             job.ticket = self._batch.submit_task(task)
         except Exception as error:
@@ -118,6 +133,8 @@ class Worker:
             (self._jobs.pop(ticket) if chunk.reply else self._jobs[ticket]).post(chunk)
 
     def _measure(self) -> None:
+        if self._fault:
+            return
         self._metrics.running = self._batch.running
         self._metrics.waiting = len(self._batch) - self._metrics.running
         self._metrics.cached_tokens = self._batch.cached_tokens
@@ -125,10 +142,17 @@ class Worker:
     def _recover(self, error: ApiError) -> None:
         """Starts afresh, which also gives back the memory if that is what ran out."""
         self._drop_batch(error)
+        self._reopen()
+
+    def _retry(self) -> None:
+        if self._fault:
+            self._reopen()
+
+    def _reopen(self) -> None:
         try:
-            self._batch = self._open_batch()
-        except Exception as lasting:
-            self.failure = ApiError.of_failure(lasting)
+            self._batch, self._fault = self._open_batch(), None
+        except Exception as error:
+            self._fault = str(ApiError.of_failure(error))
 
     def _drop_batch(self, error: ApiError) -> None:
         self._batch.close()
