@@ -7,6 +7,18 @@ from draftline.bench.steps import measure_steps
 from support import models
 
 
+def test_the_plot_has_a_floor_for_each_row_count(load, tiny, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    from draftline.bench import plot
+
+    model, figures = load(tiny("mixtral")), []
+    steps = measure_steps(model, None, rows=[1, 8], context=8, repeats=1, bandwidth=1e9)
+    monkeypatch.setattr(plot.Figure, "savefig", lambda figure, _: figures.append(figure))
+    plot.plot_steps(steps, "", tmp_path / "p.svg")
+    (floor,) = (line for line in figures[0].axes[0].lines if line.get_label() == "memory floor")
+    assert list(floor.get_ydata()) == [step.floor_ms for step in steps.by_rows]
+
+
 def test_the_floor_counts_the_experts_touched_and_replay_runs_at_its_best(load, tiny):
     model = load(tiny("deepseek4"), tiny("deepseek4-dspark"))
     steps = measure_steps(model, None, rows=[1, 2, 64], context=40, repeats=2, bandwidth=1e3)

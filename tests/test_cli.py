@@ -14,7 +14,9 @@ import pytest
 
 import draftline
 from draftline import Session, _core
+from draftline.bench.peer import Peer
 from draftline.cli.main import main
+from draftline.generation import Generation
 from support import drafters, models
 
 QUICK = ("--rows", 1, 4, "--context", 32, "--repeats", 2, "--max-tokens", 12)
@@ -40,15 +42,15 @@ def cli(flags, capsys, monkeypatch):
 @pytest.fixture
 def spoil_drafted_replies(monkeypatch):
     """Changes the third token of every reply that a drafter took part in."""
-    generate = Session.generate
+    finish = Generation._reply
 
-    def spoiled(self, prompt, **options):
-        reply = generate(self, prompt, **options)
+    def spoiled(self, native):
+        reply = finish(self, native)
         if not reply.stats.drafted:
             return reply
         return dataclasses.replace(reply, tokens=[*reply.tokens[:2], -1, *reply.tokens[3:]])
 
-    monkeypatch.setattr(Session, "generate", spoiled)
+    monkeypatch.setattr(Generation, "_reply", spoiled)
 
 
 def test_version(capsys):
@@ -150,9 +152,9 @@ def test_a_closed_pipe_ends_a_command_quietly(tiny, flags):
 
 def test_verify_passes_with_and_without_a_tokenizer(cli, tiny, wordless):
     for model, draft, checks in (
-        (tiny(), tiny("dflash"), 10),
-        (wordless, "auto", 10),
-        (wordless, "none", 6),
+        (tiny(), tiny("dflash"), 13),
+        (wordless, "auto", 13),
+        (wordless, "none", 9),
     ):
         status, out, _ = cli("verify", model, "-d", draft, "-n", 24)
         assert (status, out.count(" same ")) == (0, checks)
@@ -193,6 +195,56 @@ def test_verify_finds_one_wrong_bit_in_the_cache(cli, tiny, monkeypatch):
     status, out, _ = cli("verify", tiny(), "-n", 8)
     assert status == 1
     assert out.count("MISMATCH: the state first differs at position 5, in cache 2") == 1
+
+
+def test_verify_reuses_recurrent_state_too(cli, tiny):
+    status, out, _ = cli("verify", tiny("qwen35"), "-d", "none", "-n", 24)
+    assert status == 0 and int(re.search(r"(\d+) reused", out)[1]) > 0
+
+
+def mismatches(cli, model):
+    status, out, _ = cli("verify", model, "-n", 8)
+    assert status == 1
+    return [" ".join(line.split()) for line in out.splitlines() if "MISMATCH" in line]
+
+
+def test_verify_finds_a_rewind_that_leaves_a_trace(cli, tiny, monkeypatch):
+    def rewind(self, length):
+        kept = self.tokens[:length]
+        self.reset()
+        self.eval([*kept[:-1], 0])
+
+    monkeypatch.setattr(Session, "rewind", rewind)
+    (line,) = mismatches(cli, tiny())
+    assert line.startswith("logits, after rewinding MISMATCH: at position")
+
+
+@pytest.mark.parametrize(
+    ("spoils", "check"),
+    [
+        (lambda reply, shared: shared, "in a batch MISMATCH: in request 1,"),
+        (lambda reply, shared: reply.stats.reused_tokens, "reusing a prefix MISMATCH:"),
+    ],
+    ids=["batch", "prefix"],
+)
+def test_verify_finds_one_wrong_bit_in_a_reply(cli, tiny, monkeypatch, spoils, check):
+    finish, batches, make_batch = Generation._reply, [], draftline.Model.batch
+
+    def spoiled(self, native):
+        reply = finish(self, native)
+        if reply.logprobs and spoils(reply, any(map(len, batches))):
+            drifted = float(np.nextafter(np.float32(reply.logprobs[3].logprob), 1))
+            reply.logprobs[3] = dataclasses.replace(reply.logprobs[3], logprob=drifted)
+        return reply
+
+    def batch(self, **options):
+        batches.append(make_batch(self, **options))
+        return batches[-1]
+
+    monkeypatch.setattr(Generation, "_reply", spoiled)
+    monkeypatch.setattr(draftline.Model, "batch", batch)
+    (line,) = mismatches(cli, tiny())
+    assert line.startswith(f"sampled, {check} token 3 of the reply has a log-probability of")
 
 
 def test_bench_reports_steps_and_prompts(cli, tiny, tmp_path):
@@ -237,6 +289,39 @@ def test_bench_compares_drafters_and_lengths_in_one_run(cli, tiny):
     )
 
 
+@pytest.mark.parametrize(
+    ("arguments", "unused"),
+    [
+        (["--no-steps", "--limit=1"], ["rows", "context", "repeats"]),
+        (["--concurrency=1", "--limit=1"], ["rows", "context", "repeats"]),
+        (["--no-prompts", "--bandwidth=1"], ["max-tokens", "temperature"]),
+    ],
+)
+def test_bench_warns_of_options_for_a_part_that_does_not_run(cli, tiny, arguments, unused):
+    status, _, err = cli("bench", tiny(), *QUICK, "--temperature=0", "--no-peer", *arguments)
+    cause = arguments[0].removesuffix("=1")
+    expected = [f"draftline: warning: --{name} has no effect with {cause}" for name in unused]
+    assert (status, err.splitlines()) == (0, expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--compare", "absent.gguf"], "absent.gguf does not exist"), (["--lengths", 64], "63")],
+)
+def test_bench_checks_its_drafters_before_it_times_anything(cli, tiny, arguments, message):
+    status, out, err = cli("bench", tiny(), *QUICK, "--no-peer", "--bandwidth=1", *arguments)
+    assert status == 1 and message in err and "delivered ms" not in out
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_bench_turns_lookup_off_only_for_the_drafters_that_have_it(cli, tiny, swapped):
+    own, other = [tiny("dflash"), "ngram"][:: -1 if swapped else 1]
+    options = ("-d", own, "--compare", other, "--no-draft-lookup", "--no-steps", "--no-peer")
+    status, out, err = cli("bench", tiny(), *options, "-n", 12, "--limit", 1, "--json")
+    assert (status, err) == (0, "")
+    assert json.loads(out)["decoding"]["modes"][other.name if swapped else "drafter"]
+
+
 def test_bench_reports_no_acceptance_for_a_model_without_a_tokenizer(cli, wordless):
     status, out, _ = cli("bench", wordless, *QUICK, "--no-peer")
     assert status == 0
@@ -268,3 +353,38 @@ def test_bench_goes_on_if_llama_cpp_cannot_load_the_file(cli, wordless):
     status, out, _ = cli("bench", wordless, *QUICK, "--device=cpu", "--kernels=portable")
     assert status == 0
     assert "Skipped: llama.cpp cannot load wordless.gguf" in out and "delivered ms" in out
+
+
+# A stand-in for the package, whose passes do nothing.
+LLAMA_CPP = """
+from unittest.mock import MagicMock
+
+__version__ = "0"
+llama_decode = lambda *_: 0
+llama_memory_seq_rm = lambda memory, sequence, start, end: start == 0 or {rewinds}
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return MagicMock()
+"""
+
+
+@pytest.mark.parametrize(
+    ("rewinds", "reason"), [(False, "cannot rewind this model's state"), (True, "crashed")]
+)
+def test_bench_goes_on_if_llama_cpp_fails(cli, tiny, tmp_path, monkeypatch, rewinds, reason):
+    (tmp_path / "llama_cpp.py").write_text(LLAMA_CPP.format(rewinds=rewinds))
+    monkeypatch.syspath_prepend(tmp_path)
+    decode = Peer.decode
+
+    def dying(self, *arguments):
+        self._process.kill()
+        self._process.join()
+        return decode(self, *arguments)
+
+    monkeypatch.setattr(Peer, "decode", dying)
+    status, out, _ = cli("bench", tiny(), *QUICK, "--limit=1", "--bandwidth=1")
+    assert (status, out.count("Skipped")) == (0, 1) and f"Skipped: llama.cpp {reason}" in out
+    assert "delivered ms" in out and "tokens/pass" in out and "llama.cpp, plain" not in out
+    assert ("llama.cpp ms" in out) == rewinds

@@ -57,7 +57,8 @@ class LlamaRunner:
     def _pass(self, position: int, ids: list[int], logits: bool) -> float:
         memory = llama_cpp.llama_get_memory(self._context)
         assert memory is not None
-        llama_cpp.llama_memory_seq_rm(memory, 0, position, -1)
+        if not llama_cpp.llama_memory_seq_rm(memory, 0, position, -1):
+            raise RuntimeError("cannot rewind this model's state")
         batch = self._batch
         batch.n_tokens = len(ids)
         for row, id in enumerate(ids):

@@ -5,6 +5,7 @@ It has a process of its own, so that its memory is not counted as ours and its a
 
 import multiprocessing
 import signal
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,8 @@ class Peer:
 
     def _call(self, method: str, *arguments: object) -> Any:
         settle()
-        self._connection.send((method, arguments))
+        with suppress(ConnectionError):  # it has died, which receiving reports
+            self._connection.send((method, arguments))
         return self._receive()
 
     def _receive(self) -> Any:

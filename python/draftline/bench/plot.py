@@ -26,7 +26,7 @@ def plot_steps(steps: Steps, title: str, path: Path) -> None:
     delivered, kept = [step.delivered_ms for step in by_rows], [step.ms for step in by_rows]
     axes.plot(rows, delivered, "o-", color="tab:blue", label="draftline")
     axes.plot(rows, kept, ":", color="tab:blue", label="draftline, logits left on the device")
-    axes.axhline(steps.floor_ms, linestyle="--", color="gray", label="memory floor")
+    axes.plot(rows, [step.floor_ms for step in by_rows], "_--", color="gray", label="memory floor")
     axes.set_xscale("log", base=2)
     axes.set_xticks(rows, [str(count) for count in rows])
     axes.minorticks_off()

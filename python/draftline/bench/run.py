@@ -3,12 +3,13 @@
 import argparse
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import draftline
 from draftline import _core
@@ -17,12 +18,15 @@ from draftline.bench.concurrency import measure_concurrency
 from draftline.bench.decoding import BUILT_IN_PROMPTS, WRONG, Contender, encode, measure_decoding
 from draftline.bench.peer import Peer, PeerError
 from draftline.bench.steps import Steps, measure_steps
-from draftline.cli.options import draft_options, drafter_name
+from draftline.cli.options import draft_options, drafter_name, place_model, summarize
 from draftline.draft_options import DraftOptions
 from draftline.errors import ContextError, TemplateError, UnsupportedError
+from draftline.files.cache import display_name
 from draftline.files.prompts import Prompt, read_prompts
 from draftline.files.resolve import resolve_target
 from draftline.model import Model, choose_draft
+
+T = TypeVar("T")
 
 
 class _Results:
@@ -62,21 +66,25 @@ def run(arguments: argparse.Namespace) -> int:
                 f"but the model's context is {model.context}"
             )
         lengths = [len(encode(model, prompt)) + arguments.max_tokens for prompt in prompts]
+        contenders = _contenders(model, arguments, stack) if prompts else {}
         peer = _open_peer(model, max([step_context, *lengths]), arguments, results)
         if peer:
             stack.callback(peer.close)
 
-        steps = None if arguments.no_steps else _steps(model, peer, arguments, results)
+        steps = None
+        if not arguments.no_steps:
+            steps, peer = _beside(peer, partial(_steps, model, arguments, results), results)
         if prompts:
-            decoding = measure_decoding(
-                _contenders(model, arguments, stack),
-                peer,
-                prompts,
+            measure = partial(
+                measure_decoding,
+                contenders,
+                prompts=prompts,
                 max_tokens=arguments.max_tokens,
                 draft_tokens=arguments.draft_tokens,
                 temperature=arguments.temperature,
                 ignore_eos=arguments.ignore_eos,
             )
+            decoding, peer = _beside(peer, measure, results)
             identical = decoding.identical
             values = asdict(decoding) | {"identical": identical}
             results.add(["", *report.decoding_lines(decoding)], decoding=values)
@@ -86,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
     if steps and arguments.plot:
         from draftline.bench.plot import plot_steps
 
-        plot_steps(steps, f"{model.path.name} on {model.description}", arguments.plot)
+        plot_steps(steps, f"{display_name(model.path)} on {model.description}", arguments.plot)
     return 0 if identical else 1
 
 
@@ -112,22 +120,17 @@ def _load(arguments: argparse.Namespace, results: _Results) -> Model:
     # Downloading and converting are not part of the load time.
     target = resolve_target(arguments.model)
     draft = choose_draft(arguments.draft, target)
+    options = draft_options(arguments)
+    if arguments.compare and not isinstance(draft, Path):
+        options = replace(options, lookup=None)  # it is meant for the drafters compared
     start = time.perf_counter()
-    model = Model(
-        target,
-        draft,
-        arguments.device,
-        arguments.threads,
-        kernels=arguments.kernels,
-        draft_options=draft_options(arguments),
-    )
+    model = place_model(arguments, target, draft, options)
     seconds = time.perf_counter() - start
-    name = drafter_name(model)
     results.add(
-        [f"{target.name}, draft {name}, on {model.description}, loaded in {seconds:.2f} s"],
+        [f"{summarize(model)}, loaded in {seconds:.2f} s"],
         version=draftline.__version__,
         model=str(target),
-        draft=name,
+        draft=drafter_name(model),
         device=model.description,
         load_seconds=seconds,
     )
@@ -153,15 +156,12 @@ def _contenders(
         if name == WRONG:
             contenders[label] = Contender(model, WRONG, length)
             continue
-        other = Model(
-            model.path,
-            name,
-            arguments.device,
-            arguments.threads,
-            kernels=arguments.kernels,
-            draft_options=DraftOptions(lookup=arguments.draft_lookup),
-        )
+        draft = choose_draft(name, model.path)
+        lookup = arguments.draft_lookup if isinstance(draft, Path) else None
+        other = place_model(arguments, model.path, draft, DraftOptions(lookup=lookup))
         contenders[label] = Contender(stack.enter_context(other), True, length)
+    for contender in contenders.values():
+        contender.session([]).close()  # refuses a bad length before anything is timed
     return contenders
 
 
@@ -200,8 +200,21 @@ def _open_peer(
     return peer
 
 
+def _beside(
+    peer: Peer | None, measure: Callable[[Peer | None], T], results: _Results
+) -> tuple[T, Peer | None]:
+    """The measurement and the peer. If the peer fails, it is dropped and the part starts again."""
+    if peer:
+        try:
+            return measure(peer), peer
+        except PeerError as error:
+            results.skip(str(error))
+            peer.close()
+    return measure(None), None
+
+
 def _steps(
-    model: Model, peer: Peer | None, arguments: argparse.Namespace, results: _Results
+    model: Model, arguments: argparse.Namespace, results: _Results, peer: Peer | None
 ) -> Steps:
     if arguments.bandwidth is None:
         bandwidth = machine.measure_bandwidth(model.device, arguments.threads)

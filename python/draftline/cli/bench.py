@@ -2,12 +2,19 @@
 
 import argparse
 import math
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from draftline import _core
 from draftline.cli.options import add_model_options, at_least
 from draftline.errors import UnsupportedError
+
+# By part. They are filled in after parsing, so that an option given in vain can be told from them.
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "steps": {"rows": [1, 2, 4, 8, 16, 32], "context": 512, "repeats": 15},
+    "prompts": {"max_tokens": 256, "temperature": 0.0},
+}
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -22,18 +29,17 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
     count = at_least(1)
     add = parser.add_argument_group("steps").add_argument
-    rows = [1, 2, 4, 8, 16, 32]
-    add("--rows", type=count, nargs="+", default=rows, metavar="N", help="default: 1 2 4 8 16 32")
-    add("--context", type=count, default=512, metavar="N", help="tokens before a step (512)")
-    add("--repeats", type=count, default=15, metavar="N", help="timings per median (15)")
+    add("--rows", type=count, nargs="+", metavar="N", help="default: 1 2 4 8 16 32")
+    add("--context", type=count, metavar="N", help="tokens before a step (512)")
+    add("--repeats", type=count, metavar="N", help="timings per median (15)")
     add("--bandwidth", type=float, metavar="GB/S", help="of the memory (default: measured)")
     add("--plot", type=Path, metavar="FILE", help="draw step time against rows")
 
     add = parser.add_argument_group("prompts").add_argument
     add("--prompts", type=Path, metavar="FILE", help="JSON Lines (default: six built-in prompts)")
     add("--limit", type=count, metavar="N", help="use only the first N prompts")
-    add("-n", "--max-tokens", type=count, default=256, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("-n", "--max-tokens", type=count, metavar="N", help="default: 256")
+    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
     add("--ignore-eos", action="store_true", help="make every reply as long as -n")
     add(
         "--compare",
@@ -55,8 +61,25 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def _bench(arguments: argparse.Namespace) -> int:
     from draftline.bench.run import run, run_concurrency
 
+    warnings = _fill_defaults(arguments)
     _check(arguments)
+    for warning in warnings:
+        print(f"draftline: warning: {warning}", file=sys.stderr)
     return run_concurrency(arguments) if arguments.concurrency else run(arguments)
+
+
+def _fill_defaults(arguments: argparse.Namespace) -> list[str]:
+    """Returns a warning for each of these options that was given for a part that will not run."""
+    warnings = []
+    for part, defaults in _DEFAULTS.items():
+        replaced = part == "steps" and arguments.concurrency
+        for option, default in defaults.items():
+            if getattr(arguments, option) is None:
+                setattr(arguments, option, default)
+            elif replaced or getattr(arguments, f"no_{part}"):
+                cause = "--concurrency" if replaced else f"--no-{part}"
+                warnings.append(f"--{option.replace('_', '-')} has no effect with {cause}")
+    return warnings
 
 
 def _check(arguments: argparse.Namespace) -> None:
