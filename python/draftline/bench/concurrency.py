@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from statistics import median
 
 from tqdm import tqdm
@@ -16,7 +17,7 @@ from draftline.model import Model
 from draftline.reply import Reply
 
 # Each client sends at least this many requests, so that the thinning tail does not set the figure.
-_TURNS = 4
+_ROUNDS = 4
 _SLICE_SECONDS = 0.01  # how often replies in progress are read, as a server would
 _CPU_WARM_UP_TOKENS = 16
 
@@ -37,10 +38,41 @@ class Load:
 
 @dataclass
 class _Request:
-    sent: float = field(default_factory=time.perf_counter)
+    sent: float
     first_token: float = math.inf  # seconds after that
     ended: float = math.inf
     reply: Reply | None = None
+
+
+class _Clients:
+    """Each sends its next request as soon as its last is answered.
+
+    Their clock stands still between turns, so that several batches can share the machine.
+    """
+
+    def __init__(self, batch: Batch, work: list[Task], count: int) -> None:
+        self._batch, self._work, self._count = batch, work, count
+        self.requests: list[_Request] = []  # by ticket
+        self.tokens = 0
+        self.seconds = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return len(self.requests) < len(self._work) or len(self._batch) > 0
+
+    def take_turn(self) -> None:
+        start, sent = time.perf_counter(), len(self.requests)
+        starting = self._work[sent : sent + self._count - len(self._batch)]
+        for task in starting:
+            self.requests.append(_Request(self.seconds))
+            self._batch.submit_task(task)
+        chunks = self._batch.advance(0 if starting else _SLICE_SECONDS)
+        self.seconds += time.perf_counter() - start
+        for ticket, chunk in chunks.items():
+            request = self.requests[ticket]
+            request.ended, request.reply = self.seconds - request.sent, chunk.reply
+            request.first_token = min(request.first_token, request.ended)
+            self.tokens += len(chunk.tokens)
 
 
 def measure_concurrency(
@@ -66,67 +98,47 @@ def measure_concurrency(
             for task in tqdm(tasks, unit="prompt", leave=False, disable=None)
         ]
     modes = ["plain"] if model.draft is None else ["plain", "drafted"]
-    runs = [(level, mode) for level in levels for mode in modes]
-    return [
-        _measure(model, tasks, expected, level, mode, draft_tokens if mode == "drafted" else None)
-        for level, mode in tqdm(runs, unit="run", leave=False, disable=None)
-    ]
+
+    def serve(work: list[Task], level: int) -> dict[str, _Clients]:
+        """The mode that has had less time goes next, so that both see the same noise."""
+        with ExitStack() as stack:
+            clients = {}
+            # New batches each time, so that no prefix and no draft length is left from before.
+            for mode in modes:
+                drafts = mode == "drafted"
+                length = draft_tokens if drafts else None
+                batch = model.batch(concurrency=level, draft=drafts, draft_tokens=length)
+                clients[mode] = _Clients(stack.enter_context(batch), work, level)
+            while busy := [each for each in clients.values() if each.busy]:
+                min(busy, key=lambda each: each.seconds).take_turn()
+        return clients
+
+    loads = []
+    for level in tqdm(levels, unit="level", leave=False, disable=None):
+        work = tasks * math.ceil(_ROUNDS * level / len(tasks))
+        if model.device == "cuda":
+            serve(work[: _ROUNDS * level], level)  # a server has long since captured its graphs
+        else:
+            serve([replace(tasks[0], options=Options(max_tokens=_CPU_WARM_UP_TOKENS))], level)
+        loads += [_load(level, *each, expected) for each in serve(work, level).items()]
+    return loads
 
 
-def _measure(
-    model: Model,
-    tasks: list[Task],
-    expected: list[list[int]],
-    level: int,
-    mode: str,
-    draft_tokens: int | None,
-) -> Load:
-    def serve(work: list[Task]) -> tuple[list[_Request], float]:
-        # A new batch each time, so that no prefix and no draft length is left from the warm-up.
-        with model.batch(
-            concurrency=level, draft=mode == "drafted", draft_tokens=draft_tokens
-        ) as batch:
-            start = time.perf_counter()
-            return _serve(batch, work, level), time.perf_counter() - start
-
-    work = tasks * math.ceil(_TURNS * level / len(tasks))
-    if model.device == "cuda":
-        serve(work[: _TURNS * level])  # a server has long since captured its graphs
-    else:
-        serve([replace(tasks[0], options=Options(max_tokens=_CPU_WARM_UP_TOKENS))])
-    requests, seconds = serve(work)
-
+def _load(level: int, mode: str, clients: _Clients, expected: list[list[int]]) -> Load:
+    requests = clients.requests
     replies = [request.reply for request in requests if request.reply]
-    tokens = sum(len(reply.tokens) for reply in replies)
     latencies = sorted(request.ended for request in requests)
-    places = (index % len(tasks) for index in range(len(work)))
+    places = (index % len(expected) for index in range(len(requests)))
     pairs = zip(places, replies, strict=True)
     return Load(
         concurrency=level,
         mode=mode,
         requests=len(requests),
-        tokens=tokens,
-        tokens_per_second=tokens / seconds,
-        acceptance_length=tokens / sum(reply.stats.passes for reply in replies),
+        tokens=clients.tokens,
+        tokens_per_second=clients.tokens / clients.seconds,
+        acceptance_length=clients.tokens / sum(reply.stats.passes for reply in replies),
         median_first_token_ms=median(request.first_token for request in requests) * 1e3,
         median_reply_ms=median(latencies) * 1e3,
         p95_reply_ms=latencies[math.ceil(0.95 * len(latencies)) - 1] * 1e3,
         differing_prompts=sorted({at + 1 for at, reply in pairs if reply.tokens != expected[at]}),
     )
-
-
-def _serve(batch: Batch, work: list[Task], clients: int) -> list[_Request]:
-    """Each client sends its next request as soon as its last is answered."""
-    requests: list[_Request] = []  # by ticket
-    while len(requests) < len(work) or len(batch) > 0:
-        starting = work[len(requests) : len(requests) + clients - len(batch)]
-        for task in starting:
-            requests.append(_Request())
-            batch.submit_task(task)
-        chunks = batch.advance(0 if starting else _SLICE_SECONDS)
-        now = time.perf_counter()
-        for ticket, chunk in chunks.items():
-            request = requests[ticket]
-            request.first_token = min(request.first_token, now - request.sent)
-            request.ended, request.reply = now - request.sent, chunk.reply
-    return requests

@@ -1,19 +1,19 @@
 """Acceptance and speed on real prompts."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from tqdm import tqdm
 
-from draftline.bench.machine import settle
 from draftline.bench.peer import Peer
 from draftline.files.prompts import Prompt
 from draftline.model import Model
 from draftline.reply import Reply, Stats
-from draftline.session import Session
+from draftline.session import Session, Stream
 
 BUILT_IN_PROMPTS = (
     Prompt("Why is the sky blue by day and red at sunset?", "chat"),
@@ -27,6 +27,7 @@ BUILT_IN_PROMPTS = (
 WRONG: Final = "wrong"
 
 _CPU_WARM_UP_TOKENS = 16
+_TURN_SECONDS = 0.1
 _WRONG_DRAFTS = 15
 
 
@@ -87,37 +88,42 @@ def measure_decoding(
 
     The first is "plain".
     """
-    model = latest = contenders["plain"].model
+    model = contenders["plain"].model
     answer: list[int] = []
 
-    def run(name: str, session: Session, ids: list[int], seed: int, count: int) -> Reply:
-        nonlocal latest
-        if contenders[name].model is not latest and model.device == "cpu":
-            settle()
-        latest = contenders[name].model
-        reply = session.generate(
-            ids, max_tokens=count, temperature=temperature, seed=seed, ignore_eos=ignore_eos
-        )
-        if name == "plain":
-            answer[:] = ids + reply.tokens
-        return reply
+    def run(sessions: dict[str, Session], ids: list[int], seed: int, count: int) -> list[Reply]:
+        options: dict[str, Any] = {
+            "max_tokens": count,
+            "temperature": temperature,
+            "seed": seed,
+            "ignore_eos": ignore_eos,
+        }
+        if any(each.draft == WRONG for each in contenders.values()):
+            with model.session(draft=False) as session:
+                answer[:] = ids + session.generate(ids, **options).tokens
+        if model.device == "cuda":
+            return [session.generate(ids, **options) for session in sessions.values()]
+        return _take_turns([session.stream(ids, **options) for session in sessions.values()])
+
+    @contextmanager
+    def opened() -> Iterator[dict[str, Session]]:
+        with ExitStack() as stack:
+            yield {
+                name: stack.enter_context(each.session(answer)) for name, each in contenders.items()
+            }
 
     # This records the graphs. What its sessions learn about draft lengths is thrown away.
     warm_up = max_tokens if model.device == "cuda" else _CPU_WARM_UP_TOKENS
-    for name, contender in contenders.items():
-        with contender.session(answer) as session:
-            run(name, session, encode(model, prompts[0]), 0, warm_up)
+    with opened() as sessions:
+        run(sessions, encode(model, prompts[0]), 0, warm_up)
 
-    with ExitStack() as stack:
-        sessions = {
-            name: stack.enter_context(each.session(answer)) for name, each in contenders.items()
-        }
+    with opened() as sessions:
         replies: dict[str, list[Reply]] = {name: [] for name in sessions}
         peer_seconds = 0.0
         for seed, prompt in enumerate(tqdm(prompts, unit="prompt", leave=False, disable=None)):
             ids = encode(model, prompt)
-            for name, session in sessions.items():
-                replies[name].append(run(name, session, ids, seed, max_tokens))
+            for name, reply in zip(sessions, run(sessions, ids, seed, max_tokens), strict=True):
+                replies[name].append(reply)
             if peer:
                 peer_seconds += peer.decode(ids, len(replies["plain"][-1].tokens))
 
@@ -128,6 +134,18 @@ def measure_decoding(
         for name, own in replies.items()
     }
     return Decoding(len(prompts), tokens, temperature, draft_tokens, modes, peer_speed)
+
+
+def _take_turns(streams: list[Stream]) -> list[Reply]:
+    """A CPU's speed changes within a reply, so the stream that is behind runs for a moment."""
+    made = dict.fromkeys(streams, 0)
+    while behind := [stream for stream in streams if stream.reply is None]:
+        stream, start = min(behind, key=made.__getitem__), time.perf_counter()
+        for chunk in stream:
+            made[stream] += len(chunk.tokens)
+            if time.perf_counter() - start > _TURN_SECONDS:
+                break
+    return [stream.reply for stream in streams if stream.reply]
 
 
 def _mislead(answer: list[int], tokens: list[int]) -> list[int]:
