@@ -54,7 +54,8 @@ Allotment DraftLength::choose(std::span<const Survival> requests) const {
   const auto anchors = static_cast<double>(requests.size());
 
   Allotment best{std::vector<int>(count)};
-  double best_rate = anchors / (count * verifying_.of(0));
+  // Of many lengths one will seem to win by chance, so drafting must win clearly.
+  double best_rate = (1 + verifying_.noise() / 2) * anchors / (count * verifying_.of(0));
   for (const double mean : means(most)) {
     const bool bounded = padded_ && size_ > 1;
     Allotment trial{std::vector<int>(count), mean};

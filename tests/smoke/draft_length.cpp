@@ -1,5 +1,6 @@
 // Adaptive draft lengths, alone and in batches, on a simulated clock.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <optional>
 #include <random>
@@ -32,11 +33,30 @@ struct Device {
 constexpr Device kGpu{"GPU", true, 0.01, 0.27, 0.02};
 constexpr Device kCpu{"CPU", false, 0.15, 0.15, 0.25};
 
+// A shared host: its speed wanders by a third, and single steps scatter around that.
+class Weather {
+ public:
+  explicit Weather(unsigned seed) : random_(seed) {}
+
+  CycleSeconds operator()(CycleSeconds seconds) {
+    drift_ = 0.99 * drift_ + 0.1 * (uniform() - 0.5);
+    const double factor = std::exp(drift_) * (1 - 0.1 * std::log(uniform()));
+    return {seconds.drafting * factor, seconds.verifying * factor};
+  }
+
+ private:
+  double uniform() { return (static_cast<double>(random_()) + 0.5) * 0x1p-32; }
+
+  std::mt19937 random_;
+  double drift_ = 0;
+};
+
 struct Load {
   Device device;
   std::vector<double> acceptance;  // of each request's drafts
   int steps = 2000;
-  bool rated = false;  // whether the drafter says what each draft's chance is
+  bool rated = false;              // whether the drafter says what each draft's chance is
+  std::optional<Weather> weather;  // misleads the policy, but is left out of the result
 };
 
 struct Result {
@@ -45,7 +65,7 @@ struct Result {
 };
 
 Result simulate(const Load& load, DraftPolicy& policy, std::optional<int> fixed = {}) {
-  const auto& [device, acceptance, steps, rated] = load;
+  auto [device, acceptance, steps, rated, weather] = load;
   const int count = static_cast<int>(acceptance.size());
   std::mt19937 random(count);
   std::vector<Acceptance> own(count);
@@ -77,7 +97,7 @@ Result simulate(const Load& load, DraftPolicy& policy, std::optional<int> fixed 
       result.drafts[i] += static_cast<double>(rows.drafts[i]) / steps;
     }
     const CycleSeconds seconds = device.seconds(rows.drafts);
-    length.record(rows, seconds);
+    length.record(rows, weather ? (*weather)(seconds) : seconds);
     policy.record(outcomes);
     clock += seconds.drafting + seconds.verifying;
     for (int i = 0; i < count; ++i) {
@@ -131,10 +151,21 @@ void check(const DeviceOptions& /*device*/) {
 
     for (const int count : {2, 8, 32, 64}) {
       for (const double acceptance : {0.0, 0.4, 0.7}) {
-        expect_share({device, std::vector(count, acceptance), 400}, 0.94);
+        expect_share({device, std::vector(count, acceptance), std::max(400, 4000 / count)}, 0.94);
       }
     }
   }
+
+  // Where drafting loses a little, times from a slow spell must not make it seem to win.
+  constexpr int kSpells = 16;
+  double share = 0;
+  for (unsigned seed = 0; seed < kSpells; ++seed) {
+    DraftPolicy policy;
+    share += simulate({kCpu, std::vector(8, 0.7), 400, false, Weather(seed)}, policy).speed;
+  }
+  const std::string noisy = concat("on a noisy host: ", share / kSpells, " times plain");
+  expect(share / kSpells >= 0.965, noisy);
+  passed(noisy);
 
   // No one length suits these.
   const Result cpu = expect_share({kCpu, mixed(2, 0, 0.9)}, 1.3);
