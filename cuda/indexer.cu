@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(IndexArgument
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
   const int row = a.first_row + blockIdx.y, octets = ceil_div(indexer.heads, 8);
   const Row own = a.rows[row];
-  const int keys = indexer.excludes(own.position) ? indexer.keys.visible(own.position) : 0;
+  const int keys = indexer.excludes(own.position) ? indexer.candidates(own.position) : 0;
   const int block_first = blockIdx.x * kScoreWarps * kTileKeys;
   if (block_first >= keys) {
     if (blockIdx.x == 0) await_previous();
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(IndexArguments a
   await_previous();
   if (!indexer.excludes(position)) return;
 
-  const int keys = indexer.keys.visible(position);
+  const int keys = indexer.candidates(position);
   const int share = ceil_div(keys, kSelectThreads) * kWarp;
   const int begin = warp * share, end = min(begin + share, keys);
   const float* scores = a.scores + size_t{blockIdx.x} * indexer.most_keys;

@@ -11,6 +11,10 @@ namespace {
 
 constexpr int kMaxLayerInput = 4096;
 
+int read_gemma4_window(const Block& block) {
+  return block.integer("attention.sliding_window", 1, kMaxContext);
+}
+
 }  // namespace
 
 AttentionStyle load_gemma4_style(const Block& block, bool sliding) {
@@ -19,7 +23,7 @@ AttentionStyle load_gemma4_style(const Block& block, bool sliding) {
     style.head_size = read_head_size(block, "_swa");
     style.rope = load_plain_rope(block.loader, block.prefix + "rope.freq_base_swa",
                                  block.prefix + "rope.dimension_count_swa", style.head_size, false);
-    style.window = block.integer("attention.sliding_window", 1, kMaxContext);
+    style.window = read_gemma4_window(block);
   } else {
     style = load_attention_style(block);
   }
@@ -93,6 +97,9 @@ std::unique_ptr<Target> load_gemma4(Loader& loader) {
 
   for (int i = 0; i < layers; ++i) {
     Kind& kind = slides[i] ? sliding : global;
+    if (slides[i] && read_gemma4_window(decoder.next_block(loader)) != kind.style.window) {
+      keys.refuse(Fault::Unsupported, "gemma4.attention.sliding_window varies from layer to layer");
+    }
     if (i < owners) {
       decoder.add<Gemma4Layer>(loader, kind.style, std::nullopt, inputs);
       kind.last_cache = decoder.shape().cache.back().layer;

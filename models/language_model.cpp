@@ -1,5 +1,6 @@
 #include "models/language_model.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace draftline {
@@ -47,7 +48,9 @@ Ends::Ends(Loader& loader, int width)
   head = tied ? embedding : loader.matrix("output.weight", width, vocabulary);
   stored_head = loader.find(tied ? "token_embd.weight" : "output.weight");
   if (keys.has(kSuppressKey)) {
-    const std::vector<int32_t> tokens = keys.integers(kSuppressKey, 0, vocabulary - 1);
+    std::vector<int32_t> tokens = keys.integers(kSuppressKey, 0, vocabulary - 1);
+    std::ranges::sort(tokens);
+    tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());
     suppressed = loader.constants(tokens);
     suppressed_count = static_cast<int>(tokens.size());
   }

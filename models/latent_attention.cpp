@@ -148,7 +148,7 @@ void LatentAttention::load_compressors(const Block& block, int ratio, int rank) 
     layer_.indexer = {
         .heads = heads,
         .top_k = top_k,
-        .most_keys = std::max(block.shape.context, kMaxRows) / ratio,
+        .most_keys = std::max(std::max(block.shape.context, kMaxRows) / ratio, top_k + 1),
         .query_up = loader.matrix(block.name("indexer.attn_q_b.weight"), rank, heads * size),
         .keys = load("indexer_compressor_", size)};
     // These lack the model's positive constant factor, which cannot change a ranking.

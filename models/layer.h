@@ -8,7 +8,6 @@
 
 namespace draftline {
 
-inline constexpr int kMaxLayers = 1024;
 inline constexpr int kMaxWidth = 1 << 18;
 inline constexpr int kMaxHeads = 512;
 

@@ -14,9 +14,6 @@ struct Family {
 
 std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Family family) {
   const Metadata& keys = loader.keys();
-  if (!keys.flag(prefix + "attention.causal", true)) {
-    keys.refuse(Fault::Unsupported, "its attention is not causal, so it cannot generate text");
-  }
   const int layers = read_block_count(keys, prefix);
   Decoder decoder(loader, prefix);
   AttentionStyle style = load_attention_style(decoder.next_block(loader), family.adjacent_rope);

@@ -58,6 +58,9 @@ std::unique_ptr<Target> load_target(Loader& loader) {
                 " are)");
   }
   refuse_extensions(keys);
+  if (!keys.flag(name + ".attention.causal", true)) {
+    keys.refuse(Fault::Unsupported, "its attention is not causal, so it cannot generate text");
+  }
   std::unique_ptr<Target> target = found->load(loader);
   loader.refuse_leftovers();
   return target;

@@ -72,7 +72,7 @@ class CpuLatentOps final : public LatentOps {
       for (int i = 0; i < heads * size; ++i) {
         columns[i % size * heads + i / size] = queries[row * heads * size + i];
       }
-      ranks.resize(indexer.keys.visible(own.position));
+      ranks.resize(indexer.candidates(own.position));
       pool_.for_each_light(std::ssize(ranks), heads * size / 4, [&](int index, int) {
         const auto* key = reinterpret_cast<uint16_t*>(indexer.keys.rows.row(own.pages, index));
         ranks[index] =

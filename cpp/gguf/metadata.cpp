@@ -33,6 +33,9 @@ int Metadata::in_range(std::string_view key, int64_t value, int low, int high) c
 int Metadata::integer(std::string_view key, int low, int high, std::optional<int> fallback) const {
   if (fallback && !has(key)) return *fallback;
   if (const auto* list = std::get_if<std::vector<int64_t>>(&at(key)); list && !list->empty()) {
+    if (std::ssize(*list) > kMaxLayers) {
+      refuse(Fault::Format, key, " has ", list->size(), " values, more than a model has layers");
+    }
     if (std::ranges::min(*list) != std::ranges::max(*list)) {
       refuse(Fault::Unsupported, key, " varies from layer to layer");
     }

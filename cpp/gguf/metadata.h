@@ -12,6 +12,8 @@
 
 namespace draftline {
 
+inline constexpr int kMaxLayers = 1024;
+
 // Widths are dropped: writers disagree on them. Strings point into the mapped file.
 using Value =
     std::variant<bool, int64_t, uint64_t, double, std::string_view, std::vector<bool>,

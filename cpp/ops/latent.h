@@ -80,11 +80,14 @@ struct Compressor {
 struct Indexer {
   int heads = 0;  // a multiple of 4; with none, there is no indexer
   int top_k = 0;
-  int most_keys = 0;  // that a sequence can come to have
+  int most_keys = 0;  // that the context holds; a drafting model may run past it
   const Weight* query_up = nullptr;
   Compressor keys;
 
   DRAFTLINE_SHARED bool excludes(int position) const { return keys.visible(position) > top_k; }
+  DRAFTLINE_SHARED int candidates(int position) const {
+    return keys.visible(position) < most_keys ? keys.visible(position) : most_keys;
+  }
 };
 
 // What a row attends to, in order: `recent` window rows from `first`, then compressed rows.
