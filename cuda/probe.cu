@@ -28,6 +28,7 @@ __global__ void read_kernel(ReadArguments a) {
 
 int compiled_architecture() {
   cudaFuncAttributes attributes{};
+  const OnFirstDevice guard;
   if (cudaFuncGetAttributes(&attributes, read_kernel) == cudaSuccess) return attributes.ptxVersion;
   cudaGetLastError();
   return 0;

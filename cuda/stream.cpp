@@ -12,6 +12,14 @@ constexpr size_t kConsumerShared = size_t{99} << 10;  // a block's most on sm_86
 
 }  // namespace
 
+OnFirstDevice::OnFirstDevice() {
+  if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != 0) cudaSetDevice(0);
+}
+
+OnFirstDevice::~OnFirstDevice() {
+  if (previous_ != 0) cudaSetDevice(previous_);
+}
+
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // a recoverable error must not be blamed on the next call
@@ -22,6 +30,7 @@ Stream::Stream(const Options& options)
     : use_graphs_(options.graphs),
       ampere_only_(options.ampere_only),
       hopper_(!ampere_only_ && compiled_architecture() >= 90) {
+  const OnFirstDevice guard;
   check(cudaGetDeviceProperties(&device_, 0), "opening the GPU");
 
   // A pool packs tensors tightly, where cudaMalloc would round each up to 2 MB.
@@ -36,6 +45,7 @@ Stream::Stream(const Options& options)
 
 // Errors are ignored: at exit the driver may be gone already.
 Stream::~Stream() {
+  const OnFirstDevice guard;
   discard_graphs();
   scratch_.reset();
   cudaStreamSynchronize(stream_);
@@ -50,6 +60,7 @@ int Stream::shared_limit() const {
 }
 
 Memory Stream::allocate(size_t bytes) {
+  const OnFirstDevice guard;
   void* start = nullptr;
   const cudaError_t status =
       cudaMallocFromPoolAsync(&start, std::max<size_t>(bytes, 1), pool_, stream_);
@@ -68,6 +79,7 @@ Memory Stream::allocate(size_t bytes) {
 }
 
 size_t Stream::free_memory() const {
+  const OnFirstDevice guard;
   // The pool gives back what was freed when the stream is next waited for.
   check(cudaStreamSynchronize(stream_), "running a pass");
   size_t free = 0, total = 0;
@@ -98,6 +110,7 @@ void Stream::copy(void* device, const void* from, size_t bytes) {
 
 const void* Stream::fetch(const void* device, size_t bytes,
                           const std::function<void()>& meanwhile) {
+  const OnFirstDevice guard;
   if (bytes > pinned_bytes_) {
     cudaFreeHost(pinned_);
     pinned_ = nullptr;
@@ -123,6 +136,7 @@ const void* Stream::fetch(const void* device, size_t bytes,
 }
 
 void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
+  const OnFirstDevice guard;
   if (!configured_.contains(kernel)) {
     // Kernels that split a multiprocessor's memory differently cannot share it.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -133,8 +147,8 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
                                  static_cast<int>(device_.sharedMemPerBlockOptin)),
             "configuring a kernel");
     }
-    configured_.insert(
-        kernel);  // only now: the calls above load the kernel, for which memory may lack
+    // Only now: the calls above load the kernel, for which memory may lack.
+    configured_.insert(kernel);
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -147,10 +161,15 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
 }
 
 void Stream::run(const PassKey& key, const std::function<void()>& ops) {
+  const OnFirstDevice guard;
   const auto found = graphs_.find(key);
   if (found == graphs_.end()) {
     ops();
-    if (graphs_.size() == kMaxGraphs) discard_graphs();
+    if (graphs_.size() == kMaxGraphs) {
+      // Prompts of many lengths come once each, and must not cost the passes in use their graphs.
+      const size_t unrecorded = std::erase_if(graphs_, [](auto& each) { return !each.second; });
+      if (unrecorded < kMaxGraphs / 4) discard_graphs();
+    }
     if (use_graphs_) graphs_.emplace(key, nullptr);
     return;
   }

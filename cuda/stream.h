@@ -14,6 +14,18 @@ namespace draftline::cuda {
 // Throws a Device error that says what was being done.
 void check(cudaError_t status, const char* doing);
 
+// Other code in the process may have chosen another GPU for this thread, and gets it back.
+class OnFirstDevice {
+ public:
+  OnFirstDevice();
+  OnFirstDevice(const OnFirstDevice&) = delete;
+  OnFirstDevice& operator=(const OnFirstDevice&) = delete;
+  ~OnFirstDevice();
+
+ private:
+  int previous_ = 0;
+};
+
 // The compute capability, times ten, that the GPU's kernels were compiled for; 0 if there are none.
 int compiled_architecture();
 
