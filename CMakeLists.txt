@@ -60,7 +60,7 @@ endif()
 add_subdirectory(cpp/cpu)
 draftline_folder(cpp/core blocks.cpp dtype.cpp footprint.cpp)
 draftline_folder(cpp/gguf gguf_file.cpp mapped_file.cpp metadata.cpp parser.cpp)
-draftline_folder(cpp/state layout.cpp paged_cache.cpp recurrent_state.cpp sequence.cpp)
+draftline_folder(cpp/state history.cpp layout.cpp paged_cache.cpp recurrent_state.cpp sequence.cpp)
 draftline_folder(cpp/engine
   acceptance.cpp cycle_costs.cpp device.cpp draft_cut.cpp draft_length.cpp draft_policy.cpp
   engine.cpp fit.cpp generation.cpp lookup_odds.cpp model_drafter.cpp ngram.cpp scheduler.cpp

@@ -49,15 +49,16 @@ __device__ __forceinline__ void for_each_token(const float* logits, int vocabula
 __device__ void apply_penalties(float* logits, const Draw& draw, int32_t* counts) {
   constexpr int32_t kDone = -1;
   const int own = threadIdx.x;
-  for (int i = own; i < draw.seen_count(); i += kFilterThreads) counts[draw.seen(i)] = 0;
+  for (int i = own; i < draw.seen_count(); i += kFilterThreads) counts[draw.seen(i).token] = 0;
   __syncthreads();
-  for (int i = draw.prompt_length + own; i < draw.seen_count(); i += kFilterThreads) {
-    atomicAdd(&counts[draw.seen(i)], 1);
+  for (int i = own; i < draw.seen_count(); i += kFilterThreads) {
+    if (const Seen seen = draw.seen(i); seen.in_reply > 0)
+      atomicAdd(&counts[seen.token], seen.in_reply);
   }
   __syncthreads();
   // Of the threads that meet a token, one gets its count.
   for (int i = own; i < draw.seen_count(); i += kFilterThreads) {
-    const int token = draw.seen(i);
+    const int token = draw.seen(i).token;
     const int32_t count = atomicExch(&counts[token], kDone);
     if (count != kDone) logits[token] = penalize(logits[token], draw.sampling, count);
   }

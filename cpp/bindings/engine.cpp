@@ -35,6 +35,11 @@ std::shared_ptr<Engine> open_engine(const Path& target, const std::optional<Path
   return engine;
 }
 
+void check_context(Engine& engine, int context, DraftSource source) {
+  const std::scoped_lock lock(engine.mutex());
+  engine.check_context(context, source == DraftSource::Model);
+}
+
 std::shared_ptr<Session> open_session(const std::shared_ptr<Engine>& engine,
                                       std::optional<int> context, DraftSource source,
                                       DraftFunction function, std::optional<int> draft_tokens,
@@ -42,7 +47,7 @@ std::shared_ptr<Session> open_session(const std::shared_ptr<Engine>& engine,
   const py::gil_scoped_release unlocked;
   auto session = std::make_shared<Session>(
       engine, SessionOptions{context, source, std::move(function), draft_tokens, commit, lookup});
-  if (context) engine->check_context(*context, source == DraftSource::Model);
+  if (context) check_context(*engine, *context, source);
   return session;
 }
 
@@ -188,7 +193,7 @@ std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine,
   auto scheduler = std::make_unique<Scheduler>(
       engine, SchedulerOptions{concurrency, cache_tokens, engine->records_passes()},
       SessionOptions{context, source, {}, draft_tokens, Commit::Direct, lookup});
-  if (context) engine->check_context(*context, source == DraftSource::Model);
+  if (context) check_context(*engine, *context, source);
   return scheduler;
 }
 

@@ -108,17 +108,18 @@ void Sampler::score(std::span<const float> logits, int32_t drawn, std::span<Scor
 
 void Sampler::penalize_repeats(std::span<float> logits, const Draw& draw) {
   constexpr int32_t kDone = -1;
-  const auto for_each_seen = [&](int first, const auto& visit) {
-    for (int i = first; i < draw.seen_count(); ++i) {
-      if (const size_t token = draw.seen(i); token < logits.size()) visit(token);
+  const auto for_each_seen = [&](const auto& visit) {
+    for (int i = 0; i < draw.seen_count(); ++i) {
+      if (const Seen seen = draw.seen(i); static_cast<size_t>(seen.token) < logits.size())
+        visit(seen);
     }
   };
   counts_.resize(logits.size());
-  for_each_seen(0, [&](size_t token) { counts_[token] = 0; });
-  for_each_seen(draw.prompt_length, [&](size_t token) { ++counts_[token]; });
-  for_each_seen(0, [&](size_t token) {
-    const int32_t count = std::exchange(counts_[token], kDone);
-    if (count != kDone) logits[token] = penalize(logits[token], draw.sampling, count);
+  for_each_seen([&](Seen seen) { counts_[seen.token] = 0; });
+  for_each_seen([&](Seen seen) { counts_[seen.token] += seen.in_reply; });
+  for_each_seen([&](Seen seen) {
+    const int32_t count = std::exchange(counts_[seen.token], kDone);
+    if (count != kDone) logits[seen.token] = penalize(logits[seen.token], draw.sampling, count);
   });
 }
 

@@ -28,11 +28,12 @@ int rows_of(const Request& request) { return 1 + request.draft_count(); }
 Draw draw_for(const Request& request, int position, int slot, const int32_t* rows, int seen) {
   Draw draw{.sampling = request.sampling, .position = position, .slot = slot};
   if (request.sampling.penalizes()) {
-    draw.history = request.sequence->history();
-    draw.history_length = request.sequence->computed();
+    const std::span<const Seen> history = request.sequence->history(request.prompt_length);
+    draw.history = history.data();
+    draw.history_length = static_cast<int32_t>(history.size());
     draw.recent = rows;
     draw.recent_length = seen;
-    draw.prompt_length = request.prompt_length;
+    draw.reply_start = request.prompt_length - request.sequence->computed();
   }
   return draw;
 }
@@ -176,7 +177,8 @@ void Engine::run_target(const TargetPass& pass, const int32_t* tokens, float* lo
                    logits);
 }
 
-std::span<const float> Engine::compute(std::span<const Run> runs, float* logits, bool deliver) {
+std::span<const float> Engine::compute(std::span<const Run> runs, Rows kind, float* logits,
+                                       bool deliver) {
   std::vector<int32_t> ids;
   for (const auto& [sequence, rows] : runs) {
     const auto first = sequence->tokens().begin() + sequence->computed();
@@ -185,8 +187,7 @@ std::span<const float> Engine::compute(std::span<const Run> runs, float* logits,
   mailbox_.clear();
   const int32_t* tokens = mailbox_.put(ids);
   const PassGuard guard(runs);
-  const bool tentative = logits && ids.size() <= kMaxDrafts + 1;
-  TargetPass pass = stage_target(runs, tentative ? Rows::Tentative : Rows::Prompt);
+  TargetPass pass = stage_target(runs, kind);
   mailbox_.send();
   // A loose bound lets prompts of different lengths share a key.
   Step& step = pass.step;
@@ -205,17 +206,18 @@ std::span<const float> Engine::compute(std::span<const Run> runs, float* logits,
 
 void Engine::prefill(Sequence& sequence, int rows) { prefill({Run{&sequence, rows}}, false); }
 
-void Engine::prefill(std::vector<Run> runs, bool padded) {
+void Engine::prefill(std::vector<Run> runs, bool padded, Rows kind) {
   int rows = 0;
   for (const Run& run : runs) rows += run.rows;
   if (const int spare = round_up(rows, kPrefillUnit) - rows; padded && spare > 0) {
     runs.push_back({&filler(spare, runs.front().sequence->draft_cache() != nullptr), spare});
   }
-  compute(runs, nullptr, false);
+  compute(runs, kind, nullptr, false);
 }
 
 std::span<const float> Engine::evaluate(Sequence& sequence, int rows, bool deliver) {
-  return compute(std::array{Run{&sequence, rows}}, logits_.data(), deliver);
+  const Rows kind = rows <= kMaxDrafts + 1 ? Rows::Tentative : Rows::Prompt;
+  return compute(std::array{Run{&sequence, rows}}, kind, logits_.data(), deliver);
 }
 
 // The drafts land after the anchor in the pass's tokens.

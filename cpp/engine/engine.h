@@ -93,7 +93,7 @@ class Engine {
   std::span<const float> evaluate(Sequence& sequence, int rows, bool deliver);
 
   // Prefills several sequences in one pass, which `padded` rounds up to one of a few sizes.
-  void prefill(std::vector<Run> runs, bool padded);
+  void prefill(std::vector<Run> runs, bool padded, Rows kind = Rows::Prompt);
 
   // The drafter's greedy drafts after the computed tokens and `anchor`.
   Proposal propose(Sequence& sequence, int32_t anchor, int drafts);
@@ -123,7 +123,7 @@ class Engine {
                         int32_t* tokens);
   DraftPass run_block(const Request& request, int32_t anchor);
   void run_target(const TargetPass& pass, const int32_t* tokens, float* logits);
-  std::span<const float> compute(std::span<const Run> runs, float* logits, bool deliver);
+  std::span<const float> compute(std::span<const Run> runs, Rows kind, float* logits, bool deliver);
   void fetch_scores(std::span<const Request> requests, int rows, std::span<Verdict> verdicts);
 
   std::mutex mutex_;

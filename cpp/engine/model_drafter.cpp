@@ -60,25 +60,35 @@ void ModelDrafter::follow(const Job& job) const {
   agreed = anchor;
 }
 
+void ModelDrafter::read_prompts(std::span<const Job> jobs, bool padded) {
+  for (const Job& job : jobs) follow(job);
+  read_chunk(jobs, padded, Rows::Prompt);
+}
+
 void ModelDrafter::catch_up(std::span<const Job> jobs, bool padded) {
   for (const Job& job : jobs) follow(job);
   prefill(jobs, padded);
 }
 
-void ModelDrafter::prefill(std::span<const Job> jobs, bool padded) {
+// False if nothing was left to read.
+bool ModelDrafter::read_chunk(std::span<const Job> jobs, bool padded, Rows kind) {
   const int share = kMaxLogitRows / size_class(static_cast<int>(jobs.size()));
   const int most = std::min(recurrent() ? kMaxDrafts + 1 : kUsualBacklog, share);
-  for (;;) {
-    std::vector<Run> runs;
-    int rows = 0;
-    for (const Job& job : jobs) {
-      Sequence& sequence = job.follower->sequence;
-      if (backlog(sequence) <= most || rows == kMaxRows) continue;
-      runs.push_back({&sequence, std::min(backlog(sequence) - 1, kMaxRows - rows)});
-      rows += runs.back().rows;
-    }
-    if (runs.empty()) return;
-    engine_.prefill(std::move(runs), padded || engine_.records_passes());
+  std::vector<Run> runs;
+  int rows = 0;
+  for (const Job& job : jobs) {
+    Sequence& sequence = job.follower->sequence;
+    if (backlog(sequence) <= most || rows == kMaxRows) continue;
+    runs.push_back({&sequence, std::min(backlog(sequence) - 1, kMaxRows - rows)});
+    rows += runs.back().rows;
+  }
+  if (runs.empty()) return false;
+  engine_.prefill(std::move(runs), padded || engine_.records_passes(), kind);
+  return true;
+}
+
+void ModelDrafter::prefill(std::span<const Job> jobs, bool padded) {
+  while (read_chunk(jobs, padded, Rows::Backlog)) {
   }
 }
 

@@ -42,14 +42,17 @@ class ModelDrafter {
   const ModelShape& shape() const { return engine_.shape(); }
   std::unique_ptr<Follower> new_follower(int context);
 
-  // Reads the jobs' texts, all but what the first draft's pass can take. With `padded`, passes have
-  // one of a few shapes, as in a Stepper.
+  // Reads one chunk of the jobs' texts. With `padded`, passes have one of a few shapes, as in a
+  // Stepper.
+  void read_prompts(std::span<const Job> jobs, bool padded);
+  // Reads them up to what the first draft's pass can take.
   void catch_up(std::span<const Job> jobs, bool padded);
   // Each job's drafts in the target's ids, with their confidences and no logits.
   std::vector<Proposal> draft(std::span<const Job> jobs, bool padded, const Persist& persist = {});
 
  private:
   void follow(const Job& job) const;
+  bool read_chunk(std::span<const Job> jobs, bool padded, Rows kind);
   void prefill(std::span<const Job> jobs, bool padded);
   std::vector<Guess> guess(std::span<const Job> jobs, bool padded);
   bool recurrent() const { return !engine_.shape().recurrences.empty(); }

@@ -113,13 +113,19 @@ std::vector<Generation*> Scheduler::plan() {
       continue;
     }
     Generation& next = *queued_.front();
-    if (charge_for(next.prompt().size()) > left) break;
+    full = charge_for(next.prompt().size()) > left;
+    if (full) break;
     std::shared_ptr<Session> session = pool_.take(next.prompt());
     if (held(*session) > left) session->reset();
     next.start(std::move(session));
     started_.push_back(std::move(queued_.front()));
     queued_.pop_front();
     place(next);
+  }
+  // A session that was reused keeps its pages, and they must not make others wait.
+  for (const auto& generation : started_) {
+    Session& session = generation->session();
+    if (full && held(session) > 2 * charge_for(session.tokens().size())) session.evict();
   }
   pool_.shrink_to(left);
   return batch;

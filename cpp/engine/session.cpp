@@ -4,8 +4,6 @@
 #include <array>
 #include <utility>
 
-#include "engine/ngram.h"
-
 namespace draftline {
 namespace {
 
@@ -83,12 +81,14 @@ void Session::rewind(int length) {
          sequence_->length());
   }
   sequence_->rewind(length);
+  ngrams_.rewind(length);
   if (follower_) follower_->agreed = std::min(follower_->agreed, length);
 }
 
 void Session::reset() {
   const std::scoped_lock lock(engine_->mutex());
   sequence_->reset();
+  ngrams_ = {};
   if (follower_) follower_->sequence.reset();
 }
 
@@ -151,9 +151,9 @@ Proposal Session::propose(int32_t anchor) {
   return engine_->model_drafter()->draft(jobs, false).front();
 }
 
-std::vector<int32_t> Session::look_up(const std::vector<int32_t>& text, int count) const {
+std::vector<int32_t> Session::look_up(const std::vector<int32_t>& text, int count) {
   if (count == 0) return {};
-  if (options_.source == DraftSource::Ngram) return ngram_lookup(text, count).drafts;
+  if (options_.source == DraftSource::Ngram) return ngrams_.find(text, count).drafts;
   std::vector<int32_t> drafts = options_.function(text);
   drafts.resize(std::min<size_t>(drafts.size(), count));
   check_ids(drafts, vocabulary(), "the drafter's token id");

@@ -8,6 +8,7 @@
 
 #include "engine/draft_policy.h"
 #include "engine/model_drafter.h"
+#include "engine/ngram.h"
 
 namespace draftline {
 
@@ -66,9 +67,11 @@ class Session {
 
   Proposal propose(int32_t anchor);
 
-  // Up to `count` drafts to follow `text`, from a source other than the model's drafter. It may run
-  // the caller's own code, so the engine must not be locked.
-  std::vector<int32_t> look_up(const std::vector<int32_t>& text, int count) const;
+  // Up to `count` drafts from a source other than the model's drafter. `text` is the session's
+  // tokens, and perhaps one more. It may run the caller's own code, so the engine must not be
+  // locked.
+  std::vector<int32_t> look_up(const std::vector<int32_t>& text, int count);
+  Match match(int count) { return ngrams_.find(tokens(), count); }
 
   // For the decode loop, which runs passes on many sessions at once.
   const std::shared_ptr<Engine>& engine() const { return engine_; }
@@ -104,6 +107,7 @@ class Session {
   SessionOptions options_;
   int own_drafts_ = 0;
   DraftPolicy policy_;  // for the replies that it makes alone
+  NgramIndex ngrams_;
   std::unique_ptr<Sequence> sequence_;
   std::unique_ptr<Follower> follower_;
 };

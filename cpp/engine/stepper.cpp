@@ -18,6 +18,13 @@ enum class Rule {
   Override,  // LookupOdds, which has put an n-gram match in the drafter's place
 };
 
+// Whether a drafting model has more to read than one step should hold.
+bool lags(const Session& session) {
+  const Follower* follower = session.follower();
+  return follower &&
+         std::ssize(session.tokens()) - follower->sequence.resumable(follower->agreed) > kMaxRows;
+}
+
 }  // namespace
 
 struct Stepper::Plan {
@@ -38,13 +45,21 @@ void Stepper::step(std::span<Generation* const> generations) {
   prefill(generations);
   std::vector<Generation*> batch;
   for (Generation* generation : generations) {
-    if (generation->backlog() == 0 && generation->remaining_ > 0) batch.push_back(generation);
+    const bool ready = generation->backlog() == 0 && !lags(generation->session());
+    if (ready && generation->remaining_ > 0) batch.push_back(generation);
+  }
+  const auto only_prefilled = [](const Generation* each) {
+    return each->options_.max_tokens == 0 && each->backlog() == 0;
+  };
+  for (Generation* generation : generations) {
+    if (!only_prefilled(generation)) continue;
+    const std::scoped_lock lock(engine_->mutex());
+    generation->session().sequence().end_prompt();
   }
   if (!batch.empty()) decode(batch);
   // Last, since the caller would never hear of a reply that ended in a step that then failed.
   for (Generation* generation : generations) {
-    const bool unwanted = generation->options_.max_tokens == 0;
-    if (unwanted && generation->backlog() == 0) generation->finish_ = Finish::Length;
+    if (only_prefilled(generation)) generation->finish_ = Finish::Length;
   }
 }
 
@@ -57,22 +72,22 @@ void Stepper::prefill(Batch generations) {
   int rows = 0;
   for (Generation* generation : generations) {
     const int own = std::min(generation->backlog(), chunk - rows);
-    if (own == 0) continue;
     Session& session = generation->session();
+    if (own == 0 && !(generation->backlog() == 0 && lags(session))) continue;
     served.push_back(generation);
-    runs.push_back({&session.sequence(), own});
+    if (own > 0) runs.push_back({&session.sequence(), own});
     rows += own;
     if (Follower* follower = session.follower()) {
       const int anchor = session.sequence().computed() + own;
       jobs.push_back({follower, std::span(session.tokens()).first(anchor + 1)});
     }
   }
-  if (runs.empty()) return;
+  if (served.empty()) return;
 
   const Stopwatch clock;
   const std::scoped_lock lock(engine_->mutex());
-  engine_->prefill(std::move(runs), padded_);
-  if (!jobs.empty()) engine_->model_drafter()->catch_up(jobs, padded_);
+  if (!runs.empty()) engine_->prefill(std::move(runs), padded_);
+  if (!jobs.empty()) engine_->model_drafter()->read_prompts(jobs, padded_);
   const double seconds = clock.seconds();
   for (Generation* generation : served) generation->stats_.prefill_seconds += seconds;
 }
@@ -124,7 +139,7 @@ Stepper::Plan Stepper::plan(Batch batch) {
   for (const Generation* generation : batch) {
     const int room = std::min(like.max_drafts(), generation->remaining_ - 1);
     if (looks_up || (count == 1 && like.takes_matches())) {
-      plan.matches.push_back(ngram_lookup(generation->session().tokens(), room));
+      plan.matches.push_back(generation->session().match(room));
     }
     plan.usable.push_back(looks_up  ? static_cast<int>(plan.matches.back().drafts.size())
                           : crowded ? 0
@@ -166,7 +181,7 @@ std::vector<Request> Stepper::ask(Batch batch, const Plan& plan) const {
   std::vector<Request> requests;
   for (size_t i = 0; i < batch.size(); ++i) {
     Request& request = requests.emplace_back(batch[i]->request());
-    const Session& session = batch[i]->session();
+    Session& session = batch[i]->session();
     if (plan.source == DraftSource::Ngram) {
       request.drafts = plan.matches[i].drafts;
       request.drafts.resize(plan.drafts(i));

@@ -39,23 +39,30 @@ struct Scores {
   Score entries[1 + kMaxAlternatives];
 };
 
+// A token that penalties apply to, and how many times it is in the reply.
+struct Seen {
+  int32_t token;
+  int32_t in_reply;
+};
+
 // What to draw from one row of logits. The pointers are to device memory.
 struct Draw {
   Sampling sampling;
   int32_t position;  // of the token being drawn
   int32_t slot;      // where in the output it goes
-  // The penalties apply once to each distinct token in these two lists.
-  const int32_t* history;
+  // The penalties apply once to each distinct token in these two lists, whose counts add up.
+  const Seen* history;
   const int32_t* recent;
   int32_t history_length;
   int32_t recent_length;
   const uint32_t* allowed;  // one bit per token, or null for all
-  int32_t prompt_length;    // the reply is what follows this many tokens of the two lists
+  int32_t reply_start;      // the recent tokens from this one on are in the reply
   int32_t scores;           // how many entries of Scores are wanted
 
   DRAFTLINE_SHARED int seen_count() const { return history_length + recent_length; }
-  DRAFTLINE_SHARED int32_t seen(int index) const {
-    return index < history_length ? history[index] : recent[index - history_length];
+  DRAFTLINE_SHARED Seen seen(int index) const {
+    const int own = index - history_length;
+    return own < 0 ? history[index] : Seen{recent[own], own >= reply_start ? 1 : 0};
   }
 };
 

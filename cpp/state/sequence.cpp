@@ -11,7 +11,8 @@ Sequence::Sequence(Backend& backend, int context, const StateLayout& target,
       context_(context),
       forgets_(target.forgets()),
       target_(backend, target, context, kMaxRows),
-      recurrent_(backend, target) {
+      recurrent_(backend, target),
+      history_(backend) {
   // The drafter always runs a whole block, even at the very end of the context.
   if (draft) draft_.emplace(backend, *draft, context + block, std::max(block, kPromptTail));
 }
@@ -30,7 +31,7 @@ void Sequence::rewind(int length) {
     // A draft cache is filled from the target's streams, so what it lacks the target runs again.
     computed_ = std::min(computed_, draft_->reopen(length));
   }
-  uploaded_ = std::min(uploaded_, computed_);
+  history_.rewind(computed_);
 }
 
 int Sequence::resumable(int length) const {
@@ -62,7 +63,7 @@ int Sequence::last_checkpoint(int position) const {
 void Sequence::fall_back() {
   lost_ = true;
   computed_ = last_checkpoint(computed_);
-  uploaded_ = std::min(uploaded_, computed_);
+  history_.rewind(computed_);
 }
 
 // Pages are only ever written past the computed positions, but recurrent state is updated in place.
@@ -97,13 +98,18 @@ void Sequence::take_checkpoint() {
   ++usable_;
 }
 
+void Sequence::end_prompt() {
+  recover();
+  if (std::exchange(after_prompt_, false) && forgets_) take_checkpoint();
+}
+
 Segment Sequence::stage(int rows, Rows kind) {
   recover();
-  const bool prompt = kind == Rows::Prompt;
-  if (std::exchange(after_prompt_, prompt) && !prompt && forgets_) take_checkpoint();
+  if (kind != Rows::Prompt) end_prompt();
+  after_prompt_ = kind == Rows::Prompt;
   const int end = computed_ + rows;
   return {target_.prepare(computed_, end), 0, rows, computed_,
-          recurrent_.prepare(computed_, end, prompt ? kPromptTail : rows)};
+          recurrent_.prepare(computed_, end, kind == Rows::Tentative ? rows : kPromptTail)};
 }
 
 Segment Sequence::stage_draft(int rows) {
@@ -111,14 +117,8 @@ Segment Sequence::stage_draft(int rows) {
   return {draft_ ? draft_->prepare(computed_, computed_ + rows) : nullptr, 0, rows, computed_};
 }
 
-const int32_t* Sequence::history() {
-  if (!history_.data()) history_ = Buffer<int32_t>(backend_, context_);
-  if (uploaded_ < computed_) {
-    backend_.upload(history_.data() + uploaded_, tokens_.data() + uploaded_,
-                    (computed_ - uploaded_) * sizeof(int32_t));
-    uploaded_ = computed_;
-  }
-  return history_.data();
+std::span<const Seen> Sequence::history(int prompt_length) {
+  return history_.of(std::span(tokens_).first(computed_), prompt_length);
 }
 
 std::vector<uint16_t> Sequence::target_state() {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "state/history.h"
 #include "state/paged_cache.h"
 #include "state/recurrent_state.h"
 
@@ -19,13 +20,14 @@ inline constexpr int kPromptTail = 8;
 // What will become of a pass's rows.
 enum class Rows {
   Prompt,     // they are committed
+  Backlog,    // the same, but no prompt ends with them
   Tentative,  // any number of them may be, and taking those back is free until the next pass
 };
 
 // A list of tokens and the state that models derive from it. The state may lag: tokens from
 // computed() on have yet to be run.
 //
-// Windows and recurrences forget. For a target that has them, the first tentative pass after a
+// Windows and recurrences forget. For a target that has them, the first other pass after a
 // prompt takes a checkpoint, and a rewind past what they hold falls back to one, or to the start.
 //
 // append, commit and rewind never touch the device, so they need no lock.
@@ -57,11 +59,13 @@ class Sequence {
   Segment stage(int rows, Rows kind);
   // The same in the draft cache. Without one, the segment has no pages.
   Segment stage_draft(int rows);
+  // Takes a prompt's checkpoint without waiting for another pass.
+  void end_prompt();
   // Gives up what a pass that failed may have left half written.
   void abandon();
 
   // The computed tokens in device memory, for penalties.
-  const int32_t* history();
+  std::span<const Seen> history(int prompt_length);
 
   // The state after the computed tokens, as StateLayout::parts lists it. Its bits do not depend on
   // how it was reached.
@@ -100,8 +104,7 @@ class Sequence {
   bool lost_ = false;                    // computed_ is a checkpoint's, yet to be restored, or 0
   bool after_prompt_ = false;
 
-  Buffer<int32_t> history_;
-  int uploaded_ = 0;
+  History history_;
 };
 
 // The next `rows` tokens of a sequence.

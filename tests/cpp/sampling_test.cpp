@@ -69,21 +69,34 @@ int32_t reference(const Request& request) {
   return token_of(winner);
 }
 
+// An entry for each run of equal tokens.
+std::vector<Seen> runs_in(const Tokens& tokens, int prompt_length) {
+  std::vector<Seen> runs;
+  for (int i = 0; i < std::ssize(tokens); ++i) {
+    if (runs.empty() || runs.back().token != tokens[i]) runs.push_back({tokens[i], 0});
+    runs.back().in_reply += i >= prompt_length;
+  }
+  return runs;
+}
+
 // Rows fill the slots in reverse.
 Tokens sample(Backend& backend, std::span<const Request> requests) {
   const int rows = static_cast<int>(requests.size());
   Floats logits;
   std::vector<Draw> draws;
+  std::vector<Buffer<Seen>> histories;
   std::vector<Buffer<int32_t>> lists;
   std::vector<Buffer<uint32_t>> masks;
   for (const Request& request : requests) {
     logits.insert(logits.end(), request.logits.begin(), request.logits.end());
-    draws.push_back(
-        {request.sampling, request.position, rows - 1 - static_cast<int>(draws.size()),
-         lists.emplace_back(to_device(backend, request.history)).data(),
-         lists.emplace_back(to_device(backend, request.recent)).data(),
-         static_cast<int32_t>(request.history.size()), static_cast<int32_t>(request.recent.size()),
-         masks.emplace_back(to_device(backend, request.allowed)).data(), request.prompt_length});
+    const std::vector<Seen> history = runs_in(request.history, request.prompt_length);
+    draws.push_back({request.sampling, request.position, rows - 1 - static_cast<int>(draws.size()),
+                     histories.emplace_back(to_device(backend, history)).data(),
+                     lists.emplace_back(to_device(backend, request.recent)).data(),
+                     static_cast<int32_t>(history.size()),
+                     static_cast<int32_t>(request.recent.size()),
+                     masks.emplace_back(to_device(backend, request.allowed)).data(),
+                     request.prompt_length - static_cast<int32_t>(request.history.size())});
   }
   const auto device_logits = to_device(backend, logits);
   const auto device_draws = to_device(backend, draws);

@@ -18,7 +18,7 @@ foreach(name target_forward draft_forward batched_drafts speculative_generation 
 endforeach()
 
 if(DRAFTLINE_TESTS)
-  foreach(name draft_cut draft_length lookup_odds state_kinds threads)
+  foreach(name draft_cut draft_length incremental lookup_odds state_kinds threads)
     add_executable(smoke_${name} ${name}.cpp)
     target_link_libraries(smoke_${name} PRIVATE draftline_smoke)
     add_test(NAME smoke_${name} COMMAND smoke_${name})
