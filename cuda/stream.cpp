@@ -32,6 +32,7 @@ Stream::Stream(const Options& options)
       hopper_(!ampere_only_ && compiled_architecture() >= 90) {
   const OnFirstDevice guard;
   check(cudaGetDeviceProperties(&device_, 0), "opening the GPU");
+  warpgroups_ = hopper_ && compiled_with_warpgroups();
 
   // A pool packs tensors tightly, where cudaMalloc would round each up to 2 MB.
   cudaMemPoolProps pool{};
@@ -47,7 +48,7 @@ Stream::Stream(const Options& options)
 Stream::~Stream() {
   const OnFirstDevice guard;
   discard_graphs();
-  scratch_.reset();
+  scratch_ = {};
   cudaStreamSynchronize(stream_);
   if (fetched_) cudaEventDestroy(fetched_);
   cudaFreeHost(pinned_);
@@ -87,15 +88,14 @@ size_t Stream::free_memory() const {
   return free;
 }
 
-std::byte* Stream::scratch(size_t bytes) {
-  if (bytes > scratch_bytes_) {
+std::byte* Stream::scratch(size_t bytes, Shelf shelf) {
+  Scratch& scratch = scratch_[static_cast<size_t>(shelf)];
+  if (bytes > scratch.bytes) {
     discard_graphs();
-    scratch_bytes_ = 0;
-    scratch_.reset();
-    scratch_ = allocate(bytes);
-    scratch_bytes_ = bytes;
+    scratch = {};
+    scratch = {allocate(bytes), bytes};
   }
-  return scratch_.get();
+  return scratch.memory.get();
 }
 
 void Stream::upload(void* device, const void* host, size_t bytes) {
@@ -158,6 +158,7 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
       shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, least), stream_,
       &overlap,   hopper_ ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+  follows_tenant_ = shape.shared_bytes > 0;
 }
 
 void Stream::run(const PassKey& key, const std::function<void()>& ops) {
