@@ -263,7 +263,7 @@ void launch(Stream& stream, Product p) {
   p.hopper = stream.hopper();
   const size_t exchange = sizeof(typename Shape::Sums) * kWarp * warps / 2;
   // A product that follows another starts only as that one ends, and has no time to spare.
-  if (Shape::kRows <= 32 && p.stage_bytes >= kLeastPacedBytes && !stream.follows_tenant()) {
+  if (Shape::kRows <= 32 && p.stage_bytes >= kLeastPacedBytes && !stream.latest().claims_shared) {
     p.pace = p.stage_bytes / kPacedBytesPerClock;
   }
   const bool spread = row_blocks * blocks * splits <= stream.device().multiProcessorCount;

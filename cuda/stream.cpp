@@ -135,21 +135,25 @@ const void* Stream::fetch(const void* device, size_t bytes,
   return pinned_;
 }
 
+// Returns the registers that each of the kernel's threads has.
+int Stream::configure(const void* kernel) {
+  if (const auto found = registers_.find(kernel); found != registers_.end()) return found->second;
+  const char* doing = "configuring a kernel";
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), doing);
+  // Kernels that split a multiprocessor's memory differently cannot share it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        doing);
+  const auto most = static_cast<int>(device_.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), doing);
+  // Only now: the calls above load the kernel, for which memory may lack.
+  return registers_[kernel] = attributes.numRegs;
+}
+
 void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
   const OnFirstDevice guard;
-  if (!configured_.contains(kernel)) {
-    // Kernels that split a multiprocessor's memory differently cannot share it.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "configuring a kernel");
-    if (shape.shared_bytes > 0) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 static_cast<int>(device_.sharedMemPerBlockOptin)),
-            "configuring a kernel");
-    }
-    // Only now: the calls above load the kernel, for which memory may lack.
-    configured_.insert(kernel);
-  }
+  const int registers = configure(kernel);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -158,7 +162,10 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
       shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, least), stream_,
       &overlap,   hopper_ ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
-  follows_tenant_ = shape.shared_bytes > 0;
+  // Warps are dealt out to four schedulers, each with a quarter of the registers.
+  const int held = round_up(shape.threads, 4 * 32) * registers;
+  latest_ = {.claims_shared = shape.shared_bytes > 0,
+             .claims_registers = 2 * held > device_.regsPerMultiprocessor};
 }
 
 void Stream::run(const PassKey& key, const std::function<void()>& ops) {

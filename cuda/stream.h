@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <functional>
 #include <map>
-#include <set>
 
 #include "cuda/backend.h"
 
@@ -41,6 +40,12 @@ struct LaunchShape {
   bool spread = false;
 };
 
+// What a kernel's blocks take of a multiprocessor, and so whether the next can start beside them.
+struct Tenant {
+  bool claims_shared = false;
+  bool claims_registers = false;  // more than half
+};
+
 // The one queue that a back end's work goes through, with its memory and its recorded graphs.
 class Stream {
  public:
@@ -53,8 +58,7 @@ class Stream {
   // Whether kernels may use what sm_90 added: the copy engine, and starting early (see ptx.cuh).
   bool hopper() const { return hopper_; }
   bool has_warpgroups() const { return warpgroups_; }
-  // Whether the latest kernel claimed shared memory, so that the next may have to wait for its end.
-  bool follows_tenant() const { return follows_tenant_; }
+  const Tenant& latest() const { return latest_; }
   // The most shared memory that a block may have.
   int shared_limit() const;
 
@@ -84,6 +88,7 @@ class Stream {
     size_t bytes = 0;
   };
 
+  int configure(const void* kernel);
   void launch(const void* kernel, const LaunchShape& shape, void* arguments);
   cudaGraphExec_t record(const std::function<void()>& ops);
   void discard_graphs();
@@ -93,14 +98,14 @@ class Stream {
   bool ampere_only_;
   bool hopper_;
   bool warpgroups_ = false;
-  bool follows_tenant_ = false;
+  Tenant latest_;
   cudaStream_t stream_ = nullptr;
   cudaEvent_t fetched_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
   std::array<Scratch, 2> scratch_;  // by shelf
   void* pinned_ = nullptr;
   size_t pinned_bytes_ = 0;
-  std::set<const void*> configured_;
+  std::map<const void*, int> registers_;       // of each kernel that is configured
   std::map<PassKey, cudaGraphExec_t> graphs_;  // null until recorded
 };
 
