@@ -23,6 +23,7 @@ constexpr int kMaxWarps = 12;  // that multiply; one more feeds them
 // kernel that it is waiting for.
 constexpr int kRingBytes = 48 << 10;
 constexpr int kPacedBytesPerClock = 32, kLeastPacedBytes = 8 << 10;
+constexpr int kRereadBytes = 22 << 20;  // of a matrix, as much as an H100's L2 was found to keep
 constexpr int64_t kLeastGroupWork = 1 << 29;  // in multiplications
 
 struct Part {
@@ -47,7 +48,9 @@ struct Product {
   int stages;
   int stage_bytes;  // a stage is the block's rows, then its tiles of each part
   bool hopper;
-  int pace;  // in clocks, between the stages that are requested early
+  bool reread;
+  int cached_blocks;  // whose weights are to stay in L2
+  int pace;           // in clocks, between the stages that are requested early
 
   // Last, and read only as far as they are used: a block's start waits for each line that it reads.
   int part_count;
@@ -97,7 +100,7 @@ __device__ __forceinline__ void feed(const Product& p, const Share (&shares)[kMa
     if (lane != i) continue;
     flow = {matrix.tile(first_slice, shares[i].first_tile),
             static_cast<uint32_t>(matrix.offset(1, 0)), kRingHeaderBytes + shares[i].offset,
-            shares[i].bytes, gridDim.x == 1};
+            shares[i].bytes, blockIdx.y >= p.cached_blocks};
   }
   const int bytes = __reduce_add_sync(kAllLanes, flow.bytes);
 
@@ -262,11 +265,14 @@ void launch(Stream& stream, Product p) {
   p.stages = std::min({wanted, limit / p.stage_bytes, p.slices_per_split, kMaxStages});
   p.hopper = stream.hopper();
   const size_t exchange = sizeof(typename Shape::Sums) * kWarp * warps / 2;
+  const bool spread = row_blocks * blocks * splits <= stream.device().multiProcessorCount;
   // A product that follows another starts only as that one ends, and has no time to spare.
-  if (Shape::kRows <= 32 && p.stage_bytes >= kLeastPacedBytes && !stream.latest().claims_shared) {
+  const bool waits = spread && !p.reread && !stream.latest().claims_shared;
+  if (waits && Shape::kRows <= 32 && p.stage_bytes >= kLeastPacedBytes) {
     p.pace = p.stage_bytes / kPacedBytesPerClock;
   }
-  const bool spread = row_blocks * blocks * splits <= stream.device().multiProcessorCount;
+  const int64_t block_bytes = int64_t{warps} * warp_bytes * p.slices;
+  p.cached_blocks = row_blocks > 1 ? blocks : p.reread ? kRereadBytes / block_bytes : 0;
   stream.launch(multiply_kernel<Shape>,
                 {dim3(row_blocks, blocks, splits), (warps + 1) * kWarp,
                  kRingHeaderBytes + std::max<size_t>(p.stages * p.stage_bytes, exchange), spread},
@@ -309,6 +315,7 @@ Product product_of(const Activations& in, int rows, std::initializer_list<Linear
   for (const Linear& linear : linears) {
     if (!linear.weight) continue;
     p.parts[p.part_count++] = {view_of(*linear.weight), linear.bias, p.out.columns};
+    p.reread = linear.weight->reread;
     p.out.columns += linear.weight->outputs;
   }
   return p;

@@ -1,10 +1,13 @@
 """How much memory the process and the GPU have in use."""
 
 import ctypes
+import os
 import re
 import resource
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 
 def of_process(field="VmRSS"):
@@ -20,6 +23,8 @@ class Gpu:
     """The first GPU, through the driver, in the context that draftline uses."""
 
     def __init__(self):
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            pytest.skip("needs the GPU to itself, so run it without -n")
         self._driver = driver = ctypes.CDLL("libcuda.so.1")
         context = ctypes.c_void_p()
         assert driver.cuInit(0) == 0
