@@ -107,6 +107,11 @@ class Ring {
   }
 
   __device__ __forceinline__ void release(int stage) const {
+#if __CUDA_ARCH__ >= 900
+    // A barrier does not order these reads against the copy engine's writes. Without the fence the
+    // warp arrives with its last loads still queued, and the next slice can overtake them.
+    if (copy_engine_) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(free(stage)) : "memory");
   }
 
