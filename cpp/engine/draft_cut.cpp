@@ -7,7 +7,7 @@ namespace draftline {
 namespace {
 
 constexpr double kRateFade = 0.97;
-constexpr int kLongestPause = 64;
+constexpr int kLongestPause = 128;
 
 }  // namespace
 
