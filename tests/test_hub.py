@@ -177,14 +177,11 @@ def test_a_missing_path_is_not_looked_up_on_the_hub(tmp_path, monkeypatch, name)
         resolve_target(name)
 
 
-def test_a_local_folder_hides_a_hub_name_unless_it_is_cached(hub, tmp_path, monkeypatch):
+def test_a_local_folder_does_not_hide_a_hub_name_with_a_quantization(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     hub.add_gguf("m-Q8_0.gguf", "m-Q6_K.gguf")
-    cached = resolve_target("owner/gguf:Q6_K")
     (tmp_path / "owner").mkdir()
-    with pytest.raises(FileNotFoundError, match="does not exist, and owner is a local folder"):
-        resolve_target("owner/gguf:Q8_0")
-    assert resolve_target("owner/gguf:Q6_K") == cached
+    assert resolve_target("owner/gguf:Q6_K").name == "m-Q6_K.gguf"
 
 
 @pytest.mark.parametrize("command", [["run", "hi", "-m"], ["convert", "-o", "out.gguf"]])

@@ -133,8 +133,6 @@ def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path
         _convert(name, source, converted(needed), recipe, needed)
         return converted(needed)
 
-    if (owner := Path(name).parent).is_dir() and not find():
-        raise FileNotFoundError(f"{name} does not exist, and {owner} is a local folder")
     return cache.find_or_make(folder, find, make)
 
 
