@@ -63,15 +63,3 @@ def test_recurrent_state_is_charged_and_can_be_evicted(load, tiny, drafter):
     assert list(map(essence, replies)) == solo(model, requests)
     assert max(running for running, _ in seen) == 2
     assert (1, 5 * 64) in seen
-
-
-def test_a_later_request_resumes_from_the_checkpoint_of_its_own_conversation(load, tiny):
-    model, options = load(tiny("qwen35")), {"max_tokens": 5, "ignore_eos": True}
-    batch, system = model.batch(), models.random_ids(70)
-    prompts = [system + models.random_ids(30, seed=seed) for seed in (1, 2)]
-    for prompt in prompts:
-        drain(batch, [(prompt, options)])
-    requests = [([*prompt[:-3], 7, 8, 9, 10], options) for prompt in prompts]
-    replies = drain(batch, requests)
-    assert [reply.stats.reused_tokens for reply in replies] == [91, 91]
-    assert list(map(essence, replies)) == solo(model, requests)

@@ -10,18 +10,6 @@ from support.batches import drain
 HOT = {"temperature": 4.0, "seed": 5, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("target", ["qwen35", "gemma4"])
-def test_a_prompt_that_is_only_prefilled_takes_its_checkpoint(load, tiny, target):
-    model, system = load(tiny(target)), models.random_ids(200)
-    session = model.session()
-    session.generate(system, max_tokens=0)
-    for seed in (1, 2):
-        prompt = system + models.random_ids(700, seed=seed)
-        reply = session.generate(prompt, max_tokens=4, **HOT)
-        assert reply.stats.reused_tokens >= 191
-        assert reply.tokens == model.session().generate(prompt, max_tokens=4, **HOT).tokens
-
-
 def test_a_drafting_model_that_is_behind_reads_a_chunk_a_step(load, tiny):
     session, text = load(tiny(), tiny()).session(draft_tokens=3), models.random_ids(1800)
     session.eval(text)

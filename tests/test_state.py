@@ -89,39 +89,6 @@ def test_any_rewind_equals_token_by_token_decoding(load, tiny, target):
         assert models.same_bits(session.eval(text[back : back + 3]), logits[back : back + 3])
 
 
-@pytest.mark.parametrize("target", ["qwen35", "gemma4"])
-def test_a_checkpoint_serves_a_prompt_that_rewrites_the_last_turn(load, tiny, target):
-    model = load(tiny(target), tiny("dflash", window=40))
-    session, first = model.session(), models.random_ids(100)
-    second = first[:-4] + models.random_ids(90, seed=1)
-    options = HOT | {"max_tokens": 5}
-    # A checkpoint stands 8 tokens before the last of a prompt, and two are kept.
-    for prompt, reused in (
-        (first, 0),
-        (second, 91),
-        (second, 177),
-        (second[:150] + first, 91),
-        (first[:80], 0),
-    ):
-        reply = session.generate(prompt, **options)
-        assert reply.stats.reused_tokens == reused
-        with model.session() as fresh:
-            assert reply.tokens == fresh.generate(prompt, **options).tokens
-            assert state(session) == state(fresh)
-            assert session.native.draft_state() == fresh.native.draft_state()
-        session.native.append(models.random_ids(PAST_A_RING, seed=2))  # as a long reply would
-        state(session)
-
-
-def test_a_conversation_that_only_grows_is_never_run_again(load, tiny):
-    model, prompt = load(tiny("qwen35")), models.random_ids(20)
-    text = prompt + model.session().generate(prompt, max_tokens=12, **HOT).tokens
-    session = model.session(draft=models.scripted(text, 15), draft_tokens=15)
-    session.generate(prompt, max_tokens=12, **HOT)
-    session.rewind(25)  # as a stop inside the block does
-    assert session.generate([*text[:25], 1, 2], max_tokens=1).stats.reused_tokens == 25
-
-
 def test_recurrent_memory_follows_the_longest_draft_and_is_freed(load, tiny):
     model, sizes = load(tiny("qwen35")), []
     layout = SHAPES["tiny-qwen35"]

@@ -57,9 +57,9 @@ Generation::Generation(const std::shared_ptr<Session>& session, std::span<const 
   start(session);
 }
 
-void Generation::start(std::shared_ptr<Session> session) {
+void Generation::start(std::shared_ptr<Session> session, int fork) {
   session_ = std::move(session);
-  stats_.reused_tokens = session_->adopt(prompt_);
+  stats_.reused_tokens = session_->adopt(prompt_, fork);
 }
 
 void Generation::advance(double seconds) {

@@ -52,8 +52,8 @@ class Generation {
   Generation(const std::shared_ptr<Session>& session, std::span<const int32_t> prompt,
              GenerationOptions options);
 
-  // Makes the prompt the session's tokens.
-  void start(std::shared_ptr<Session> session);
+  // Makes the prompt the session's tokens, with `fork` as for Session::adopt.
+  void start(std::shared_ptr<Session> session, int fork = 0);
   // Gives the session up, once the reply has ended.
   std::shared_ptr<Session> release() { return std::move(session_); }
 

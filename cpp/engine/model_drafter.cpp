@@ -79,7 +79,8 @@ bool ModelDrafter::read_chunk(std::span<const Job> jobs, bool padded, Rows kind)
   for (const Job& job : jobs) {
     Sequence& sequence = job.follower->sequence;
     if (backlog(sequence) <= most || rows == kMaxRows) continue;
-    runs.push_back({&sequence, std::min(backlog(sequence) - 1, kMaxRows - rows)});
+    runs.push_back(
+        {&sequence, sequence.until_fork(std::min(backlog(sequence) - 1, kMaxRows - rows))});
     rows += runs.back().rows;
   }
   if (runs.empty()) return false;

@@ -85,6 +85,12 @@ void Scheduler::retire() {
   std::erase_if(started_, ended);
 }
 
+int Scheduler::fork_with(std::span<const int32_t> prompt) const {
+  int fork = pool_.fork_with(prompt);
+  for (const auto& each : started_) fork = std::max(fork, each->session().fork_with(prompt));
+  return fork;
+}
+
 // What a cache may come to in the next step, from `length` tokens.
 int64_t Scheduler::charge_for(size_t length) const {
   return pool_.charge(std::min(static_cast<int>(length) + pool_.max_drafts(), context()));
@@ -115,9 +121,10 @@ std::vector<Generation*> Scheduler::plan() {
     Generation& next = *queued_.front();
     full = charge_for(next.prompt().size()) > left;
     if (full) break;
+    const int fork = fork_with(next.prompt());
     std::shared_ptr<Session> session = pool_.take(next.prompt());
     if (held(*session) > left) session->reset();
-    next.start(std::move(session));
+    next.start(std::move(session), fork);
     started_.push_back(std::move(queued_.front()));
     queued_.pop_front();
     place(next);

@@ -44,6 +44,10 @@ void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin)
   }
 }
 
+int shared_length(std::span<const int32_t> a, std::span<const int32_t> b) {
+  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
 Session::Session(std::shared_ptr<Engine> engine, SessionOptions options)
     : engine_(std::move(engine)),
       options_(std::move(options)),
@@ -98,13 +102,21 @@ void Session::evict() {
   sequence_->append(kept);
 }
 
-int Session::adopt(std::span<const int32_t> prompt) {
+int Session::fork_with(std::span<const int32_t> prompt) const {
+  const int shared = shared_length(prompt, tokens());
+  return shared + kPromptTail < prompt_length_ ? shared : 0;
+}
+
+int Session::adopt(std::span<const int32_t> prompt, int fork) {
   if (prompt.empty()) fail(Fault::Argument, "the prompt is empty");
   check(prompt, 0);
   // The last token is always run again: its logits were not kept.
-  const auto head = prompt.first(prompt.size() - 1);
-  const auto shared = std::ranges::mismatch(head, tokens()).in1 - head.begin();
-  rewind(static_cast<int>(shared));
+  const int shared = shared_length(prompt.first(prompt.size() - 1), tokens());
+  fork = std::max({fork, fork_with(prompt), std::min(sequence_->fork(), shared)});
+  sequence_->set_fork(fork);
+  if (follower_) follower_->sequence.set_fork(fork);
+  prompt_length_ = static_cast<int>(prompt.size());
+  rewind(shared);
   sequence_->append(prompt.subspan(shared));
   return sequence_->computed();
 }

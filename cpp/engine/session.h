@@ -33,6 +33,8 @@ struct SessionOptions {
 
 // Refuses ids outside the vocabulary, calling them `origin`.
 void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin);
+// How many tokens two texts open with in common.
+int shared_length(std::span<const int32_t> a, std::span<const int32_t> b);
 
 // One conversation with a model. Sessions of one engine may be used from different threads, each
 // from one at a time.
@@ -55,8 +57,11 @@ class Session {
   void rewind(int length);
   void reset();
 
-  // Makes `prompt` the session's tokens, and returns how many keep their state.
-  int adopt(std::span<const int32_t> prompt);
+  // Where `prompt` parts from the session's latest prompt, as after a system message; else 0.
+  int fork_with(std::span<const int32_t> prompt) const;
+  // Makes `prompt` the session's tokens, and returns how many keep their state. `fork` is where it
+  // parts from other sessions' prompts.
+  int adopt(std::span<const int32_t> prompt, int fork = 0);
 
   // Computes one chunk of the tokens that lack state, sparing the last `spare`. False if none did.
   bool prefill(int spare = 0);
@@ -106,6 +111,7 @@ class Session {
   std::shared_ptr<Engine> engine_;
   SessionOptions options_;
   int own_drafts_ = 0;
+  int prompt_length_ = 0;
   DraftPolicy policy_;  // for the replies that it makes alone
   NgramIndex ngrams_;
   std::unique_ptr<Sequence> sequence_;

@@ -24,8 +24,7 @@ std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt) {
   std::ptrdiff_t longest = -1;
   for (auto each = idle_.begin(); each != idle_.end(); ++each) {
     const std::vector<int32_t>& held = (*each)->tokens();
-    const auto common = std::ranges::mismatch(prompt, held).in1 - prompt.begin();
-    const std::ptrdiff_t shared = (*each)->sequence().resumable(static_cast<int>(common));
+    const std::ptrdiff_t shared = (*each)->sequence().resumable(shared_length(prompt, held));
     // While sessions are left, a conversation is not overwritten for the sake of a few tokens.
     const bool worthwhile = 2 * shared >= std::min(std::ssize(held), std::ssize(prompt));
     if (shared > longest && (worthwhile || unmade_ == 0)) {
@@ -37,6 +36,12 @@ std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt) {
   std::shared_ptr<Session> session = std::move(*best);
   idle_.erase(best);
   return session;
+}
+
+int SessionPool::fork_with(std::span<const int32_t> prompt) const {
+  int fork = 0;
+  for (const auto& session : idle_) fork = std::max(fork, session->fork_with(prompt));
+  return fork;
 }
 
 int SessionPool::cache_extent() const {

@@ -18,6 +18,9 @@ class SessionPool {
   std::shared_ptr<Session> take(std::span<const int32_t> prompt);
   void give_back(std::shared_ptr<Session> session) { idle_.push_back(std::move(session)); }
 
+  // The furthest that `prompt` goes with an idle session's before they part.
+  int fork_with(std::span<const int32_t> prompt) const;
+
   // Of the idle sessions, in positions.
   int cache_extent() const;
   // The most bytes that the target's state takes in a session with memory for `positions`.

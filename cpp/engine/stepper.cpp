@@ -71,8 +71,8 @@ void Stepper::prefill(Batch generations) {
   std::vector<ModelDrafter::Job> jobs;
   int rows = 0;
   for (Generation* generation : generations) {
-    const int own = std::min(generation->backlog(), chunk - rows);
     Session& session = generation->session();
+    const int own = session.sequence().until_fork(std::min(generation->backlog(), chunk - rows));
     if (own == 0 && !(generation->backlog() == 0 && lags(session))) continue;
     served.push_back(generation);
     if (own > 0) runs.push_back({&session.sequence(), own});

@@ -83,15 +83,24 @@ void Sequence::recover() {
   lost_ = false;
 }
 
+// Less than a page is computed again in about the time of one token.
+bool Sequence::worth_a_checkpoint(int position) const {
+  return forgets_ && position >= last_checkpoint(computed_) + kPageSize;
+}
+
+// The older one goes, unless it is the fork's and saves more tokens than the newer one adds.
+void Sequence::drop_checkpoint() {
+  static_assert(kCheckpoints == 2);
+  const int older = checkpoints_[0].position, newer = checkpoints_[1].position;
+  const bool spared = older <= fork_ && fork_ < newer && older > newer - older;
+  checkpoints_.erase(checkpoints_.begin() + (spared ? 1 : 0));
+  --usable_;
+}
+
 void Sequence::take_checkpoint() {
   const int position = recurrent_.empty() ? computed_ - kPromptTail : recurrent_.settled();
-  // Less than a page is computed again in about the time of one token.
-  const int previous = checkpoints_.empty() ? 0 : checkpoints_.back().position;
-  if (position < previous + kPageSize || !holds(position)) return;
-  if (checkpoints_.size() == kCheckpoints) {
-    checkpoints_.erase(checkpoints_.begin());
-    --usable_;
-  }
+  if (!worth_a_checkpoint(position) || !holds(position)) return;
+  if (checkpoints_.size() == kCheckpoints) drop_checkpoint();
   checkpoints_.push_back({position, target_.snapshot(position),
                           draft_ ? draft_->snapshot(position) : PagedCache::Snapshot{},
                           recurrent_.snapshot()});
@@ -100,11 +109,17 @@ void Sequence::take_checkpoint() {
 
 void Sequence::end_prompt() {
   recover();
-  if (std::exchange(after_prompt_, false) && forgets_) take_checkpoint();
+  if (std::exchange(after_prompt_, false)) take_checkpoint();
+}
+
+int Sequence::until_fork(int rows) const {
+  const bool stops = computed_ < fork_ && worth_a_checkpoint(fork_ - kPromptTail);
+  return stops ? std::min(rows, fork_ - computed_) : rows;
 }
 
 Segment Sequence::stage(int rows, Rows kind) {
   recover();
+  if (computed_ == fork_) take_checkpoint();
   if (kind != Rows::Prompt) end_prompt();
   after_prompt_ = kind == Rows::Prompt;
   const int end = computed_ + rows;

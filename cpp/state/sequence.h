@@ -27,8 +27,9 @@ enum class Rows {
 // A list of tokens and the state that models derive from it. The state may lag: tokens from
 // computed() on have yet to be run.
 //
-// Windows and recurrences forget. For a target that has them, the first other pass after a
-// prompt takes a checkpoint, and a rewind past what they hold falls back to one, or to the start.
+// Windows and recurrences forget, and a rewind past what they hold falls back to a checkpoint, or
+// to the start. For a target that has them, the first other pass after a prompt takes one. So does
+// a pass that starts at the fork: the place where later texts are expected to part from this one.
 //
 // append, commit and rewind never touch the device, so they need no lock.
 class Sequence {
@@ -52,6 +53,11 @@ class Sequence {
   int resumable(int length) const;
   // Also frees the state's memory.
   void reset();
+
+  int fork() const { return fork_; }
+  void set_fork(int position) { fork_ = position; }
+  // The rows that a pass should take of the next `rows`: it ends at a fork that lacks a checkpoint.
+  int until_fork(int rows) const;
 
   // Makes room for a pass of the target over `rows` positions from computed() on. The pass must
   // then run, under a PassGuard. Filler may stage one sequence several times for a pass, from
@@ -88,6 +94,8 @@ class Sequence {
   int last_checkpoint(int position) const;
   void fall_back();
   void recover();
+  bool worth_a_checkpoint(int position) const;
+  void drop_checkpoint();
   void take_checkpoint();
 
   Backend& backend_;
@@ -103,6 +111,7 @@ class Sequence {
   size_t usable_ = 0;                    // the rest were rewound past, and wait to be freed
   bool lost_ = false;                    // computed_ is a checkpoint's, yet to be restored, or 0
   bool after_prompt_ = false;
+  int fork_ = 0;
 
   History history_;
 };

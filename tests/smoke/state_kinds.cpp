@@ -110,7 +110,8 @@ struct Toy {
   }
 
   void catch_up() {
-    while (const int rows = std::min(sequence.length() - sequence.computed(), kMaxRows)) {
+    while (const int backlog = sequence.length() - sequence.computed()) {
+      const int rows = sequence.until_fork(std::min(backlog, kMaxRows));
       run(rows, Rows::Prompt);
       sequence.commit(rows);
     }
@@ -156,6 +157,7 @@ void check_any_moves(Toy toy) {
     if (choice < 5 || length > kContext - 1200) {
       const int kept = std::max(length - distance, 0), promised = toy.sequence.resumable(kept);
       toy.sequence.rewind(kept);
+      if (choice < 2) toy.sequence.set_fork(kept);
       expect(toy.sequence.computed() == promised, "a rewind keeps other than it promised");
     } else if (choice < 11) {
       toy.append(distance);
