@@ -195,7 +195,7 @@ def test_a_start_that_would_change_the_drafts_is_refused(run, target, tmp_path):
 
 # Runs the command, and leaves behind what this process learnt from and wrote.
 WORKER = """
-import os, sys, torch
+import os, sys, torch, weakref
 from draftline.cli.main import main
 from draftline.train.trainer import Trainer
 
@@ -203,11 +203,14 @@ learn, seen, written = Trainer._learn, [], []
 sys.addaudithook(lambda event, names: event == "os.rename" and written.append(str(names[1])))
 
 def watched(self, batch, *rest):
+    global group
+    group = weakref.ref(torch.distributed.group.WORLD)
     seen.append((self, batch.tokens.tolist()))
     return learn(self, batch, *rest)
 
 Trainer._learn = watched
 status = main(sys.argv[1:])
+assert group() is None, "the group's threads may abort the interpreter as it ends"
 batches, weights = [batch for _, batch in seen], seen[0][0].drafter.parameters
 torch.save((weights, batches, written), f"rank{os.environ['RANK']}.pt")
 sys.exit(status)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -71,6 +72,9 @@ def join_team(backend: Backend) -> Iterator[Team]:
         if index >= count:
             raise DeviceError(f"torchrun started more processes than there are GPUs ({count})")
         torch.cuda.set_device(index)
+    # PyTorch imports this later, and its default arguments would then keep the group alive. Gloo's
+    # threads would outlast the run, and might abort the interpreter as it ends.
+    import_module("torch.distributed.nn")
     # Python values travel by Gloo, so that agreeing on the time never waits for a GPU.
     distributed.init_process_group("cpu:gloo,cuda:nccl" if backend.is_gpu else "gloo")
     try:
