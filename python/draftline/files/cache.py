@@ -11,7 +11,8 @@ from pathlib import Path
 
 from draftline import _core
 
-# Raise this when the converter's output changes, so that old conversions are made again.
+# Raising this disowns every conversion, and those from the hub cannot be made again offline. So it
+# is only for a change that makes them unusable.
 _CONVERTER_VERSION = 1
 _STAMPED_NAME = re.compile(r"(\w+-)?[0-9a-f]{12}\.gguf")
 
