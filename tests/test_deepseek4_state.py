@@ -1,13 +1,13 @@
 """Speculation leaves DeepSeek-V4's frontiers, windows and pooled rows as plain decoding does."""
 
 from dataclasses import dataclass
-from hashlib import sha256
 
 import numpy as np
 import pytest
 
 import draftline
 from support import models
+from support.models import state
 
 LENGTH = 812
 DRAFTS = 5
@@ -17,10 +17,6 @@ OPTIONS = {"temperature": 4.0, "seed": 5, "ignore_eos": True, "logprobs": 5}
 # Blocks of 4 close at every offset among them too.
 STARTS = [start for edge in (128, 256, 768) for start in range(edge - DRAFTS - 2, edge + 1)]
 COUNTS = [*range(DRAFTS), None]  # of accepted drafts; None is all
-
-
-def state(session):
-    return sha256(session.native.target_state()).hexdigest()
 
 
 @dataclass

@@ -3,21 +3,15 @@
 A checkpoint stands 8 tokens before the last of a prompt or before a fork, and two are kept.
 """
 
-from hashlib import sha256
-
 import pytest
 
 from support import models
 from support.batches import drain, essence, solo
+from support.models import PAST_A_RING, state
 
-PAST_A_RING = 700  # a window, a prefill pass and the pages that they touch
 HOT = {"temperature": 4.0, "seed": 5, "ignore_eos": True}
 SHORT = HOT | {"max_tokens": 5, "logprobs": 0}
 SYSTEM = models.random_ids(300)
-
-
-def state(session):
-    return sha256(session.native.target_state()).hexdigest()
 
 
 def question(number, length=80):

@@ -1,13 +1,13 @@
 """Every architecture's state is that of token-by-token decoding, however it was reached."""
 
 import random
-from hashlib import sha256
 
 import numpy as np
 import pytest
 
 from draftline.files.shapes import SHAPES
 from support import models
+from support.models import PAST_A_RING, state
 
 TARGETS = [
     name.removeprefix("tiny-")
@@ -17,12 +17,7 @@ TARGETS = [
 DRAFTS = 7
 PAGE = 64
 WINDOW = 24  # of the tiny targets that have one
-PAST_A_RING = 700  # a window, a prefill pass and the pages that they touch
 HOT = {"temperature": 4.0, "seed": 5, "ignore_eos": True}
-
-
-def state(session):
-    return sha256(session.native.target_state()).hexdigest()
 
 
 def one_by_one(model, text, lengths):

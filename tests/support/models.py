@@ -1,5 +1,6 @@
 """Models with known answers, edited model files, and drafters that follow a script."""
 
+from hashlib import sha256
 from itertools import cycle
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import gguf_files
 
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
 EOS = tiny_vocabulary.metadata()["tokenizer.ggml.eos_token_id"]
+PAST_A_RING = 700  # a window, a prefill pass and the pages that they touch
 
 
 def random_ids(count, vocabulary=tiny_vocabulary.SIZE, seed=0):
@@ -28,6 +30,10 @@ def error(actual, expected):
     """The RMS difference in the worst row, as a share of the spread of `expected`."""
     assert actual.shape == expected.shape
     return float(np.sqrt(np.square(actual - expected).mean(axis=1)).max() / expected.std())
+
+
+def state(session):
+    return sha256(session.native.target_state()).hexdigest()
 
 
 def same_bits(a, b):
