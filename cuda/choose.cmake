@@ -47,7 +47,9 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   # The kernels use nothing newer than 9.0, so the driver can compile its PTX for any later card.
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
   foreach(gpu IN LISTS gpus)
-    if(known MATCHES "sm_${gpu}\n")
+    if(gpu EQUAL 90)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES 90a-real)  # which has warpgroups
+    elseif(known MATCHES "sm_${gpu}\n")
       list(APPEND CMAKE_CUDA_ARCHITECTURES ${gpu}-real)
     endif()
     if(everywhere OR NOT known MATCHES "sm_${gpu}\n")

@@ -126,22 +126,22 @@ struct Work {
 template <typename Shape>
 __device__ __forceinline__ void feed(const Product& p, const Bank& bank, const Work& work,
                                      const Ring& ring) {
+  // Lanes 0 and 1 have a part each.
   const auto bytes_of = [&](int i) { return work.tiles * bank.parts[i].matrix.tile_bytes; };
-  const auto request_weights = [&](int slice, int stage) {
-    ring.expect(stage, bytes_of(0) + bytes_of(1));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Part& part = bank.parts[i];
-      ring.copy(
-          stage,
-          kHeaderBytes + stage * bank.stage_bytes + Shape::kRows * kRowBytes + i * bytes_of(0),
-          part.matrix.tile(slice, work.first_tile_of(part)), bytes_of(i),
-          work.group.total <= Shape::kRows);
-    }
+  const int lane = threadIdx.x % kWarp, which = lane % 2;
+  const Part& part = bank.parts[which];
+  Flow flow{part.matrix.tile(0, work.first_tile_of(part)),
+            static_cast<uint32_t>(part.matrix.offset(1, 0)),
+            kHeaderBytes + Shape::kRows * kRowBytes + which * bytes_of(0),
+            lane < 2 ? bytes_of(which) : 0, work.group.total <= Shape::kRows};
+  const int bytes = bytes_of(0) + bytes_of(1);
+  const auto request_weights = [&](int stage) {
+    ring.expect(stage, bytes);
+    ring.copy(stage, bank.stage_bytes, flow, true);
   };
   const int early = p.hopper ? bank.stages : 0;
 #pragma unroll 1
-  for (int slice = 0; slice < early; ++slice) request_weights(slice, slice);
+  for (int slice = 0; slice < early; ++slice) request_weights(slice);
 
   // Half a warp copies a row, in runs of 8 halves. Odd rows keep their runs in another order (see
   // RowsView), and a row may be odd at one end of the copy and even at the other.
@@ -160,7 +160,7 @@ __device__ __forceinline__ void feed(const Product& p, const Bank& bank, const W
 #pragma unroll 1
   for (int slice = 0; slice < work.slices; ++slice, at.advance(bank.stages)) {
     if (slice >= bank.stages) ring.await_free(at);
-    if (slice >= early) request_weights(slice, at.stage);
+    if (slice >= early) request_weights(at.stage);
     const uint16_t* rows = p.in.first.slice(slice, 0);
     const bool real = slice * kTileInputs + run % 4 * kGroup < bank.inputs;
 #pragma unroll

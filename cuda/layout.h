@@ -20,7 +20,7 @@ struct MatrixView {
   const float* scales;     // per output: undoes the power of two that fits its weights to halves
   DType type;
   int outputs;
-  int tile_count;  // even; the last outputs and inputs may be padding, with zero weights
+  int tile_count;  // a multiple of 4; the last outputs and inputs may be padding, with zero weights
   int tile_bytes;
 
   DRAFTLINE_SHARED size_t offset(int slice, int tile) const {

@@ -7,20 +7,24 @@
 //
 // An output is one chain of tensor-core steps in input order, cut into splits at places that only
 // the matrix's shape decides. Everything chosen by row count (tiles per warp, warps, blocks,
-// stages) moves whole chains between warps, and so changes no bit.
+// stages, warpgroups) moves whole chains between warps, and so changes no bit.
 #include <algorithm>
 
 #include "cuda/kernels.h"
 #include "cuda/ring.cuh"
-#include "cuda/tiles.cuh"
+#include "cuda/warpgroup.cuh"
 
 namespace draftline::cuda {
 namespace {
 
 constexpr int kMaxParts = 4;
 constexpr int kMaxWarps = 12;  // that multiply; one more feeds them
-// A deeper ring is slower: its first requests hold up the small kernel that it is waiting for.
-constexpr int kRingBytes = 120 << 10;
+// A deeper ring is slower, and so is filling it all at once: its first requests hold up the small
+// kernel that it is waiting for.
+constexpr int kRingBytes = 48 << 10;
+constexpr int kPacedBytesPerClock = 32, kLeastPacedBytes = 8 << 10;
+constexpr int kRereadBytes = 22 << 20;  // of a matrix, as much as an H100's L2 was found to keep
+constexpr int64_t kLeastGroupWork = 1 << 29;  // in multiplications
 
 struct Part {
   MatrixView matrix;
@@ -39,10 +43,14 @@ struct Product {
   RowsView gated;  // if set, it gets gating(part 0, part 1) instead
   Gating gating;
 
-  int jobs;  // one per warp, or if gated, per pair of warps
+  int jobs;       // a block gets whole ones
+  int job_tiles;  // if gated, of each part
   int stages;
   int stage_bytes;  // a stage is the block's rows, then its tiles of each part
   bool hopper;
+  bool reread;
+  int cached_blocks;  // whose weights are to stay in L2
+  int pace;           // in clocks, between the stages that are requested early
 
   // Last, and read only as far as they are used: a block's start waits for each line that it reads.
   int part_count;
@@ -59,8 +67,8 @@ struct Share {
 
 template <typename Shape>
 __device__ __forceinline__ void find_shares(const Product& p, Share (&shares)[kMaxParts]) {
-  int begin = p.jobs * blockIdx.y / gridDim.y * Shape::kTiles;
-  int end = p.jobs * (blockIdx.y + 1) / gridDim.y * Shape::kTiles;
+  int begin = p.jobs * blockIdx.y / gridDim.y * p.job_tiles;
+  int end = p.jobs * (blockIdx.y + 1) / gridDim.y * p.job_tiles;
   int offset = Shape::kRows * kRowBytes;
 #pragma unroll
   for (int i = 0; i < kMaxParts; ++i) {
@@ -77,35 +85,42 @@ __device__ __forceinline__ void find_shares(const Product& p, Share (&shares)[kM
 template <typename Shape>
 __device__ __forceinline__ void feed(const Product& p, const Share (&shares)[kMaxParts],
                                      const Ring& ring, int slices) {
+  // A lane for each part, and one for the rows. A slice of 4-bit weights allows only a few
+  // hundred clocks, so the loops do nothing but copy.
+  const int lane = threadIdx.x % kWarp;
   const int first_slice = blockIdx.z * p.slices_per_split, first_row = blockIdx.x * Shape::kRows;
-  const int row_bytes = min(p.rows - first_row, Shape::kRows) * kRowBytes;
-  const auto tiles_of = [&](int i, int slice) {
-    return p.parts[i].matrix.tile(first_slice + slice, shares[i].first_tile);
-  };
-  const auto request_weights = [&](int slice, int stage) {
-    ring.expect(stage,
-                row_bytes + shares[0].bytes + shares[1].bytes + shares[2].bytes + shares[3].bytes);
+  const bool has_rows = lane == kMaxParts;
+  const int rows = round_up(min(p.rows - first_row, Shape::kRows), Shape::kGrouped ? 8 : 1);
+  Flow flow{reinterpret_cast<const std::byte*>(p.in.slice(first_slice, first_row)),
+            kMaxRows * kRowBytes, kRingHeaderBytes, has_rows ? rows * kRowBytes : 0, false};
 #pragma unroll
-    for (int i = 0; i < kMaxParts; ++i) {
-      if (i == p.part_count) break;
-      ring.copy(stage, kRingHeaderBytes + stage * p.stage_bytes + shares[i].offset,
-                tiles_of(i, slice), shares[i].bytes, gridDim.x == 1);
-    }
-  };
+  for (int i = 0; i < kMaxParts; ++i) {
+    if (i == p.part_count) break;
+    const MatrixView& matrix = p.parts[i].matrix;
+    if (lane != i) continue;
+    flow = {matrix.tile(first_slice, shares[i].first_tile),
+            static_cast<uint32_t>(matrix.offset(1, 0)), kRingHeaderBytes + shares[i].offset,
+            shares[i].bytes, blockIdx.y >= p.cached_blocks};
+  }
+  const int bytes = __reduce_add_sync(kAllLanes, flow.bytes);
 
-  const int early = p.hopper ? p.stages : 0;
+  const int early = p.hopper ? min(p.stages, slices) : 0;
 #pragma unroll 1
-  for (int slice = 0; slice < min(early, slices); ++slice) request_weights(slice, slice);
+  for (int stage = 0; stage < early; ++stage) {
+    ring.expect(stage, bytes);
+    ring.copy(stage, p.stage_bytes, flow, !has_rows);
+    pause(p.pace);
+  }
   await_previous();
-
-  Cursor at;
 #pragma unroll 1
-  for (int slice = 0; slice < slices; ++slice, at.advance(p.stages)) {
+  for (int stage = 0; stage < early; ++stage) ring.copy(stage, p.stage_bytes, flow, has_rows);
+
+  Cursor at{0, early > 0};
+#pragma unroll 1
+  for (int slice = early; slice < slices; ++slice, at.advance(p.stages)) {
     if (slice >= p.stages) ring.await_free(at);
-    if (slice >= early) request_weights(slice, at.stage);
-    ring.copy(at.stage, kRingHeaderBytes + at.stage * p.stage_bytes,
-              reinterpret_cast<const std::byte*>(p.in.slice(first_slice + slice, first_row)),
-              row_bytes, false);
+    ring.expect(at.stage, bytes);
+    ring.copy(at.stage, p.stage_bytes, flow, true);
     ring.publish(at.stage);
   }
 }
@@ -134,8 +149,7 @@ __device__ __forceinline__ void store(const Product& p, int outputs, int tile, i
 }
 
 template <typename Shape>
-__global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShares)
-    multiply_kernel(const __grid_constant__ Product p) {
+__device__ __forceinline__ void multiply(const Product& p) {
   extern __shared__ __align__(128) std::byte shared[];
   release_next();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
@@ -203,16 +217,38 @@ __global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShare
   });
 }
 
+template <typename Shape>
+__global__ void __launch_bounds__((kMaxWarps + 1) * kWarp, Shape::kRegisterShares)
+    multiply_kernel(const __grid_constant__ Product p) {
+  if constexpr (!Shape::kGrouped || kHasGroups) multiply<Shape>(p);
+}
+
+struct ArrangeArguments {
+  RowsView from, to;
+  int rows;
+};
+
+constexpr int kArrangeWarps = 8;
+
+__global__ void __launch_bounds__(kArrangeWarps* kWarp) arrange_kernel(ArrangeArguments a) {
+  release_next();
+  const int row = 8 * (blockIdx.x * kArrangeWarps + threadIdx.x / kWarp);
+  await_previous();
+  if (row < a.rows) arrange_octet(a.from.slice(blockIdx.y, row), a.to.slice(blockIdx.y, row));
+}
+
 // Spreads the jobs evenly over a whole number of blocks per multiprocessor, then sizes the ring.
 template <typename Shape>
 void launch(Stream& stream, Product p) {
-  const int warps_per_job = p.gated.halves ? 2 : 1;
+  const int sides = p.gated.halves ? 2 : 1;
+  const int warps_per_job = Shape::kGrouped ? kGroupWarps : sides;
+  p.job_tiles = Shape::kTiles * warps_per_job / sides;
   int warp_bytes = 0;
   for (const Part& part : p.parts) {
-    p.jobs += part.matrix.tile_count / Shape::kTiles;
+    p.jobs += part.matrix.tile_count / p.job_tiles;
     warp_bytes = std::max(warp_bytes, Shape::kTiles * part.matrix.tile_bytes);
   }
-  p.jobs /= warps_per_job;
+  p.jobs /= sides;
 
   constexpr int kRowsBytes = Shape::kRows * kRowBytes;
   const int limit = stream.shared_limit() - kRingHeaderBytes;
@@ -230,16 +266,42 @@ void launch(Stream& stream, Product p) {
   p.hopper = stream.hopper();
   const size_t exchange = sizeof(typename Shape::Sums) * kWarp * warps / 2;
   const bool spread = row_blocks * blocks * splits <= stream.device().multiProcessorCount;
+  // A product that follows another starts only as that one ends, and has no time to spare.
+  const bool waits = spread && !p.reread && !stream.latest().claims_shared;
+  if (waits && Shape::kRows <= 32 && p.stage_bytes >= kLeastPacedBytes) {
+    p.pace = p.stage_bytes / kPacedBytesPerClock;
+  }
+  const int64_t block_bytes = int64_t{warps} * warp_bytes * p.slices;
+  p.cached_blocks = row_blocks > 1 ? blocks : p.reread ? kRereadBytes / block_bytes : 0;
   stream.launch(multiply_kernel<Shape>,
                 {dim3(row_blocks, blocks, splits), (warps + 1) * kWarp,
                  kRingHeaderBytes + std::max<size_t>(p.stages * p.stage_bytes, exchange), spread},
                 p);
 }
 
+// Whether warpgroups can take it, and would repay the launch that arranges the rows.
+bool suits_groups(const Stream& stream, const Product& p) {
+  const bool one_code = !p.gated.halves || p.parts[0].matrix.type == p.parts[1].matrix.type;
+  const int64_t work = int64_t{p.rows} * p.out.columns * p.slices * kTileInputs;
+  return stream.has_warpgroups() && one_code && work >= kLeastGroupWork;
+}
+
+void launch_groups(Stream& stream, Product p) {
+  const RowsView arranged{reinterpret_cast<uint16_t*>(
+      stream.scratch(size_t{kMaxRows} * kRowBytes * p.slices, Stream::Shelf::Operand))};
+  stream.launch(arrange_kernel,
+                {dim3(ceil_div(p.rows, 8 * kArrangeWarps), p.slices), kArrangeWarps * kWarp},
+                {p.in, arranged, p.rows});
+  p.in = arranged;
+  if (p.rows <= 64) return launch<GroupShape<8>>(stream, p);
+  launch<GroupShape<16>>(stream, p);
+}
+
 void launch(Stream& stream, const Product& p) {
   if (p.rows <= 8) return launch<WarpShape<1, 1>>(stream, p);
   if (p.rows <= 16) return launch<WarpShape<1, 2>>(stream, p);
   if (p.rows <= 32) return launch<WarpShape<1, 4>>(stream, p);
+  if (suits_groups(stream, p)) return launch_groups(stream, p);
   launch<WarpShape<2, 8>>(stream, p);
 }
 
@@ -253,6 +315,7 @@ Product product_of(const Activations& in, int rows, std::initializer_list<Linear
   for (const Linear& linear : linears) {
     if (!linear.weight) continue;
     p.parts[p.part_count++] = {view_of(*linear.weight), linear.bias, p.out.columns};
+    p.reread = linear.weight->reread;
     p.out.columns += linear.weight->outputs;
   }
   return p;

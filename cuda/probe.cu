@@ -24,6 +24,8 @@ __global__ void read_kernel(ReadArguments a) {
   if (seen != 0) a.data->x = seen;  // the data is all zeros, but the compiler cannot know
 }
 
+__device__ bool has_groups = kHasGroups;
+
 }  // namespace
 
 int compiled_architecture() {
@@ -32,6 +34,12 @@ int compiled_architecture() {
   if (cudaFuncGetAttributes(&attributes, read_kernel) == cudaSuccess) return attributes.ptxVersion;
   cudaGetLastError();
   return 0;
+}
+
+bool compiled_with_warpgroups() {
+  bool found = false;
+  check(cudaMemcpyFromSymbol(&found, has_groups, sizeof found), "opening the GPU");
+  return found;
 }
 
 double read_bandwidth() {

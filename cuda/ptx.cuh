@@ -10,6 +10,13 @@ namespace draftline::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
+// Whether this is compiled for sm_90a, whose warpgroup instructions no other card has.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHasGroups = true;
+#else
+inline constexpr bool kHasGroups = false;
+#endif
+
 // From sm_90 on, a kernel is launched while earlier ones still run, so that its launch and its
 // first weight loads hide behind them. Every kernel calls release_next() at once, and every block
 // calls await_previous() before it touches anything but weights and what the host wrote.
@@ -23,6 +30,12 @@ __device__ __forceinline__ void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+__device__ __forceinline__ void pause(uint32_t clocks) {
+  const auto now = [] { return static_cast<uint32_t>(clock()); };
+  for (const uint32_t start = now(); now() - start < clocks;) {
+  }
 }
 
 // __syncthreads() for the first `warps` warps alone.

@@ -122,12 +122,25 @@ class Channels {
     }
   }
 
+  // A prompt's projections are too large to have stayed in L2. Of the 16 threads that share a line
+  // of each row, each asks for one row.
+  __device__ __forceinline__ void prefetch(int first_row, int end) const {
+    const int row = first_row + threadIdx.x % kRun;
+#pragma unroll 1
+    for (int split = 0; row < end && split < a_.projected.splits; ++split) {
+      prefetch_l2(a_.projected.at(split, row, column()));
+      if (threadIdx.x < 2 * kRun)
+        prefetch_l2(
+            a_.projected.at(split, row, a_.net.gate_column(threadIdx.x / kRun, blockIdx.x)));
+    }
+  }
+
   // Logs what a later pass may need, convolves all but z, and applies SiLU.
   __device__ __forceinline__ void activate(const Run& run, Stage<Size>& stage) {
     if (!run.fresh && !convolved()) return;
     LogCursor log(a_, carry_, run.begin);
     const int first_logged = run.fresh ? carry_.to - kHistory - run.begin : kRun;
-#pragma unroll 2
+#pragma unroll 4
     for (int r = 0; r < run.count; ++r) {
       float2 x = staged(stage, r);
       if (convolved()) {
@@ -349,6 +362,7 @@ __global__ void __launch_bounds__(2 * Size, 2)
     const float gate = load_gate<Size>(a, carry, run);
     if (run.fresh) {
       channels.load_fresh(run, stage);
+      channels.prefetch(run.first_row + run.count, segment.first_row + segment.rows);
     } else {
       channels.load_logged(run, stage);
     }
@@ -389,8 +403,12 @@ class CudaRecurrentOps final : public RecurrentOps {
     const auto kernel = size == 32   ? delta_net_kernel<32>
                         : size == 64 ? delta_net_kernel<64>
                                      : delta_net_kernel<128>;
-    stream_.launch(kernel, {dim3(arguments.net.value_heads, step.segment_count), 2 * size},
-                   arguments);
+    // Unless they fit beside the product's blocks, the first places to come free would take two
+    // each, and those would run at half the speed.
+    const dim3 grid(arguments.net.value_heads, step.segment_count);
+    const bool spread = stream_.latest().claims_registers &&
+                        grid.x * grid.y <= stream_.device().multiProcessorCount;
+    stream_.launch(kernel, {grid, 2 * size, 0, spread}, arguments);
   }
 
   Stream& stream_;

@@ -20,6 +20,15 @@ struct Cursor {
   }
 };
 
+// What one lane of the producer copies into every stage.
+struct Flow {
+  const std::byte* from;  // for the next stage
+  uint32_t stride;        // from there to the one after
+  int offset;             // from the start of shared memory, in the first stage
+  int bytes;              // 0 if the lane has nothing to copy
+  bool read_once;  // such data leaves L2 first; lanes that copy together may share one choice
+};
+
 class Ring {
  public:
   __device__ __forceinline__ Ring(const void* shared, [[maybe_unused]] bool copy_engine)
@@ -31,9 +40,13 @@ class Ring {
 
   // Called by the whole block. A producer that `gathers` says so here and to publish.
   __device__ __forceinline__ void open(int stages, int consumer_warps, bool gathers = false) const {
-    if (threadIdx.x < stages) {
-      init(full(threadIdx.x), copy_engine_ ? 1 + (gathers ? kWarp : 0) : kWarp);
-      init(free(threadIdx.x), consumer_warps * kWarp);
+    // A warp sets up its barriers one after another, so the warps share them.
+    if (is_leader()) {
+#pragma unroll 1
+      for (int stage = threadIdx.x / kWarp; stage < stages; stage += blockDim.x / kWarp) {
+        init(full(stage), copy_engine_ ? 1 + (gathers ? kWarp : 0) : kWarp);
+        init(free(stage), consumer_warps * kWarp);
+      }
 #if __CUDA_ARCH__ >= 900
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -56,36 +69,28 @@ class Ring {
 #endif
   }
 
-  // `offset` is from the start of shared memory. Data that is read once leaves L2 first.
-  __device__ __forceinline__ void copy([[maybe_unused]] int stage, int offset,
-                                       const std::byte* from, int bytes,
-                                       [[maybe_unused]] bool read_once) const {
-#if __CUDA_ARCH__ >= 900
+  // Copies the flows of the lanes that are `due`, and moves them on.
+  __device__ __forceinline__ void copy(int stage, int stage_bytes, Flow& flow, bool due) const {
+    const uint32_t to = base_ + flow.offset + stage * stage_bytes;
+    due = due && flow.bytes > 0;
     if (copy_engine_) {
-      if (!is_leader() || bytes == 0) return;
-      uint64_t policy;
-      if (read_once) {
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      } else {
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-      }
-      asm volatile(
-#if __CUDA_ARCH__ >= 1000  // on sm_120, the other form is a call into the driver
-          "cp.async.bulk.shared::cta"
-#else
-          "cp.async.bulk.shared::cluster"
-#endif
-          ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
-          "[%0], [%1], %2, [%3], %4;" ::"r"(base_ + offset),
-          "l"(from), "r"(bytes), "r"(full(stage)), "l"(policy)
-          : "memory");
-      return;
-    }
-#endif
+      if (due) copy_bulk(to, flow, full(stage));
+    } else {
+      for (unsigned lanes = __ballot_sync(kAllLanes, due); lanes != 0; lanes &= lanes - 1) {
+        const auto its = [&](auto value) {
+          return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1);
+        };
+        const auto* from =
+            reinterpret_cast<const std::byte*>(its(reinterpret_cast<uint64_t>(flow.from)));
+        const uint32_t start = its(to);
+        const int bytes = its(flow.bytes);
 #pragma unroll 4
-    for (int at = 16 * (threadIdx.x % kWarp); at < bytes; at += 16 * kWarp) {
-      copy_async(base_ + offset + at, from + at);
+        for (int at = 16 * (threadIdx.x % kWarp); at < bytes; at += 16 * kWarp) {
+          copy_async(start + at, from + at);
+        }
+      }
     }
+    if (due) flow.from += flow.stride;
   }
 
   // Sixteen bytes of the lane's own choosing, or zeros. They are not among the bytes to expect.
@@ -119,6 +124,25 @@ class Ring {
   __device__ __forceinline__ static bool is_leader() { return threadIdx.x % kWarp == 0; }
   __device__ __forceinline__ uint32_t full(int stage) const { return base_ + 16 * stage; }
   __device__ __forceinline__ uint32_t free(int stage) const { return base_ + 16 * stage + 8; }
+
+  __device__ __forceinline__ static void copy_bulk([[maybe_unused]] uint32_t to,
+                                                   [[maybe_unused]] const Flow& flow,
+                                                   [[maybe_unused]] uint32_t barrier) {
+#if __CUDA_ARCH__ >= 900
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    asm volatile(
+#if __CUDA_ARCH__ >= 1000  // on sm_120, the other form is a call into the driver
+        "cp.async.bulk.shared::cta"
+#else
+        "cp.async.bulk.shared::cluster"
+#endif
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+        "l"(flow.from), "r"(flow.bytes), "r"(barrier), "l"(flow.read_once ? first : normal)
+        : "memory");
+#endif
+  }
 
   __device__ __forceinline__ static void init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

@@ -32,6 +32,7 @@ Stream::Stream(const Options& options)
       hopper_(!ampere_only_ && compiled_architecture() >= 90) {
   const OnFirstDevice guard;
   check(cudaGetDeviceProperties(&device_, 0), "opening the GPU");
+  warpgroups_ = hopper_ && compiled_with_warpgroups();
 
   // A pool packs tensors tightly, where cudaMalloc would round each up to 2 MB.
   cudaMemPoolProps pool{};
@@ -47,7 +48,7 @@ Stream::Stream(const Options& options)
 Stream::~Stream() {
   const OnFirstDevice guard;
   discard_graphs();
-  scratch_.reset();
+  scratch_ = {};
   cudaStreamSynchronize(stream_);
   if (fetched_) cudaEventDestroy(fetched_);
   cudaFreeHost(pinned_);
@@ -87,15 +88,14 @@ size_t Stream::free_memory() const {
   return free;
 }
 
-std::byte* Stream::scratch(size_t bytes) {
-  if (bytes > scratch_bytes_) {
+std::byte* Stream::scratch(size_t bytes, Shelf shelf) {
+  Scratch& scratch = scratch_[static_cast<size_t>(shelf)];
+  if (bytes > scratch.bytes) {
     discard_graphs();
-    scratch_bytes_ = 0;
-    scratch_.reset();
-    scratch_ = allocate(bytes);
-    scratch_bytes_ = bytes;
+    scratch = {};
+    scratch = {allocate(bytes), bytes};
   }
-  return scratch_.get();
+  return scratch.memory.get();
 }
 
 void Stream::upload(void* device, const void* host, size_t bytes) {
@@ -135,21 +135,25 @@ const void* Stream::fetch(const void* device, size_t bytes,
   return pinned_;
 }
 
+// Returns the registers that each of the kernel's threads has.
+int Stream::configure(const void* kernel) {
+  if (const auto found = registers_.find(kernel); found != registers_.end()) return found->second;
+  const char* doing = "configuring a kernel";
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), doing);
+  // Kernels that split a multiprocessor's memory differently cannot share it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        doing);
+  const auto most = static_cast<int>(device_.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), doing);
+  // Only now: the calls above load the kernel, for which memory may lack.
+  return registers_[kernel] = attributes.numRegs;
+}
+
 void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
   const OnFirstDevice guard;
-  if (!configured_.contains(kernel)) {
-    // Kernels that split a multiprocessor's memory differently cannot share it.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "configuring a kernel");
-    if (shape.shared_bytes > 0) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 static_cast<int>(device_.sharedMemPerBlockOptin)),
-            "configuring a kernel");
-    }
-    // Only now: the calls above load the kernel, for which memory may lack.
-    configured_.insert(kernel);
-  }
+  const int registers = configure(kernel);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -158,6 +162,10 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
       shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, least), stream_,
       &overlap,   hopper_ ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+  // Warps are dealt out to four schedulers, each with a quarter of the registers.
+  const int held = round_up(shape.threads, 4 * 32) * registers;
+  latest_ = {.claims_shared = shape.shared_bytes > 0,
+             .claims_registers = 2 * held > device_.regsPerMultiprocessor};
 }
 
 void Stream::run(const PassKey& key, const std::function<void()>& ops) {

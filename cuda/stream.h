@@ -2,10 +2,10 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstddef>
 #include <functional>
 #include <map>
-#include <set>
 
 #include "cuda/backend.h"
 
@@ -28,6 +28,8 @@ class OnFirstDevice {
 
 // The compute capability, times ten, that the GPU's kernels were compiled for; 0 if there are none.
 int compiled_architecture();
+// Whether that was sm_90a.
+bool compiled_with_warpgroups();
 
 struct LaunchShape {
   dim3 grid;
@@ -36,6 +38,12 @@ struct LaunchShape {
   // Blocks that start early take whichever places come free first, often two on one multiprocessor
   // and none on the next. This keeps them to one each, by claiming over half its shared memory.
   bool spread = false;
+};
+
+// What a kernel's blocks take of a multiprocessor, and so whether the next can start beside them.
+struct Tenant {
+  bool claims_shared = false;
+  bool claims_registers = false;  // more than half
 };
 
 // The one queue that a back end's work goes through, with its memory and its recorded graphs.
@@ -49,13 +57,17 @@ class Stream {
   const cudaDeviceProp& device() const { return device_; }
   // Whether kernels may use what sm_90 added: the copy engine, and starting early (see ptx.cuh).
   bool hopper() const { return hopper_; }
+  bool has_warpgroups() const { return warpgroups_; }
+  const Tenant& latest() const { return latest_; }
   // The most shared memory that a block may have.
   int shared_limit() const;
 
   size_t free_memory() const;
   Memory allocate(size_t bytes);
-  // Good until the next call. Growing it moves it, which discards the recorded graphs.
-  std::byte* scratch(size_t bytes);
+  // Good until the next call for that shelf. Growing it moves it, which discards the recorded
+  // graphs.
+  enum class Shelf { Result, Operand };
+  std::byte* scratch(size_t bytes, Shelf shelf = Shelf::Result);
 
   void upload(void* device, const void* host, size_t bytes);
   void copy(void* device, const void* from, size_t bytes);
@@ -71,6 +83,12 @@ class Stream {
   void run(const PassKey& key, const std::function<void()>& ops);
 
  private:
+  struct Scratch {
+    Memory memory;
+    size_t bytes = 0;
+  };
+
+  int configure(const void* kernel);
   void launch(const void* kernel, const LaunchShape& shape, void* arguments);
   cudaGraphExec_t record(const std::function<void()>& ops);
   void discard_graphs();
@@ -79,14 +97,15 @@ class Stream {
   bool use_graphs_;
   bool ampere_only_;
   bool hopper_;
+  bool warpgroups_ = false;
+  Tenant latest_;
   cudaStream_t stream_ = nullptr;
   cudaEvent_t fetched_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
-  Memory scratch_;
-  size_t scratch_bytes_ = 0;
+  std::array<Scratch, 2> scratch_;  // by shelf
   void* pinned_ = nullptr;
   size_t pinned_bytes_ = 0;
-  std::set<const void*> configured_;
+  std::map<const void*, int> registers_;       // of each kernel that is configured
   std::map<PassKey, cudaGraphExec_t> graphs_;  // null until recorded
 };
 

@@ -13,6 +13,7 @@ struct WarpShape {
   static constexpr int kTiles = Tiles;    // of 16 outputs
   static constexpr int kOctets = Octets;  // of 8 rows
   static constexpr int kRows = 8 * Octets;
+  static constexpr bool kGrouped = false;  // see warpgroup.cuh
   static constexpr int kLeastStages = Tiles == 1 ? 3 : 2;
   // Short kernels keep to half the registers, so that the next ones can start beside them.
   static constexpr int kRegisterShares = Tiles == 1 ? 2 : 1;
@@ -21,6 +22,7 @@ struct WarpShape {
 
 // Rows past the last are never copied. What lies there only reaches sums that nobody stores.
 template <typename Shape, typename Format>
+  requires(!Shape::kGrouped)
 __device__ __forceinline__ void multiply_slice(const std::byte* rows, const std::byte* tiles,
                                                typename Shape::Sums& sums) {
   const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;

@@ -110,7 +110,7 @@ std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
   MatrixView& view = weight->view;
   view.type = matrix.type;
   view.outputs = weight->outputs;
-  view.tile_count = round_up(ceil_div(view.outputs, kTileOutputs), 2);
+  view.tile_count = round_up(ceil_div(view.outputs, kTileOutputs), 4);
   view.tile_bytes = cuda_tile_bytes(view.type);
   weight->tiles = stream.allocate(view.offset(ceil_div(weight->inputs, kTileInputs), 0));
   weight->scales = stream.allocate(sizeof(float) * view.tile_count * kTileOutputs);

@@ -25,6 +25,7 @@ class Domino final : public DraftHead {
     down_hidden_ = down[0];
     down_state_ = down[1];
     up_ = loader.matrix("domino_up.weight", rank_, backbone.columns);
+    Loader::mark_reread({gru_input_, gru_state_, down_state_, up_});
 
     const size_t chains = backbone.max_chains;
     previous_ = {backbone.embedding, loader.rows(width), loader.activations(width)};

@@ -39,6 +39,8 @@ class DSpark final : public DraftHead {
       zeros_ = loader.rows(rank_);
       joined_ = loader.activations(2 * rank_);
     }
+    Loader::mark_reread(
+        {expand_, gate_ ? gate_->drafted : nullptr, joint_ ? joint_->drafted : nullptr});
     if (gate_ || joint_) mixed_ = loader.activations(rank_);
     if (loader.keys().flag("dflash.has_confidence_head", loader.has("conf_proj.weight"))) {
       load_confidence(loader);

@@ -64,6 +64,12 @@ class Loader {
                                           int outputs);
   // A matrix of some rows of one that may be in another file.
   const Weight* gather(const Tensor& matrix, std::span<const int32_t> rows);
+  // For matrices that every link of a chain reads. Any may be null.
+  static void mark_reread(std::initializer_list<const Weight*> weights) {
+    for (const Weight* weight : weights) {
+      if (weight) weight->reread = true;
+    }
+  }
   const Weight* zeros(int inputs, int outputs);
   Norm norm(const std::string& stem, int size, float epsilon);
   std::vector<float> host_vector(const std::string& name, int size);

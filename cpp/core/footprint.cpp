@@ -10,9 +10,9 @@ size_t cpu_bytes(const Tensor& matrix) {
   return round_up<size_t>(matrix.rows(), 16) * row_bytes;
 }
 
-// Tiles come in pairs, and every row has a scale.
+// Tiles come in fours, and every row has a scale.
 size_t cuda_bytes(const Tensor& matrix) {
-  const auto rows = round_up<size_t>(matrix.rows(), 32);
+  const auto rows = round_up<size_t>(matrix.rows(), 64);
   const size_t tiles = rows / 16 * ceil_div<size_t>(matrix.columns(), 128);
   return tiles * cuda_tile_bytes(matrix.type) + rows * sizeof(float);
 }

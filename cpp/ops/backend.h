@@ -31,6 +31,7 @@ struct Weight {
   virtual ~Weight() = default;
   const int outputs;
   const int inputs;
+  mutable bool reread = false;  // a hint that one pass reads it many times
 };
 
 // Up to kMaxRows rows of input to a matrix product, in whatever form the kernels want.

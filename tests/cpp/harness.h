@@ -29,7 +29,7 @@ struct Case {
 };
 using Cases = std::vector<Case>;
 
-void add_matmul_cases(Cases& cases);
+void add_matmul_cases(Cases& cases, bool cuda);
 void add_row_cases(Cases& cases);
 void add_qkv_cases(Cases& cases);
 void add_attention_cases(Cases& cases, bool cuda);

@@ -65,7 +65,7 @@ std::vector<Device> open_devices(const Arguments& arguments) {
 Cases cases_for(const Device& device) {
   Cases cases;
   add_row_cases(cases);
-  add_matmul_cases(cases);
+  add_matmul_cases(cases, device.cuda);
   add_qkv_cases(cases);
   add_attention_cases(cases, device.cuda);
   add_expert_cases(cases);

@@ -179,9 +179,39 @@ void test_gated(const Device& device, DType gate_type, DType up_type, int output
   expect_near("output", got, wanted, outputs, 4 * device.epsilon());
 }
 
+// On sm_90a, products this large go to warpgroups. Eight rows at a time never do.
+void test_many_rows(const Device& device, DType type, DType other) {
+  constexpr int kOutputs = 4000, kInputs = 1280, kFew = 8;
+  Random random(5);
+  Backend& backend = device.backend();
+  const auto first = Matrix(type, kOutputs, kInputs, random).load(backend);
+  const auto second = Matrix(other, kOutputs, kInputs, random).load(backend);
+  const Floats in = random.dense_rows(kMaxRows, kInputs);
+  const auto bias = to_device(backend, random.normals(kOutputs));
+  const auto gains = to_device(backend, Floats(kOutputs, 1));
+  const auto x = to_device(backend, Floats(size_t{kMaxRows} * kOutputs));
+  Port rows(backend, kInputs), gated(backend, kOutputs), normed(backend, kOutputs);
+  const auto run = [&](int start, int count) {
+    const Activations& own = rows.write(&in[start * kInputs], count);
+    backend.project_gated(own, {first.get(), bias.data()}, {second.get()}, {}, count, *gated);
+    backend.project_residual(own, {first.get(), bias.data()}, count, false, x.data(),
+                             {gains.data(), 1e-5F}, *normed);
+    return side_by_side({gated.read(count), to_host(backend, x, count * kOutputs)}, count);
+  };
+  Floats wanted;
+  for (int start = 0; start < kMaxRows; start += kFew) {
+    const Floats some = run(start, kFew);
+    wanted.insert(wanted.end(), some.begin(), some.end());
+  }
+  for (const int count : {59, 107, 129, kMaxRows}) {
+    expect_same_bits(concat(count, " rows against ", kFew, " at a time"), run(0, count),
+                     std::span(wanted).first(2 * kOutputs * count), 2 * kOutputs);
+  }
+}
+
 }  // namespace
 
-void add_matmul_cases(Cases& cases) {
+void add_matmul_cases(Cases& cases, bool cuda) {
   using enum DType;
   for (const DType type : kSupportedTypes) {
     const std::string_view name = type_info(type).name;
@@ -195,6 +225,11 @@ void add_matmul_cases(Cases& cases) {
           {concat("logits/", name, '/', shape.outputs, 'x', shape.inputs), [=](const Device& d) {
              test_logits(d, type, shape.outputs, shape.inputs, shape.rows, shape.rows);
            }});
+    }
+    if (cuda) {
+      const DType other = type == Q5_K ? Q6_K : type;
+      cases.push_back(
+          {concat("many-rows/", name), [=](const Device& d) { test_many_rows(d, type, other); }});
     }
     if (!is_float(type)) {
       cases.push_back(
