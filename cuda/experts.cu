@@ -233,7 +233,7 @@ __global__ void __launch_bounds__((kMaxWarps<Shape> + 1) * kWarp, kResidentBlock
       const std::byte* stage = ring.data(kHeaderBytes + at.stage * bank.stage_bytes);
       ring.await_full(at);
       multiply_slice<Shape, typename decltype(tag)::type>(stage, stage + offset, sums);
-      ring.release(at.stage);
+      if (slice + bank.stages < work.slices) ring.release(at.stage);
     }
   });
   const auto result = [&](int i, int j) { return sum_at<Shape>(sums, i, j) * scales[i]; };

@@ -193,7 +193,7 @@ __device__ __forceinline__ void multiply(const Product& p) {
       const std::byte* stage = ring.data(kRingHeaderBytes + at.stage * p.stage_bytes);
       ring.await_full(at);
       multiply_slice<Shape, typename decltype(tag)::type>(stage, stage + offset, sums);
-      ring.release(at.stage);
+      if (slice + p.stages < slices) ring.release(at.stage);
     }
   });
   const auto result = [&](int i, int j) {

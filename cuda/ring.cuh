@@ -103,7 +103,7 @@ class Ring {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(stage)) : "memory");
   }
 
-  // A consumer warp calls await_full, reads, and calls release.
+  // A consumer warp calls await_full and reads. It calls release if the stage is to be refilled.
 
   __device__ __forceinline__ void await_full(Cursor at) const { await(full(at.stage), at.lap); }
 

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from draftline import _core
+from draftline.audit import audit
+from draftline.files.synth import synthesize
 from support import models
 
 CHUNKINGS = [(2,), (3, 1, 7), (4, 5, 6), (8, 9), (16,), (17, 31, 33), (64,), (65,), (1000,)]
@@ -91,6 +93,27 @@ def test_graphs_equal_eager_execution(load, tiny, placement):
         reply = session.generate(models.random_ids(9), max_tokens=150, ignore_eos=True, **HOT)
         results.append((reply.tokens, reply.stats.accepted, states(session)))
     assert results[0] == results[1]
+
+
+def test_layers_of_full_width_are_exact(load, placement, tmp_path):
+    """Races between warps show only where blocks compete for a multiprocessor."""
+    if placement["device"] != "cuda":
+        pytest.skip("tiny models already keep a CPU's threads busy")
+    files = {"qwen3.5-35b-a3b": "Q4_K_M", "qwen3.5-35b-a3b-dflash": "Q8_0"}
+    for shape, quant in files.items():
+        synthesize(shape, quant, tmp_path / shape, layers=12)
+    model = load(*(tmp_path / shape for shape in files))
+    for shape in files:
+        (tmp_path / shape).unlink()  # 7 GB, which pytest would keep
+    mismatches = [
+        (seed, check.name, check.mismatch)
+        for seed in range(10)
+        for check in audit(
+            model, models.random_ids(24, seed=seed), max_tokens=32, temperature=0.8, seed=seed
+        )
+        if check.mismatch
+    ]
+    assert mismatches == []
 
 
 @pytest.mark.parametrize("commit", ["direct", "replay"])
