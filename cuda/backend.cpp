@@ -18,6 +18,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(const Options& options) : stream_(options) {}
 
   std::string description() const override { return concat("cuda (", stream_.device().name, ")"); }
+  bool is_gpu() const override { return true; }
 
   size_t free_memory() const override { return stream_.free_memory(); }
 

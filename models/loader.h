@@ -44,7 +44,7 @@ class Loader {
       : file_(file), backend_(&backend), storage_(&storage) {}
 
   const Metadata& keys() const { return keys_; }
-  bool for_gpu() const { return backend_ && backend_->records_passes(); }
+  bool for_gpu() const { return backend_ && backend_->is_gpu(); }
   bool has(const std::string& name) const { return file_.find(stored_name(name)) != nullptr; }
   const Tensor& find(const std::string& name) const;
   int rows_of(const std::string& name) const;

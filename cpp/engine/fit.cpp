@@ -44,7 +44,7 @@ void check(const Backend& backend, const std::string& subject, size_t fixed, int
 
 void check_models_fit(const Backend& backend, const std::string& path, const Footprint& footprint,
                       const Target& target, const Drafter* drafter) {
-  const size_t weights = backend.records_passes() ? footprint.cuda : footprint.cpu;
+  const size_t weights = backend.is_gpu() ? footprint.cuda : footprint.cpu;
   const size_t logits = sizeof(float) * kMaxLogitRows * target.shape().vocabulary;
   const int context = std::min(target.shape().context, kShortContext);
   check(backend,

@@ -112,6 +112,7 @@ class Backend {
 
   // "cpu (avx2, 2 threads)", "cuda (NVIDIA H100)"
   virtual std::string description() const = 0;
+  virtual bool is_gpu() const { return false; }
 
   // How many more bytes could be allocated now.
   virtual size_t free_memory() const = 0;
