@@ -103,8 +103,6 @@ def test_layers_of_full_width_are_exact(load, placement, tmp_path):
     for shape, quant in files.items():
         synthesize(shape, quant, tmp_path / shape, layers=12)
     model = load(*(tmp_path / shape for shape in files))
-    for shape in files:
-        (tmp_path / shape).unlink()  # 7 GB, which pytest would keep
     mismatches = [
         (seed, check.name, check.mismatch)
         for seed in range(10)
@@ -113,6 +111,8 @@ def test_layers_of_full_width_are_exact(load, placement, tmp_path):
         )
         if check.mismatch
     ]
+    for shape in files:
+        (tmp_path / shape).unlink()  # 7 GB, which pytest would keep
     assert mismatches == []
 
 
