@@ -93,6 +93,11 @@ class CudaBackend final : public Backend {
                       out);
   }
 
+  void project_and_tap(const Activations& in, const Linear& linear, int rows, float* x,
+                       const Norm& norm, Activations& out, const Tap& copy) override {
+    add_normalize_and_tap(stream_, multiply_split(stream_, in, rows, {linear}), x, norm, out, copy);
+  }
+
   void project_sandwich(const Activations& in, const Linear& linear, int rows,
                         const Sandwich& sandwich, float* x, const Norm& norm,
                         Activations& out) override {

@@ -29,6 +29,8 @@ void normalize(Stream& stream, const float* x, const int32_t* select, int rows, 
                Activations& out);
 void add_and_normalize(Stream& stream, const Partials& partials, bool accumulate, float* x,
                        const Norm& norm, Activations& out);
+void add_normalize_and_tap(Stream& stream, const Partials& partials, float* x, const Norm& norm,
+                           Activations& out, const Tap& copy);
 void add_sandwiched(Stream& stream, const Partials& partials, const Sandwich& sandwich, float* x,
                     const Norm& norm, Activations& out);
 void gate_layer_input(Stream& stream, const Partials& gates, float scale, const LayerInput& input,

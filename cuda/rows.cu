@@ -47,6 +47,9 @@ struct Octet {
     };
     *reinterpret_cast<uint4*>(at) = {pair(0), pair(2), pair(4), pair(6)};
   }
+  __device__ __forceinline__ void store_scaled(uint16_t* at, float scale) const {
+    store_scaled(at, scale, {{1, 1, 1, 1, 1, 1, 1, 1}});
+  }
 };
 
 // Depends on the width alone, as the order of the sum of squares must.
@@ -136,6 +139,9 @@ struct NormArguments {
   int width;
   Norm norm;
   RowsView out;
+  RowsView tap;  // gets the sum too, in a kernel that is Tapped
+  int tap_column;
+  float tap_scale;
 
   __device__ __forceinline__ size_t start(int row) const {
     return static_cast<size_t>(select ? select[row] : row) * width;
@@ -149,7 +155,7 @@ struct NormArguments {
 };
 
 // Here and below, a block takes a row.
-template <int Held>
+template <int Held, bool Tapped>
 __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kMaxThreads) norm_kernel(NormArguments a) {
   __shared__ float slots[kWarp];
   release_next();
@@ -160,6 +166,11 @@ __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kMaxThreads) norm_kernel(NormArgument
   Share<Held> x;
   Share<Held>::each(a.width, [&](int i, int column) { x[i] = a.add(row, start, column); });
   x.store_normalized(a.out, row, a.width, a.norm, slots);
+  if constexpr (Tapped) {
+    Share<Held>::each(a.width, [&](int i, int column) {
+      x[i].store_scaled(a.tap.at(row, a.tap_column + column), a.tap_scale);
+    });
+  }
 }
 
 // For a row that registers cannot hold.
@@ -182,9 +193,10 @@ __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kMaxThreads) wide_norm_kernel(NormArg
   }
 }
 
+template <bool Tapped = false>
 void launch_norm(Stream& stream, int rows, const NormArguments& a) {
-  const auto kernel = a.width <= kSweep       ? norm_kernel<1>
-                      : a.width <= 2 * kSweep ? norm_kernel<2>
+  const auto kernel = a.width <= kSweep       ? norm_kernel<1, Tapped>
+                      : a.width <= 2 * kSweep ? norm_kernel<2, Tapped>
                                               : wide_norm_kernel;
   stream.launch(kernel, {dim3(rows), threads_for(a.width)}, a);
 }
@@ -296,9 +308,7 @@ __global__ void __launch_bounds__(kMaxThreads) tap_kernel(TapArguments a) {
   const float* row =
       a.x + static_cast<size_t>(a.select ? a.select[blockIdx.x] : blockIdx.x) * a.width;
   for (int column = 8 * threadIdx.x; column < a.width; column += 8 * blockDim.x) {
-    Octet::load(row + column)
-        .store_scaled(a.out.at(blockIdx.x, a.first_column + column), a.scale,
-                      {{1, 1, 1, 1, 1, 1, 1, 1}});
+    Octet::load(row + column).store_scaled(a.out.at(blockIdx.x, a.first_column + column), a.scale);
   }
 }
 
@@ -321,6 +331,17 @@ void add_and_normalize(Stream& stream, const Partials& partials, bool accumulate
                        const Norm& norm, Activations& out) {
   launch_norm(stream, partials.rows,
               {partials, accumulate ? x : nullptr, x, nullptr, out.width, norm, view_of(out)});
+}
+
+void add_normalize_and_tap(Stream& stream, const Partials& partials, float* x, const Norm& norm,
+                           Activations& out, const Tap& copy) {
+  if (out.width > 2 * kSweep) {
+    add_and_normalize(stream, partials, true, x, norm, out);
+    return tap(stream, x, partials.rows, out.width, copy.scale, *copy.out, copy.column);
+  }
+  launch_norm<true>(stream, partials.rows,
+                    {partials, x, x, nullptr, out.width, norm, view_of(out), view_of(*copy.out),
+                     copy.column, copy.scale});
 }
 
 void add_sandwiched(Stream& stream, const Partials& partials, const Sandwich& sandwich, float* x,

@@ -3,13 +3,17 @@
 namespace draftline {
 namespace {
 
-void tap(const Pass& pass, const Taps* taps, int depth) {
-  if (!taps) return;
-  const int width = pass.shape.width;
-  int column = 0;
-  for (const int wanted : taps->depths) {
-    if (wanted == depth) pass.ops.tap(pass.x, pass.rows(), width, taps->scale, *taps->out, column);
-    column += width;
+std::vector<Tap> taps_at(int depth, const Taps* taps, int width) {
+  std::vector<Tap> found;
+  for (int i = 0; taps && i < std::ssize(taps->depths); ++i) {
+    if (taps->depths[i] == depth) found.push_back({taps->out, i * width, taps->scale});
+  }
+  return found;
+}
+
+void make_taps(const Pass& pass) {
+  for (const Tap& tap : *pass.taps) {
+    pass.ops.tap(pass.x, pass.rows(), pass.shape.width, tap.scale, *tap.out, tap.column);
   }
 }
 
@@ -32,13 +36,15 @@ Decoder::Decoder(Loader& loader, const std::string& prefix) : prefix_(prefix) {
 const Activations& Decoder::forward(Backend& ops, const Weight& embedding, float embedding_scale,
                                     const Step& step, const int32_t* tokens,
                                     const Taps* taps) const {
-  const Pass pass{ops, step, shape_, tokens, x_, *normed_};
+  std::vector<Tap> due = taps_at(0, taps, shape_.width);
+  const Pass pass{ops, step, shape_, tokens, x_, *normed_, &due};
   ops.embed(embedding, tokens, pass.rows(), embedding_scale, x_);
-  tap(pass, taps, 0);
+  make_taps(pass);
   ops.normalize(x_, nullptr, pass.rows(), norms_.front(), *normed_);
   for (int i = 0; i < shape_.layers; ++i) {
+    due = taps_at(i + 1, taps, shape_.width);
     layers_[i]->run(pass, norms_[i + 1]);
-    tap(pass, taps, i + 1);
+    make_taps(pass);
   }
   return *normed_;
 }

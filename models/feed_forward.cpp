@@ -24,7 +24,9 @@ FeedForward::FeedForward(const Block& block, const Norm& norm, const MixtureStyl
 }
 
 void FeedForward::add(const Pass& pass, const Norm& next) const {
-  if (const auto* mlp = std::get_if<Mlp>(&kind_)) return pass.add((*mlp)(pass, pass.normed), next);
+  if (const auto* mlp = std::get_if<Mlp>(&kind_)) {
+    return pass.add_last((*mlp)(pass, pass.normed), next);
+  }
   pass.ops.experts().mix_residual(std::get<Mixture>(kind_),
                                   {pass.x, pass.normed, pass.tokens, pass.rows()}, pass.x, next,
                                   pass.normed);

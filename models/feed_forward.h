@@ -27,7 +27,7 @@ class FeedForward {
   // `norm` is the one before this sublayer.
   FeedForward(const Block& block, const Norm& norm, const MixtureStyle& style = {});
 
-  // x += this(normed), then normed = next(x)
+  // x += this(normed), then normed = next(x). It must end its layer.
   void add(const Pass& pass, const Norm& next) const;
 
  private:

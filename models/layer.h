@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "models/model.h"
 
@@ -51,8 +52,9 @@ struct Pass {
   const Step& step;
   const ModelShape& shape;
   const int32_t* tokens;
-  float* x;             // [rows][width], the residual stream
-  Activations& normed;  // the stream under the norm of the sublayer that comes next
+  float* x;                          // [rows][width], the residual stream
+  Activations& normed;               // the stream under the norm of the sublayer that comes next
+  std::vector<Tap>* taps = nullptr;  // still to be made of the stream that this layer leaves
 
   int rows() const { return step.row_count; }
 
@@ -62,6 +64,12 @@ struct Pass {
   }
   void add(const Branch& branch, const Sandwich& sandwich, const Norm& next) const {
     ops.project_sandwich(branch.in, branch.linear, rows(), sandwich, x, next, normed);
+  }
+  // As add, for a layer's last branch. It makes one of the taps on the way.
+  void add_last(const Branch& branch, const Norm& next) const {
+    if (!taps || taps->empty()) return add(branch, next);
+    ops.project_and_tap(branch.in, branch.linear, rows(), x, next, normed, taps->back());
+    taps->pop_back();
   }
 };
 

@@ -54,6 +54,13 @@ struct Norm {
   float epsilon = 0;
 };
 
+// Where a copy of the residual stream goes; see Backend::tap.
+struct Tap {
+  Activations* out = nullptr;
+  int column = 0;
+  float scale = 1;
+};
+
 // Pair j < pairs turns by the float product position * frequencies[j] and is multiplied by `gain`.
 struct Rope {
   const float* frequencies = nullptr;
@@ -167,6 +174,14 @@ class Backend {
   // x = (accumulate ? x : 0) + linear(in), then out = norm(x)
   virtual void project_residual(const Activations& in, const Linear& linear, int rows,
                                 bool accumulate, float* x, const Norm& norm, Activations& out) = 0;
+
+  // The same, accumulating, and then a tap of x. A back end may save a launch by doing both at
+  // once.
+  virtual void project_and_tap(const Activations& in, const Linear& linear, int rows, float* x,
+                               const Norm& norm, Activations& out, const Tap& copy) {
+    project_residual(in, linear, rows, true, x, norm, out);
+    tap(x, rows, out.width, copy.scale, *copy.out, copy.column);
+  }
 
   // linear(in) joins x through the sandwich, then out = norm(x)
   virtual void project_sandwich(const Activations& in, const Linear& linear, int rows,

@@ -293,6 +293,40 @@ void test_tap(const Device& device) {
   }
 }
 
+void test_project_and_tap(const Device& device, int width) {
+  constexpr int kRows = 19, kInputs = 288, kColumn = 96, kOutputs = 16;
+  constexpr float kScale = 0.25F;
+  Backend& backend = device.backend();
+  Random random(4);
+  const auto weight = Matrix(DType::Q8_0, width, kInputs, random).load(backend);
+  const auto gains = to_device(backend, random.normals(width, 0.5F, 1));
+  const Floats start = random.dense_rows(kRows, width);
+  Port in(backend, kInputs);
+  in.write(random.dense_rows(kRows, kInputs).data(), kRows);
+  const auto read_norm = Folder(width).reader(backend);
+  const auto mixer = Matrix(DType::F16, kOutputs, kColumn + width, random).load(backend);
+
+  const auto run = [&](bool together) {
+    const auto x = to_device(backend, start);
+    const auto normed = backend.activations(width), tapped = backend.activations(kColumn + width);
+    const Norm norm{gains.data(), kEpsilon};
+    backend.tap(x.data(), kRows, kColumn, 1, *tapped, 0);
+    if (together) {
+      backend.project_and_tap(*in, {weight.get()}, kRows, x.data(), norm, *normed,
+                              {tapped.get(), kColumn, kScale});
+    } else {
+      backend.project_residual(*in, {weight.get()}, kRows, true, x.data(), norm, *normed);
+      backend.tap(x.data(), kRows, width, kScale, *tapped, kColumn);
+    }
+    const Buffer<float> mixed(backend, kRows * kOutputs);
+    backend.project_logits(*tapped, *mixer, kRows, 1, 0, mixed.data());
+    return side_by_side({to_host(backend, mixed, kRows * kOutputs), read_norm(*normed, kRows),
+                         to_host(backend, x, start.size())},
+                        kRows);
+  };
+  expect_same_bits("one op against two", run(true), run(false), kOutputs + Folder::kSums + width);
+}
+
 }  // namespace
 
 void add_row_cases(Cases& cases) {
@@ -315,6 +349,10 @@ void add_row_cases(Cases& cases) {
     }
   };
   add_joints("residual", Joint::Residual, {4096, 5120, 8224});
+  for (const int width : {576, 5120, 8224}) {
+    cases.push_back(
+        {concat("joint/tap-", width), [=](const Device& d) { test_project_and_tap(d, width); }});
+  }
   add_joints("sandwich", Joint::Sandwich, {96, 3072, 5376});
   add_joints("parallel", Joint::Parallel, {96, 2816, 3104});
   for (const DType type : kSupportedTypes) {
