@@ -80,7 +80,7 @@ class Ring {
         const auto its = [&](auto value) {
           return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1);
         };
-        const auto* from =
+        const auto* from =  // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
             reinterpret_cast<const std::byte*>(its(reinterpret_cast<uint64_t>(flow.from)));
         const uint32_t start = its(to);
         const int bytes = its(flow.bytes);
