@@ -10,8 +10,8 @@ from functools import cache
 import pytest
 
 import draftline
-from draftline.files.resolve import resolve_target
-from draftline.files.synth import synthesize
+from draftline.hub.resolve import resolve_target
+from draftline.synth.weights import synthesize
 from support import models
 
 

@@ -12,8 +12,8 @@ from draftline import _core, arguments
 from draftline.batch import CONCURRENCY, Batch, BatchDraft, Prompt, answer_all
 from draftline.draft_options import DraftOptions
 from draftline.errors import StateError, UnsupportedError
-from draftline.files.cache import display_name
-from draftline.files.resolve import resolve_draft, resolve_target
+from draftline.hub.cache import display_name
+from draftline.hub.resolve import resolve_draft, resolve_target
 from draftline.reply import Reply
 from draftline.session import Draft, Session
 from draftline.text.tokenizer import Tokenizer
@@ -225,7 +225,7 @@ def choose_draft(
 
 
 def _bundled_drafter(target: Path) -> Path | None:
-    from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
+    from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
 
     drafters = sorted(BUNDLED_DRAFTERS.glob("*.gguf"))
     # Describing the file first reports a faulty one as loading it would.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from draftline.files.shapes import SHAPES
-from draftline.files.writer import Tensor, write_gguf
+from draftline.convert.writer import Tensor, write_gguf
+from draftline.synth.shapes import SHAPES
 
 WIDTH = 32
 VOCABULARY = 83

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from draftline.files.convert import convert
+from draftline.convert.checkpoint import convert
 
 VOCABULARY = 251
 WIDTH = 96

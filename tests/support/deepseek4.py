@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from draftline.files import tiny_vocabulary
+from draftline.synth import tiny_vocabulary
 from support import gguf_files
 
 _SIZES = {

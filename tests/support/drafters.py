@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from draftline.files import tiny_vocabulary
+from draftline.synth import tiny_vocabulary
 from draftline.text.vocabulary import TokenType
 from support import models
 

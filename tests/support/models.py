@@ -6,9 +6,9 @@ from itertools import cycle
 import numpy as np
 
 from draftline import _core
-from draftline.files import tiny_vocabulary
-from draftline.files.layout import Layout
-from draftline.files.writer import Tensor, write_gguf
+from draftline.convert.layout import Layout
+from draftline.convert.writer import Tensor, write_gguf
+from draftline.synth import tiny_vocabulary
 from support import gguf_files
 
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")

@@ -5,8 +5,8 @@ import json
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as Reference
 
-from draftline.files import tiny_vocabulary
-from draftline.files.writer import write_gguf
+from draftline.convert.writer import write_gguf
+from draftline.synth import tiny_vocabulary
 from draftline.text.tokenizer import Tokenizer
 
 TEXTS = [

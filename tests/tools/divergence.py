@@ -15,7 +15,7 @@ import transformers
 
 import draftline
 from draftline.bench.decoding import BUILT_IN_PROMPTS
-from draftline.files.resolve import DEFAULT_MODEL
+from draftline.hub.resolve import DEFAULT_MODEL
 
 ALLOWED_RATIO = 1.25
 

@@ -15,8 +15,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import draftline
-from draftline.files.shapes import SHAPES
-from draftline.files.synth import synthesize
+from draftline.synth.shapes import SHAPES
+from draftline.synth.weights import synthesize
 from support import memory, models
 
 SENTENCE = "The quick brown fox, número 42, jumps over the lazy dog. "

@@ -10,10 +10,10 @@ from typing import Any, Final, Literal
 from tqdm import tqdm
 
 from draftline.bench.peer import Peer
-from draftline.files.prompts import Prompt
 from draftline.model import Model
 from draftline.reply import Reply, Stats
 from draftline.session import Session, Stream
+from draftline.text.prompts import Prompt
 
 BUILT_IN_PROMPTS = (
     Prompt("Why is the sky blue by day and red at sunset?", "chat"),

@@ -21,10 +21,10 @@ from draftline.bench.steps import Steps, measure_steps
 from draftline.cli.options import draft_options, drafter_name, place_model, summarize
 from draftline.draft_options import DraftOptions
 from draftline.errors import ContextError, TemplateError, UnsupportedError
-from draftline.files.cache import display_name
-from draftline.files.prompts import Prompt, read_prompts
-from draftline.files.resolve import resolve_target
+from draftline.hub.cache import display_name
+from draftline.hub.resolve import resolve_target
 from draftline.model import Model, choose_draft
+from draftline.text.prompts import Prompt, read_prompts
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from draftline.files.quant_names import QUANTS
+from draftline.convert.quant_names import QUANTS
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -27,8 +27,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _convert(arguments: argparse.Namespace) -> int:
-    from draftline.files.convert import convert
-    from draftline.files.resolve import local_path, resolve_checkpoint, resolve_target
+    from draftline.convert.checkpoint import convert
+    from draftline.hub.resolve import local_path, resolve_checkpoint, resolve_target
 
     target = None if arguments.target is None else resolve_target(arguments.target)
     folder = resolve_checkpoint(arguments.folder)

@@ -6,8 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from draftline.draft_options import DraftOptions
-from draftline.files.cache import display_name
-from draftline.files.resolve import DEFAULT_MODEL
+from draftline.hub.cache import display_name
+from draftline.hub.resolve import DEFAULT_MODEL
 from draftline.model import DEVICES, Model
 
 

@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from draftline.files.quant_names import RANDOM_QUANTS
+from draftline.convert.quant_names import RANDOM_QUANTS
 
 
 class _ShapeNames:
     """Imports the shapes, and NumPy with them, only for a command line that needs them."""
 
     def __iter__(self) -> Iterator[str]:
-        from draftline.files.shapes import SHAPES
+        from draftline.synth.shapes import SHAPES
 
         return iter(SHAPES)
 
@@ -42,7 +42,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _synthesize(arguments: argparse.Namespace) -> int:
-    from draftline.files.synth import synthesize
+    from draftline.synth.weights import synthesize
 
     synthesize(
         arguments.shape,

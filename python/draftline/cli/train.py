@@ -72,7 +72,7 @@ def _train(arguments: argparse.Namespace) -> int:
         raise UnsupportedError(
             "training needs PyTorch: install the `train` extra, as in pip install '.[train]'"
         )
-    from draftline.files.resolve import resolve_target
+    from draftline.hub.resolve import resolve_target
     from draftline.train.run import train
 
     train(

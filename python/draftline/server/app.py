@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from draftline.files import cache
+from draftline.hub import cache
 from draftline.model import Model
 from draftline.server.errors import ApiError
 from draftline.server.metrics import Metrics

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftline.files.heads import DFlash2
-from draftline.files.layout import Layout
+from draftline.convert.heads import DFlash2
+from draftline.convert.layout import Layout
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
 from draftline.train.ops import Backend, attend, attention_bias, rms_norm, rope_table

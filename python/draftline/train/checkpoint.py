@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from draftline.convert.writer import replacing
 from draftline.errors import FormatError
-from draftline.files.writer import replacing
 from draftline.train.generate import Answer, Tokens
 from draftline.train.team import Team
 

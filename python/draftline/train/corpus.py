@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from draftline.files.prompts import Prompt
+from draftline.text.prompts import Prompt
 from draftline.text.tokenizer import Tokenizer
 from draftline.train.checkpoint import AnswerKey, Checkpoint
 from draftline.train.generate import Answer, Generator, Tokens

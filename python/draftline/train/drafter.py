@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from draftline.files.layout import Layout
+from draftline.convert.layout import Layout
 from draftline.train.target import Target
 
 Weights = Mapping[str, Tensor]

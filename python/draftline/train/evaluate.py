@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftline.files.layout import Layout
+from draftline.convert.layout import Layout
 from draftline.train.backbone import block_states, slot_states
 from draftline.train.batches import GROUP_BLOCKS, Batch, anchor_positions, by_length, make_batch
 from draftline.train.drafter import Weights

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from draftline import _core
-from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
-from draftline.files.layout import FORMAT_VERSION, Layout
-from draftline.files.writer import Tensor, tokenizer_metadata, write_gguf
+from draftline.convert.layout import FORMAT_VERSION, Layout
+from draftline.convert.writer import Tensor, tokenizer_metadata, write_gguf
+from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.train.drafter import Weights
 from draftline.train.generate import Answer
 from draftline.train.ops import Backend

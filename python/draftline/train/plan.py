@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from draftline import _core
+from draftline.convert import heads
+from draftline.convert.layout import Layout
 from draftline.errors import FormatError, MismatchError, UnsupportedError
-from draftline.files import heads
-from draftline.files.fingerprint import FINGERPRINT_KEY, fingerprint
-from draftline.files.layout import Layout
+from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.text.vocabulary import TokenType
 from draftline.train.drafter import Weights
 from draftline.train.generate import Tokens

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 from draftline import _core
+from draftline.convert.layout import Layout
+from draftline.convert.quant_names import parse_quant
+from draftline.convert.writer import check_output
 from draftline.errors import ContextError, DeviceError
-from draftline.files.fingerprint import fingerprint
-from draftline.files.layout import Layout
-from draftline.files.prompts import read_prompts
-from draftline.files.quant_names import parse_quant
-from draftline.files.writer import check_output
+from draftline.fingerprint import fingerprint
+from draftline.text.prompts import read_prompts
 from draftline.text.tokenizer import Tokenizer
 from draftline.train.checkpoint import Checkpoint, borrow_answers
 from draftline.train.corpus import encode_prompts, generate_answers, split_answers

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftline.convert.layout import Layout
 from draftline.errors import Error
-from draftline.files.layout import Layout
 from draftline.train.backbone import add_backbone, block_states, slot_states
 from draftline.train.batches import Batch, training_batches
 from draftline.train.checkpoint import Checkpoint

@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from draftline.files import heads as specs
-from draftline.files.layout import Layout
+from draftline.convert import heads as specs
+from draftline.convert.layout import Layout
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
 from draftline.train.heads.dflash import DFlash

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftline.files import heads
+from draftline.convert import heads
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
 from draftline.train.loss import Loss, fit

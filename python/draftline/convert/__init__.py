@@ -1,0 +1,1 @@
+"""Converts safetensors checkpoints to GGUF."""

@@ -1,1 +1,0 @@
-"""Model files: finding, downloading, converting and writing them."""
