@@ -47,8 +47,8 @@ target_include_directories(draftline PUBLIC
 # With CMAKE_UNITY_BUILD, which wheels use, a folder's files are compiled as one, so the names in
 # their unnamed namespaces must differ.
 function(draftline_folder folder)
-  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/${folder}/ OUTPUT_VARIABLE sources)
-  cmake_path(GET folder FILENAME group)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cpp)
+  string(MAKE_C_IDENTIFIER ${folder} group)
   target_sources(draftline PRIVATE ${sources})
   set_source_files_properties(${sources} TARGET_DIRECTORY draftline PROPERTIES UNITY_GROUP ${group})
 endfunction()
@@ -58,18 +58,10 @@ if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_subdirectory(cpp/cpu)
-draftline_folder(cpp/core blocks.cpp dtype.cpp footprint.cpp)
-draftline_folder(cpp/gguf gguf_file.cpp mapped_file.cpp metadata.cpp parser.cpp)
-draftline_folder(cpp/state history.cpp layout.cpp paged_cache.cpp recurrent_state.cpp sequence.cpp)
-draftline_folder(cpp/engine
-  acceptance.cpp cycle_costs.cpp device.cpp draft_cut.cpp draft_length.cpp draft_policy.cpp
-  engine.cpp fit.cpp generation.cpp lookup_odds.cpp model_drafter.cpp ngram.cpp scheduler.cpp
-  session.cpp session_pool.cpp stepper.cpp)
-draftline_folder(models
-  attention.cpp decoder.cpp deepseek4.cpp deepseek4_file.cpp delta_net.cpp dflash.cpp dflash2.cpp
-  domino.cpp draft_file.cpp draft_stack.cpp dspark.cpp experts.cpp feed_forward.cpp gemma4.cpp
-  language_model.cpp latent_attention.cpp layer.cpp layer_inputs.cpp llama.cpp loader.cpp qwen35.cpp
-  registry.cpp rope.cpp)
+foreach(folder cpp/core cpp/quant cpp/gguf cpp/platform cpp/cache cpp/model cpp/speculate cpp/engine
+               models models/layers models/targets models/drafters models/dialects)
+  draftline_folder(${folder})
+endforeach()
 
 include(cuda/choose.cmake)
 if(DRAFTLINE_BUILD_CUDA)
@@ -88,7 +80,8 @@ endif()
 
 if(DRAFTLINE_TESTS)
   enable_testing()
-  add_subdirectory(tests/cpp)
+  add_subdirectory(tests/engine)
+  add_subdirectory(tests/ops)
   add_subdirectory(tests/fuzz)
 endif()
 if(DRAFTLINE_TESTS OR SKBUILD)

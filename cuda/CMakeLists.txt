@@ -1,9 +1,7 @@
 cmake_minimum_required(VERSION 3.25.2)  # the first to know C++20 for CUDA
 
-target_sources(draftline PRIVATE
-  attention.cu backend.cpp candidates.cu convolution.cu experts.cu hyper.cu indexer.cu
-  latent_attention.cu latent_rows.cu links.cu matmul.cu probe.cu recurrent.cu rotation.cu routing.cu
-  rows.cu sampling.cu stream.cpp weights.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu *.cpp)
+target_sources(draftline PRIVATE ${sources})
 set_target_properties(draftline PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
   CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

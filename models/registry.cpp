@@ -1,13 +1,13 @@
 #include <algorithm>
 
-#include "models/deepseek4.h"
-#include "models/deepseek4_file.h"
-#include "models/dflash.h"
-#include "models/draft_file.h"
-#include "models/gemma4.h"
-#include "models/llama.h"
-#include "models/model.h"
-#include "models/qwen35.h"
+#include "model/model.h"
+#include "models/dialects/deepseek4_file.h"
+#include "models/dialects/draft_file.h"
+#include "models/drafters/dflash.h"
+#include "models/targets/deepseek4.h"
+#include "models/targets/gemma4.h"
+#include "models/targets/llama.h"
+#include "models/targets/qwen35.h"
 
 namespace draftline {
 namespace {

@@ -4,9 +4,9 @@
 #include <filesystem>
 
 #include "bindings/bindings.h"
-#include "core/footprint.h"
 #include "gguf/gguf_file.h"
-#include "models/model.h"
+#include "model/model.h"
+#include "quant/footprint.h"
 
 namespace py = pybind11;
 

@@ -15,7 +15,4 @@ endif()
 set_property(SOURCE isa/neon.cpp TARGET_DIRECTORY draftline APPEND
   PROPERTY COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 
-draftline_folder(cpp/cpu
-  activations.cpp attention.cpp backend.cpp bandwidth.cpp dispatch.cpp drafting.cpp experts.cpp
-  hyper.cpp latent.cpp limits.cpp memory.cpp packed_weight.cpp recurrent.cpp rotation.cpp
-  sampler.cpp thread_pool.cpp transcode.cpp)
+draftline_folder(cpp/cpu)

@@ -4,11 +4,11 @@
 #include <climits>
 #include <cstring>
 
-#include "core/blocks.h"
 #include "core/error.h"
-#include "core/folded_signs.h"
-#include "core/footprint.h"
 #include "cpu/transcode.h"
+#include "quant/blocks.h"
+#include "quant/folded_signs.h"
+#include "quant/footprint.h"
 
 namespace draftline::cpu {
 namespace {
@@ -23,7 +23,7 @@ struct Layout {
   int words_end;
   uint32_t flip = 0;        // toggled in every word
   bool fifth_bits = false;  // the first word holds a bit for each value
-  bool signs = false;       // every second word is as core/folded_signs.h has it
+  bool signs = false;       // every second word is as quant/folded_signs.h has it
 };
 
 Layout layout_of(DType type, bool unsigned_weights) {

@@ -1,10 +1,10 @@
-// The inverses of three readers in core/scalar_blocks.h. Each adds group j to a zeroed block.
+// The inverses of three readers in quant/scalar_blocks.h. Each adds group j to a zeroed block.
 #include "cpu/transcode.h"
 
 #include <cstring>
 
-#include "core/footprint.h"
-#include "core/read_group.h"
+#include "quant/footprint.h"
+#include "quant/read_group.h"
 
 namespace draftline::cpu {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "engine/fit.h"
-#include "engine/model_drafter.h"
+#include "speculate/model_drafter.h"
 
 namespace draftline {
 namespace {

@@ -9,15 +9,15 @@
 #include <string>
 #include <vector>
 
+#include "cache/sequence.h"
 #include "engine/mailbox.h"
-#include "models/model.h"
-#include "state/sequence.h"
+#include "model/model.h"
 
 namespace draftline {
 
 inline constexpr int kLookupDrafts = 15;  // the most that an adaptive length takes from a match
 
-class ModelDrafter;  // engine/model_drafter.h
+class ModelDrafter;  // speculate/model_drafter.h
 struct TokenMap;
 
 // One sequence's part in a cycle. Its last token is the anchor, and all before it are computed.

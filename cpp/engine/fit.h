@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "models/model.h"
+#include "model/model.h"
 
 namespace draftline {
 

@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "engine/draft_policy.h"
-#include "engine/model_drafter.h"
-#include "engine/ngram.h"
+#include "speculate/draft_policy.h"
+#include "speculate/model_drafter.h"
+#include "speculate/ngram.h"
 
 namespace draftline {
 

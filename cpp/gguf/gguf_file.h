@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/tensor.h"
-#include "gguf/mapped_file.h"
 #include "gguf/metadata.h"
+#include "platform/mapped_file.h"
 
 namespace draftline {
 

@@ -9,7 +9,7 @@
 #include <random>
 
 #include "input.h"
-#include "models/model.h"
+#include "model/model.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
 

@@ -1,5 +1,6 @@
 add_library(draftline_smoke STATIC gguf_writer.cpp reference.cpp smoke.cpp tiny_model.cpp)
 target_link_libraries(draftline_smoke PUBLIC draftline)
+target_include_directories(draftline_smoke PUBLIC .)
 # The models are tiny, so time goes to compiling and not to running.
 target_compile_options(draftline_smoke PUBLIC $<$<CONFIG:Release>:-O1>)
 
@@ -16,13 +17,3 @@ foreach(name target_forward draft_forward batched_drafts speculative_generation 
     install(TARGETS smoke_${name} DESTINATION draftline/bin)
   endif()
 endforeach()
-
-if(DRAFTLINE_TESTS)
-  foreach(name draft_cut draft_length incremental lookup_odds state_kinds threads)
-    add_executable(smoke_${name} ${name}.cpp)
-    target_link_libraries(smoke_${name} PRIVATE draftline_smoke)
-    add_test(NAME smoke_${name} COMMAND smoke_${name})
-  endforeach()
-  find_package(Threads REQUIRED)
-  target_link_libraries(smoke_threads PRIVATE Threads::Threads)
-endif()

@@ -94,7 +94,7 @@ struct ThreeBitLevels : LevelBlock {
   }
 };
 
-// Byte i of an entry has digit i under digit i + 4, to match the signs of core/folded_signs.h.
+// Byte i of an entry has digit i under digit i + 4, to match the signs of quant/folded_signs.h.
 alignas(kCacheLine) constexpr auto kIq2XxsBook = [] {
   Codebook<256, 3> book(kIq2XxsPoints);
   for (uint32_t& entry : book.entry) {

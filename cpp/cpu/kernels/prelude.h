@@ -17,10 +17,10 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/blocks.h"
-#include "core/codebooks.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
+#include "quant/blocks.h"
+#include "quant/codebooks.h"
 
 #define DRAFTLINE_PRAGMA(text) _Pragma(#text)
 

@@ -1,5 +1,5 @@
-// The quantized types, as a panel presents them; core/blocks.h says what the fields mean. A type is
-// made from one Block, and has
+// The quantized types, as a panel presents them; quant/blocks.h says what the fields mean. A type
+// is made from one Block, and has
 //
 //   Input                 the activation block that it is multiplied with
 //   kBytes                the size of a block in the file

@@ -1,0 +1,82 @@
+#include "cache/layout.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cache/sequence.h"
+#include "core/error.h"
+
+namespace draftline {
+namespace {
+
+template <typename Column>
+int add_column(StateLayout& layout, std::vector<Column>& list, Column column) {
+  const int columns = static_cast<int>(layout.cache.size() + layout.tracks.size()) + 1;
+  column.layer = columns - 1;
+  list.push_back(column);
+  for (Attention& each : layout.cache) each.layers = columns;
+  for (Track& each : layout.tracks) each.layers = columns;
+  return static_cast<int>(list.size()) - 1;
+}
+
+}  // namespace
+
+int StateLayout::declare(const Attention& attention) { return add_column(*this, cache, attention); }
+
+int StateLayout::declare(const Track& track) { return add_column(*this, tracks, track); }
+
+int StateLayout::declare(Recurrence recurrence, Fold fold) {
+  if (!recurrences.empty()) {
+    const Recurrence& last = recurrences.back();
+    recurrence.state_offset = last.state_offset + last.state_bytes;
+    recurrence.input_offset = last.input_offset + last.input_bytes;
+  }
+  recurrences.push_back(recurrence);
+  folds.push_back(std::move(fold));
+  return static_cast<int>(recurrences.size()) - 1;
+}
+
+bool StateLayout::forgets() const {
+  return !recurrences.empty() || std::ranges::any_of(cache, &Attention::window) ||
+         std::ranges::any_of(tracks, &Track::window);
+}
+
+size_t StateLayout::target_bytes(int length, int drafts) const {
+  return PagedCache::most_bytes(*this, length, kMaxRows, kCheckpoints) +
+         RecurrentState::most_bytes(*this, std::max(drafts + 1, kPromptTail), kCheckpoints);
+}
+
+size_t StateLayout::draft_bytes(int length, int block, bool checkpointed) const {
+  return PagedCache::most_bytes(*this, length + block, std::max(block, kPromptTail),
+                                checkpointed ? kCheckpoints : 0);
+}
+
+size_t StateLayout::bytes_per_token() const {
+  const auto bytes = [&](int length) { return PagedCache::most_bytes(*this, length, 0, 0); };
+  constexpr int kFar = 1 << 30;
+  return (bytes(kFar + kPageSize) - bytes(kFar)) / kPageSize;
+}
+
+std::vector<StatePart> StateLayout::parts(int length) const {
+  std::vector<StatePart> list;
+  for (size_t i = 0; i < cache.size(); ++i) {
+    const int first = cache[i].first_key(length);
+    list.push_back(
+        {concat("cache ", i), first, 1, length - first, cache[i].page_bytes() / kPageSize});
+  }
+  for (size_t i = 0; i < tracks.size(); ++i) {
+    const auto& [row_bytes, ratio, window, layer, layers] = tracks[i];
+    const int first = PagedCache::first_visible(window, length) / ratio;
+    list.push_back({concat("track ", i), (first + 1) * ratio - 1, ratio, length / ratio - first,
+                    static_cast<size_t>(row_bytes)});
+  }
+  for (size_t i = 0; i < recurrences.size() && length > 0; ++i) {
+    const Recurrence& layer = recurrences[i];
+    const int inputs = std::min(layer.history, length);
+    list.push_back({concat("recurrent state ", i), length, 1, 1, layer.state_bytes});
+    list.push_back({concat("recurrent inputs ", i), length - inputs, 1, inputs, layer.input_bytes});
+  }
+  return list;
+}
+
+}  // namespace draftline

@@ -1,0 +1,178 @@
+#include "cache/paged_cache.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace draftline {
+namespace {
+
+constexpr size_t kColumnAlignment = 256;
+
+// A span of positions can touch one page more than its length needs.
+int pages_touched(int positions) { return ceil_div(positions, kPageSize) + 1; }
+
+}  // namespace
+
+PagedCache::PagedCache(Backend& backend, const StateLayout& layout, int capacity, int lookahead)
+    : backend_(backend),
+      layout_(layout),
+      columns_(layout.cache.size() + layout.tracks.size()),
+      groups_(groups_of(layout, capacity, lookahead)),
+      device_table_(backend, std::max<size_t>(ceil_div(capacity, kPageSize) * columns_, 1)) {}
+
+std::vector<PagedCache::Group> PagedCache::groups_of(const StateLayout& layout, int capacity,
+                                                     int lookahead) {
+  std::vector<Group> groups;
+  const auto add = [&](const auto& layer) {
+    auto group = std::ranges::find(groups, layer.window, &Group::window);
+    if (group == groups.end()) {
+      const int ring = layer.window > 0 ? pages_touched(layer.window + lookahead)
+                                        : ceil_div(capacity, kPageSize);
+      group = groups.insert(group, Group{.window = layer.window, .ring = ring});
+    }
+    group->columns.push_back({layer.layer, group->slot_bytes});
+    group->slot_bytes +=
+        (layer.page_bytes() + kColumnAlignment - 1) / kColumnAlignment * kColumnAlignment;
+  };
+  std::ranges::for_each(layout.cache, add);
+  std::ranges::for_each(layout.tracks, add);
+  return groups;
+}
+
+size_t PagedCache::most_bytes(const StateLayout& layout, int length, int lookahead, int snapshots) {
+  size_t total = 0;
+  for (const Group& group : groups_of(layout, length, lookahead)) {
+    const int slots = group.ring + snapshots * pages_touched(group.window);
+    total += std::min(slots, ceil_div(length, kPageSize)) * group.slot_bytes;
+  }
+  return total;
+}
+
+PageTable PagedCache::prepare(int begin, int end) {
+  const int end_page = ceil_div(end, kPageSize);
+  mapped_pages_ = std::max(mapped_pages_, end_page);
+  table_.resize(mapped_pages_ * columns_);
+  for (int page = begin / kPageSize; page < end_page; ++page) {
+    for (Group& group : groups_) map(group, page);
+  }
+  if (first_stale_ < table_.size()) {
+    backend_.upload(device_table_.data() + first_stale_, table_.data() + first_stale_,
+                    (table_.size() - first_stale_) * sizeof(std::byte*));
+    first_stale_ = table_.size();
+  }
+  return device_table_.data();
+}
+
+void PagedCache::map(Group& group, int page) {
+  const size_t index = page % group.ring;
+  if (group.slots.size() <= index) group.slots.resize(index + 1);
+  const Slot& old = group.slots[index];
+  if (old.page == page) return;
+  const int evicted = old.page;
+  if (old.memory.use_count() == 1) {
+    place(group, {old.memory, page});
+  } else {
+    place(group, {backend_.allocate(group.slot_bytes), page});
+  }
+  if (evicted >= 0 && evicted < page) {
+    group.first_valid = std::max(group.first_valid, (evicted + 1) * kPageSize);
+  }
+}
+
+void PagedCache::place(Group& group, Slot slot) {
+  const Slot old = std::exchange(group.slots[slot.page % group.ring], slot);
+  if (old.page >= 0) point(group, old.page, nullptr);
+  point(group, slot.page, slot.memory.get());
+  std::erase_if(group.lent,
+                [&](const auto& each) { return each.expired() || each.lock() == slot.memory; });
+  if (old.memory != slot.memory && old.memory.use_count() > 1) group.lent.push_back(old.memory);
+}
+
+void PagedCache::point(const Group& group, int page, std::byte* memory) {
+  const size_t row = page * columns_;
+  first_stale_ = std::min(first_stale_, row);
+  for (const auto& [index, offset] : group.columns) {
+    table_[row + index] = memory ? memory + offset : nullptr;
+  }
+}
+
+bool PagedCache::holds(int position) const {
+  return std::ranges::all_of(groups_, [&](const Group& group) {
+    return first_visible(group.window, position) >= group.first_valid;
+  });
+}
+
+int PagedCache::reopen(int length) {
+  int kept = length;
+  for (const Group& group : groups_) {
+    const int first_needed = first_visible(group.window, length);
+    if (first_needed < group.first_valid) kept = std::min(kept, first_needed);
+  }
+  for (Group& group : groups_) group.first_valid = std::min(group.first_valid, kept);
+  return kept;
+}
+
+PagedCache::Snapshot PagedCache::snapshot(int position) const {
+  Snapshot snapshot;
+  for (const Group& group : groups_) {
+    std::vector<Slot>& slots = snapshot.emplace_back();
+    if (group.window == 0) continue;
+    for (int page = first_visible(group.window, position) / kPageSize; page * kPageSize < position;
+         ++page) {
+      slots.push_back(group.slots[page % group.ring]);
+    }
+  }
+  return snapshot;
+}
+
+void PagedCache::restore(const Snapshot& snapshot, int position) {
+  for (size_t i = 0; i < snapshot.size(); ++i) {
+    for (const Slot& slot : snapshot[i]) place(groups_[i], slot);
+  }
+  for (Group& group : groups_) group.first_valid = first_visible(group.window, position);
+}
+
+void PagedCache::clear() {
+  for (Group& group : groups_) {
+    group.slots.clear();
+    group.lent.clear();
+    group.first_valid = 0;
+  }
+  mapped_pages_ = 0;
+  table_.clear();
+  first_stale_ = 0;
+}
+
+size_t PagedCache::bytes() const {
+  size_t total = 0;
+  for (const Group& group : groups_) {
+    const auto lent =
+        std::ranges::count_if(group.lent, [](const auto& each) { return !each.expired(); });
+    total += (group.slots.size() + lent) * group.slot_bytes;
+  }
+  return total;
+}
+
+void PagedCache::read(int length, std::vector<uint16_t>& out) const {
+  const auto grow = [&](size_t bytes) {
+    const size_t start = out.size();
+    out.resize(start + bytes / sizeof(uint16_t));
+    return &out[start];
+  };
+  for (const Attention& layer : layout_.cache) {
+    for (int position = layer.first_key(length); position < length; ++position) {
+      backend_.read_cache(layer, layer.page(table_.data(), position), position % kPageSize,
+                          grow(layer.page_bytes() / kPageSize));
+    }
+  }
+  for (const Track& track : layout_.tracks) {
+    for (int index = first_visible(track.window, length) / track.ratio;
+         index < length / track.ratio; ++index) {
+      const void* row = backend_.fetch(track.row(table_.data(), index), track.row_bytes);
+      std::memcpy(grow(track.row_bytes), row, track.row_bytes);
+    }
+  }
+}
+
+}  // namespace draftline

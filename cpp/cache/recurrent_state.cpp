@@ -1,0 +1,100 @@
+#include "cache/recurrent_state.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace draftline {
+
+RecurrentState::Sizes::Sizes(const StateLayout& layout) {
+  for (const Recurrence& layer : layout.recurrences) {
+    state += layer.state_bytes;
+    slot += layer.input_bytes;
+    history = std::max(history, layer.history);
+  }
+}
+
+// Powers of two, so that a draft which lengthens row by row seldom moves the log.
+int RecurrentState::Sizes::slots(int undo) const {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(undo))) + history;
+}
+
+RecurrentState::RecurrentState(Backend& backend, const StateLayout& layout)
+    : backend_(backend), layout_(layout), sizes_(layout) {}
+
+size_t RecurrentState::most_bytes(const StateLayout& layout, int undo, int snapshots) {
+  const Sizes sizes(layout);
+  return sizes.state + sizes.slots(undo) * sizes.slot + snapshots * sizes.snapshot();
+}
+
+Carry RecurrentState::prepare(int begin, int end, int undo) {
+  if (empty()) return {};
+  if (!state_) state_ = backend_.allocate(sizes_.state);
+  if (const int slots = sizes_.slots(undo); slots > slots_) {
+    Memory log = backend_.allocate(slots * sizes_.slot);
+    copy_inputs(settled_ - sizes_.history, begin, log.get(), slots, log_.get(), slots_);
+    log_ = std::move(log);
+    slots_ = slots;
+  }
+  const int from = std::exchange(settled_, std::max(settled_, end - undo));
+  return {state_.get(), log_.get(), sizes_.slot, slots_, from, settled_};
+}
+
+void RecurrentState::copy_inputs(int begin, int end, std::byte* to, int to_slots,
+                                 const std::byte* from, int from_slots) const {
+  for (int position = std::max(begin, 0); position < end; ++position) {
+    backend_.copy(to + position % to_slots * sizes_.slot,
+                  from + position % from_slots * sizes_.slot, sizes_.slot);
+  }
+}
+
+Memory RecurrentState::snapshot() const {
+  if (empty()) return {};
+  Memory copy = backend_.allocate(sizes_.snapshot());
+  backend_.copy(copy.get(), state_.get(), sizes_.state);
+  copy_inputs(settled_ - sizes_.history, settled_, copy.get() + sizes_.state, sizes_.history,
+              log_.get(), slots_);
+  return copy;
+}
+
+void RecurrentState::restore(const Memory& snapshot, int position) {
+  if (empty()) return;
+  settled_ = position;
+  if (position == 0) return;
+  backend_.copy(state_.get(), snapshot.get(), sizes_.state);
+  copy_inputs(position - sizes_.history, position, log_.get(), slots_,
+              snapshot.get() + sizes_.state, sizes_.history);
+}
+
+void RecurrentState::clear() {
+  state_.reset();
+  log_.reset();
+  slots_ = settled_ = 0;
+}
+
+// Where the state is settled depends on how it was reached, so a copy is folded up to `length`.
+void RecurrentState::read(int length, std::vector<uint16_t>& out) const {
+  if (empty() || length == 0) return;
+  const Memory folded = backend_.allocate(sizes_.state);
+  backend_.copy(folded.get(), state_.get(), sizes_.state);
+  const Carry carry{folded.get(), log_.get(), sizes_.slot, slots_, settled_, length};
+  const Segment segment{.position = length, .carry = carry};
+  const Buffer<Segment> segments(backend_, std::span(&segment, 1));
+  const Step step{.segment_count = 1, .segments = segments.data()};
+
+  const auto append = [&](const std::byte* device, size_t bytes) {
+    const auto* host = static_cast<const uint16_t*>(backend_.fetch(device, bytes));
+    const size_t count = bytes / sizeof(uint16_t);
+    out.insert(out.end(), host, host + count);
+  };
+  for (size_t i = 0; i < layout_.recurrences.size(); ++i) {
+    const Recurrence& layer = layout_.recurrences[i];
+    layout_.folds[i](backend_, layer, step);
+    append(layer.state(carry), layer.state_bytes);
+    for (int position = std::max(length - layer.history, 0); position < length; ++position) {
+      append(layer.input(carry, position), layer.input_bytes);
+    }
+  }
+}
+
+}  // namespace draftline

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "cuda/runtime/stream.h"
+#include "ops/hyper.h"
+
+namespace draftline::cuda {
+
+std::unique_ptr<HyperOps> make_hyper_ops(Stream& stream);
+
+}  // namespace draftline::cuda

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "cuda/runtime/stream.h"
+#include "ops/drafting.h"
+
+namespace draftline::cuda {
+
+inline constexpr int kPoolHeat = 8;  // the candidates that one block corrects and races
+
+// The heads' ops. ops/drafting.h says what they compute.
+class CudaDraftOps final : public DraftOps {
+ public:
+  explicit CudaDraftOps(Stream& stream) : stream_(stream) {}
+
+  // links.cu
+  void project_cell(const Activations& in, const Weight& weight, const Cell& cell, const Link& link,
+                    Activations* out) override;
+  void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
+                 const Feedback& feedback) override;
+  void draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
+                   const Link& link, const DraftSlots& slots, const Feedback& feedback) override;
+
+  // candidates.cu
+  void max_from_link(const float* logits, int columns, const Link& link, float* out) override;
+  void top_k(const float* logits, int rows, int columns, int k, int32_t* ids,
+             float* values) override;
+  void score_edges(const Candidates& candidates, const Chains& chains,
+                   const Lattice& lattice) override;
+  void walk(const Lattice& lattice, const int32_t* ids, int count, const Chains& chains,
+            const DraftSlots& slots) override;
+
+  // convolution.cu
+  void convolve_input(const Activations& in, const Convolution& convolution, int rows, int block,
+                      Activations& out) override;
+  void convolve_output(const Activations& in, const Linear& linear, const Convolution& convolution,
+                       int rows, int block, float* x) override;
+
+ private:
+  Stream& stream_;
+  // The winners of a pool's heats. The scratch holds a product while they are written.
+  Memory pool_winners_ = stream_.allocate(sizeof(uint64_t) * kMaxLogitRows * kMaxTopK / kPoolHeat);
+};
+
+}  // namespace draftline::cuda

@@ -1,0 +1,187 @@
+#include "cuda/runtime/backend.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "cuda/deepseek/hyper.h"
+#include "cuda/deepseek/latent.h"
+#include "cuda/draft/drafting.h"
+#include "cuda/moe/experts.h"
+#include "cuda/recurrent/delta_net.h"
+#include "cuda/runtime/kernels.h"
+
+namespace draftline::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const Options& options) : stream_(options) {}
+
+  std::string description() const override { return concat("cuda (", stream_.device().name, ")"); }
+  bool is_gpu() const override { return true; }
+
+  size_t free_memory() const override { return stream_.free_memory(); }
+
+  Memory allocate(size_t bytes) override { return stream_.allocate(bytes); }
+
+  std::unique_ptr<Weight> load(const Tensor& matrix) override { return repack(stream_, matrix); }
+
+  std::unique_ptr<Activations> activations(int width) override {
+    auto rows = std::make_unique<HalfRows>(width);
+    rows->memory = stream_.allocate(sizeof(uint16_t) * kMaxRows * round_up(width, kTileInputs));
+    rows->view = {reinterpret_cast<uint16_t*>(rows->memory.get())};
+    return rows;
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override {
+    stream_.upload(device, host, bytes);
+  }
+
+  void copy(void* device, const void* from, size_t bytes) override {
+    stream_.copy(device, from, bytes);
+  }
+
+  const void* fetch(const void* device, size_t bytes,
+                    const std::function<void()>& meanwhile) override {
+    return stream_.fetch(device, bytes, meanwhile);
+  }
+
+  void read_cache(const Attention& attention, const std::byte* page, int slot,
+                  uint16_t* host) override {
+    const auto* halves = static_cast<const uint16_t*>(stream_.fetch(page, attention.page_bytes()));
+    for (const bool values : {false, true}) {
+      for (int head = 0; head < attention.kv_heads; ++head) {
+        host = std::copy_n(halves + cache_offset(attention.head_size, head, values, slot),
+                           attention.head_size, host);
+      }
+    }
+  }
+
+  void run(const PassKey& key, const std::function<void()>& ops) override { stream_.run(key, ops); }
+  bool records_passes() const override { return true; }
+  void read_clock(int64_t* nanoseconds) override { cuda::read_clock(stream_, nanoseconds); }
+
+  void embed(const Weight& table, const int32_t* tokens, int rows, float scale, float* x) override {
+    cuda::embed(stream_, table, tokens, rows, scale, x);
+  }
+
+  void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
+                 Activations& out) override {
+    cuda::normalize(stream_, x, select, rows, norm, out);
+  }
+
+  void tap(const float* x, int rows, int width, float scale, Activations& out,
+           int column) override {
+    cuda::tap(stream_, x, rows, width, scale, out, column);
+  }
+
+  void project_qkv(const Activations& in, const QkvProjection& projection,
+                   const Attention& attention, const Step& step, Queries q) override {
+    const Partials qkv =
+        multiply_split(stream_, in, step.row_count, {projection.q, projection.k, projection.v});
+    rotate_and_store(stream_, qkv, projection, attention, step, q);
+  }
+
+  void attend(Queries q, const Attention& attention, float scale, const Step& step,
+              Activations& out) override {
+    cuda::attend(stream_, q, attention, scale, step, out);
+  }
+
+  void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
+                        float* x, const Norm& norm, Activations& out) override {
+    add_and_normalize(stream_, multiply_split(stream_, in, rows, {linear}), accumulate, x, norm,
+                      out);
+  }
+
+  void project_and_tap(const Activations& in, const Linear& linear, int rows, float* x,
+                       const Norm& norm, Activations& out, const Tap& copy) override {
+    add_normalize_and_tap(stream_, multiply_split(stream_, in, rows, {linear}), x, norm, out, copy);
+  }
+
+  void project_sandwich(const Activations& in, const Linear& linear, int rows,
+                        const Sandwich& sandwich, float* x, const Norm& norm,
+                        Activations& out) override {
+    add_sandwiched(stream_, multiply_split(stream_, in, rows, {linear}), sandwich, x, norm, out);
+  }
+
+  void project_gated(const Activations& in, const Linear& gate, const Linear& up,
+                     const Gating& gating, int rows, Activations& out) override {
+    multiply_gated(stream_, in, rows, gate, up, gating, out);
+  }
+
+  void gate_layer_input(const Activations& in, const Weight& gate, float scale,
+                        const LayerInput& input, int rows, Activations& out) override {
+    cuda::gate_layer_input(stream_, multiply_split(stream_, in, rows, {Linear{&gate}}), scale,
+                           input, out);
+  }
+
+  void project_logits(const Activations& in, const Weight& head, int rows, float scale,
+                      float softcap, float* logits) override {
+    multiply_logits(stream_, in, rows, head, scale, softcap, logits);
+  }
+
+  void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
+                int count) override {
+    cuda::suppress(stream_, logits, rows, vocabulary, tokens, count);
+  }
+
+  void sample(float* logits, int rows, int vocabulary, const Draw* draws,
+              int32_t* tokens) override {
+    cuda::sample(stream_, logits, rows, vocabulary, draws, tokens);
+  }
+
+  void score(const float* logits, int rows, int vocabulary, const Draw* draws,
+             const int32_t* tokens, Scores* out) override {
+    cuda::score(stream_, logits, rows, vocabulary, draws, tokens, out);
+  }
+
+  void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
+              int32_t* accepted) override {
+    cuda::accept(stream_, step, tokens, drawn, accepted);
+  }
+
+  DraftOps& drafting() override { return drafting_; }
+  ExpertOps& experts() override { return *experts_; }
+  HyperOps& hyper() override { return *hyper_; }
+  LatentOps& latent() override { return latent_; }
+  RecurrentOps& recurrent() override { return *recurrent_; }
+
+ private:
+  Stream stream_;
+  CudaDraftOps drafting_{stream_};
+  std::unique_ptr<ExpertOps> experts_ = make_expert_ops(stream_);
+  std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(stream_);
+  CudaLatentOps latent_{stream_};
+  std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(stream_);
+};
+
+}  // namespace
+
+Options options_named(const std::string& name) {
+  if (!name.empty() && name != "eager" && name != "sm80") {
+    fail(Fault::Argument, "kernels must be 'eager' or 'sm80' on CUDA, not '", name, "'");
+  }
+  return {.graphs = name != "eager", .ampere_only = name == "sm80"};
+}
+
+std::string unavailable_reason() {
+  int major = 0;
+  const cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  if (status == cudaErrorInsufficientDriver) {
+    return concat("no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " or later was found");
+  }
+  if (status != cudaSuccess) return cudaGetErrorString(status);
+  if (major < 8) return concat("the GPU has compute capability ", major, ".x, and 8.0 is needed");
+  if (compiled_architecture() == 0)
+    return "this build has no kernels for the GPU; reinstall draftline";
+  return "";
+}
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  if (const std::string reason = unavailable_reason(); !reason.empty()) {
+    fail(Fault::Device, "CUDA cannot be used: ", reason);
+  }
+  return std::make_unique<CudaBackend>(options);
+}
+
+}  // namespace draftline::cuda

@@ -1,0 +1,64 @@
+// Kernels that tell us about the GPU.
+#include <algorithm>
+
+#include "core/stopwatch.h"
+#include "cuda/common/ptx.cuh"
+#include "cuda/runtime/kernels.h"
+
+namespace draftline::cuda {
+namespace {
+
+struct ReadArguments {
+  uint4* data;
+  size_t count;
+};
+
+__global__ void read_kernel(ReadArguments a) {
+  await_previous();
+  uint32_t seen = 0;
+#pragma unroll 4
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < a.count; i += gridDim.x * blockDim.x) {
+    const uint4 words = a.data[i];
+    seen |= words.x | words.y | words.z | words.w;
+  }
+  if (seen != 0) a.data->x = seen;  // the data is all zeros, but the compiler cannot know
+}
+
+__device__ bool has_groups = kHasGroups;
+
+}  // namespace
+
+int compiled_architecture() {
+  cudaFuncAttributes attributes{};
+  const OnFirstDevice guard;
+  if (cudaFuncGetAttributes(&attributes, read_kernel) == cudaSuccess) return attributes.ptxVersion;
+  cudaGetLastError();
+  return 0;
+}
+
+bool compiled_with_warpgroups() {
+  bool found = false;
+  check(cudaMemcpyFromSymbol(&found, has_groups, sizeof found), "opening the GPU");
+  return found;
+}
+
+double read_bandwidth() {
+  Stream stream({});
+  constexpr size_t kBytes = size_t{1} << 30;
+  constexpr int kPasses = 8;
+  const Memory memory = stream.allocate(kBytes);
+  double best = 0;
+  for (int trial = 0; trial < 5; ++trial) {
+    stream.fetch(nullptr, 0);
+    const Stopwatch watch;
+    for (int pass = 0; pass < kPasses; ++pass) {
+      stream.launch(read_kernel, {dim3(16 * stream.device().multiProcessorCount), 512},
+                    {reinterpret_cast<uint4*>(memory.get()), kBytes / sizeof(uint4)});
+    }
+    stream.fetch(nullptr, 0);
+    best = std::max(best, kPasses * kBytes / watch.seconds());
+  }
+  return best;
+}
+
+}  // namespace draftline::cuda

@@ -1,0 +1,212 @@
+#include "cuda/runtime/stream.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace draftline::cuda {
+namespace {
+
+constexpr size_t kMaxGraphs = 256;
+constexpr size_t kConsumerShared = size_t{99} << 10;  // a block's most on sm_86, sm_89 and sm_120
+
+}  // namespace
+
+OnFirstDevice::OnFirstDevice() {
+  if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != 0) cudaSetDevice(0);
+}
+
+OnFirstDevice::~OnFirstDevice() {
+  if (previous_ != 0) cudaSetDevice(previous_);
+}
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // a recoverable error must not be blamed on the next call
+  fail(Fault::Device, "CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+}
+
+Stream::Stream(const Options& options)
+    : use_graphs_(options.graphs),
+      ampere_only_(options.ampere_only),
+      hopper_(!ampere_only_ && compiled_architecture() >= 90) {
+  const OnFirstDevice guard;
+  check(cudaGetDeviceProperties(&device_, 0), "opening the GPU");
+  warpgroups_ = hopper_ && compiled_with_warpgroups();
+
+  // A pool packs tensors tightly, where cudaMalloc would round each up to 2 MB.
+  cudaMemPoolProps pool{};
+  pool.allocType = cudaMemAllocationTypePinned;
+  pool.location = {cudaMemLocationTypeDevice, 0};
+  check(cudaMemPoolCreate(&pool_, &pool), "creating a memory pool");
+  const cudaError_t created = cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
+  if (created != cudaSuccess) cudaMemPoolDestroy(pool_);
+  check(created, "creating a stream");
+}
+
+// Errors are ignored: at exit the driver may be gone already.
+Stream::~Stream() {
+  const OnFirstDevice guard;
+  discard_graphs();
+  scratch_ = {};
+  cudaStreamSynchronize(stream_);
+  if (fetched_) cudaEventDestroy(fetched_);
+  cudaFreeHost(pinned_);
+  cudaMemPoolDestroy(pool_);
+  cudaStreamDestroy(stream_);
+}
+
+int Stream::shared_limit() const {
+  return static_cast<int>(ampere_only_ ? kConsumerShared : device_.sharedMemPerBlockOptin);
+}
+
+Memory Stream::allocate(size_t bytes) {
+  const OnFirstDevice guard;
+  void* start = nullptr;
+  const cudaError_t status =
+      cudaMallocFromPoolAsync(&start, std::max<size_t>(bytes, 1), pool_, stream_);
+  if (status == cudaErrorMemoryAllocation) {
+    size_t free = 0, total = 0;
+    cudaGetLastError();
+    cudaMemGetInfo(&free, &total);
+    fail(Fault::Device, "out of GPU memory: ", bytes, " more bytes are needed, and ", free, " of ",
+         total, " are free");
+  }
+  check(status, "allocating memory");
+  Memory memory(static_cast<std::byte*>(start),
+                [this](std::byte* at) { cudaFreeAsync(at, stream_); });
+  check(cudaMemsetAsync(start, 0, bytes, stream_), "clearing memory");
+  return memory;
+}
+
+size_t Stream::free_memory() const {
+  const OnFirstDevice guard;
+  // The pool gives back what was freed when the stream is next waited for.
+  check(cudaStreamSynchronize(stream_), "running a pass");
+  size_t free = 0, total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+  return free;
+}
+
+std::byte* Stream::scratch(size_t bytes, Shelf shelf) {
+  Scratch& scratch = scratch_[static_cast<size_t>(shelf)];
+  if (bytes > scratch.bytes) {
+    discard_graphs();
+    scratch = {};
+    scratch = {allocate(bytes), bytes};
+  }
+  return scratch.memory.get();
+}
+
+void Stream::upload(void* device, const void* host, size_t bytes) {
+  check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream_),
+        "copying to the GPU");
+}
+
+void Stream::copy(void* device, const void* from, size_t bytes) {
+  check(cudaMemcpyAsync(device, from, bytes, cudaMemcpyDeviceToDevice, stream_),
+        "copying within the GPU");
+}
+
+const void* Stream::fetch(const void* device, size_t bytes,
+                          const std::function<void()>& meanwhile) {
+  const OnFirstDevice guard;
+  if (bytes > pinned_bytes_) {
+    cudaFreeHost(pinned_);
+    pinned_ = nullptr;
+    pinned_bytes_ = 0;
+    const size_t rounded = round_up(bytes, size_t{1} << 20);
+    check(cudaMallocHost(&pinned_, rounded), "pinning host memory");
+    pinned_bytes_ = rounded;
+  }
+  if (bytes > 0) {
+    check(cudaMemcpyAsync(pinned_, device, bytes, cudaMemcpyDeviceToHost, stream_),
+          "copying from the GPU");
+  }
+  if (!meanwhile) {
+    check(cudaStreamSynchronize(stream_), "running a pass");
+    return pinned_;
+  }
+  if (!fetched_)
+    check(cudaEventCreateWithFlags(&fetched_, cudaEventDisableTiming), "creating an event");
+  check(cudaEventRecord(fetched_, stream_), "recording an event");
+  meanwhile();
+  check(cudaEventSynchronize(fetched_), "running a pass");
+  return pinned_;
+}
+
+// Returns the registers that each of the kernel's threads has.
+int Stream::configure(const void* kernel) {
+  if (const auto found = registers_.find(kernel); found != registers_.end()) return found->second;
+  const char* doing = "configuring a kernel";
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), doing);
+  // Kernels that split a multiprocessor's memory differently cannot share it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        doing);
+  const auto most = static_cast<int>(device_.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), doing);
+  // Only now: the calls above load the kernel, for which memory may lack.
+  return registers_[kernel] = attributes.numRegs;
+}
+
+void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
+  const OnFirstDevice guard;
+  const int registers = configure(kernel);
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const size_t least = shape.spread && hopper_ ? device_.sharedMemPerMultiprocessor / 2 : 0;
+  const cudaLaunchConfig_t config{
+      shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, least), stream_,
+      &overlap,   hopper_ ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+  // Warps are dealt out to four schedulers, each with a quarter of the registers.
+  const int held = round_up(shape.threads, 4 * 32) * registers;
+  latest_ = {.claims_shared = shape.shared_bytes > 0,
+             .claims_registers = 2 * held > device_.regsPerMultiprocessor};
+}
+
+void Stream::run(const PassKey& key, const std::function<void()>& ops) {
+  const OnFirstDevice guard;
+  const auto found = graphs_.find(key);
+  if (found == graphs_.end()) {
+    ops();
+    if (graphs_.size() == kMaxGraphs) {
+      // Prompts of many lengths come once each, and must not cost the passes in use their graphs.
+      const size_t unrecorded = std::erase_if(graphs_, [](auto& each) { return !each.second; });
+      if (unrecorded < kMaxGraphs / 4) discard_graphs();
+    }
+    if (use_graphs_) graphs_.emplace(key, nullptr);
+    return;
+  }
+  if (!found->second) found->second = record(ops);
+  check(cudaGraphLaunch(found->second, stream_), "launching a graph");
+}
+
+cudaGraphExec_t Stream::record(const std::function<void()>& ops) {
+  check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "recording a graph");
+  cudaGraph_t graph = nullptr;
+  try {
+    ops();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(stream_, &graph), "recording a graph");
+  cudaGraphExec_t executable = nullptr;
+  const cudaError_t status = cudaGraphInstantiate(&executable, graph);
+  cudaGraphDestroy(graph);
+  check(status, "instantiating a graph");
+  return executable;
+}
+
+void Stream::discard_graphs() {
+  for (const auto& [key, graph] : graphs_) {
+    if (graph) cudaGraphExecDestroy(graph);
+  }
+  graphs_.clear();
+}
+
+}  // namespace draftline::cuda

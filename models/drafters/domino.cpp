@@ -1,0 +1,119 @@
+#include "models/drafters/domino.h"
+
+namespace draftline {
+namespace {
+
+class Domino final : public DraftHead {
+ public:
+  Domino(Loader& loader, const Backbone& backbone, int pool)
+      : backbone_(backbone),
+        gru_width_(loader.columns_of("domino_gru_state.weight", kMaxHeadWidth)),
+        rank_(loader.columns_of("domino_up.weight", kMaxHeadWidth)),
+        plain_prefix_(loader.keys().integer("dflash.domino.plain_prefix", 0, kMaxDrafts)),
+        pool_(pool < backbone.columns ? pool : 0) {
+    if (pool_ < 0 || pool_ > kMaxTopK) {
+      fail(Fault::Argument, "the candidate pool must be from 0 to ", kMaxTopK,
+           " tokens or hold all ", backbone.columns, ", not ", pool);
+    }
+    if (loader.has("d2t")) {
+      loader.keys().refuse(Fault::Unsupported, "Domino cannot have a reduced vocabulary (d2t)");
+    }
+    const int width = backbone.width;
+    gru_input_ = loader.matrix("domino_gru_input.weight", width, 3 * gru_width_);
+    gru_state_ = loader.matrix("domino_gru_state.weight", gru_width_, 3 * gru_width_);
+    const auto down = loader.side_by_side("domino_down.weight", {width, gru_width_}, rank_);
+    down_hidden_ = down[0];
+    down_state_ = down[1];
+    up_ = loader.matrix("domino_up.weight", rank_, backbone.columns);
+    Loader::mark_reread({gru_input_, gru_state_, down_state_, up_});
+
+    const size_t chains = backbone.max_chains;
+    previous_ = {backbone.embedding, loader.rows(width), loader.activations(width)};
+    recurrent_ = loader.rows(3 * gru_width_);
+    state_ = loader.rows(gru_width_);
+    state_rows_ = loader.activations(gru_width_);
+    given_ = loader.rows(rank_);
+    code_ = loader.rows(rank_);
+    code_rows_ = loader.activations(rank_);
+    wide_ = loader.buffer<float>(chains * backbone.columns);
+    if (pool_ == 0) return;
+    pool_columns_ = loader.buffer<int32_t>(chains * pool_);
+    pool_values_ = loader.buffer<float>(chains * pool_);
+    pool_rows_ = loader.buffer<float>(chains * pool_ * rank_);
+  }
+
+  void draw(Backend& ops, const Activations& states, const DraftPass& pass) const override {
+    const bool corrects = pass.chains.longest > plain_prefix_;
+    if (corrects) {
+      ops.project_logits(states, *down_hidden_, pass.drafts, 1, 0, given_);
+      if (pool_ > 0) gather_pool(ops, pass);
+      feed_anchors(ops, pass.chains, previous_);
+    }
+    for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
+      if (corrects) read_previous(ops, link);
+      const bool plain = link.index < plain_prefix_;
+      if (!plain && pool_ > 0) {
+        const Pool pool{down_state_, given_,     pool_columns_, pool_rows_,
+                        pool_,       gru_state_, recurrent_};
+        ops.drafting().draw_pooled(*state_rows_, pool, pass.logits, backbone_.columns, link,
+                                   pass.slots(), previous_);
+        continue;
+      }
+      if (corrects)
+        ops.project_logits(*state_rows_, *gru_state_, link.chains.count, 1, 0, recurrent_);
+      ops.drafting().draw_link(backbone_.whole(pass.logits, plain ? nullptr : correct(ops, link)),
+                               link, pass.slots(), previous_);
+    }
+  }
+
+ private:
+  void gather_pool(Backend& ops, const DraftPass& pass) const {
+    const int chains = pass.chains.count, columns = backbone_.columns;
+    ops.drafting().max_from_link(pass.logits, columns, {pass.chains, plain_prefix_}, wide_);
+    ops.drafting().top_k(wide_, chains, columns, pool_, pool_columns_, pool_values_);
+    ops.embed(*up_, pool_columns_, chains * pool_, 1, pool_rows_);
+  }
+
+  // One step of the GRU, whose state starts from zero in every cycle.
+  void read_previous(Backend& ops, const Link& link) const {
+    const Cell cell{Cell::Kind::Gru, gru_width_, nullptr, link.index > 0 ? recurrent_ : nullptr,
+                    state_};
+    ops.drafting().project_cell(*previous_.rows, *gru_input_, cell, link, state_rows_);
+  }
+
+  // What to add to the logits of the whole vocabulary.
+  const float* correct(Backend& ops, const Link& link) const {
+    const Cell cell{Cell::Kind::Silu, rank_, nullptr, given_, code_};
+    ops.drafting().project_cell(*state_rows_, *down_state_, cell, link, code_rows_);
+    ops.project_logits(*code_rows_, *up_, link.chains.count, 1, 0, wide_);
+    return wide_;
+  }
+
+  Backbone backbone_;
+  int gru_width_;
+  int rank_;
+  int plain_prefix_;  // how many leading drafts go uncorrected
+  int pool_;
+  const Weight *gru_input_, *gru_state_;
+  const Weight *down_hidden_, *down_state_, *up_;
+
+  Feedback previous_;        // the embedding of the token before the link's
+  float* recurrent_;         // [chains][3 * gru_width], the state's part of the next gates
+  float* state_;             // [chains][gru_width]
+  Activations* state_rows_;  // the same
+  float* given_;             // [drafts][rank], the hidden state's part of the code
+  float* code_;              // [chains][rank], between the projector's layers
+  Activations* code_rows_;   // the same
+  float* wide_;              // [chains][columns]: the pool's scores, or without one the corrections
+  int32_t* pool_columns_ = nullptr;  // [chains][pool]
+  float* pool_values_ = nullptr;     // [chains][pool]
+  float* pool_rows_ = nullptr;       // [chains][pool][rank], of up_
+};
+
+}  // namespace
+
+std::unique_ptr<DraftHead> load_domino(Loader& loader, const Backbone& backbone, int pool) {
+  return std::make_unique<Domino>(loader, backbone, pool);
+}
+
+}  // namespace draftline

@@ -1,0 +1,119 @@
+#include "models/drafters/dspark.h"
+
+#include <optional>
+
+namespace draftline {
+namespace {
+
+// A layer over [hidden state, what the chain has drafted]. The first part is known for all drafts
+// before any is drawn, so it leaves the loop.
+struct SplitLayer {
+  const Weight* hidden;
+  const Weight* drafted;
+  const float* bias;
+  float* given;  // per draft: the first part's product
+
+  void prepare(Backend& ops, const Activations& states, int drafts) const {
+    ops.project_logits(states, *hidden, drafts, 1, 0, given);
+  }
+};
+
+class DSpark final : public DraftHead {
+ public:
+  DSpark(Loader& loader, const Backbone& backbone)
+      : backbone_(backbone), rank_(loader.columns_of("markov_w1.weight", kMaxHeadWidth)) {
+    const int width = backbone.width;
+    previous_ = {loader.matrix("markov_w1.weight", rank_, backbone.vocabulary), loader.rows(rank_),
+                 loader.activations(rank_)};
+    expand_ = loader.matrix("markov_w2.weight", rank_, backbone.columns);
+    bias_ = loader.buffer<float>(static_cast<size_t>(backbone.max_chains) * backbone.columns);
+
+    if (loader.has("markov_gate.weight")) {
+      const auto parts = loader.side_by_side("markov_gate.weight", {width, rank_}, rank_);
+      gate_ = {parts[0], parts[1], loader.vector("markov_gate.bias", rank_), loader.rows(rank_)};
+    } else if (loader.has("markov_joint.weight")) {
+      const int gates = 3 * rank_;
+      const auto parts = loader.side_by_side("markov_joint.weight", {2 * rank_, width}, gates);
+      joint_ = {parts[1], parts[0], loader.vector("markov_joint.bias", gates), loader.rows(gates)};
+      state_ = loader.rows(rank_);
+      zeros_ = loader.rows(rank_);
+      joined_ = loader.activations(2 * rank_);
+    }
+    Loader::mark_reread(
+        {expand_, gate_ ? gate_->drafted : nullptr, joint_ ? joint_->drafted : nullptr});
+    if (gate_ || joint_) mixed_ = loader.activations(rank_);
+    if (loader.keys().flag("dflash.has_confidence_head", loader.has("conf_proj.weight"))) {
+      load_confidence(loader);
+    }
+  }
+
+  bool has_confidence() const override { return confidence_.has_value(); }
+
+  void draw(Backend& ops, const Activations& states, const DraftPass& pass) const override {
+    const bool confident = confidence_ && pass.confidence;
+    if (confident) {
+      confidence_->prepare(ops, backbone_.unnormed ? *backbone_.unnormed : states, pass.drafts);
+    }
+    if (gate_) gate_->prepare(ops, states, pass.drafts);
+    if (joint_) joint_->prepare(ops, states, pass.drafts);
+    feed_anchors(ops, pass.chains, previous_);
+
+    for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
+      if (confident) {
+        const Cell cell{Cell::Kind::Sigmoid, 1, confidence_->bias, confidence_->given,
+                        pass.confidence};
+        ops.drafting().project_cell(*previous_.rows, *confidence_->drafted, cell, link, nullptr);
+      }
+      ops.project_logits(mix(ops, link), *expand_, pass.chains.count, 1, 0, bias_);
+      ops.drafting().draw_link(backbone_.whole(pass.logits, bias_), link, pass.slots(), previous_);
+    }
+  }
+
+ private:
+  void load_confidence(Loader& loader) {
+    const std::string name = "conf_proj.weight";
+    const int width = backbone_.width;
+    const auto parts = loader.columns_of(name, width + kMaxHeadWidth) == width
+                           ? std::vector{loader.matrix(name, width, 1), loader.zeros(rank_, 1)}
+                           : loader.side_by_side(name, {width, rank_}, 1);
+    const float* bias = loader.has("conf_proj.bias") ? loader.vector("conf_proj.bias", 1) : nullptr;
+    confidence_ = {parts[0], parts[1], bias, loader.rows(1)};
+  }
+
+  // The vector of `rank_` values that the bias is expanded from.
+  const Activations& mix(Backend& ops, const Link& link) const {
+    if (gate_) {
+      const Cell cell{Cell::Kind::Gate, rank_, gate_->bias, gate_->given, previous_.floats};
+      ops.drafting().project_cell(*previous_.rows, *gate_->drafted, cell, link, mixed_);
+      return *mixed_;
+    }
+    if (joint_) {
+      ops.tap(link.index == 0 ? zeros_ : state_, link.chains.count, rank_, 1, *joined_, 0);
+      ops.tap(previous_.floats, link.chains.count, rank_, 1, *joined_, rank_);
+      const Cell cell{Cell::Kind::Rnn, rank_, joint_->bias, joint_->given, state_};
+      ops.drafting().project_cell(*joined_, *joint_->drafted, cell, link, mixed_);
+      return *mixed_;
+    }
+    return *previous_.rows;
+  }
+
+  Backbone backbone_;
+  int rank_;
+  Feedback previous_;  // the embedding of the token before the link's
+  const Weight* expand_;
+  std::optional<SplitLayer> gate_, joint_, confidence_;
+
+  float* bias_;                    // [chains][columns]
+  Activations* mixed_ = nullptr;   // [chains][rank]
+  float* state_ = nullptr;         // [chains][rank], the RNN's
+  const float* zeros_ = nullptr;   // the same, as it starts
+  Activations* joined_ = nullptr;  // [chains][state, embedding]
+};
+
+}  // namespace
+
+std::unique_ptr<DraftHead> load_dspark(Loader& loader, const Backbone& backbone) {
+  return std::make_unique<DSpark>(loader, backbone);
+}
+
+}  // namespace draftline

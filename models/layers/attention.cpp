@@ -1,0 +1,113 @@
+#include "models/layers/attention.h"
+
+#include <cmath>
+
+#include "models/layers/rope.h"
+
+namespace draftline {
+namespace {
+
+Attention read_heads(const Block& block, const AttentionStyle& style) {
+  const int heads = block.integer("attention.head_count", 1, kMaxHeads);
+  const int kv_heads = block.integer("attention.head_count_kv", 1, heads, heads);
+  if (heads % kv_heads != 0) {
+    block.keys().refuse(Fault::Format, heads, " heads cannot share ", kv_heads, " KV heads evenly");
+  }
+  return {.heads = heads,
+          .kv_heads = kv_heads,
+          .head_size = style.head_size,
+          .window = style.window,
+          .causal = style.causal};
+}
+
+}  // namespace
+
+int read_head_size(const Block& block, const std::string& suffix) {
+  const Metadata& keys = block.keys();
+  const std::string prefix = block.prefix + "attention.";
+  const std::string key = prefix + "key_length" + suffix;
+  const int size = keys.has(key)
+                       ? keys.integer(key, 1, kMaxWidth)
+                       : block.width() / keys.integer(prefix + "head_count", 1, kMaxHeads);
+  if (size == 0 || size % 16 != 0 || size > kLargestHead) {
+    keys.refuse(Fault::Unsupported, "the head size is ", size, "; multiples of 16 up to ",
+                kLargestHead, " are supported");
+  }
+  if (keys.integer(prefix + "value_length" + suffix, 1, kMaxWidth, size) != size) {
+    keys.refuse(Fault::Unsupported, "keys and values of different lengths are not supported");
+  }
+  return size;
+}
+
+AttentionStyle load_attention_style(const Block& block, bool adjacent_rope) {
+  const int size = read_head_size(block);
+  const double scale = block.keys().real(block.prefix + "attention.scale", 0, 0);
+  return {.head_size = size,
+          .scale = static_cast<float>(scale > 0 ? scale : 1 / std::sqrt(size)),
+          .rope = load_rope(block.loader, block.prefix, size, adjacent_rope)};
+}
+
+SelfAttention::SelfAttention(const Block& block, const AttentionStyle& style,
+                             std::optional<int> shared_cache)
+    : scale_(style.scale), qkv_{.rope = style.rope} {
+  const Attention heads = read_heads(block, style);
+  cache_ = shared_cache ? *shared_cache : block.shape.declare(heads);
+  const Attention& cached = block.shape.cache[cache_];
+  if (heads.heads != cached.heads || heads.kv_heads != cached.kv_heads) {
+    block.keys().refuse(Fault::Format, "layer ", block.index,
+                        " has other head counts than the layer whose keys it shares");
+  }
+  const int q_width = heads.heads * style.head_size;
+  const int kv_width = shared_cache ? 0 : heads.kv_heads * style.head_size;
+  load_projections(block, style, style.gated ? 2 * q_width : q_width, kv_width);
+  output_ = block.linear("attn_output", q_width, block.width());
+
+  Loader& loader = block.loader;
+  queries_ = {loader.shared_rows("queries", q_width),
+              style.gated ? loader.shared_rows("query gates", q_width) : nullptr};
+  attended_ = loader.shared_activations("attended", q_width);
+}
+
+void SelfAttention::load_projections(const Block& block, const AttentionStyle& style, int q_width,
+                                     int kv_width) {
+  const int width = block.width();
+  if (style.qk_norm) qkv_.q_norm = block.norm("attn_q_norm", style.head_size);
+  if (kv_width == 0) {
+    qkv_.q = block.linear("attn_q", width, q_width);
+    // Some files keep these, although nothing reads them.
+    for (const char* stem : {"attn_k.", "attn_v.", "attn_k_norm."}) {
+      block.loader.skip(block.name(stem));
+    }
+    return;
+  }
+  if (block.has("attn_qkv.weight")) {
+    const auto parts =
+        block.loader.stacked(block.name("attn_qkv"), width, {q_width, kv_width, kv_width});
+    qkv_.q = parts[0];
+    qkv_.k = parts[1];
+    qkv_.v = parts[2];
+  } else {
+    qkv_.q = block.linear("attn_q", width, q_width);
+    qkv_.k = block.linear("attn_k", width, kv_width);
+    if (block.has("attn_v.weight") || !style.values_from_keys) {
+      qkv_.v = block.linear("attn_v", width, kv_width);
+    }
+  }
+  if (style.qk_norm) qkv_.k_norm = block.norm("attn_k_norm", style.head_size);
+  qkv_.v_norm = style.v_norm;
+}
+
+Branch SelfAttention::operator()(const Pass& pass, const Activations& in) const {
+  const Attention& attention = pass.shape.cache[cache_];
+  pass.ops.project_qkv(in, qkv_, attention, pass.step, queries_);
+  pass.ops.attend(queries_, attention, scale_, pass.step, *attended_);
+  return {*attended_, output_};
+}
+
+void SelfAttention::cache_context(const Pass& pass, const Activations& context) const {
+  QkvProjection kv = qkv_;
+  kv.q = {};
+  pass.ops.project_qkv(context, kv, pass.shape.cache[cache_], pass.step, {});
+}
+
+}  // namespace draftline

@@ -1,0 +1,48 @@
+// A stack of pre-norm layers around one residual stream. Most targets and drafters are this.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/layers/layer.h"
+#include "models/layers/layer_stack.h"
+
+namespace draftline {
+
+int read_block_count(const Metadata& keys, const std::string& prefix);
+
+class Decoder final : public LayerStack {
+ public:
+  // Reads the width, the context and epsilon from the `<prefix>*` keys, and output_norm.
+  Decoder(Loader& loader, const std::string& prefix);
+
+  // That of the layer to be added next.
+  Block next_block(Loader& loader) { return {loader, prefix_, shape_.layers, epsilon(), shape_}; }
+
+  // Loads attn_norm, and then a layer as Kind(next_block(), arguments...).
+  template <typename Kind, typename... Arguments>
+  void add(Loader& loader, const Arguments&... arguments) {
+    const Block block = next_block(loader);
+    norms_.insert(norms_.end() - 1, block.norm("attn_norm"));
+    layers_.push_back(std::make_unique<Kind>(block, arguments...));
+    ++shape_.layers;
+  }
+
+  float epsilon() const override { return norms_.back().epsilon; }
+  const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
+                             const Step& step, const int32_t* tokens,
+                             const Taps* taps) const override;
+  const Activations& select(Backend& ops, const int32_t* rows, int count) const override;
+  void cache_context(Backend& ops, const Activations& context, const Step& step) const override;
+
+ private:
+  std::string prefix_;
+  std::vector<std::unique_ptr<Layer>> layers_;
+  std::vector<Norm> norms_;  // before each layer, and after the last
+
+  float* x_;             // [rows][width], the residual stream
+  Activations* normed_;  // [rows][width]
+};
+
+}  // namespace draftline

@@ -1,0 +1,69 @@
+#include "models/layers/delta_net.h"
+
+namespace draftline {
+namespace {
+
+DeltaNet read_net(const Block& block) {
+  const Metadata& keys = block.keys();
+  const int taps = block.integer("ssm.conv_kernel", 1, kMaxWidth);
+  if (taps != DeltaNet::kTaps) {
+    keys.refuse(Fault::Unsupported, block.prefix, "ssm.conv_kernel is ", taps, "; only ",
+                DeltaNet::kTaps, " is supported");
+  }
+  // The keys' names come from another kind of layer.
+  const DeltaNet net{.key_heads = block.integer("ssm.group_count", 1, kMaxHeads),
+                     .value_heads = block.integer("ssm.time_step_rank", 1, kMaxHeads),
+                     .head_size = block.integer("ssm.state_size", 1, kMaxWidth)};
+  if (net.head_size != 32 && net.head_size != 64 && net.head_size != 128) {
+    keys.refuse(Fault::Unsupported, block.prefix, "ssm.state_size is ", net.head_size,
+                "; 32, 64 and 128 are supported");
+  }
+  if (net.value_heads % net.key_heads != 0) {
+    keys.refuse(Fault::Format, net.value_heads, " value heads cannot share ", net.key_heads,
+                " key heads evenly");
+  }
+  const int inner = block.integer("ssm.inner_size", 1, kMaxWidth, net.value_width());
+  if (inner != net.value_width()) {
+    keys.refuse(Fault::Unsupported, block.prefix, "ssm.inner_size is ", inner, ", not ",
+                net.value_width(), ": keys and values of different lengths are not supported");
+  }
+  return net;
+}
+
+// Two matrices, or one that holds the rows of both.
+void load_pair(const Block& block, const char* both, const char* first, int first_outputs,
+               const char* second, int second_outputs, Linear* pair) {
+  if (block.has(concat(both, ".weight"))) {
+    pair[0] = block.linear(both, block.width(), first_outputs + second_outputs);
+  } else {
+    pair[0] = block.linear(first, block.width(), first_outputs);
+    pair[1] = block.linear(second, block.width(), second_outputs);
+  }
+}
+
+}  // namespace
+
+DeltaMixer::DeltaMixer(const Block& block) : net_(read_net(block)) {
+  Loader& loader = block.loader;
+  const int heads = net_.value_heads, values = net_.value_width();
+  const int channels = 2 * net_.key_width() + values;
+  load_pair(block, "attn_qkv_gate", "attn_qkv", channels, "attn_gate", values, net_.projections);
+  load_pair(block, "ssm_beta_alpha", "ssm_beta", heads, "ssm_alpha", heads, net_.projections + 2);
+  net_.convolution = loader.vector(block.name("ssm_conv1d.weight"), DeltaNet::kTaps, channels);
+  net_.decay_rate = loader.vector(block.name("ssm_a"), heads);
+  net_.decay_bias = loader.vector(block.name("ssm_dt.bias"), heads);
+  net_.norm = block.norm("ssm_norm", net_.head_size);
+  output_ = block.linear("ssm_out", values, block.width());
+  mixed_ = loader.shared_activations("attended", values);
+  recurrence_ = block.shape.declare(
+      net_.recurrence(), [net = net_](Backend& ops, const Recurrence& own, const Step& step) {
+        ops.recurrent().fold(net, own, step);
+      });
+}
+
+Branch DeltaMixer::operator()(const Pass& pass, const Activations& in) const {
+  pass.ops.recurrent().delta_net(in, net_, pass.shape.recurrences[recurrence_], pass.step, *mixed_);
+  return {*mixed_, output_};
+}
+
+}  // namespace draftline

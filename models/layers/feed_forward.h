@@ -1,0 +1,37 @@
+// The feed-forward sublayer.
+#pragma once
+
+#include <variant>
+
+#include "models/layers/layer.h"
+#include "models/layers/moe.h"
+
+namespace draftline {
+
+// ffn_down(gating(ffn_gate(in), ffn_up(in)))
+class Mlp {
+ public:
+  explicit Mlp(const Block& block, const Gating& gating = {});
+
+  Branch operator()(const Pass& pass, const Activations& in) const;
+
+ private:
+  Gating gating_;
+  Linear gate_, up_, down_;
+  Activations* hidden_;  // [rows][feed_forward_length]
+};
+
+// An MLP, or a mixture of experts in a layer that has a router.
+class FeedForward {
+ public:
+  // `norm` is the one before this sublayer.
+  FeedForward(const Block& block, const Norm& norm, const MixtureStyle& style = {});
+
+  // x += this(normed), then normed = next(x). It must end its layer.
+  void add(const Pass& pass, const Norm& next) const;
+
+ private:
+  std::variant<Mixture, Mlp> kind_;
+};
+
+}  // namespace draftline

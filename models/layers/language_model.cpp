@@ -1,0 +1,72 @@
+#include "models/layers/language_model.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace draftline {
+namespace {
+
+constexpr int kMaxVocabulary = 1 << 21;
+constexpr const char* kSuppressKey = "tokenizer.ggml.suppress_tokens";
+
+class LanguageModel final : public Target {
+ public:
+  LanguageModel(std::unique_ptr<LayerStack> stack, Ends ends)
+      : stack_(std::move(stack)), ends_(std::move(ends)) {
+    stack_->shape().vocabulary = ends_.vocabulary;
+  }
+
+  const ModelShape& shape() const override { return stack_->shape(); }
+  const Weight* embedding() const override { return ends_.embedding; }
+  const Weight* head() const override { return ends_.head; }
+  const Tensor& stored_head() const override { return ends_.stored_head; }
+  const Metadata& stored_keys() const override { return *ends_.stored_keys; }
+
+  void forward(Backend& ops, const Step& step, const int32_t* tokens, const Taps* taps,
+               float* logits) const override {
+    const Activations& states =
+        stack_->forward(ops, *ends_.embedding, ends_.embedding_scale, step, tokens, taps);
+    if (logits) ends_.project(ops, states, step.row_count, logits);
+  }
+
+ private:
+  std::unique_ptr<LayerStack> stack_;
+  Ends ends_;
+};
+
+}  // namespace
+
+Ends::Ends(Loader& loader, int width)
+    : vocabulary(loader.rows_of("token_embd.weight")), stored_keys(&loader.keys()) {
+  const Metadata& keys = loader.keys();
+  if (vocabulary > kMaxVocabulary) {
+    keys.refuse(Fault::Unsupported, "the vocabulary has ", vocabulary, " tokens; the limit is ",
+                kMaxVocabulary);
+  }
+  const bool tied = !loader.has("output.weight");
+  embedding = loader.matrix("token_embd.weight", width, vocabulary);
+  head = tied ? embedding : loader.matrix("output.weight", width, vocabulary);
+  stored_head = loader.find(tied ? "token_embd.weight" : "output.weight");
+  if (keys.has(kSuppressKey)) {
+    std::vector<int32_t> tokens = keys.integers(kSuppressKey, 0, vocabulary - 1);
+    std::ranges::sort(tokens);
+    tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());
+    suppressed = loader.constants(tokens);
+    suppressed_count = static_cast<int>(tokens.size());
+  }
+}
+
+void Ends::project(Backend& ops, const Activations& states, int rows, float* logits) const {
+  ops.project_logits(states, *head, rows, 1, softcap, logits);
+  if (suppressed_count > 0) ops.suppress(logits, rows, vocabulary, suppressed, suppressed_count);
+}
+
+std::unique_ptr<Target> make_target(std::unique_ptr<LayerStack> stack, const Ends& ends) {
+  return std::make_unique<LanguageModel>(std::move(stack), ends);
+}
+
+std::unique_ptr<Target> make_target(Decoder decoder, const Ends& ends) {
+  return make_target(std::make_unique<Decoder>(std::move(decoder)), ends);
+}
+
+}  // namespace draftline

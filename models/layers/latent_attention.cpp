@@ -1,0 +1,216 @@
+#include "models/layers/latent_attention.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "models/layers/rope.h"
+#include "quant/blocks.h"
+
+namespace draftline {
+namespace {
+
+constexpr int kMaxChosen = 1 << 14;
+constexpr int kIndexedRatio = 4;  // such blocks also overlap
+constexpr int kHeavyRatio = 128;
+
+int read_multiple(const Block& block, const std::string& key, int unit, int most) {
+  const int value = block.integer(key, 1, most);
+  if (value % unit != 0) {
+    block.keys().refuse(Fault::Unsupported, block.prefix, key, " is ", value,
+                        "; only multiples of ", unit, " are supported");
+  }
+  return value;
+}
+
+// Only layers that compress stretch their positions, and YaRN then leaves magnitudes alone.
+Rope load_latent_rope(const Block& block, int size, bool compressed) {
+  const std::string& prefix = block.prefix;
+  const std::string dimensions = prefix + "rope.dimension_count";
+  block.keys().integer(dimensions, 2, size);
+  if (!compressed) {
+    return load_plain_rope(block.loader, prefix + "rope.freq_base", dimensions, size, true);
+  }
+  const std::string base = "attention.compress_rope_freq_base";
+  block.keys().real(prefix + base, 0);
+  if (const std::string key = prefix + "rope.scaling.yarn_attn_factor";
+      block.keys().real(key, 0, 1) != 1) {
+    block.keys().refuse(Fault::Unsupported, key, " is not supported in DeepSeek-V4");
+  }
+  return load_rope(block.loader, prefix, size, true, base);
+}
+
+// One matrix of several, one above the other. If their types differ it holds floats.
+const Weight* load_joined(Loader& loader, const std::vector<const Tensor*>& parts) {
+  Tensor joined = *parts.front();
+  if (std::ranges::count(parts, joined.type, &Tensor::type) < std::ssize(parts)) {
+    joined.type = DType::F32;
+  }
+  joined.shape[1] = 0;
+  for (const Tensor* part : parts) joined.shape[1] += part->rows();
+  loader.count(joined);
+  if (!loader.backend()) return nullptr;
+
+  std::vector<std::byte> bytes;
+  for (const Tensor* part : parts) {
+    std::vector<float> floats(part->type == joined.type ? 0 : part->rows() * part->columns());
+    dequantize_row(part->type, part->row(0), std::ssize(floats), floats.data());
+    const auto data = floats.empty() ? part->data : std::as_bytes(std::span(floats));
+    bytes.insert(bytes.end(), data.begin(), data.end());
+    MappedFile::release(part->data);
+  }
+  joined.data = bytes;
+  return loader.keep(loader.backend()->load(joined));
+}
+
+// Those that a layer lacks have no row_bytes.
+std::array<Track*, 4> tracks_of(LatentLayer& layer) {
+  return {&layer.window, &layer.frontier, &layer.compressor.rows, &layer.indexer.keys.rows};
+}
+
+}  // namespace
+
+LatentAttention::LatentAttention(const Block& block, bool drafting) {
+  Loader& loader = block.loader;
+  const Metadata& keys = block.keys();
+  const int width = block.width();
+  const int heads = block.integer("attention.head_count", 1, kMaxHeads);
+  const int size = read_multiple(block, "attention.key_length", kGroup, kMaxLatentSize);
+  const int rank = block.integer("attention.q_lora_rank", 1, kMaxWidth);
+  block.integer("attention.head_count_kv", 1, 1, 1);
+  block.integer("attention.value_length", size, size, size);
+
+  const std::string ratios = "attention.compress_ratios";
+  const int ratio =
+      drafting ? block.integer(ratios, 0, 0, 0) : block.integer(ratios, 0, kMaxContext);
+  if (ratio != 0 && ratio != kIndexedRatio && ratio != kHeavyRatio) {
+    keys.refuse(Fault::Unsupported, "layer ", block.index, " compresses by ", ratio, "; only ",
+                kIndexedRatio, " and ", kHeavyRatio, " are supported");
+  }
+  // A block that is not causal sees a whole window of context before its anchor.
+  const bool causal = !drafting || keys.flag(block.prefix + "attention.causal", false);
+  const int window = block.integer("attention.sliding_window", drafting ? 0 : 1, kMaxContext);
+
+  layer_ = {.heads = heads,
+            .rope = load_latent_rope(block, size, ratio > 0),
+            .sinks = loader.vector(block.name("attn_sinks.weight"), heads),
+            .window = {2 * size, 1, causal || window == 0 ? window : window + 1},
+            .causal = causal,
+            .latent = loader.matrix(block.name("attn_kv.weight"), width, size),
+            .latent_norm = block.norm("attn_kv_a_norm", size),
+            .query_down = loader.matrix(block.name("attn_q_a.weight"), width, rank),
+            .query_norm = block.norm("attn_q_a_norm", rank),
+            .query_up = loader.matrix(block.name("attn_q_b.weight"), rank, heads * size)};
+  queries_ = {loader.shared_activations("low-rank queries", rank),
+              loader.shared_activations("latent queries", heads * size)};
+  if (ratio > 0) load_compressors(block, ratio, rank);
+  load_output(block);
+
+  first_track_ = static_cast<int>(block.shape.tracks.size());
+  for (const Track* track : tracks_of(layer_)) {
+    if (track->row_bytes > 0) block.shape.declare(*track);
+  }
+}
+
+// Both compressors and the indexer's weights come from one product, and share one frontier.
+void LatentAttention::load_compressors(const Block& block, int ratio, int rank) {
+  Loader& loader = block.loader;
+  std::vector<const Tensor*> matrices;
+  std::vector<std::vector<float>> biases(ratio);  // the rows of position_bias
+  const auto load = [&](const std::string& stem, int size) {
+    const Compressor compressor{{2 * size, ratio},
+                                block.norm(stem + "norm", size),
+                                static_cast<int>(biases.front().size()),
+                                ratio == kIndexedRatio};
+    const int width = compressor.width();
+    for (const char* part : {"kv.weight", "gate.weight"}) {
+      matrices.push_back(&loader.take(block.name(stem + part), block.width(), width));
+    }
+    const Tensor& bias = loader.take(block.name(stem + "ape.weight"), width, ratio);
+    for (int slot = 0; slot < ratio; ++slot) {
+      biases[slot].resize(compressor.column + 2 * width);
+      dequantize_row(bias.type, bias.row(slot), width, &biases[slot][compressor.column + width]);
+    }
+    return compressor;
+  };
+
+  layer_.compressor = load("attn_compressor_", layer_.size());
+  if (ratio == kIndexedRatio) {
+    const int size = read_multiple(block, "attention.indexer.key_length", kGroup, kMaxLatentSize);
+    if (size < 2 * layer_.rope.pairs) {
+      block.keys().refuse(Fault::Format, "the indexer's keys have ", size,
+                          " values, but RoPE turns ", 2 * layer_.rope.pairs);
+    }
+    const int heads =
+        read_multiple(block, "attention.indexer.head_count", 4, kMaxIndexValues / size);
+    const int top_k = block.integer("attention.indexer.top_k", 1, kMaxChosen);
+    layer_.indexer = {
+        .heads = heads,
+        .top_k = top_k,
+        .most_keys = std::max(std::max(block.shape.context, kMaxRows) / ratio, top_k + 1),
+        .query_up = loader.matrix(block.name("indexer.attn_q_b.weight"), rank, heads * size),
+        .keys = load("indexer_compressor_", size)};
+    // These lack the model's positive constant factor, which cannot change a ranking.
+    matrices.push_back(&loader.take(block.name("indexer.proj.weight"), block.width(), heads));
+    queries_.index_heads = loader.shared_activations("index queries", heads * size);
+    queries_.index_weights = loader.shared_rows("index weights", heads);
+    queries_.chosen = reinterpret_cast<int32_t*>(loader.shared_rows("chosen rows", top_k));
+  }
+
+  std::vector<float> bias;
+  for (const auto& row : biases) bias.insert(bias.end(), row.begin(), row.end());
+  layer_.position_bias = loader.constants(bias);
+  layer_.compressing = load_joined(loader, matrices);
+  layer_.frontier = {static_cast<int>(sizeof(float) * biases.front().size()), 1,
+                     layer_.compressor.slots()};
+}
+
+void LatentAttention::load_output(const Block& block) {
+  Loader& loader = block.loader;
+  groups_ = block.integer("attention.output_group_count", 1, layer_.heads);
+  if (layer_.heads % groups_ != 0) {
+    block.keys().refuse(Fault::Format, layer_.heads, " heads do not make ", groups_,
+                        " equal groups");
+  }
+  const int rank = read_multiple(block, "attention.output_lora_rank", kGroup, kMaxWidth / groups_);
+  const int width = layer_.heads * layer_.size();
+  const Tensor& down =
+      loader.take(block.name("attn_output_a.weight"), width / groups_, groups_ * rank);
+  loader.count(down);
+  if (Backend* backend = loader.backend()) {
+    output_down_ = loader.keep(backend->latent().load_groups(down, groups_));
+    MappedFile::release(down.data);
+  }
+  output_up_ = {loader.matrix(block.name("attn_output_b.weight"), groups_ * rank, block.width())};
+  attended_ = loader.shared_activations("attended", width);
+  grouped_ = loader.shared_activations("grouped", groups_ * rank);
+}
+
+// The layer, with its tracks' places in the finished page table.
+LatentLayer LatentAttention::placed(const ModelShape& shape) const {
+  LatentLayer layer = layer_;
+  int index = first_track_;
+  for (Track* track : tracks_of(layer)) {
+    if (track->row_bytes > 0) *track = shape.tracks[index++];
+  }
+  return layer;
+}
+
+Branch LatentAttention::operator()(const Pass& pass, const Activations& in) const {
+  LatentOps& ops = pass.ops.latent();
+  const LatentLayer layer = placed(pass.shape);
+  ops.project(in, layer, pass.step, queries_);
+  if (layer.indexer.heads > 0) ops.choose(layer.indexer, pass.step, queries_);
+  ops.attend(layer, pass.step, queries_, *attended_);
+  ops.project_groups(*attended_, *output_down_, groups_, pass.rows(), *grouped_);
+  return {*grouped_, output_up_};
+}
+
+void LatentAttention::cache_context(const Pass& pass, const Activations& context) const {
+  LatentLayer layer = placed(pass.shape);
+  layer.query_down = nullptr;
+  pass.ops.latent().project(context, layer, pass.step, {});
+}
+
+}  // namespace draftline

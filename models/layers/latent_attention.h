@@ -1,0 +1,34 @@
+// DeepSeek-V4's attention sublayer. ops/latent.h says what it computes.
+#pragma once
+
+#include "models/layers/layer.h"
+#include "ops/latent.h"
+
+namespace draftline {
+
+class LatentAttention {
+ public:
+  // Reads the layer's `attention.*` keys and tensors, and declares its tracks. A drafter's layer
+  // compresses nothing, and is causal only if the file says so.
+  LatentAttention(const Block& block, bool drafting);
+
+  Branch operator()(const Pass& pass, const Activations& in) const;
+  void cache_context(const Pass& pass, const Activations& context) const;
+
+ private:
+  void load_compressors(const Block& block, int ratio, int rank);
+  void load_output(const Block& block);
+  LatentLayer placed(const ModelShape& shape) const;
+
+  LatentLayer layer_;
+  int first_track_;
+  LatentQueries queries_;
+
+  int groups_;
+  const Weight* output_down_ = nullptr;
+  Linear output_up_;
+  Activations* attended_;  // [rows][heads * size]
+  Activations* grouped_;   // [rows][groups * their rank]
+};
+
+}  // namespace draftline

@@ -1,0 +1,122 @@
+#include "models/layers/moe.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "quant/blocks.h"
+
+namespace draftline {
+namespace {
+
+constexpr int kMaxExpertWidth = 1 << 17;
+constexpr auto kInt32 = static_cast<DType>(26);  // GGUF's id; nothing computes with it
+
+// `kind` is "exps" or "shexp". Gate and up may share a tensor, each expert's gate first.
+Experts load_experts(Loader& loader, const std::string& block, const char* kind, int count,
+                     int inputs, int width, const Gating& gating) {
+  const auto name = [&](const char* role) { return concat(block, role, kind, ".weight"); };
+  const auto stack = [&](const char* role, int columns, int rows) {
+    return Stack{loader.load_mapped(loader.take(name(role), columns, rows, count)), rows};
+  };
+  Experts experts{.count = count, .width = width, .gating = gating};
+  if (loader.has(name("ffn_gate_up_"))) {
+    experts.gate = experts.up = stack("ffn_gate_up_", inputs, 2 * width);
+    experts.up.first = width;
+  } else {
+    experts.gate = stack("ffn_gate_", inputs, width);
+    experts.up = stack("ffn_up_", inputs, width);
+  }
+  experts.down = stack("ffn_down_", width, inputs);
+  return experts;
+}
+
+void append_rows(const Tensor& tensor, std::vector<float>& values) {
+  const int64_t count = tensor.rows() * tensor.columns();
+  values.resize(values.size() + count);
+  dequantize_row(tensor.type, tensor.row(0), count, values.data() + values.size() - count);
+  MappedFile::release(tensor.data);
+}
+
+const Weight* load_router(Loader& loader, const std::string& block, int width, int experts,
+                          bool gates_shared) {
+  std::vector<const Tensor*> parts{&loader.take(block + "ffn_gate_inp.weight", width, experts)};
+  if (gates_shared) parts.push_back(&loader.take(block + "ffn_gate_inp_shexp.weight", width, 1));
+  if (!loader.backend()) return nullptr;
+  std::vector<float> matrix;
+  for (const Tensor* part : parts) append_rows(*part, matrix);
+  return loader.keep(loader.backend()->experts().load_router(matrix, width));
+}
+
+const int32_t* load_table(Loader& loader, const std::string& name, int choices, int ids,
+                          int experts) {
+  const Tensor& tensor = loader.find(name);
+  if (tensor.type != kInt32 || tensor.shape != decltype(tensor.shape){choices, ids, 1, 1}) {
+    loader.keys().refuse(Fault::Format, "tensor ", name, " must be ", ids, " rows of ", choices,
+                         " experts, of type I32");
+  }
+  loader.mark_used(tensor);
+  std::vector<int32_t> table(static_cast<size_t>(choices) * ids);
+  std::memcpy(table.data(), tensor.data.data(), tensor.data.size());
+  if (const auto [low, high] = std::ranges::minmax(table); low < 0 || high >= experts) {
+    loader.keys().refuse(Fault::Format, "tensor ", name, " names expert ", low < 0 ? low : high,
+                         ", but there are ", experts);
+  }
+  return loader.constants(table);
+}
+
+const float* scaled(Loader& loader, std::vector<float> values, float scale) {
+  for (float& value : values) value *= scale;
+  return loader.constants(values);
+}
+
+}  // namespace
+
+bool has_mixture(const Loader& loader, const std::string& block) {
+  return loader.has(block + "ffn_gate_inp.weight");
+}
+
+Mixture load_mixture(Loader& loader, const std::string& prefix, const std::string& block, int width,
+                     const Norm& norm, const MixtureStyle& style) {
+  using enum MixtureStyle::Shared;
+  const Metadata& keys = loader.keys();
+  const int count = keys.integer(prefix + "expert_count", 1, kMaxExperts);
+  const int choices = keys.integer(prefix + "expert_used_count", 1, std::min(count, kMaxChoices));
+  // Mixtral has only the second key.
+  const std::string own_key = prefix + "expert_feed_forward_length";
+  const int expert_width = keys.integer(
+      keys.has(own_key) ? own_key : prefix + "feed_forward_length", 1, kMaxExpertWidth);
+
+  Mixture mixture{{.norm = norm, .choices = choices, .scoring = style.scoring}};
+  Router& router = mixture.router;
+  router.weight = load_router(loader, block, width, count, style.shared == Gated);
+  if (const std::string name = block + "ffn_gate_inp.scale"; loader.has(name)) {
+    router.norm.weight =
+        scaled(loader, loader.host_vector(name, width), 1 / std::sqrt(static_cast<float>(width)));
+  }
+  if (const std::string name = block + "ffn_down_exps.scale"; loader.has(name)) {
+    router.gains = scaled(loader, loader.host_vector(name, count), style.scale);
+  } else if (style.scale != 1) {
+    router.gains = scaled(loader, std::vector<float>(count, 1), style.scale);
+  }
+  if (style.hashed_ids > 0) {
+    router.table =
+        load_table(loader, block + "ffn_gate_tid2eid.weight", choices, style.hashed_ids, count);
+  } else if (style.scoring == Scoring::SqrtSoftplus) {
+    router.bias = loader.vector(block + "exp_probs_b.bias", count);
+  }
+
+  mixture.routed = load_experts(loader, block, "exps", count, width, expert_width, style.gating);
+  if (style.shared != None) {
+    // Several shared experts are stored as one wide one.
+    const int most = kMaxExpertWidth / expert_width;
+    const int shared_width =
+        keys.integer(prefix + "expert_shared_feed_forward_length", 1, kMaxExpertWidth,
+                     expert_width * keys.integer(prefix + "expert_shared_count", 1, most, 1));
+    mixture.shared = load_experts(loader, block, "shexp", 1, width, shared_width, style.gating);
+  }
+  return mixture;
+}
+
+}  // namespace draftline

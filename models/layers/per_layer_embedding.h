@@ -1,0 +1,48 @@
+// Gemma 4's per-layer embeddings: a short vector for each token and layer, which a sublayer gates
+// into the residual stream.
+#pragma once
+
+#include "models/layers/layer.h"
+
+namespace draftline {
+
+// Makes the vectors of all layers at once, from the tokens and their embeddings.
+class LayerInputs {
+ public:
+  LayerInputs(const Block& block, int layers, int size);
+
+  int size() const { return size_; }
+  LayerInput of(int layer) const;
+  // pass.x must still hold the embeddings.
+  void prepare(const Pass& pass) const;
+
+ private:
+  int size_;
+  int stride_;  // layers * size
+  const Weight* table_;
+  const Weight* projection_;
+  Norm norm_;
+  Activations* stream_;  // [rows][width]
+  float* projected_;     // [rows][stride]
+  float* embedded_;      // [rows][stride]
+};
+
+// proj(gelu(inp_gate(x)) * the layer's vector)
+class LayerInputGate {
+ public:
+  LayerInputGate(const Block& block, const LayerInputs& inputs);
+
+  // To be called as the layer begins.
+  void prepare(const Pass& pass) const;
+  Branch operator()(const Pass& pass) const;
+
+ private:
+  LayerInputs inputs_;
+  int layer_;
+  const Weight* gate_;
+  Linear projection_;
+  Activations* stream_;  // [rows][width]
+  Activations* gated_;   // [rows][size]
+};
+
+}  // namespace draftline

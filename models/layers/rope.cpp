@@ -1,0 +1,106 @@
+#include "models/layers/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+namespace draftline {
+namespace {
+
+constexpr double kTiny = 1e-6;
+
+void refuse_unknown_scaling(const Metadata& keys, const std::string& scaling) {
+  constexpr std::string_view kKnown[] = {"type",
+                                         "factor",
+                                         "finetuned",
+                                         "yarn_beta_fast",
+                                         "yarn_beta_slow",
+                                         "yarn_attn_factor",
+                                         "original_context_length"};
+  for (const auto& [key, value] : keys.entries()) {
+    if (key.starts_with(scaling) && std::ranges::count(kKnown, key.substr(scaling.size())) == 0) {
+      keys.refuse(Fault::Unsupported, "the key ", key, " is not supported");
+    }
+  }
+}
+
+// Pairs that turn many times within the original context keep their frequency, pairs that turn
+// less than once are slowed by the whole factor, and those between are blended.
+void apply_yarn(const Metadata& keys, const std::string& scaling, double base, double factor,
+                std::vector<double>& frequencies) {
+  const double dimensions = 2.0 * static_cast<double>(frequencies.size());
+  const int context =
+      keys.integer(scaling + "original_context_length", 1, std::numeric_limits<int>::max());
+  const auto pair_turning = [&](double turns) {
+    return dimensions * std::log(context / (2 * std::numbers::pi * turns)) / (2 * std::log(base));
+  };
+  const double fast = keys.real(scaling + "yarn_beta_fast", kTiny, 32);
+  const double slow = keys.real(scaling + "yarn_beta_slow", kTiny, 1);
+  const double low = std::max(0.0, std::floor(pair_turning(fast)));
+  const double high = std::min(dimensions - 1, std::ceil(pair_turning(slow)));
+  for (size_t j = 0; j < frequencies.size(); ++j) {
+    const double ramp = (static_cast<double>(j) - low) / std::max(high - low, 0.001);
+    frequencies[j] *= std::lerp(1.0, 1 / factor, std::clamp(ramp, 0.0, 1.0));
+  }
+}
+
+double read_base(const Metadata& keys, const std::string& key) {
+  return keys.real(key, 1 + kTiny, 10000);
+}
+
+std::vector<double> plain_frequencies(const Metadata& keys, const std::string& dimension_key,
+                                      int head_size, double base) {
+  const int dimensions = keys.integer(dimension_key, 2, head_size, head_size);
+  if (dimensions % 2 != 0) keys.refuse(Fault::Format, dimension_key, " is odd");
+  std::vector<double> frequencies(dimensions / 2);
+  for (int j = 0; j < dimensions / 2; ++j) frequencies[j] = std::pow(base, -2.0 * j / dimensions);
+  return frequencies;
+}
+
+Rope upload(Loader& loader, const std::vector<double>& frequencies, bool adjacent, double gain) {
+  const std::vector<float> rounded(frequencies.begin(), frequencies.end());
+  return {loader.constants(rounded), static_cast<int>(rounded.size()), adjacent,
+          static_cast<float>(gain)};
+}
+
+}  // namespace
+
+Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool adjacent,
+               const std::string& base_key) {
+  const Metadata& keys = loader.keys();
+  const double base = read_base(keys, prefix + base_key);
+  auto frequencies = plain_frequencies(keys, prefix + "rope.dimension_count", head_size, base);
+  const auto pairs = static_cast<int>(frequencies.size());
+
+  if (loader.has("rope_freqs.weight")) {
+    const std::vector<float> divisors = loader.host_vector("rope_freqs.weight", pairs);
+    for (int j = 0; j < pairs; ++j) frequencies[j] /= divisors[j];
+  }
+
+  const std::string scaling = prefix + "rope.scaling.";
+  refuse_unknown_scaling(keys, scaling);
+  const std::string type = keys.text(scaling + "type", "linear");
+  const double older_factor = keys.real(prefix + "rope.scale_linear", kTiny, 1);
+  const double factor = keys.real(scaling + "factor", kTiny, older_factor);
+  double gain = 1;
+  if (type == "linear") {
+    for (double& frequency : frequencies) frequency /= factor;
+  } else if (type == "yarn") {
+    apply_yarn(keys, scaling, base, factor, frequencies);
+    gain =
+        keys.real(scaling + "yarn_attn_factor", kTiny, 1 + 0.1 * std::log(std::max(factor, 1.0)));
+  } else if (type != "none") {
+    keys.refuse(Fault::Unsupported, "RoPE scaling of type '", type, "' is not supported");
+  }
+  return upload(loader, frequencies, adjacent, gain);
+}
+
+Rope load_plain_rope(Loader& loader, const std::string& base_key, const std::string& dimension_key,
+                     int head_size, bool adjacent) {
+  const Metadata& keys = loader.keys();
+  const double base = read_base(keys, base_key);
+  return upload(loader, plain_frequencies(keys, dimension_key, head_size, base), adjacent, 1);
+}
+
+}  // namespace draftline

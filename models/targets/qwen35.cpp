@@ -1,0 +1,85 @@
+#include "models/targets/qwen35.h"
+
+#include <utility>
+
+#include "models/layers/attention.h"
+#include "models/layers/delta_net.h"
+#include "models/layers/feed_forward.h"
+#include "models/layers/language_model.h"
+
+namespace draftline {
+namespace {
+
+template <typename Mixer>
+class HybridLayer final : public Layer {
+ public:
+  template <typename... Style>
+  explicit HybridLayer(const Block& block, const Style&... style)
+      : mixer_(block, style...),
+        ffn_norm_(block.norm("post_attention_norm")),
+        ffn_(block, ffn_norm_, {.shared = MixtureStyle::Shared::Gated}) {}
+
+  void run(const Pass& pass, const Norm& next) const override {
+    pass.add(mixer_(pass, pass.normed), ffn_norm_);
+    ffn_.add(pass, next);
+  }
+
+ private:
+  Mixer mixer_;
+  Norm ffn_norm_;
+  FeedForward ffn_;
+};
+
+// The last blocks of a file may be for multi-token prediction, which is no part of the target.
+int count_layers(Loader& loader, const std::string& prefix) {
+  const Metadata& keys = loader.keys();
+  const int blocks = read_block_count(keys, prefix);
+  const int layers = blocks - keys.integer(prefix + "nextn_predict_layers", 0, blocks - 1, 0);
+  if (layers < blocks && !loader.has("blk.0.attn_norm.weight")) {
+    keys.refuse(Fault::Unsupported, "it holds a multi-token prediction block without its model");
+  }
+  for (int i = layers; i < blocks; ++i) loader.skip(concat("blk.", i, "."));
+  return layers;
+}
+
+std::vector<bool> recurrent_layers(const Metadata& keys, const std::string& prefix) {
+  const int blocks = read_block_count(keys, prefix);
+  const std::string listed = prefix + "attention.recurrent_layers";
+  if (keys.has(listed)) return keys.flags(listed, blocks);
+  const int interval = keys.integer(prefix + "full_attention_interval", 1, kMaxLayers + 1, 4);
+  std::vector<bool> recurrent(blocks);
+  for (int i = 0; i < blocks; ++i) recurrent[i] = (i + 1) % interval != 0;
+  return recurrent;
+}
+
+std::unique_ptr<Target> load_hybrid(Loader& loader, const std::string& prefix) {
+  const Metadata& keys = loader.keys();
+  if (loader.has("blk.0.ssm_dt")) {
+    keys.refuse(Fault::Unsupported,
+                "Ollama's export of this architecture (blk.0.ssm_dt without .bias) may order its "
+                "value heads otherwise, and is not supported; use a file made for llama.cpp");
+  }
+  const int layers = count_layers(loader, prefix);
+  const std::vector<bool> recurrent = recurrent_layers(keys, prefix);
+  Decoder decoder(loader, prefix);
+  // rope.dimension_sections tells image positions apart. For text, all sections turn alike.
+  AttentionStyle style = load_attention_style(decoder.next_block(loader));
+  style.qk_norm = style.gated = true;
+  for (int i = 0; i < layers; ++i) {
+    if (recurrent[i]) {
+      decoder.add<HybridLayer<DeltaMixer>>(loader);
+    } else {
+      decoder.add<HybridLayer<SelfAttention>>(loader, style);
+    }
+  }
+  const Ends ends(loader, decoder.shape().width);
+  return make_target(std::move(decoder), ends);
+}
+
+}  // namespace
+
+std::unique_ptr<Target> load_qwen35(Loader& loader) { return load_hybrid(loader, "qwen35."); }
+
+std::unique_ptr<Target> load_qwen35moe(Loader& loader) { return load_hybrid(loader, "qwen35moe."); }
+
+}  // namespace draftline

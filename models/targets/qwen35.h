@@ -1,0 +1,11 @@
+// Qwen3.5 and its successors: gated attention in a few layers, and Gated DeltaNet in the rest.
+#pragma once
+
+#include "model/model.h"
+
+namespace draftline {
+
+std::unique_ptr<Target> load_qwen35(Loader& loader);
+std::unique_ptr<Target> load_qwen35moe(Loader& loader);
+
+}  // namespace draftline

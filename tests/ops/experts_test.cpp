@@ -1,0 +1,340 @@
+// mix and mix_residual
+#include "ops/experts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <numeric>
+
+#include "checks.h"
+#include "quant/blocks.h"
+
+namespace draftline::test {
+namespace {
+
+using enum DType;
+
+constexpr double kFloat = 0x1p-22;
+constexpr float kEpsilon = 1e-3F;
+constexpr int kTableTokens = 11;
+
+struct Types {
+  DType gate = F32, up = F32, down = F32;
+};
+
+enum class Rule {
+  Random,
+  Ties,      // experts have three distinct routers between them
+  NaNs,      // every other expert's logit is NaN
+  Crowd,     // a bias sends all rows to the same experts
+  Biased,    // a bias changes some choices
+  Table,     // which may repeat an expert within a row
+  Poisoned,  // every fifth row of x is NaN
+};
+
+struct Spec {
+  int rows = 40, width = 64, experts = 8, choices = 2, expert_width = 32;
+  Types types;
+  bool fused = false;  // gate and up in one stack
+  int shared_width = 0;
+  Types shared_types;
+  bool shared_gate = false;
+  Gating gating;
+  Scoring scoring = Scoring::Softmax;
+  Rule rule = Rule::Random;
+  bool gains = false;
+  bool residual = false;
+};
+
+struct Expert {
+  Expert(Types types, int inputs, int width, Random& random)
+      : gate(types.gate, width, inputs, random),
+        up(types.up, width, inputs, random),
+        down(types.down, inputs, width, random) {}
+
+  Estimates apply(const Device& device, const Gating& gating, std::span<const float> rows) const {
+    const Estimates gates = product(device, gate, rows, Input::Dense);
+    const Estimates ups = product(device, up, rows, Input::Dense);
+    Floats hidden;
+    std::vector<double> bounds;
+    for (size_t i = 0; i < gates.size(); ++i) {
+      const double limit = gating.limit;
+      const double g = std::min(gates[i].value, limit), u = std::clamp(ups[i].value, -limit, limit);
+      const double opened = g / (1 + std::exp(-g * (gating.slope + gating.cubic * g * g)));
+      const double opened_bound = 1.2 * gates[i].bound + 1e-6;  // its slope is less than 1.2
+      hidden.push_back(static_cast<float>(opened * u));
+      bounds.push_back(std::abs(opened) * ups[i].bound +
+                       opened_bound * (std::abs(u) + ups[i].bound));
+    }
+    Estimates results = product(device, down, hidden, Input::Dense);
+    const size_t width = down.inputs;
+    for (size_t i = 0; i < results.size(); ++i) {
+      double squares = 0;
+      for (size_t j = 0; j < width; ++j) {
+        const double error =
+            down.values[i % down.outputs * width + j] * bounds[i / down.outputs * width + j];
+        squares += error * error;
+      }
+      results[i].bound += std::sqrt(squares);
+    }
+    return results;
+  }
+
+  Matrix gate, up, down;
+};
+
+// A mixture and its inputs, on the host.
+struct Problem : Spec {
+  explicit Problem(const Spec& spec) : Spec(spec) {
+    Random random(rows + width + experts);
+    for (int e = 0; e < experts; ++e) routed.emplace_back(types, width, expert_width, random);
+    if (shared_width > 0) shared.emplace_back(shared_types, width, shared_width, random);
+    x = random.dense_rows(rows, width);
+    normed = random.normals(static_cast<size_t>(rows) * width);
+    router_norm = random.normals(width, 0.2F, 1);
+    next_norm = random.normals(width, 0.2F, 1);
+    router = random.normals(static_cast<size_t>(experts + shared_gate) * width,
+                            1 / std::sqrt(static_cast<float>(width)));
+    if (gains) expert_gains = random.normals(experts, 0.3F, 1.5F);
+    for (int row = 0; row < rows; ++row) tokens.push_back(random.below(kTableTokens));
+
+    if (rule == Rule::Ties) {
+      for (int i = 3 * width; i < experts * width; ++i) router[i] = router[i - 3 * width];
+    } else if (rule == Rule::NaNs) {
+      for (int e = 0; e < experts; e += 2) router[e * width + e % width] = e % 4 ? NAN : -NAN;
+    } else if (rule == Rule::Crowd) {
+      bias.resize(experts);
+      std::fill_n(bias.rbegin(), choices, 16);
+    } else if (rule == Rule::Biased) {
+      bias = random.normals(experts, 0.3F, -1);
+    } else if (rule == Rule::Table) {
+      for (int i = 0; i < kTableTokens * choices; ++i) table.push_back(random.below(experts));
+      std::fill_n(table.begin(), 6 * choices, experts - 1);
+    } else if (rule == Rule::Poisoned) {
+      for (int row = 0; row < rows; row += 5) x[row * width + row % width] = NAN;
+    }
+  }
+
+  // Each expert's weight for a row, and last the shared one's.
+  std::vector<double> route(int row) const {
+    Estimates input = exactly(Floats(&x[row * width], &x[row * width] + width));
+    normalize(input, router_norm, kEpsilon);
+    const auto logit = [&](int output) {
+      double sum = 0;
+      for (int i = 0; i < width; ++i) sum += router[output * width + i] * input[i].value;
+      return sum;
+    };
+    std::vector<double> scores, merits;
+    for (int e = 0; e < experts; ++e) {
+      const bool softmax = scoring == Scoring::Softmax;
+      scores.push_back(softmax ? std::exp(logit(e)) : std::sqrt(std::log1p(std::exp(logit(e)))));
+      const double merit = (softmax ? logit(e) : scores[e]) + (bias.empty() ? 0 : bias[e]);
+      merits.push_back(std::isnan(merit) ? -HUGE_VAL : merit);
+    }
+    std::vector<int> order(experts);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](int e) { return merits[e]; });
+    if (!table.empty()) {
+      order.assign(&table[tokens[row] * choices], &table[tokens[row] * choices] + choices);
+    } else if (choices < experts) {
+      const double margin = merits[order[choices - 1]] - merits[order[choices]];
+      expect(!(margin > 0 && margin < 5e-6), "row ", row, " of the test is too close to call");
+    }
+    order.resize(choices);
+
+    double sum = 0;
+    for (const int e : order) sum += scores[e];
+    std::vector<double> weights(experts);
+    for (const int e : order) weights[e] += scores[e] / sum * (gains ? expert_gains[e] : 1);
+    weights.push_back(shared_gate ? 1 / (1 + std::exp(-logit(experts))) : 1);
+    return weights;
+  }
+
+  Estimates solve(const Device& device) const {
+    std::vector<std::vector<double>> weights(rows);
+    for (int row = 0; row < rows; ++row) weights[row] = route(row);
+    Estimates sums = residual ? exactly(x) : Estimates(x.size());
+    for (int e = 0; e < experts + std::ssize(shared); ++e) {
+      std::vector<int> visitors;
+      Floats inputs;
+      for (int row = 0; row < rows; ++row) {
+        if (weights[row][e] == 0) continue;
+        visitors.push_back(row);
+        inputs.insert(inputs.end(), &normed[row * width], &normed[row * width] + width);
+      }
+      const Estimates results = (e < experts ? routed[e] : shared[0]).apply(device, gating, inputs);
+      for (size_t i = 0; i < results.size(); ++i) {
+        const int row = visitors[i / width];
+        Estimate& sum = sums[static_cast<size_t>(row) * width + i % width];
+        sum.value += weights[row][e] * results[i].value;
+        sum.bound +=
+            std::abs(weights[row][e]) * (results[i].bound + 1e-5 * std::abs(results[i].value)) +
+            kFloat * std::abs(sum.value);
+      }
+    }
+    return sums;
+  }
+
+  std::vector<Expert> routed, shared;
+  Floats x, normed, router, router_norm, next_norm, bias, expert_gains;
+  std::vector<int32_t> tokens, table;
+};
+
+// The same on a device. A row's results are the sum, or x and then its norm.
+class Runner {
+ public:
+  Runner(Backend& backend, const Problem& problem)
+      : backend_(backend), p_(problem), normed_(backend, p_.width) {
+    weights_.push_back(backend.experts().load_router(p_.router, p_.width));
+    mixture_.router = {weights_.back().get(),
+                       {router_norm_.data(), kEpsilon},
+                       p_.choices,
+                       p_.scoring,
+                       bias_.data(),
+                       table_.data(),
+                       gains_.data()};
+    mixture_.routed = load(p_.routed);
+    if (!p_.shared.empty()) mixture_.shared = load(p_.shared);
+  }
+
+  Floats operator()(int first, int count) {
+    const size_t start = static_cast<size_t>(first) * p_.width;
+    const size_t size = static_cast<size_t>(count) * p_.width;
+    backend_.upload(x_.data(), &p_.x[start], sizeof(float) * size);
+    const MixtureInput in{x_.data(), normed_.write(&p_.normed[start], count),
+                          tokens_.data() + first, count};
+    if (!p_.residual) {
+      backend_.experts().mix(mixture_, in, sums_.data());
+      Floats sums = to_host(backend_, sums_, size);
+      for (float& sum : sums) sum = std::isnan(sum) ? NAN : sum;  // whatever its payload
+      return sums;
+    }
+    backend_.experts().mix_residual(mixture_, in, x_.data(), {next_norm_.data(), kEpsilon},
+                                    *normed_);
+    return side_by_side({to_host(backend_, x_, size), normed_.read(count)}, count);
+  }
+
+ private:
+  Stack stack(const std::vector<Expert>& experts, std::initializer_list<Matrix Expert::*> roles) {
+    std::vector<std::byte> bytes;
+    for (const Expert& expert : experts) {
+      for (const auto role : roles) {
+        bytes.insert(bytes.end(), (expert.*role).bytes.begin(), (expert.*role).bytes.end());
+      }
+    }
+    const Matrix& one = experts.front().**roles.begin();
+    const int stride = one.outputs * static_cast<int>(roles.size());
+    weights_.push_back(
+        backend_.load({"stack", one.type, {one.inputs, stride, std::ssize(experts), 1}, 3, bytes}));
+    return {weights_.back().get(), stride};
+  }
+
+  Experts load(const std::vector<Expert>& experts) {
+    Experts loaded{.count = static_cast<int>(experts.size()),
+                   .width = experts.front().gate.outputs,
+                   .down = stack(experts, {&Expert::down}),
+                   .gating = p_.gating};
+    if (p_.fused) {
+      loaded.gate = loaded.up = stack(experts, {&Expert::gate, &Expert::up});
+      loaded.up.first = loaded.width;
+    } else {
+      loaded.gate = stack(experts, {&Expert::gate});
+      loaded.up = stack(experts, {&Expert::up});
+    }
+    return loaded;
+  }
+
+  Backend& backend_;
+  const Problem& p_;
+  Port normed_;
+  Buffer<float> x_ = to_device(backend_, p_.x), sums_ = to_device(backend_, p_.x);
+  Buffer<float> router_norm_ = to_device(backend_, p_.router_norm);
+  Buffer<float> next_norm_ = to_device(backend_, p_.next_norm);
+  Buffer<float> bias_ = to_device(backend_, p_.bias), gains_ = to_device(backend_, p_.expert_gains);
+  Buffer<int32_t> tokens_ = to_device(backend_, p_.tokens), table_ = to_device(backend_, p_.table);
+  std::vector<std::unique_ptr<Weight>> weights_;
+  Mixture mixture_;
+};
+
+void test_mixture(const Device& device, const Spec& spec) {
+  const Problem problem(spec);
+  const int width = spec.width;
+  Floats got = expect_invariant(device, spec.rows, [&](Backend& backend) -> RowOp {
+    return [runner = std::make_shared<Runner>(backend, problem)](int first, int count) {
+      return (*runner)(first, count);
+    };
+  });
+  if (spec.residual) {
+    const Floats normed = columns(got, 2 * width, width, width);
+    got = columns(got, 2 * width, 0, width);
+    Estimates wanted = exactly(got);
+    normalize(wanted, problem.next_norm, kEpsilon);
+    expect_near("norm", normed, wanted, width, 2 * device.epsilon());
+  }
+  Estimates wanted = problem.solve(device);
+  for (size_t i = 0; i < got.size() && spec.rule == Rule::Poisoned; ++i) {
+    if (i / width % 5 != 0) continue;
+    expect(std::isnan(got[i]), "row ", i / width, " was routed by NaN, yet gave ", got[i]);
+    got[i] = 0, wanted[i] = {};
+  }
+  expect_near("sum", got, wanted, width, kFloat);
+}
+
+}  // namespace
+
+void add_expert_cases(Cases& cases) {
+  const auto add = [&](std::string_view name, const Spec& spec) {
+    cases.push_back({concat("experts/", name), [=](const Device& d) { test_mixture(d, spec); }});
+  };
+  constexpr Scoring kSoftplus = Scoring::SqrtSoftplus;
+  add("one", {.experts = 1, .choices = 1});
+  add("softmax", {});
+  add("all-chosen", {.experts = kMaxChoices, .choices = kMaxChoices, .shared_width = 32});
+  add("ties", {.experts = 70, .choices = 5, .rule = Rule::Ties});
+  add("nan-logits", {.experts = 40, .choices = 6, .rule = Rule::NaNs});
+  add("nan-rows", {.experts = 40, .choices = 6, .rule = Rule::Poisoned});
+  add("crowd", {.rows = 130, .experts = 200, .choices = 1, .rule = Rule::Crowd});
+  add("shared-gate", {.width = 288,
+                      .experts = 32,
+                      .choices = 8,
+                      .shared_width = 160,
+                      .shared_gate = true,
+                      .residual = true});
+  add("fused-gelu",
+      {.width = 96, .expert_width = 704, .fused = true, .gating = kGelu, .gains = true});
+  add("biased-clamped", {.experts = 33,
+                         .choices = 6,
+                         .shared_width = 32,
+                         .gating = {.limit = 0.7F},
+                         .scoring = kSoftplus,
+                         .rule = Rule::Biased,
+                         .gains = true});
+  add("table", {.choices = 6, .scoring = kSoftplus, .rule = Rule::Table, .gains = true});
+  add("most", {.rows = kMaxRows,
+               .width = 32,
+               .experts = kMaxExperts,
+               .choices = 10,
+               .shared_width = 32,
+               .shared_gate = true,
+               .residual = true});
+  add("mixed-types", {.width = 256,
+                      .experts = 5,
+                      .expert_width = 96,
+                      .types = {Q4_K, Q8_0, Q5_0},
+                      .shared_width = 256,
+                      .shared_types = {F16, Q6_K, Q4_K},
+                      .shared_gate = true});
+  // More slices than any ring has stages.
+  add("wide", {.rows = 18, .width = 2304, .experts = 3, .types = {Q4_K, Q4_K, Q8_0}});
+  add("deep", {.rows = 18, .experts = 3, .expert_width = 2304, .types = {F16, F16, Q6_K}});
+  for (const DType type : kSupportedTypes) {
+    const int block = std::max(type_info(type).block_values, kGroup);
+    add(type_info(type).name, {.rows = 18,
+                               .width = round_up(160, block),
+                               .experts = 3,
+                               .expert_width = round_up(96, block),
+                               .types = {type, type, type}});
+  }
+}
+
+}  // namespace draftline::test
