@@ -57,9 +57,15 @@ class Tokenizer:
     uses_bos: bool  # whether the model's prompts begin with `bos_token`
     thought_marks: ThoughtMarks  # what encloses the model's thinking, if it does any
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        source = os.fspath(path)
-        metadata = _core.GgufFile(source).metadata()
+    def __init__(
+        self, path: str | os.PathLike[str] | _core.GgufFile, *, name: str = "the model"
+    ) -> None:
+        """Reads a path, or a file that is already open, which errors then call `name`."""
+        if isinstance(path, _core.GgufFile):
+            metadata, source = path.metadata(), name
+        else:
+            # Only the base name: a server passes these errors on to its clients.
+            metadata, source = _core.GgufFile(os.fspath(path)).metadata(), Path(path).name
         if not has_tokenizer(metadata):
             raise UnsupportedError(f"{source} has no tokenizer, so it works with token ids only")
         model = metadata["tokenizer.ggml.model"]
