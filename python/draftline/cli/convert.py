@@ -23,6 +23,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.add_argument(
         "-m", "--target", help="for a drafter, the model that it drafts for: a path or a hub name"
     )
+    parser.add_argument(
+        "--force", action="store_true", help="replace FILE even if convert did not write it"
+    )
     parser.set_defaults(handler=_convert)
 
 
@@ -33,6 +36,13 @@ def _convert(arguments: argparse.Namespace) -> int:
     target = None if arguments.target is None else resolve_target(arguments.target)
     folder = resolve_checkpoint(arguments.folder)
     title = None if local_path(arguments.folder) == folder else arguments.folder
-    convert(folder, arguments.output, quant=arguments.quant, target=target, title=title)
+    convert(
+        folder,
+        arguments.output,
+        quant=arguments.quant,
+        target=target,
+        title=title,
+        force=arguments.force,
+    )
     print(f"Wrote {arguments.output}")
     return 0

@@ -38,6 +38,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         metavar="N",
         help="the depth of a target, or of the target that a drafter is to fit",
     )
+    parser.add_argument(
+        "--force", action="store_true", help="replace FILE even if synth did not write it"
+    )
     parser.set_defaults(handler=_synthesize)
 
 
@@ -50,6 +53,7 @@ def _synthesize(arguments: argparse.Namespace) -> int:
         arguments.output,
         seed=arguments.seed,
         layers=arguments.layers,
+        force=arguments.force,
     )
     print(f"Wrote {arguments.output}")
     return 0

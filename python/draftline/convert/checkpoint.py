@@ -11,19 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline.convert import quants
+from draftline.convert.files import input_files
 from draftline.convert.hf_model import Checkpoint, read_model
 from draftline.convert.hf_tokenizer import read_tokenizer
 from draftline.convert.hf_weights import Source
 from draftline.convert.layout import D2T, Layout
+from draftline.convert.output import check_output, is_private
 from draftline.convert.quant_names import parse_quant
 from draftline.convert.recipes import is_matrix
 from draftline.convert.safetensors import StoredTensor
-from draftline.convert.writer import Tensor, check_output, tokenizer_metadata, write_gguf
+from draftline.convert.writer import Tensor, tokenizer_metadata, write_gguf
 from draftline.errors import FormatError, MismatchError
 
 # Small enough that the encoders' temporaries stay in the CPU's cache.
 _CHUNK_VALUES = 1 << 17
-_CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja")
 
 
 def convert(
@@ -33,6 +34,7 @@ def convert(
     quant: str | None = None,
     target: Path | None = None,
     title: str | None = None,
+    force: bool = False,
 ) -> None:
     """Writes the checkpoint in `folder` to `output`, at its stored precision unless `quant` is set.
 
@@ -46,8 +48,8 @@ def convert(
         raise FileNotFoundError(f"{folder} is a file; name the folder of a safetensors checkpoint")
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
-    inputs = [file for file in folder.iterdir() if file.suffix in _CHECKPOINT_SUFFIXES]
-    check_output(output, inputs if target is None else [*inputs, Path(target)])
+    inputs = input_files(folder)
+    check_output(output, "convert", [*inputs, Path(target)] if target else inputs, force=force)
     checkpoint = read_model(folder)
     layout = checkpoint.layout
 
@@ -72,7 +74,8 @@ def convert(
     # Where both have a mask token, the drafter's own comes last and wins.
     metadata = tokenizer | checkpoint.metadata | layout.metadata() | recipe.metadata()
     metadata["general.name"] = title or folder.resolve().name
-    write_gguf(output, metadata, tensors, progress=True)
+    private = is_private(folder, inputs)
+    write_gguf(output, metadata, tensors, progress=True, private=private)
 
 
 def _fitted(folder: Path, checkpoint: Checkpoint, target: Path) -> Layout:

@@ -12,6 +12,19 @@ T = TypeVar("T")
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header, and thrice a large tokenizer
 MAX_NAME_BYTES = 255  # of a file
 _MAX_MAGNITUDE = 1e30  # GGUF stores these numbers as float32
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def check_file(path: Path) -> bool:
+    """Whether a checkpoint has this file. Raises if it has only a placeholder for it."""
+    if not path.is_file():
+        if path.is_symlink():
+            raise FileNotFoundError(f"{path} is a broken link to {path.readlink()}")
+        return False
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise FormatError(f"{path} is a Git LFS pointer; `git lfs pull` downloads the file")
+    return True
 
 
 class Config:
@@ -24,7 +37,7 @@ class Config:
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> "Config":
-        if not path.is_file():
+        if not check_file(path):
             if optional:
                 return cls({}, path)
             raise FileNotFoundError(f"{path.parent} has no {path.name}")

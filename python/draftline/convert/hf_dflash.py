@@ -9,8 +9,6 @@ from draftline.convert.heads import MARKOV_KINDS, DFlash2, Domino, DraftHead, DS
 from draftline.convert.layout import MAX_LAYERS, Layout
 from draftline.errors import UnsupportedError
 
-MASK_FILE = "mask_embedding.pt"
-
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _DSPARK_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head")
 _DOMINO_KEYS = ("gru_hidden_dim", "emb_dim", "pure_draft_prefix_len", "shift_label")
@@ -77,8 +75,6 @@ def _require_supported(config: Config) -> None:
     for section in _SECTIONS:
         config.section(section).require_known(_KNOWN)
     _draft_head(config)
-    if (side_file := config.source.with_name(MASK_FILE)).exists():
-        raise UnsupportedError(f"{side_file}: a separate mask embedding is not supported")
 
 
 def _with_head(config: Config, stack: Layout) -> Layout:

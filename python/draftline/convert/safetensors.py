@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.convert.config import MAX_JSON_BYTES, MAX_NAME_BYTES, Config
+from draftline.convert.config import MAX_JSON_BYTES, Config
+from draftline.convert.files import weight_files
 from draftline.errors import FormatError, UnsupportedError
-
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 
 # NumPy has no bfloat16, so its bits are held as integers.
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -42,39 +40,13 @@ class StoredTensor:
 
 def read_checkpoint(folder: Path, skip: Skip = lambda _: False) -> dict[str, StoredTensor]:
     """The tensors of a folder's one weight file, or of the shards that its index lists."""
-    if (folder / SINGLE_FILE).is_file():
-        return read_file(folder / SINGLE_FILE, skip)
-    if not (folder / INDEX_FILE).is_file():
-        raise FileNotFoundError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
-
-    listed = {
-        name: file for name, file in read_index(folder / INDEX_FILE).items() if not skip(name)
-    }
     tensors: dict[str, StoredTensor] = {}
-    for shard in sorted(set(listed.values())):
-        if not (folder / shard).is_file():
-            raise FileNotFoundError(f"{folder} lacks the shard {shard}")
-        for name, tensor in read_file(folder / shard, skip).items():
+    for shard in weight_files(folder):
+        for name, tensor in read_file(shard, skip).items():
             if name in tensors:
                 raise FormatError(f"{folder}: tensor {name} is in two shards")
             tensors[name] = tensor
-    for name, shard in listed.items():
-        if name not in tensors:
-            raise FormatError(f"{folder / shard}: tensor {name} is in the index but not the shard")
     return tensors
-
-
-def read_index(path: Path) -> dict[str, str]:
-    """The name of the shard that holds each tensor."""
-    listed = Config.read(path).section("weight_map")
-    if not listed.values:
-        raise FormatError(f"{path}: weight_map lists no tensors")
-    for name in listed.values:
-        shard = listed.get(name, str)
-        plain = shard.isprintable() and shard.strip(".") and not set(shard) & set("/\\")
-        if not plain or len(shard.encode()) > MAX_NAME_BYTES:
-            raise listed.fault(name, f"names {shard!r:.80}, which is not a file beside the index")
-    return listed.values
 
 
 def read_file(path: Path, skip: Skip = lambda _: False) -> dict[str, StoredTensor]:

@@ -2,10 +2,9 @@
 
 import os
 import threading
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -17,7 +16,9 @@ from gguf import GGUFValueType
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from draftline import _core
 from draftline.convert import quants
+from draftline.convert.output import replacing
 
 _MAX_THREADS = 8  # beyond this, they only wait for the file and the interpreter
 
@@ -44,7 +45,12 @@ class Tensor:
 
 
 def write_gguf(
-    path: Path, metadata: Mapping[str, Any], tensors: Sequence[Tensor], *, progress: bool = False
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[Tensor],
+    *,
+    progress: bool = False,
+    private: bool = False,
 ) -> None:
     """Writes a GGUF file. `metadata` must name the "general.architecture".
 
@@ -52,7 +58,7 @@ def write_gguf(
     ints of a list as i32. Empty lists, which the gguf package cannot write, are left out.
     """
     total = sum(tensor.nbytes for tensor in tensors)
-    with replacing(path) as partial:
+    with replacing(path, private=private) as partial:
         _write_header(partial, metadata, tensors)
         with (
             partial.open("r+b", buffering=0) as file,
@@ -68,38 +74,11 @@ def write_gguf(
             _write_data(file.fileno(), tensors, bar.update)
 
 
-def check_output(output: Path, inputs: Sequence[Path]) -> None:
-    """Finds now what would otherwise fail, or do harm, only when the work is over."""
-    if not output.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {output}: there is no folder {output.parent}")
-    if output.is_dir():
-        raise ValueError(f"cannot write {output}: it is a folder")
-    if output.resolve() in (path.resolve() for path in inputs):
-        raise ValueError(f"cannot write {output}: it is one of the inputs")
-
-
 def tokenizer_metadata(target: Path) -> dict[str, Any]:
     """The tokenizer keys of a target's GGUF file, of which its drafters carry a copy."""
-    from draftline import _core
-
     metadata = _core.GgufFile(str(target)).metadata()
     keys = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     return {"tokenizer.ggml.model": "none", **keys}
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary name that becomes `path` on success, so no reader sees half a file."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it exists and is not a regular file")
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _write_header(path: Path, metadata: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:

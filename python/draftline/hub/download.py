@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import errors
 
-from draftline.convert import hf_dflash, hf_model, hf_tokenizer
+from draftline.convert import hf_model, hf_tokenizer
 from draftline.convert.config import Config
-from draftline.convert.safetensors import INDEX_FILE, SINGLE_FILE, read_index
+from draftline.convert.files import INDEX_FILE, REFUSED_FILES, SINGLE_FILE, read_index
 from draftline.errors import HubError
 from draftline.hub.cache import announce
 
@@ -76,7 +76,7 @@ class Repository:
         hf_model.read_layout(Config.read(config))  # a refusal should not cost gigabytes
         # Files that conversion cannot use still come along, or it could not refuse them.
         refused = () if "tokenizer.json" in self.files else hf_tokenizer.UNREADABLE_FILES
-        for file in (*hf_tokenizer.FILES, *refused, hf_dflash.MASK_FILE):
+        for file in (*hf_tokenizer.FILES, *refused, *REFUSED_FILES):
             if file in self.files:
                 self.download(file)
         if SINGLE_FILE in self.files:

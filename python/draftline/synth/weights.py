@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from draftline.convert import quants
 from draftline.convert.hf_weights import role_of
 from draftline.convert.layout import MAX_LAYERS, Layout
+from draftline.convert.output import SYNTH_SUFFIX, check_output
 from draftline.convert.quant_names import RANDOM_QUANTS, parse_quant
 from draftline.convert.recipes import is_matrix
 from draftline.convert.writer import Tensor, write_gguf
@@ -26,7 +27,13 @@ _LOGIT_SPREAD = 2.0
 
 
 def synthesize(
-    shape: str, quant: str, path: Path, *, seed: int = 0, layers: int | None = None
+    shape: str,
+    quant: str,
+    path: Path,
+    *,
+    seed: int = 0,
+    layers: int | None = None,
+    force: bool = False,
 ) -> None:
     """Writes a model of one of SHAPES in one of RANDOM_QUANTS.
 
@@ -37,6 +44,7 @@ def synthesize(
         raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
     if seed < 0:
         raise ValueError(f"seed must not be negative, got {seed}")
+    check_output(Path(path), "synth", force=force)
     layout, tiny = SHAPES[shape], shape.startswith("tiny-")
     if layers is not None:
         layout = _at_depth(layout, layers)
@@ -63,7 +71,7 @@ def synthesize(
             tensors.append(Tensor(name, size, type, partial(rows, name, size, gain, type)))
     tensors += [Tensor.from_array(name, values) for name, values in layout.constants().items()]
 
-    metadata = layout.metadata() | recipe.metadata() | {"general.name": f"{shape} (random weights)"}
+    metadata = layout.metadata() | recipe.metadata() | {"general.name": shape + SYNTH_SUFFIX}
     metadata |= tiny_vocabulary.metadata() if tiny else {"tokenizer.ggml.model": "none"}
     write_gguf(Path(path), metadata, tensors, progress=not tiny)
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from draftline.convert.writer import replacing
+from draftline.convert.output import replacing
 from draftline.errors import FormatError
 from draftline.train.generate import Answer, Tokens
 from draftline.train.team import Team

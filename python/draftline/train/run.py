@@ -12,8 +12,8 @@ import torch
 
 from draftline import _core
 from draftline.convert.layout import Layout
+from draftline.convert.output import check_output
 from draftline.convert.quant_names import parse_quant
-from draftline.convert.writer import check_output
 from draftline.errors import ContextError, DeviceError
 from draftline.fingerprint import fingerprint
 from draftline.text.prompts import read_prompts
@@ -66,7 +66,7 @@ def train(
         raise ValueError("only a dflash drafter can have a shortlist")
     if init and not init.is_file():
         raise FileNotFoundError(f"cannot start from {init}: there is no such file")
-    check_output(output, inputs=(target_path, prompts_path, *([init] if init else [])))
+    check_output(output, "train", inputs=(target_path, prompts_path, *([init] if init else [])))
     texts = read_prompts(prompts_path)
     backend = Backend.open(device)
     file, tokenizer = _core.GgufFile(str(target_path)), Tokenizer(target_path)

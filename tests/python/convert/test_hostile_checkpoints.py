@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftline.convert.config import MAX_JSON_BYTES
-from draftline.convert.safetensors import INDEX_FILE, SINGLE_FILE
+from draftline.convert.files import INDEX_FILE, SINGLE_FILE
 from draftline.errors import Error, FormatError
 from support import checkpoints, deepseek4
 from support.checkpoints import build_target, converted, edit_config, edit_weights, save
