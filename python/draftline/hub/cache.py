@@ -1,82 +1,132 @@
-"""The folder of downloaded and converted models, which several processes may fill at once."""
+"""draftline's cache folder, which holds converted models and may be shared by many processes.
+
+Finding a model takes no lock and need not write, so a filled cache may be read-only.
+"""
 
 import fcntl
 import hashlib
+import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from draftline import _core
+import platformdirs
 
-# Raising this disowns every conversion, and those from the hub cannot be made again offline. So it
-# is only for a change that makes them unusable.
-_CONVERTER_VERSION = 1
-_STAMPED_NAME = re.compile(r"(\w+-)?[0-9a-f]{12}\.gguf")
+from draftline import _core
+from draftline.errors import Error
+
+# Part of a conversion's file name. Raise it when the converter's output is corrected.
+VERSION = "v2"
+CONVERSION_NAME = re.compile(r"(\w+-)*[0-9a-f]{12}\.gguf")
 
 
 def cache_root() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    # The XDG specification says to ignore an empty or relative setting.
-    return (base if base.is_absolute() else Path.home() / ".cache") / "draftline"
+    return platformdirs.user_cache_path("draftline")
 
 
 def digest(*parts: object) -> str:
-    """A short name for these values."""
+    """A short hash of these values."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
 
-def stamp(files: Iterable[Path]) -> str:
-    """A name for a conversion of these files, which changes when any of them does."""
-    states = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files)]
-    return digest(_CONVERTER_VERSION, states)
+def file_digest(file: Path) -> str:
+    """The SHA-256 of a file, which is remembered until the file is written to or replaced."""
+    status, memo = file.stat(), cache_root() / "digests" / digest(file)
+    # tar and cp can preserve the size and mtime of other content, but not the ctime.
+    state = digest(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    with suppress(OSError, ValueError, LookupError):
+        return str(json.loads(memo.read_bytes())[state])
+    content = hashlib.sha256()
+    with file.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            content.update(chunk)
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(json.dumps({state: content.hexdigest()}))
+    return content.hexdigest()
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a GGUF model has a valid header, all its parts, and the bytes of all its tensors."""
+    with suppress(Error, OSError):
+        return _core.GgufFile(path) is not None
+    return False
 
 
 def title(path: Path) -> str | None:
-    """The name of the model that a conversion in the cache was made from."""
-    if not _STAMPED_NAME.fullmatch(path.name) or not path.is_relative_to(cache_root()):
-        return None
-    try:
-        name = _core.GgufFile(path).metadata().get("general.name")
-    except OSError:  # a newer conversion has replaced it
-        return None
-    return name if isinstance(name, str) and name.isprintable() else None
+    """The name of the checkpoint that `path` was converted from, if it is in the cache."""
+    if CONVERSION_NAME.fullmatch(path.name) and path.is_relative_to(cache_root()):
+        with suppress(Error, OSError):
+            name = _core.GgufFile(path).metadata().get("general.name")
+            return name if isinstance(name, str) and name.isprintable() else None
+    return None
 
 
 def display_name(path: Path) -> str:
-    """The file's name, unless that is a stamp, which tells a reader nothing."""
+    """What to call a model in messages. A conversion's own file name is only a hash."""
     return title(path) or path.name
 
 
-def find_or_make(folder: Path, find: Callable[[], Path | None], make: Callable[[], Path]) -> Path:
-    """What `find` finds in `folder`, or else what `make` makes there, in one process at a time.
+def outdated(folder: Path, prefix: str = "") -> list[Path]:
+    """The conversions in `folder` that an earlier version made."""
+    paths = [path for path in folder.glob(f"{prefix}*") if f"{VERSION}-" not in path.name]
+    return [path for path in paths if CONVERSION_NAME.fullmatch(path.name) and is_whole(path)]
 
-    Finding takes no lock and writes nothing, so a full cache may be read-only. In return, `make`
-    must not let `find` see unfinished work.
-    """
-    if found := find():
-        return found
-    with _locked(folder):
-        return find() or make()
+
+def fall_back(earlier: list[Path], error: Exception) -> Path:
+    """An earlier version's conversion, in place of one that `error` prevented."""
+    if not earlier:
+        raise error
+    announce(f"Using an earlier version's conversion, since a new one failed: {error}")
+    return min(earlier)
+
+
+def target_key(target: Path | None) -> str | None:
+    """A block drafter's conversion copies from its target's metadata, so each target has one."""
+    return digest(_core.GgufFile(target).metadata()) if target else None
 
 
 def announce(message: str) -> None:
-    """Explains a wait."""
     print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    # The system releases this kind of lock when its process dies, so it is never stale.
-    with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            announce(f"Waiting for another process that is writing to {folder}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+def locked(folder: Path) -> Iterator[None]:
+    """Lets one process at a time write in `folder`, which is removed again if it stays empty."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(cache_root() / "locks" / digest(folder.name))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        announce(f"Waiting for another process that is writing to {folder}")
+        held = lock.acquire()
+    with held:
+        folder.mkdir(parents=True, exist_ok=True)
         for abandoned in folder.glob(".*.partial"):
             abandoned.unlink()
-        yield
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def pin(user: object, *paths: Path | None) -> None:
+    """Keeps `discard`, in any process, from deleting these conversions while `user` is alive."""
+    for path in (path for path in paths if path and CONVERSION_NAME.fullmatch(path.name)):
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(user, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # filelock's are exclusive
+
+
+def discard(path: Path) -> None:
+    """Deletes an outdated conversion, unless it is pinned."""
+    with suppress(OSError), path.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()

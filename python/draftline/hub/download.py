@@ -1,133 +1,119 @@
-"""Models on the Hugging Face hub: choosing their files, and downloading them."""
+"""Gets a repository's files through the Hugging Face cache: from the hub, or offline from disk."""
 
-import re
-from collections.abc import Iterator
+import glob
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
-from draftline.convert import hf_model, hf_tokenizer
-from draftline.convert.config import Config
+from draftline.convert import hf_tokenizer
 from draftline.convert.files import INDEX_FILE, REFUSED_FILES, SINGLE_FILE, read_index
-from draftline.errors import HubError
-from draftline.hub.cache import announce
+from draftline.errors import HubError, UnsupportedError
+from draftline.hub import cache
+from draftline.hub.checkpoints import is_block_drafter
 
-# What a name without a quantization means in a repository that offers several.
-_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
-_SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Repository:
-    """One revision of a repository, so that files fetched at different times belong together."""
+class Snapshot:
+    """One revision of a repository."""
 
     name: str
-    revision: str | None
-    files: tuple[str, ...]
-
-    @classmethod
-    def look_up(cls, name: str) -> "Repository":
-        with _translated_errors(name):
-            info = huggingface_hub.model_info(name)
-        return cls(name, info.sha, tuple(file.rfilename for file in info.siblings or ()))
+    files: Mapping[str, int | None]  # with their sizes, where known
+    folder: Path  # where they are, or will be once downloaded
+    revision: str | None = None  # None offline, when `files` lists only what is on disk
 
     @property
     def has_checkpoint(self) -> bool:
         return "config.json" in self.files and not {SINGLE_FILE, INDEX_FILE}.isdisjoint(self.files)
 
-    def choose_gguf(self, quant: str | None) -> list[str]:
-        """The parts of the GGUF model for `quant`, in order; none if a checkpoint is to be used."""
-        models = self._gguf_models()
-        if quant is None and self.has_checkpoint:
-            return []
-        if quant is None and len(models) == 1:
-            return self._parts(*models.values())
-        for wanted in _PREFERRED_QUANTS if quant is None else (quant,):
-            if matches := _matching(list(models), wanted):
-                if len(matches) > 1:
-                    raise HubError(
-                        f"{self.name}:{wanted} could be any of {', '.join(matches)}; "
-                        "give more of the file's name after the colon"
-                    )
-                return self._parts(models[matches[0]])
-        if self.has_checkpoint:
-            return []
-        if not models:
-            raise HubError(f"{self.name} has neither GGUF files nor a safetensors checkpoint")
-        problem = f"has no {quant} file" if quant else "has several files"
-        raise HubError(f"{self.name} {problem}; name one after a colon: {', '.join(models)}")
+    def is_at(self, folder: Path, file: str) -> bool:
+        path = folder / file
+        return path.is_file() and self.files[file] in (None, path.stat().st_size)
 
-    def download(self, file: str, folder: Path | None = None) -> Path:
-        """Downloads into `folder`, or else into the hub's own cache, which other tools share."""
-        with _translated_errors(self.name):
-            return Path(
-                huggingface_hub.hf_hub_download(
-                    self.name, file, revision=self.revision, local_dir=folder
+    def download(self, files: Sequence[str]) -> Path:
+        """Downloads those of `files` that are missing or cut short, and returns their folder."""
+        if absent := [file for file in files if file not in self.files]:
+            raise HubError(f"{self.name} lacks {absent[0]}")
+        if needed := [file for file in files if not self.is_at(self.folder, file)]:
+            more = f" and {len(needed) - 1} more" if needed[1:] else ""
+            cache.announce(f"Downloading {needed[0]}{more} from {self.name}")
+            with _hub_errors(self.name):
+                huggingface_hub.snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    allow_patterns=list(map(glob.escape, needed)),
+                    force_download=any((self.folder / file).exists() for file in needed),
                 )
-            )
+        return self.folder
 
     def download_checkpoint(self) -> Path:
-        """Downloads what conversion reads, and returns the folder that holds it."""
-        announce(f"Downloading {self.name}")
-        config = self.download("config.json")
-        hf_model.read_layout(Config.read(config))  # a refusal should not cost gigabytes
-        # Files that conversion cannot use still come along, or it could not refuse them.
-        refused = () if "tokenizer.json" in self.files else hf_tokenizer.UNREADABLE_FILES
-        for file in (*hf_tokenizer.FILES, *refused, *REFUSED_FILES):
-            if file in self.files:
-                self.download(file)
-        if SINGLE_FILE in self.files:
-            self.download(SINGLE_FILE)
-        else:
-            for shard in sorted(set(read_index(self.download(INDEX_FILE)).values())):
-                self.download(shard)
-        return config.parent
-
-    def _gguf_models(self) -> dict[str, str]:
-        """The first file of each language model, by its path less the part number and suffix."""
-        models: dict[str, str] = {}
-        for file in sorted(self.files):
-            if file.endswith(".gguf") and not re.search("mmproj|imatrix", file, re.IGNORECASE):
-                models.setdefault(_SPLIT_SUFFIX.sub("", file).removesuffix(".gguf"), file)
-        return models
-
-    def _parts(self, file: str) -> list[str]:
-        split = _SPLIT_SUFFIX.search(file)
-        if split is None:
-            return [file]
-        numbers = range(1, max(int(split[2]), 1) + 1)
-        parts = [_SPLIT_SUFFIX.sub(f"-{number:05}-of-{split[2]}", file) for number in numbers]
-        if missing := [part for part in parts if part not in self.files]:
-            raise HubError(f"{self.name} lacks {missing[0]}, a part of a split model")
-        return parts
+        """Downloads what conversion reads: the weights last, so that a refusal costs little."""
+        if not self.has_checkpoint:
+            raise HubError(f"{self.name} has no safetensors checkpoint; GGUF files run as they are")
+        for file in sorted(REFUSED_FILES.keys() & self.files.keys()):
+            raise UnsupportedError(f"{self.name}/{file}: {REFUSED_FILES[file]}")
+        sharded, has_tokenizer = SINGLE_FILE not in self.files, "tokenizer.json" in self.files
+        wanted = ["config.json", *hf_tokenizer.FILES, *([INDEX_FILE] if sharded else [])]
+        wanted += () if has_tokenizer else hf_tokenizer.UNREADABLE_FILES  # to be refused by name
+        self.download([file for file in wanted if file in self.files])
+        # Offline, a missing tokenizer means that another tool downloaded only the weights.
+        if not (is_block_drafter(self.folder) or has_tokenizer or self.revision):
+            raise HubError(f"{self.name} lacks tokenizer.json")
+        shards = read_index(self.folder / INDEX_FILE).values() if sharded else [SINGLE_FILE]
+        return self.download(sorted(set(shards)))
 
 
-def _matching(models: list[str], quant: str) -> list[str]:
-    """The models named `quant`, or else those with it as whole words in their name.
+def fetch(name: str, pick: Callable[[Snapshot], Path], *folders: Path) -> Path:
+    """Applies `pick` to the main branch, or offline to each copy in the hub cache and `folders`."""
+    stored = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
+    try:
+        with _hub_errors(name):
+            info = huggingface_hub.model_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+    except HubError as error:
+        problem = str(error)
+        for folder in (*folders, *_main_snapshots(stored)):
+            files = [
+                path.relative_to(folder).as_posix()
+                for path in folder.rglob("[!.]*")
+                if path.is_file() and not cache.CONVERSION_NAME.fullmatch(path.name)
+            ]
+            try:
+                if files:
+                    found = pick(Snapshot(name, dict.fromkeys(files), folder))
+                    cache.announce(f"Using {found} ({error})")
+                    return found
+            except HubError as lack:
+                problem = f"{error}; on this machine, {lack}"
+        raise HubError(problem) from error
+    sizes = {file.rfilename: file.size for file in info.siblings or ()}
+    return pick(Snapshot(name, sizes, stored / "snapshots" / str(info.sha), info.sha))
 
-    An underscore continues a word, so Q4_K does not match Q4_K_M, nor does F16 match BF16.
-    """
-    quant = quant.lower().removesuffix(".gguf")
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)")
-    exact = [model for model in models if PurePosixPath(model).name.lower() == quant]
-    return exact or [model for model in models if word.search(model.lower())]
+
+def _main_snapshots(stored: Path) -> list[Path]:
+    """The main branch's snapshot, then the newest first of those that no branch or tag names."""
+    refs = {ref: ref.read_text() for ref in stored.glob("refs/**/*") if ref.is_file()}
+    main = refs.get(stored / "refs" / "main")
+    found = [s for s in stored.glob("snapshots/*") if s.name == main or s.name not in refs.values()]
+    return sorted(found, key=lambda snapshot: (snapshot.name != main, -snapshot.stat().st_mtime))
 
 
 @contextmanager
-def _translated_errors(name: str) -> Iterator[None]:
+def _hub_errors(name: str) -> Iterator[None]:
     try:
         yield
+    except errors.OfflineModeIsEnabled as error:
+        raise HubError(f"could not download {name}: HF_HUB_OFFLINE is set") from error
     except errors.GatedRepoError as error:
-        raise HubError(
-            f"{name} is gated: accept its terms on the hub, then log in with `hf auth login`"
-        ) from error
+        raise HubError(f"{name} is gated: accept its terms, then run `hf auth login`") from error
     except errors.RepositoryNotFoundError as error:
         raise HubError(
             f"{name} is neither a local path nor a repository on the hub that you can read"
         ) from error
-    except Exception as error:  # the client's network errors have no common base across versions
+    except Exception as error:  # the HTTP client's and Xet's errors have no common base
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise HubError(f"could not download {name}: {reason}") from error

@@ -1,27 +1,35 @@
-"""From a model's name to a GGUF file on this machine.
+"""From a model's name to a GGUF file on this machine, downloading and converting if need be.
 
-The hub client and the converter are slow to import, and a model that is already here needs neither.
+`download` and `checkpoints` are slow to import, so they are imported where they are needed.
 """
 
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote, unquote
 
-from draftline.convert.config import MAX_NAME_BYTES, Config
+from draftline import _core
 from draftline.convert.quant_names import parse_quant
-from draftline.errors import HubError
+from draftline.errors import Error
 from draftline.hub import cache
+from draftline.hub.gguf_names import DRAFTER_KINDS, TARGET_KINDS, choose_gguf, kind_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DEFAULT_QUANT = "Q8_0"
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(?P<host>hf://|(https?://)?(www\.)?(hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(:(?P<quant>\w[\w./-]*))?"
+    r"(?(host)(/(tree|blob|resolve)/main(/(?P<file>[^?]+\.gguf))?)?/?(\?.*)?)",
+    re.ASCII,
+)
 
 
 def resolve_target(name: str | os.PathLike[str] | None) -> Path:
-    """The GGUF file for a GGUF path, "folder[:QUANT]", "owner/repo[:QUANT]", or the default."""
-    return _resolve(DEFAULT_MODEL if name is None else name, target=None)
+    """The GGUF file for a GGUF path, "folder[:QUANT]", a hub name, or the default model."""
+    return _resolve(f"hf.co/{DEFAULT_MODEL}" if name is None else name, target=None)
 
 
 def resolve_draft(name: str | os.PathLike[str], target: Path) -> Path:
@@ -30,26 +38,20 @@ def resolve_draft(name: str | os.PathLike[str], target: Path) -> Path:
 
 
 def resolve_checkpoint(name: str) -> Path:
-    """The safetensors folder for a path, or for "owner/repo", which is downloaded."""
+    """The safetensors folder for a path, or for a hub name, which is downloaded."""
     if (path := local_path(name)).exists():
         return path
     repository, quant = _parse_hub_name(name)
     if quant:
         raise ValueError(f"name the checkpoint as {repository}, and its quantization with --quant")
-    from draftline.hub import download as hub
+    from draftline.hub.download import Snapshot, fetch
 
-    found = hub.Repository.look_up(repository)
-    if not found.has_checkpoint:
-        raise HubError(f"{repository} has no safetensors checkpoint; GGUF files run as they are")
-    return found.download_checkpoint()
+    return fetch(repository, Snapshot.download_checkpoint)
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Expands "~" as a shell does, which leaves "~word" alone if there is no such user."""
-    try:
-        return Path(name).expanduser()
-    except RuntimeError:
-        return Path(name)
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises instead)
 
 
 def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
@@ -71,88 +73,78 @@ def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
 
 
 def _parse_hub_name(name: str | os.PathLike[str]) -> tuple[str, str | None]:
-    """The repository and the quantization in a name that is no local path."""
-    path = Path(name)
-    hub_name = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
-    if hub_name is None:
-        raise FileNotFoundError(f"{name} does not exist, and is not a hub name (owner/repo)")
-    repository, quant = hub_name.groups()
-    # "models/m.gguf" has the form of a hub name too, and a typing error should not go online.
-    if quant is None and (path.suffix in (".gguf", ".safetensors") or path.parent.is_dir()):
-        raise FileNotFoundError(f"{name} does not exist")
-    return repository, quant and quant.upper()
+    """The repository, and the quantization or file name, in a name that is no local path."""
+    if not (match := isinstance(name, str) and _HUB_NAME.fullmatch(name)):
+        raise FileNotFoundError(
+            f"{name} does not exist, and is not a hub name (owner/repo, or its main branch's URL)"
+        )
+    # A mistyped path can have the form of a hub name, and must not be sent to the hub.
+    path = Path(match["repo"])
+    if not match["host"] and (path.suffix in (".gguf", ".safetensors") or path.parent.is_dir()):
+        raise FileNotFoundError(f"{name} does not exist; if it is on the hub, write hf.co/{name}")
+    quant = unquote(match["quant"] or match["file"] or "latest").upper()
+    return match["repo"], None if quant == "LATEST" else quant  # Ollama's tag for the default
 
 
 def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path:
-    if not (source / "config.json").is_file():
+    if any(source.glob("*.gguf")) and not (source / "config.json").exists():
         raise FileNotFoundError(f"{source} has no config.json; for a GGUF model, name its file")
-    source = source.resolve()
-    key = cache.digest(source, target and target.resolve())
-    label = "-".join(filter(None, (source.name, quant, key)))
-    while len(os.fsencode(label)) > MAX_NAME_BYTES:
-        label = label[1:]
-    folder = cache.cache_root() / "converted" / label
-    inputs = [file for file in (*source.iterdir(), target) if file and file.is_file()]
-    output = folder / f"{cache.stamp(inputs)}.gguf"
+    from draftline.hub.checkpoints import resolve_folder
 
-    def make() -> Path:
-        _convert(source.name, source, output, quant, _needed_target(source, target))
-        for outdated in set(folder.glob("*.gguf")) - {output}:
-            outdated.unlink()
-        return output
-
-    return cache.find_or_make(folder, lambda: output if output.is_file() else None, make)
+    return resolve_folder(source, quant, target)
 
 
 def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path:
     folder = cache.cache_root() / "hub" / name.replace("/", "--")
-    # Which of a repository's GGUF files this name stands for. Written once they are all here.
-    record = folder / f"{quant or 'default'}.json"
+    # Lists the parts of the GGUF model that the name means, so that later loads need no network.
+    record = folder / f"{quote(quant or 'default', safe='')}{'.draft' if target else ''}.json"
+    prefix = f"{quote(quant or _DEFAULT_QUANT, safe='')}-"
 
     def converted(target: Path | None) -> Path:
-        """A block drafter holds its target's tokenizer, so each target has its own copy."""
-        return folder / f"{quant or _DEFAULT_QUANT}-{cache.stamp([target] if target else [])}.gguf"
+        return folder / f"{prefix}{cache.VERSION}-{cache.digest(cache.target_key(target))}.gguf"
 
-    def find() -> Path | None:
-        files = filter(Path.is_file, (converted(target), converted(None)))
-        return next(files, None) or _recorded_file(record)
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        first = Path(json.loads(record.read_bytes())[0])
+        # Version 1 recorded relative paths, and could take a draft head for the model.
+        trusted = first.is_absolute() or kind_of(str(first)) in TARGET_KINDS
+        if trusted and cache.is_whole(folder / first):
+            return folder / first
+    for path in map(converted, (None, target)):
+        if cache.is_whole(path):
+            return path
 
-    def make() -> Path:
-        from draftline.hub import download as hub
+    from draftline.hub import checkpoints
+    from draftline.hub.download import Snapshot, fetch
 
-        repository = hub.Repository.look_up(name)
-        if parts := repository.choose_gguf(quant):
-            for part in parts:
-                cache.announce(f"Downloading {part} from {name}")
-                repository.download(part, folder)
-            record.write_text(json.dumps(parts))
-            return folder / parts[0]
-        recipe = parse_quant(quant or _DEFAULT_QUANT)
-        source = repository.download_checkpoint()
-        needed = _needed_target(source, target)
-        _convert(name, source, converted(needed), recipe, needed)
-        return converted(needed)
+    def pick(snapshot: Snapshot) -> Path:
+        """The GGUF model's first part, or else the checkpoint's folder."""
+        files = () if snapshot.has_checkpoint and not quant else snapshot.files
+        kinds = DRAFTER_KINDS if target else TARGET_KINDS
+        if not (parts := choose_gguf(name, files, quant, kinds, snapshot.has_checkpoint)):
+            parse_quant(quant or _DEFAULT_QUANT)
+            return snapshot.download_checkpoint()
+        here = all(snapshot.is_at(folder, part) for part in parts)  # version 1 downloaded here
+        home = folder if here and snapshot.revision else snapshot.download(parts)
+        if snapshot.revision:  # a choice among only the files on disk is not kept
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                record.write_text(json.dumps([str(home.absolute() / part) for part in parts]))
+        return home / parts[0]
 
-    return cache.find_or_make(folder, find, make)
-
-
-def _recorded_file(record: Path) -> Path | None:
+    outdated = [path for path in cache.outdated(folder, prefix) if _fits(path, target)]
     try:
-        parts: list[Path] = [record.parent / part for part in json.loads(record.read_bytes())]
-    except (FileNotFoundError, ValueError):  # not written yet, or only in part
-        return None
-    return parts[0] if parts and all(part.is_file() for part in parts) else None
+        if (source := fetch(name, pick, folder)).is_file():
+            return source
+        target = target if checkpoints.is_block_drafter(source) else None
+        recipe = quant or _DEFAULT_QUANT
+        return checkpoints.convert_once(name, source, converted(target), recipe, target, outdated)
+    except (Error, OSError) as error:
+        return cache.fall_back(outdated, error)
 
 
-def _needed_target(source: Path, target: Path | None) -> Path | None:
-    """None for an ordinary model, which keeps its own tokenizer even when it drafts."""
-    from draftline.convert.hf_model import read_layout
-
-    return target if read_layout(Config.read(source / "config.json")).taps else None
-
-
-def _convert(name: str, source: Path, output: Path, quant: str | None, target: Path | None) -> None:
-    from draftline.convert.checkpoint import convert
-
-    cache.announce(f"Converting {name} to {quant or 'GGUF'}; this is done once")
-    convert(source, output, quant=quant, target=target, title=name)
+def _fits(conversion: Path, target: Path | None) -> bool:
+    """Whether a conversion is an ordinary model, or a block drafter with `target`'s tokens."""
+    if not _core.is_block_drafter(conversion):
+        return True
+    ours, key = _core.GgufFile(conversion).metadata(), "tokenizer.ggml.tokens"
+    return target is not None and ours.get(key) == _core.GgufFile(target).metadata().get(key)

@@ -1,0 +1,66 @@
+"""Converts safetensors checkpoints into the cache."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from draftline.convert.checkpoint import convert
+from draftline.convert.config import MAX_NAME_BYTES, Config
+from draftline.convert.files import input_files
+from draftline.convert.hf_model import read_layout
+from draftline.convert.output import is_private
+from draftline.errors import Error
+from draftline.hub import cache
+
+
+def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path:
+    """The conversion of a local folder, named by the content of the files that it reads."""
+    source = source.resolve()
+    inputs = input_files(source)
+    target = target if is_block_drafter(source) else None
+    key = cache.digest(source, cache.target_key(target))
+    label = "-".join(filter(None, (source.name, quant, key)))
+    while len(os.fsencode(label)) > MAX_NAME_BYTES:
+        label = label[1:]
+    folder, name = cache.cache_root() / "converted" / label, _conversion_name(inputs)
+    if cache.is_whole(output := folder / name):
+        if is_private(source, inputs):  # perhaps only since it was converted
+            with suppress(OSError):
+                output.chmod(0o600)
+        return output
+    try:
+        convert_once(source.name, source, output, quant, target, folder.glob("*.gguf"))
+    except OSError as error:
+        changed = max(path.stat().st_ctime for path in inputs)
+        current = [path for path in cache.outdated(folder) if path.stat().st_mtime >= changed]
+        return cache.fall_back(current, error)
+    if _conversion_name(input_files(source)) != name:
+        output.unlink(missing_ok=True)
+        raise Error(f"{source} changed while it was being converted; load it again")
+    return output
+
+
+def is_block_drafter(source: Path) -> bool:
+    """Also raises for a config.json that cannot be converted."""
+    return bool(read_layout(Config.read(source / "config.json")).taps)
+
+
+def convert_once(
+    name: str, source: Path, to: Path, quant: str | None, target: Path | None, old: Iterable[Path]
+) -> Path:
+    """Converts `source`, unless another process just has, and then discards the `old` files."""
+    with cache.locked(to.parent):
+        if not cache.is_whole(to):
+            cache.announce(f"Converting {name} to {quant or 'GGUF'}; this is done once")
+            convert(source, to, quant=quant, target=target, title=name, force=True)
+        for path in set(old) - {to}:
+            cache.discard(path)
+    return to
+
+
+def _conversion_name(inputs: list[Path]) -> str:
+    with ThreadPoolExecutor(8) as pool:
+        hashes = list(pool.map(cache.file_digest, inputs))
+    return f"{cache.VERSION}-{cache.digest([file.name for file in inputs], hashes)}.gguf"
