@@ -71,7 +71,7 @@ class Decoding:
 
 
 def encode(model: Model, prompt: Prompt) -> list[int]:
-    return model.tokenizer.encode_chat([{"role": "user", "content": prompt.text}])
+    return model.tokenizer.encode_chat(prompt.messages)
 
 
 def measure_decoding(

@@ -29,11 +29,11 @@ def encode_prompts(
 ) -> list[Tokens]:
     """The distinct prompts that are short enough, as chat turns, in an order the seed chooses."""
     start = time.monotonic()
-    texts = list(dict.fromkeys(prompt.text for prompt in prompts))
+    texts = list({prompt.key: prompt.messages for prompt in prompts}.values())
     encoded = []
     with progress("tokenize") as report:
         for done, index in enumerate(np.random.default_rng(settings.seed).permutation(len(texts))):
-            tokens = tokenizer.encode_chat([{"role": "user", "content": texts[index]}])
+            tokens = tokenizer.encode_chat(texts[index])
             if len(tokens) <= settings.max_prompt_tokens:
                 encoded.append(np.array(tokens, dtype=np.int32))
             report(done / len(texts), f"{done:,} prompts")

@@ -94,7 +94,7 @@ def train(
             "batch_tokens": batch_tokens,
             "processes": team.size,
             "target": fingerprint(file)[:16],
-            "prompts": _digest(repr([prompt.text for prompt in texts]).encode()),
+            "prompts": _digest(repr([prompt.key for prompt in texts]).encode()),
             "init": _digest(init.read_bytes()) if init else None,
             "answers_from": str(answers_from) if answers_from else None,
         }

@@ -356,7 +356,7 @@ def test_prompts_tolerate_bom_crlf_and_blank_lines(tmp_path):
         (b"{", "not JSON"),
         (b"\xff", "not UTF-8"),
         (b'"text"', "expected an object"),
-        (b'{"text": "a"}', '"prompt" must be a non-empty string'),
+        (b'{"text": "a"}', 'needs a "prompt"'),
         (b'{"prompt": "a", "task": 1}', '"task" must be a string'),
     ],
 )

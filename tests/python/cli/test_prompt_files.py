@@ -1,0 +1,78 @@
+"""The forms of prompt file that `bench` and `train` read."""
+
+import json
+
+import pytest
+
+from draftline.errors import FormatError
+from draftline.text.prompts import read_prompts
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+USER = {"role": "user", "content": "Translate.\n\nÉté"}
+ANSWER = {"role": "assistant", "content": "Summer"}
+SHAREGPT = [
+    {"from": "system", "value": "Be brief."},
+    {"from": "human", "value": USER["content"]},
+    {"from": "gpt", "value": "Summer"},
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="prompts.jsonl", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return read_prompts(tmp_path / name)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system": "Be brief.", "prompt": "Translate.", "input": "Été"},
+        {"System": "Be brief.", "PROMPT": USER["content"], "input": "", "id": 7},
+        {"system": "Be brief.", "instruction": "Translate.", "input": "Été", "output": "Summer"},
+        {"messages": [SYSTEM, USER, ANSWER]},
+        {"system": "Be brief.", "prompt": USER["content"], "messages": [USER, ANSWER]},
+        {"conversations": SHAREGPT},
+    ],
+)
+def test_every_form_of_record_gives_the_whole_conversation(read, record):
+    lines = f"{json.dumps(record)}\n" * 2
+    array = json.dumps([record] * 2, indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    for prompts in (read(lines), read(lines, "p.txt"), read(array, "p.json", "utf-8-sig")):
+        assert [prompt.messages for prompt in prompts] == [[SYSTEM, USER]] * 2
+
+
+def test_earlier_turns_are_kept_and_tell_prompts_apart(read):
+    records = [{"messages": [USER, ANSWER, USER, ANSWER]}, {"prompt": USER["content"]}]
+    long, short = read(json.dumps(records))
+    assert long.messages == [USER, ANSWER, USER]
+    assert long.key != short.key == USER["content"]
+
+
+def test_plain_text_has_a_prompt_on_each_line(read):
+    prompts = read("[1] Why? \r\n\r\nHow?", "p.TXT", "utf-8-sig")
+    assert [prompt.text for prompt in prompts] == ["[1] Why?", "How?"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"prompt": "a"}\n{"prompt": "b", "tools": [1]}', 'line 3: "tools" is not supported'),
+        ('[{"prompt": "a"},\n{"prompt": "b", "input": 1}]', 'record 2: "input" must be a string'),
+        ('{"messages": "a"}', "must be a list of objects"),
+        (json.dumps({"messages": [SYSTEM, ANSWER]}), 'needs a "prompt"'),
+        (json.dumps({"messages": [USER], "prompt": "b"}), "not part of the conversation"),
+        ("Why?", r"line 1: not JSON .* name plain text \.txt"),
+    ],
+)
+def test_what_cannot_be_used_is_refused_with_its_place(read, text, message):
+    with pytest.raises(FormatError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_utf_16_is_named(read, encoding):
+    with pytest.raises(FormatError, match=r"line 1: not UTF-8 text.*UTF-16"):
+        read("Why?", "p.txt", encoding)
