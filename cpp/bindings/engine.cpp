@@ -10,6 +10,7 @@
 #include "cpu/backend.h"
 #include "engine/device.h"
 #include "engine/scheduler.h"
+#include "platform/nvidia_gpu.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -18,20 +19,23 @@ namespace draftline::bindings {
 namespace {
 
 using Ids = std::vector<int32_t>;
-using Path = std::filesystem::path;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 // With a token map, the drafter is an ordinary model.
-std::shared_ptr<Engine> open_engine(const Path& target, const std::optional<Path>& drafter,
+std::shared_ptr<Engine> open_engine(const FileOrPath& target,
+                                    const std::optional<FileOrPath>& drafter,
                                     const std::string& device, int threads,
                                     const std::string& kernels, const DraftOptions& draft_options,
                                     std::optional<TokenMap> token_map) {
   const py::gil_scoped_release unlocked;
-  std::optional<std::string> block_drafter;
-  if (drafter && !token_map) block_drafter = drafter->string();
-  auto engine = std::make_shared<Engine>(open_backend({device, threads, kernels}), target.string(),
-                                         block_drafter, draft_options);
-  if (drafter && token_map) engine->load_model_drafter(drafter->string(), std::move(*token_map));
+  auto backend = open_backend({device, threads, kernels});
+  const auto file = open_file(target), drafter_file = drafter ? open_file(*drafter) : nullptr;
+  auto engine = std::make_shared<Engine>(std::move(backend), *file,
+                                         token_map ? nullptr : drafter_file.get(), draft_options);
+  engine->file = file;
+  if (device == "auto" && !engine->is_gpu() && has_nvidia_gpu())
+    engine->passed_over = cuda_unavailable_reason();
+  if (drafter && token_map) engine->load_model_drafter(drafter_file->path(), std::move(*token_map));
   return engine;
 }
 
@@ -58,6 +62,12 @@ void eval_into(Session& session, const Ids& ids, py::array_t<float, py::array::c
   float* destination = out.mutable_data();
   const py::gil_scoped_release unlocked;
   session.eval(ids, [&](std::span<const float> logits) { std::ranges::copy(logits, destination); });
+  if (std::any_of(destination, destination + ids.size() * session.vocabulary(),
+                  [](float x) { return !(x < HUGE_VALF); })) {
+    session.rewind(static_cast<int>(session.tokens().size() - ids.size()));
+    session.evict();
+    fail(Fault::Numeric, "the logits are not finite");
+  }
 }
 
 void step(Session& session, const Ids& ids, bool deliver) {
@@ -149,7 +159,8 @@ void bind_generation(py::module_& module) {
   py::enum_<Finish>(module, "Finish")
       .value("RUNNING", Finish::Running)
       .value("STOP", Finish::Stop)
-      .value("LENGTH", Finish::Length);
+      .value("LENGTH", Finish::Length)
+      .value("NOT_FINITE", Finish::NotFinite);
 
   py::class_<Sampling>(module, "Sampling")
       .def(py::init<float, int32_t, float, float, float, uint64_t, float, float>(), "temperature"_a,
@@ -186,12 +197,15 @@ void bind_generation(py::module_& module) {
 }
 
 std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine, int concurrency,
-                                          int cache_tokens, std::optional<int> context,
-                                          DraftSource source, std::optional<int> draft_tokens,
-                                          bool lookup) {
+                                          std::optional<int> cache_tokens,
+                                          std::optional<int> context, DraftSource source,
+                                          std::optional<int> draft_tokens, bool lookup) {
   const py::gil_scoped_release unlocked;
   auto scheduler = std::make_unique<Scheduler>(
-      engine, SchedulerOptions{concurrency, cache_tokens, engine->records_passes()},
+      engine,
+      SchedulerOptions{concurrency,
+                       cache_tokens.value_or(std::max(2 * engine->shape().context, 32768)),
+                       engine->records_passes()},
       SessionOptions{context, source, {}, draft_tokens, Commit::Direct, lookup});
   if (context) check_context(*engine, *context, source);
   return scheduler;
@@ -201,11 +215,16 @@ void bind_scheduler(py::module_& module) {
   py::class_<Scheduler>(module, "Scheduler")
       .def(py::init(&open_scheduler), "engine"_a, "concurrency"_a, "cache_tokens"_a, "context"_a,
            "source"_a, "draft_tokens"_a, "lookup"_a)
-      .def("submit",
-           [](Scheduler& self, const Ids& prompt, int max_tokens, const Sampling& sampling,
-              const Ids& end_tokens, std::optional<int> alternatives, bool traced) {
-             return self.submit(prompt, {max_tokens, sampling, end_tokens, alternatives, traced});
-           })
+      .def(
+          "submit",
+          [](Scheduler& self, const Ids& prompt, int max_tokens, const Sampling& sampling,
+             const Ids& end_tokens, std::optional<int> alternatives, bool traced,
+             const std::string& scope) {
+            return self.submit(prompt,
+                               {max_tokens, sampling, end_tokens, alternatives, traced, scope});
+          },
+          "prompt"_a, "max_tokens"_a, "sampling"_a, "end_tokens"_a, "alternatives"_a, "trace"_a,
+          "scope"_a = "")
       .def("advance", &Scheduler::advance, Unlocked())
       .def_property_readonly("context", &Scheduler::context)
       .def_property_readonly("running", &Scheduler::running)
@@ -225,7 +244,7 @@ void bind_engine(py::module_& module) {
       Unlocked());
 
   module.def("is_block_drafter",
-             [](const Path& path) { return is_drafter(GgufFile(path.string()).metadata()); });
+             [](const FileOrPath& file) { return is_drafter(open_file(file)->metadata()); });
 
   using Integer = std::optional<int>;
   using Flag = std::optional<bool>;
@@ -240,6 +259,9 @@ void bind_engine(py::module_& module) {
       .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a,
            "draft_options"_a, "token_map"_a)
       .def("state_parts", state_parts)
+      .def_readonly("file", &Engine::file)
+      .def_readonly("passed_over", &Engine::passed_over)
+      .def_property_readonly("is_gpu", &Engine::is_gpu)
       .def_property_readonly("device", &Engine::device)
       .def_property_readonly("vocabulary",
                              [](const Engine& self) { return self.shape().vocabulary; })

@@ -85,8 +85,9 @@ struct Description : ModelShape {
 };
 
 // Checks a file as loading it would, without touching its weights.
-Description describe(const std::filesystem::path& path) {
-  const GgufFile file(path.string());
+Description describe(const FileOrPath& source) {
+  const std::shared_ptr<GgufFile> opened = open_file(source);
+  const GgufFile& file = *opened;
   Loader loader(file);
   const std::string architecture = file.metadata().text("general.architecture");
   const auto drafter = is_drafter(file.metadata()) ? load_drafter(loader, nullptr) : nullptr;
@@ -129,10 +130,12 @@ void bind_files(py::module_& module) {
       .def_readonly("type", &TensorInfo::type)
       .def_readonly("nbytes", &TensorInfo::nbytes);
 
-  py::class_<GgufFile>(module, "GgufFile")
+  py::class_<GgufFile, std::shared_ptr<GgufFile>>(module, "GgufFile")
       .def(py::init([](const std::filesystem::path& path) {
-        return std::make_unique<GgufFile>(path.string());
+        return std::make_shared<GgufFile>(path.string());
       }))
+      .def_property_readonly(
+          "path", [](const GgufFile& self) { return std::filesystem::path(self.path()); })
       .def("metadata", metadata)
       .def("tensors", tensors)
       .def("tensor_bytes", tensor_bytes);

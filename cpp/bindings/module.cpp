@@ -25,6 +25,8 @@ py::object exception_class(Fault fault) {
       return from("draftline.errors", "DeviceError");
     case Fault::Context:
       return from("draftline.errors", "ContextError");
+    case Fault::Numeric:
+      return from("draftline.errors", "NumericError");
   }
   return from("draftline.errors", "Error");
 }

@@ -7,7 +7,7 @@
 namespace draftline {
 
 // What went wrong. The bindings raise one Python exception class per kind.
-enum class Fault { Argument, MissingFile, Format, Unsupported, Mismatch, Device, Context };
+enum class Fault { Argument, MissingFile, Format, Unsupported, Mismatch, Device, Context, Numeric };
 
 // Visible even to code that hides its symbols, so that it is caught across shared objects.
 class [[gnu::visibility("default")]] Error : public std::runtime_error {

@@ -74,10 +74,13 @@ void Verdict::keep(size_t count) {
 
 Engine::Engine(std::shared_ptr<Backend> backend, const std::string& target_path,
                const std::optional<std::string>& drafter_path, const DraftOptions& draft_options)
+    : Engine(std::move(backend), GgufFile(target_path),
+             drafter_path ? std::make_unique<GgufFile>(*drafter_path).get() : nullptr,
+             draft_options) {}
+
+Engine::Engine(std::shared_ptr<Backend> backend, const GgufFile& target_file,
+               const GgufFile* drafter_file, const DraftOptions& draft_options)
     : backend_(std::move(backend)), serial_(next_serial()), mailbox_(*backend_) {
-  const GgufFile target_file(target_path);
-  std::optional<GgufFile> drafter_file;
-  if (drafter_path) drafter_file.emplace(*drafter_path);
   const auto load = [&](auto&... destination) {
     Loader target_loader(target_file, destination...);
     target_ = load_target(target_loader);
@@ -88,7 +91,7 @@ Engine::Engine(std::shared_ptr<Backend> backend, const std::string& target_path,
     return footprint += drafter_loader.footprint();
   };
   const Footprint footprint = load();  // a dry run finds every fault before gigabytes are moved
-  check_models_fit(*backend_, target_path, footprint, *target_, drafter_.get());
+  check_models_fit(*backend_, target_file.path(), footprint, *target_, drafter_.get());
   load(*backend_, storage_);
   logits_ = Buffer<float>(*backend_, size_t{kMaxLogitRows} * shape().vocabulary);
   scores_ = Buffer<Scores>(*backend_, kMaxLogitRows);

@@ -67,6 +67,8 @@ class Engine {
  public:
   Engine(std::shared_ptr<Backend> backend, const std::string& target_path,
          const std::optional<std::string>& drafter_path, const DraftOptions& draft_options = {});
+  Engine(std::shared_ptr<Backend> backend, const GgufFile& target_file,
+         const GgufFile* drafter_file, const DraftOptions& draft_options);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -76,6 +78,8 @@ class Engine {
 
   std::mutex& mutex() { return mutex_; }
   std::string device() const { return backend_->description(); }
+  bool is_gpu() const { return backend_->is_gpu(); }
+  size_t free_memory() const { return backend_->free_memory(); }
   bool records_passes() const { return backend_->records_passes(); }
   const ModelShape& shape() const { return target_->shape(); }
   const Drafter* drafter() const { return drafter_.get(); }
@@ -110,6 +114,9 @@ class Engine {
   // the draw, and `ids` give it in another vocabulary, whose noise it then uses.
   std::vector<Guess> guess(std::span<const Request> requests, int least_rows,
                            const uint32_t* allowed, const int32_t* ids);
+
+  std::shared_ptr<GgufFile> file;
+  std::string passed_over;
 
  private:
   // The same rows, addressed to the target's caches and to the drafter's.

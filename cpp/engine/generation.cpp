@@ -83,13 +83,21 @@ void Generation::settle(Verdict verdict, DraftSource source, CycleSeconds second
   std::vector<int32_t> drafts = std::move(verdict.drafts);
   const auto& tokens = verdict.tokens;
   auto& scores = verdict.scores;
-  if (session_->options().commit == Commit::Replay && !drafts.empty()) {
+  if ((session_->options().commit == Commit::Replay || tokens.back() < 0) && !drafts.empty()) {
     verdict = replay(tokens);
   } else {
     commit(tokens);
   }
+  last_accepted_ = static_cast<int>(tokens.size()) - 1;
+  if (tokens.back() < 0) {
+    verdict.tokens.pop_back();
+    Sequence& sequence = session_->sequence();
+    const std::vector<int32_t> kept(sequence.tokens().begin(), sequence.tokens().end() - 1);
+    sequence.reset();
+    sequence.append(kept);
+    finish_ = Finish::NotFinite;
+  }
   last_tokens_ = static_cast<int>(tokens.size());
-  last_accepted_ = last_tokens_ - 1;
   if (drafts.empty()) source = DraftSource::None;
   count({position, source, std::move(drafts), last_accepted_, seconds});
   if (const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
@@ -119,7 +127,7 @@ Verdict Generation::replay(const std::vector<int32_t>& verified) {
     commit(next.tokens);
     replayed.tokens.push_back(next.tokens.front());
     std::ranges::move(next.scores, std::back_inserter(replayed.scores));
-    if (next.tokens.front() != expected) break;
+    if (next.tokens.front() != expected || expected < 0) break;
   }
   return replayed;
 }

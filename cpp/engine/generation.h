@@ -11,7 +11,7 @@
 
 namespace draftline {
 
-enum class Finish { Running, Stop, Length };
+enum class Finish { Running, Stop, Length, NotFinite };
 
 struct GenerationOptions {
   int max_tokens = 256;
@@ -19,6 +19,7 @@ struct GenerationOptions {
   std::vector<int32_t> end_tokens;
   std::optional<int> alternatives;  // if set, each token is scored, beside this many others
   bool trace = false;
+  std::string scope;  // a cached prefix is reused only under an equal scope
 };
 
 // One verifying pass of a reply.
@@ -70,6 +71,7 @@ class Generation {
   void stop(int surplus);
 
   const std::vector<int32_t>& prompt() const { return prompt_; }
+  const std::string& scope() const { return options_.scope; }
   Session& session() const { return *session_; }
   Finish finish() const { return finish_; }
   const GenerationStats& stats() const { return stats_; }

@@ -85,9 +85,10 @@ void Scheduler::retire() {
   std::erase_if(started_, ended);
 }
 
-int Scheduler::fork_with(std::span<const int32_t> prompt) const {
-  int fork = pool_.fork_with(prompt);
-  for (const auto& each : started_) fork = std::max(fork, each->session().fork_with(prompt));
+int Scheduler::fork_with(std::span<const int32_t> prompt, const std::string& scope) const {
+  int fork = pool_.fork_with(prompt, scope);
+  for (const auto& each : started_)
+    if (each->scope() == scope) fork = std::max(fork, each->session().fork_with(prompt));
   return fork;
 }
 
@@ -121,8 +122,9 @@ std::vector<Generation*> Scheduler::plan() {
     Generation& next = *queued_.front();
     full = charge_for(next.prompt().size()) > left;
     if (full) break;
-    const int fork = fork_with(next.prompt());
-    std::shared_ptr<Session> session = pool_.take(next.prompt());
+    const int fork = fork_with(next.prompt(), next.scope());
+    std::shared_ptr<Session> session = pool_.take(next.prompt(), next.scope());
+    session->scope = next.scope();
     if (held(*session) > left) session->reset();
     next.start(std::move(session), fork);
     started_.push_back(std::move(queued_.front()));

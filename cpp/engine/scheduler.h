@@ -46,7 +46,7 @@ class Scheduler {
  private:
   void retire();
   std::vector<Generation*> plan();
-  int fork_with(std::span<const int32_t> prompt) const;
+  int fork_with(std::span<const int32_t> prompt, const std::string& scope) const;
   int64_t charge_for(size_t length) const;
 
   int vocabulary_;

@@ -89,6 +89,7 @@ class Session {
   // The most drafts in a cycle: from its own source, and from any.
   int own_drafts() const { return own_drafts_; }
   int max_drafts() const { return std::max(own_drafts_, takes_matches() ? kLookupDrafts : 0); }
+  std::string scope;
   DraftPolicy& policy() { return policy_; }
   Sequence& sequence() { return *sequence_; }
 

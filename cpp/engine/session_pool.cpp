@@ -19,12 +19,14 @@ std::shared_ptr<Session> SessionPool::make() {
   return session;
 }
 
-std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt) {
+std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt,
+                                           const std::string& scope) {
   auto best = idle_.end();
   std::ptrdiff_t longest = -1;
   for (auto each = idle_.begin(); each != idle_.end(); ++each) {
     const std::vector<int32_t>& held = (*each)->tokens();
-    const std::ptrdiff_t shared = (*each)->sequence().resumable(shared_length(prompt, held));
+    const std::ptrdiff_t shared =
+        (*each)->scope != scope ? 0 : (*each)->sequence().resumable(shared_length(prompt, held));
     // While sessions are left, a conversation is not overwritten for the sake of a few tokens.
     const bool worthwhile = 2 * shared >= std::min(std::ssize(held), std::ssize(prompt));
     if (shared > longest && (worthwhile || unmade_ == 0)) {
@@ -35,12 +37,14 @@ std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt) {
   if (best == idle_.end()) return make();
   std::shared_ptr<Session> session = std::move(*best);
   idle_.erase(best);
+  if (session->scope != scope) session->rewind(0);
   return session;
 }
 
-int SessionPool::fork_with(std::span<const int32_t> prompt) const {
+int SessionPool::fork_with(std::span<const int32_t> prompt, const std::string& scope) const {
   int fork = 0;
-  for (const auto& session : idle_) fork = std::max(fork, session->fork_with(prompt));
+  for (const auto& session : idle_)
+    if (session->scope == scope) fork = std::max(fork, session->fork_with(prompt));
   return fork;
 }
 

@@ -15,11 +15,11 @@ class SessionPool {
   SessionPool(std::shared_ptr<Engine> engine, SessionOptions options, int size);
 
   // The session that suits `prompt` best. Fewer than `size` must be out.
-  std::shared_ptr<Session> take(std::span<const int32_t> prompt);
+  std::shared_ptr<Session> take(std::span<const int32_t> prompt, const std::string& scope);
   void give_back(std::shared_ptr<Session> session) { idle_.push_back(std::move(session)); }
 
   // The furthest that `prompt` goes with an idle session's before they part.
-  int fork_with(std::span<const int32_t> prompt) const;
+  int fork_with(std::span<const int32_t> prompt, const std::string& scope) const;
 
   // Of the idle sessions, in positions.
   int cache_extent() const;

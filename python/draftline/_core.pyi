@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ class TensorInfo:
 
 class GgufFile:
     def __init__(self, path: str | PathLike[str]) -> None: ...
+    path: Path
     def metadata(self) -> dict[str, Any]: ...
     def tensors(self) -> list[TensorInfo]: ...
     def tensor_bytes(self, name: str) -> bytes: ...
@@ -36,12 +38,12 @@ class Description:
     cuda_weight_bytes: int
     def state_bytes(self, length: int) -> int: ...
 
-def describe(path: str | PathLike[str]) -> Description: ...
+def describe(file: GgufFile | str | PathLike[str]) -> Description: ...
 
 MAX_LOGIT_ROWS: int
 
 def cuda_unavailable_reason() -> str: ...
-def is_block_drafter(path: str | PathLike[str]) -> bool: ...
+def is_block_drafter(file: GgufFile | str | PathLike[str]) -> bool: ...
 def cpu_kernels() -> list[str]: ...
 def default_threads() -> int: ...
 def read_bandwidth(device: str, threads: int) -> float: ...
@@ -64,15 +66,18 @@ class TokenMap:
 class Engine:
     def __init__(
         self,
-        target: str | PathLike[str],
-        drafter: str | PathLike[str] | None,
+        target: GgufFile | str | PathLike[str],
+        drafter: GgufFile | str | PathLike[str] | None,
         device: str,
         threads: int,
         kernels: str,
         draft_options: DraftOptions,
         token_map: TokenMap | None,
     ) -> None: ...
+    file: GgufFile
     device: str
+    is_gpu: bool
+    passed_over: str
     vocabulary: int
     context: int
     max_drafts: int
@@ -92,6 +97,7 @@ class Finish(Enum):
     RUNNING = 0
     STOP = 1
     LENGTH = 2
+    NOT_FINITE = 3
 
 class Proposal:
     tokens: list[int]
@@ -174,7 +180,7 @@ class Scheduler:
         self,
         engine: Engine,
         concurrency: int,
-        cache_tokens: int,
+        cache_tokens: int | None,
         context: int | None,
         source: DraftSource,
         draft_tokens: int | None,
@@ -191,6 +197,6 @@ class Scheduler:
         end_tokens: Sequence[int],
         alternatives: int | None,
         trace: bool,
-        /,
+        scope: str = "",
     ) -> Generation: ...
     def advance(self, seconds: float) -> list[Generation]: ...
