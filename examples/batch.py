@@ -14,7 +14,7 @@ options = {"max_tokens": 48, "temperature": 0.7, "seed": 1}
 with draftline.Model(sys.argv[1] if len(sys.argv) > 1 else None) as model:
     replies = model.generate_batch(prompts, **options)
     for question, reply in zip(questions, replies, strict=True):
-        print(f"> {question}\n{reply.text}\n")
+        print(f"> {question}\n{reply.content}\n")
 
-    alone = model.session(draft=False).chat(prompts[0], **options)
-    print("Same as alone:", alone.tokens == replies[0].tokens)
+    alone = model.session(draft=False).chat(prompts[-1], **options | {"seed": replies[-1].seed})
+    print("Same as alone:", alone.tokens == replies[-1].tokens)

@@ -5,16 +5,18 @@ from draftline.draft_options import DraftOptions
 from draftline.errors import (
     ContextError,
     DeviceError,
+    DeviceWarning,
     Error,
     FormatError,
     HubError,
     MismatchError,
+    NumericError,
     StateError,
     TemplateError,
     UnsupportedError,
 )
 from draftline.model import Model
-from draftline.reply import Chunk, Cycle, Logprob, Reply, Stats
+from draftline.reply import BatchInterrupt, Chunk, Cycle, Logprob, Reply, Stats
 from draftline.session import Session, Stream
 from draftline.text.tokenizer import Tokenizer
 
@@ -22,10 +24,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "BatchInterrupt",
     "Chunk",
     "ContextError",
     "Cycle",
     "DeviceError",
+    "DeviceWarning",
     "DraftOptions",
     "Error",
     "FormatError",
@@ -33,6 +37,7 @@ __all__ = [
     "Logprob",
     "MismatchError",
     "Model",
+    "NumericError",
     "Reply",
     "Session",
     "StateError",

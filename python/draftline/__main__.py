@@ -1,3 +1,5 @@
+"""`python -m draftline`: the command line."""
+
 import sys
 
 from draftline.cli.main import main

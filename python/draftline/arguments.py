@@ -1,4 +1,4 @@
-"""Checks that arguments fit the types of the extension, which then checks their meaning."""
+"""Checks that arguments fit the C++ types that they become. The engine checks their meaning."""
 
 import operator
 from collections.abc import Iterable, Mapping, Set
@@ -26,6 +26,10 @@ def integer(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> int
     if number > most:
         raise ValueError(f"{name} must be at most {most}, not {number}")
     return number
+
+
+def optional_integer(name: str, value: object, least: int = 0, most: int = INT32_MAX) -> int | None:
+    return None if value is None else integer(name, value, least, most)
 
 
 def real(name: str, value: object) -> float:

@@ -121,7 +121,8 @@ def _audit_batch(
     name = "sampled, in a batch"
     for number, (ids, reply) in enumerate(zip(prompts, replies, strict=True), start=1):
         with model.session(draft=False) as session:
-            if mismatch := _reply_mismatch(session.generate(ids, **options), reply):
+            alone = session.generate(ids, **options | {"seed": reply.seed})
+            if mismatch := _reply_mismatch(alone, reply):
                 return Check(name, f"in request {number}, {mismatch}")
     return Check(name, None, f"{len(prompts)} requests")
 

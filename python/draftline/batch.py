@@ -1,26 +1,24 @@
-"""Many requests at once, each with the reply that it would get alone."""
+"""Continuous batching: many requests at once, each with the reply that it would get alone."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any, Literal, NoReturn
 
 from draftline import _core, arguments
-from draftline.arguments import Ids
 from draftline.errors import Error
-from draftline.generation import SLICE_SECONDS, Generation, Task
+from draftline.generation import SLICE_SECONDS, Generation
 from draftline.guard import Guard
-from draftline.reply import Chunk, Reply
-from draftline.session import Messages, draft_source
+from draftline.reply import BatchInterrupt, Chunk, Reply
+from draftline.runtime import Runtime
+from draftline.task import Prompt, Task
 
-if TYPE_CHECKING:
-    from draftline.model import Model
-
-Prompt = str | Ids | Messages
-BatchDraft = bool | Literal["ngram"] | None
+BatchDraft = bool | Literal["ngram", "none"] | None
 
 CONCURRENCY = 32
 LEAST_DEFAULT_CACHE_TOKENS = 32768
 
-_PROGRESS_DELAY_SECONDS = 2
+_BAR_DELAY_SECONDS = 2
 
 
 class Batch:
@@ -28,7 +26,7 @@ class Batch:
 
     def __init__(
         self,
-        model: "Model",
+        runtime: Runtime,
         concurrency: int,
         cache_tokens: int | None,
         context: int | None,
@@ -38,23 +36,25 @@ class Batch:
         if callable(draft):
             arguments.refuse_type("a batch's draft", "True, False or 'ngram'", draft)
         if cache_tokens is None:
-            cache_tokens = max(2 * model.context, LEAST_DEFAULT_CACHE_TOKENS)
-        self.model = model
+            cache_tokens = max(2 * runtime.context, LEAST_DEFAULT_CACHE_TOKENS)
+        self._runtime = runtime
         self._guard = Guard("batch")
         self._native: _core.Scheduler | None = _core.Scheduler(
-            model.native,
+            runtime.engine,
             arguments.integer("concurrency", concurrency),
             arguments.integer("cache_tokens", cache_tokens),
-            None if context is None else arguments.integer("context", context, least=1),
-            draft_source(draft, model),
-            None if draft_tokens is None else arguments.integer("draft_tokens", draft_tokens),
-            model.draft_options.lookup is not False,
+            arguments.optional_integer("context", context, least=1),
+            runtime.draft_source(draft),
+            arguments.optional_integer("draft_tokens", draft_tokens),
+            runtime.lookup,
         )
         self.context = self._native.context  # the most tokens in a prompt and its reply
         self._submitted = 0
-        self._generations: dict[int, Generation] = {}  # by ticket, until they end
+        self._generations: dict[int, Generation] = {}  # by ticket (request id), until they end
         self._tickets: dict[_core.Generation, int] = {}
-        self._watching = 0  # how many have stop strings
+        self._failed: list[_core.Generation] = []  # failed, and yet to report their error
+        self._with_stop_strings = 0  # while any request has them, `advance` runs single steps
+        runtime.register(self)
 
     def __len__(self) -> int:
         """The requests that have not ended."""
@@ -62,47 +62,56 @@ class Batch:
 
     @property
     def running(self) -> int:
-        """How many of them took part in the latest step. The others are waiting."""
+        """How many requests took part in the latest step. The others are waiting."""
         with self._guard.hold():
             return min(self._scheduler.running, len(self))
 
     @property
     def cached_tokens(self) -> int:
-        """What the caches have memory for, counting the prefixes that are kept for reuse."""
+        """The tokens that the KV cache has pages for, including the prefix cache."""
         with self._guard.hold():
             return self._scheduler.cached_tokens
 
-    def submit(self, prompt: Prompt, **options: Any) -> int:
+    def submit(self, prompt: Prompt, *, cache_scope: str = "", **options: Any) -> int:
         """Queues what `Session.stream` would take, and returns its ticket: 0, then 1, and so on."""
         self._guard.check()
-        return self.submit_task(Task.of_either(self.model, prompt, options, "submit"))
+        if not isinstance(cache_scope, str):
+            arguments.refuse_type("cache_scope", "a string", cache_scope)
+        task = Task.of_either(self._runtime, prompt, options)
+        return self.submit_task(replace(task, cache_scope=cache_scope))
 
     def submit_task(self, task: Task) -> int:
-        """The same for a prompt that has been encoded already, perhaps in another thread."""
+        """Queues a prompt that has been encoded already, perhaps in another thread."""
         with self._guard.hold():
-            generation = Generation(self.model, task, self._scheduler.submit)
+            submit = self._scheduler.submit
+            generation = Generation(self._runtime, task, lambda *args: submit(*args))
             assert generation.native is not None
             ticket = self._submitted
             self._submitted += 1
             self._generations[ticket] = generation
             self._tickets[generation.native] = ticket
-            self._watching += generation.watches_text
+            self._with_stop_strings += generation.has_stop_strings
             return ticket
 
     def advance(self, seconds: float = SLICE_SECONDS) -> dict[int, Chunk]:
         """Runs one step, and more until `seconds` are up or a reply ends. Keys are tickets."""
         seconds = arguments.real("seconds", seconds)
+        seconds = 0 if self._with_stop_strings else seconds
         try:
             with self._guard.hold():
-                chunks = {}
-                for native in self._scheduler.advance(0 if self._watching else seconds):
+                failed = [native for native in self._failed if native in self._tickets]
+                updated = failed or self._scheduler.advance(seconds)
+                chunks, self._failed = {}, []
+                for native in updated:
                     ticket = self._tickets[native]
                     chunks[ticket] = self._generations[ticket].collect()
                     if chunks[ticket].reply:
                         self._forget(native)
+                    elif native.finish != _core.Finish.RUNNING:
+                        self._failed.append(native)
                 return chunks
         except KeyboardInterrupt:
-            self.close()  # tokens may be lost, and a gap must not go unseen
+            self.close()  # the step's tokens may be lost, so going on could leave gaps
             raise
 
     def cancel(self, ticket: int) -> None:
@@ -115,11 +124,14 @@ class Batch:
 
     def close(self) -> None:
         """Drops every request and frees the caches."""
-        self._guard.closed = True
-        self._guard.wait()
+        self._guard.close()
         self._generations.clear()
         self._tickets.clear()
+        self._failed.clear()
         self._native = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a batch cannot be copied or pickled; open another with model.batch()")
 
     def __enter__(self) -> "Batch":
         self._guard.check()
@@ -135,33 +147,45 @@ class Batch:
         return self._native
 
     def _forget(self, native: _core.Generation) -> None:
-        self._watching -= self._generations.pop(self._tickets.pop(native)).watches_text
+        self._with_stop_strings -= self._generations.pop(self._tickets.pop(native)).has_stop_strings
 
 
 def answer_all(
     batch: Batch, prompts: Iterable[Prompt], options: Mapping[str, Any], progress: bool
 ) -> list[Reply]:
-    """Checks every prompt before it starts on any. The replies are in the prompts' order."""
+    """Runs an empty batch until every prompt is answered. All are checked before any starts."""
     from tqdm import tqdm
 
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         arguments.refuse_type("prompts", "a list of prompts", prompts)
     hidden = None if arguments.flag("progress", progress) else True
-    tickets: list[int] = []
-    for prompt in prompts:
+    for index, prompt in enumerate(prompts):
         try:
-            task = Task.of_either(batch.model, prompt, options, "generate_batch")
-            tickets.append(batch.submit_task(task))
+            batch.submit(prompt, **{**options, "seed": _derive_seed(options.get("seed"), index)})
         except (Error, ValueError, TypeError) as error:
-            error.args = (f"prompt {len(tickets)}: {error}",)
+            error.args = (f"prompt {index}: {error}",)
             raise
 
-    replies: dict[int, Reply] = {}
-    with tqdm(
-        total=len(tickets), unit="reply", delay=_PROGRESS_DELAY_SECONDS, leave=False, disable=hidden
-    ) as bar:
-        while len(replies) < len(tickets):
-            ended = {ticket: c.reply for ticket, c in batch.advance().items() if c.reply}
-            replies |= ended
-            bar.update(len(ended))
-    return [replies[ticket] for ticket in tickets]
+    count, replies = len(batch), dict[int, Reply]()
+    bar = tqdm(total=count, unit="reply", delay=_BAR_DELAY_SECONDS, leave=False, disable=hidden)
+    try:
+        with bar:
+            while len(batch):
+                ended = {ticket: c.reply for ticket, c in batch.advance().items() if c.reply}
+                replies |= ended
+                bar.update(len(ended))
+    except KeyboardInterrupt:
+        interrupt = BatchInterrupt(f"its `replies` holds the {len(replies)} of {count} that ended")
+        interrupt.replies = [replies.get(ticket) for ticket in range(count)]
+        raise interrupt from None
+    return [replies[ticket] for ticket in range(count)]
+
+
+def _derive_seed(seed: Any, index: int) -> Any:
+    """Sampling noise depends only on seed, position and token, so one seed would tie the replies.
+
+    A hash, unlike `seed + index`, also keeps apart the batches of neighbouring seeds.
+    """
+    if index == 0 or seed in (None, -1):  # the first request checks the seed
+        return seed
+    return int.from_bytes(sha256(b"%d %d" % (seed, index)).digest()[:8], "little") >> 1

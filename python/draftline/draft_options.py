@@ -12,19 +12,18 @@ _FLOAT32_RANGE = (1e-30, 1e30)
 class DraftOptions:
     """None keeps what the file says. No option can change the output, only how fast it comes."""
 
-    window: int | None = None  # of every layer, which bounds the drafter's cache; 0 is unlimited
-    causal: bool | None = None  # whether a block's rows are hidden from those before them
+    window: int | None = None  # every layer's sliding window, which bounds the KV cache; 0 is none
+    causal: bool | None = None  # whether attention within a draft block is causal
     embedding_scale: float | None = None
     yarn_factor: float | None = None  # 1 turns YaRN off
     yarn_context: int | None = None  # the trained length that `yarn_factor` stretches
     pool: int | None = None  # Domino's candidates (default 2048); 0 is the whole vocabulary
     shortlist: bool | None = None  # draft only the file's common tokens; by default, on the CPU
-    lookup: bool | None = None  # whether an n-gram match may take its place; by default it may
+    lookup: bool | None = None  # whether an n-gram match may replace a draft; by default it may
 
     def __post_init__(self) -> None:
         for name, least in (("window", 0), ("yarn_context", 1), ("pool", 0)):
-            if (value := getattr(self, name)) is not None:
-                arguments.integer(name, value, least, _MAX_CONTEXT)
+            arguments.optional_integer(name, getattr(self, name), least, _MAX_CONTEXT)
         for name in ("causal", "shortlist", "lookup"):
             if (value := getattr(self, name)) is not None:
                 arguments.flag(name, value)

@@ -21,6 +21,10 @@ class DeviceError(Error):
     """A device is missing, out of memory or has failed."""
 
 
+class NumericError(Error):
+    """The model computed logits that are not finite."""
+
+
 class ContextError(Error):
     """The tokens do not fit the session's context."""
 
@@ -35,3 +39,7 @@ class HubError(Error):
 
 class TemplateError(Error):
     """A chat template is missing, or refused the messages."""
+
+
+class DeviceWarning(RuntimeWarning):
+    """`device="auto"` found a GPU, could not use it, and took the CPU."""

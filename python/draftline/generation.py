@@ -1,22 +1,20 @@
-"""One reply in the making: the extension's tokens, turned into text and cut at a stop string."""
+"""One reply in progress: collects the engine's tokens, decodes them and ends at a stop string."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 from draftline import _core, arguments
-from draftline.errors import UnsupportedError
-from draftline.reply import Chunk, Cycle, Logprob, NoText, Reply, Stats
+from draftline.errors import Error, NumericError, UnsupportedError
+from draftline.reply import Chunk, Cycle, Logprob, Reply, Stats, Text
+from draftline.runtime import Runtime
+from draftline.task import Task
 from draftline.text.stream import TextStream
 
-if TYPE_CHECKING:
-    from draftline.model import Model
-
-# Python handles signals only between calls into the extension.
+# How long one call into the extension may run, since Python handles signals only between calls.
 SLICE_SECONDS = 0.05
 
-# Makes the extension's generation: prompt, max_tokens, sampling, end tokens, logprobs and trace.
+# Starts the engine's generation from prompt, max_tokens, sampling, end tokens, logprobs and trace.
 Start = Callable[[list[int], int, _core.Sampling, list[int], int | None, bool], _core.Generation]
 
 _SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function"]] = {
@@ -24,126 +22,49 @@ _SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function"]] = {
     _core.DraftSource.NGRAM: "ngram",
     _core.DraftSource.FUNCTION: "function",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The keywords that every way of generating shares."""
-
-    max_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = ()
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    trace: bool = False
-
-    def stop_strings(self) -> Sequence[str]:
-        if self.stop is None:
-            return ()
-        if not isinstance(self.stop, Sequence):
-            arguments.refuse_type("stop", "a string or a list of strings", self.stop)
-        return [self.stop] if isinstance(self.stop, str) else self.stop
-
-    def sampling(self, seed: int) -> _core.Sampling:
-        return _core.Sampling(
-            temperature=arguments.real("temperature", self.temperature),
-            top_k=arguments.integer("top_k", self.top_k),
-            top_p=arguments.real("top_p", self.top_p),
-            min_p=arguments.real("min_p", self.min_p),
-            repetition_penalty=arguments.real("repetition_penalty", self.repetition_penalty),
-            seed=seed,
-            presence_penalty=arguments.real("presence_penalty", self.presence_penalty),
-            frequency_penalty=arguments.real("frequency_penalty", self.frequency_penalty),
-        )
-
-
-_OPTION_NAMES = frozenset(field.name for field in fields(Options))
-
-
-@dataclass(frozen=True)
-class Task:
-    """An encoded prompt, and how to answer it."""
-
-    prompt: list[int]
-    options: Options
-    continuation: bool  # whether the reply continues the prompt's text, or begins a message
-
-    @staticmethod
-    def of_prompt(model: "Model", prompt: object, options: Options) -> "Task":
-        if isinstance(prompt, str):
-            return Task(model.tokenizer.encode_prompt(prompt), options, True)
-        ids = arguments.token_ids("a prompt that is not text", prompt, model.vocabulary)
-        return Task(ids, options, True)
-
-    @staticmethod
-    def of_chat(model: "Model", messages: Any, keywords: Mapping[str, Any]) -> "Task":
-        """Keywords that are not generation options go to the chat template."""
-        rest = dict(keywords)
-        options = Options(**{name: rest.pop(name) for name in _OPTION_NAMES & rest.keys()})
-        return Task(model.tokenizer.encode_chat(messages, **rest), options, False)
-
-    @staticmethod
-    def of_either(
-        model: "Model", prompt: object, keywords: Mapping[str, Any], caller: str
-    ) -> "Task":
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return Task.of_chat(model, prompt, keywords)
-        if unknown := sorted(keywords.keys() - _OPTION_NAMES):
-            raise TypeError(f"{caller}() got an unexpected keyword argument {unknown[0]!r}")
-        return Task.of_prompt(model, prompt, Options(**keywords))
+_FINISH_REASONS: dict[_core.Finish, Literal["stop", "length", "error"]] = {
+    _core.Finish.STOP: "stop",
+    _core.Finish.LENGTH: "length",
+}
 
 
 class Generation:
-    """Checks the task's options, and only then calls `start`."""
+    """Calls `start` last, so that a refused task leaves its session as it was."""
 
-    def __init__(self, model: "Model", task: Task, start: Start) -> None:
-        options = task.options
-        self._decoder = _decoder_for(model, task)
-        seed = secrets.randbits(63) if options.seed is None else options.seed
-        self._seed = arguments.integer("seed", seed, most=2**64 - 1)
-        ignore_eos = arguments.flag("ignore_eos", options.ignore_eos)
-        self._end_tokens = frozenset() if ignore_eos else model.end_tokens
-        # Only the latest pass can be taken back, so a stop string is looked for after each.
-        self.watches_text = bool(options.stop_strings())
-        self._prompt_tokens = len(task.prompt)
+    def __init__(self, runtime: Runtime, task: Task, start: Start) -> None:
+        self._task, self._name, options = task, runtime.name, task.options
+        self._decoder = _decoder_for(runtime, task)
+        self._seed = secrets.randbits(63) if options.seed is None else options.seed
+        ends = arguments.token_ids("stop_token_ids", options.stop_token_ids, runtime.vocabulary)
+        self._end_tokens = {*ends, *(() if options.ignore_eos else runtime.end_tokens)}
+        # The engine can undo only its latest step, so stop strings are checked after every step.
+        self.has_stop_strings = bool(options.stop)
         self._tokens: list[int] = []
-        self._pieces: list[str] = []
+        self._pieces: list[Text] = []
         self._logprobs: list[Logprob] | None = None if options.logprobs is None else []
-        self._traced = arguments.flag("trace", options.trace)
+        # None once the reply has ended, so that a forgotten stream keeps no KV cache alive.
         self.native: _core.Generation | None = start(
             task.prompt,
-            arguments.integer("max_tokens", options.max_tokens),
+            arguments.INT32_MAX if options.max_tokens is None else options.max_tokens,
             options.sampling(self._seed),
             sorted(self._end_tokens),
-            None if options.logprobs is None else arguments.integer("logprobs", options.logprobs),
-            self._traced,
+            options.logprobs,
+            options.trace,
         )
 
-    @property
-    def ended(self) -> bool:
-        return self.native is None
-
-    def end(self) -> None:
-        """Lets go of the session, so that a forgotten stream keeps no memory alive."""
-        self.native = None
-
     def advance(self, seconds: float) -> Chunk:
-        """Runs one step alone, and more while `seconds` last. One that only prefills is empty."""
+        """Runs one step alone, and more while `seconds` last. Raises if the reply has failed."""
         assert self.native is not None
-        self.native.advance(0 if self.watches_text else seconds)
-        return self.collect()
+        self.native.advance(0 if self.has_stop_strings else seconds)
+        chunk = self.collect()
+        if error := chunk.error:
+            raise error
+        return chunk
 
     def collect(self) -> Chunk:
-        """What has been made since the last call."""
+        """The output since the last call. A failure comes in an empty chunk, after the tokens."""
         if (native := self.native) is None:  # the draft function closed the session
-            return Chunk([], "")
+            return Chunk([])
         tokens = native.take_tokens()
         first_piece = len(self._pieces)
         if isinstance(self._decoder, TextStream):
@@ -154,11 +75,11 @@ class Generation:
             rows = native.take_scores()[: len(tokens)]
             logprobs = [Logprob(*own, tuple(others)) for own, *others in rows]
             self._logprobs += logprobs
-        reply = None
-        if native.finish != _core.Finish.RUNNING:
-            reply = self._reply(native)
-            self.end()
-        return Chunk(tokens, self._text(first_piece), reply, logprobs=logprobs)
+        reason = _FINISH_REASONS.get(native.finish)
+        if reason is None or (reason == "error" and tokens):
+            return Chunk(tokens, self._text(first_piece), logprobs=logprobs)
+        self.native, reply = None, self._reply(native)
+        return Chunk(tokens, reply.error or self._text(first_piece), reply, logprobs=logprobs)
 
     def _decode(self, tokens: list[int], decoder: TextStream, native: _core.Generation) -> int:
         """Adds the text of `tokens`, and returns how many of them belong to the reply."""
@@ -167,21 +88,21 @@ class Generation:
             if tokens[kept] not in self._end_tokens:
                 self._pieces.append(decoder.push(tokens[kept]))
             kept += 1
-        if native.finish != _core.Finish.RUNNING:
+        if native.finish in (_core.Finish.STOP, _core.Finish.LENGTH):
             self._pieces.append(decoder.flush())
         if decoder.stopped:
             native.stop(len(tokens) - kept)
         return kept
 
-    def _text(self, first_piece: int) -> str | NoText:
-        if isinstance(self._decoder, NoText):
+    def _text(self, first_piece: int) -> Text | Error:
+        if isinstance(self._decoder, Error):
             return self._decoder
-        return "".join(self._pieces[first_piece:])
+        return Text(*map("".join, zip(*self._pieces[first_piece:], strict=True)))
 
     def _reply(self, native: _core.Generation) -> Reply:
-        counts = native.stats
+        counts, decoder, text = native.stats, self._decoder, self._text(0)
         stats = Stats(
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=len(self._task.prompt),
             reused_tokens=counts.reused_tokens,
             generated_tokens=len(self._tokens),
             passes=counts.passes,
@@ -192,30 +113,24 @@ class Generation:
             draft_seconds=counts.draft_seconds,
             verify_seconds=counts.verify_seconds,
             lookup_passes=counts.lookup_passes,
+            reasoning_tokens=decoder.reasoning_tokens if isinstance(decoder, TextStream) else 0,
         )
-        trace = [
+        cycles = [
             Cycle(position, _SOURCES.get(source), tuple(drafts), accepted, drafting, verifying)
             for position, source, drafts, accepted, drafting, verifying in native.trace()
         ]
-        reason: Literal["stop", "length"] = (
-            "stop" if native.finish == _core.Finish.STOP else "length"
-        )
-        return Reply(
-            self._tokens,
-            self._text(0),
-            reason,
-            self._seed,
-            stats,
-            trace if self._traced else None,
-            logprobs=self._logprobs,
-        )
+        trace = cycles if self._task.options.trace else None
+        if (reason := _FINISH_REASONS[native.finish]) == "error":
+            text = NumericError(
+                f"{self._name} computed logits that are not finite, for token "
+                f"{len(self._tokens) + 1} of the reply: a weight is damaged or a value overflowed"
+            )
+        return Reply(self._tokens, text, reason, self._seed, stats, trace, logprobs=self._logprobs)
 
 
-def _decoder_for(model: "Model", task: Task) -> TextStream | NoText:
-    stop = task.options.stop_strings()
-    try:
-        return TextStream(model.tokenizer, stop, continuation=task.continuation)
-    except UnsupportedError as error:
-        if stop:
-            raise
-        return NoText(str(error))
+def _decoder_for(runtime: Runtime, task: Task) -> TextStream | Error:
+    """With no tokenizer, the error to raise if the reply's text is ever read."""
+    stop = task.options.stop or ()
+    if isinstance(runtime.tokenizer_or_reason, str) and not stop:
+        return UnsupportedError(runtime.tokenizer_or_reason)
+    return TextStream(runtime.tokenizer, stop, continuation=task.continuation, prompt=task.prompt)

@@ -17,17 +17,17 @@ class Guard:
 
     def __init__(self, owner: str = "session") -> None:
         self._owner = owner
-        self.closed = False
+        self._closed = False
         # Reentrant only so that a draft function may close its own session without a deadlock.
         self._lock = threading.RLock()
         self._busy = False
         _guards.add(self)
 
     def check(self) -> None:
-        """Raises if the call should not go on. Long calls ask between passes."""
+        """Raises if the call should not go on. Long calls check between steps."""
         if _exiting.is_set() and threading.current_thread().daemon:
             raise SystemExit
-        if self.closed:
+        if self._closed:
             raise StateError(f"the {self._owner} is closed")
 
     @contextmanager
@@ -44,8 +44,12 @@ class Guard:
             self._busy = False
             self._lock.release()
 
+    def close(self) -> None:
+        """Refuses further calls, and waits for the one in another thread, if any, to end."""
+        self._closed = True
+        self.wait()
+
     def wait(self) -> None:
-        """Returns once the call that is running in another thread, if any, has ended."""
         with self._lock:
             pass
 

@@ -1,23 +1,22 @@
 """A target and its drafter, loaded onto a device."""
 
 import os
-import threading
-import weakref
+import warnings
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from draftline import _core, arguments
-from draftline.batch import CONCURRENCY, Batch, BatchDraft, Prompt, answer_all
+from draftline.batch import CONCURRENCY, Batch, BatchDraft, answer_all
 from draftline.draft_options import DraftOptions
-from draftline.errors import StateError, UnsupportedError
-from draftline.hub.cache import display_name
+from draftline.errors import DeviceWarning
+from draftline.hub.cache import display_name, pin
 from draftline.hub.resolve import resolve_draft, resolve_target
 from draftline.reply import Reply
+from draftline.runtime import Runtime
 from draftline.session import Draft, Session
+from draftline.task import Prompt
 from draftline.text.tokenizer import Tokenizer
-from draftline.text.vocabulary import more_ends
 from draftline.token_map import map_tokens
 
 BUNDLED_DRAFTERS = Path(__file__).parent / "drafters"
@@ -31,23 +30,24 @@ class Model:
 
     `target` is a GGUF file, a safetensors folder or a hub name. `draft` is one of those, "ngram",
     None, or "auto": a bundled drafter if one was trained for this target, and else "ngram".
-    Its file holds a block drafter, or an ordinary model with any tokenizer.
+    A drafter's file holds a block drafter, or an ordinary model with any tokenizer.
     `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
     `draft_options` replaces settings in a block drafter's file.
     """
 
     path: Path  # the target's GGUF file
-    draft: Path | Literal["ngram"] | None  # what `draft` came to
+    draft: Path | Literal["ngram"] | None  # the `draft` argument, resolved
     draft_options: DraftOptions
     device: Literal["cpu", "cuda"]
     description: str  # of the device, such as "cpu (avx2, 2 threads)"
+    fallback_reason: str | None  # why device="auto" took the CPU although there is a GPU
     vocabulary: int
     context: int  # the most tokens that a session can hold
 
     def __init__(
         self,
         target: str | os.PathLike[str] | None = None,
-        draft: str | os.PathLike[str] | None = "auto",
+        draft: str | os.PathLike[str] | bool | None = "auto",
         device: str = "auto",
         threads: int | None = None,
         *,
@@ -55,11 +55,10 @@ class Model:
         draft_options: DraftOptions | None = None,
     ) -> None:
         arguments.choice("device", device, DEVICES)
-        if threads is not None:
-            threads = arguments.integer("threads", threads, 1, _MAX_THREADS)
+        threads = arguments.optional_integer("threads", threads, 1, _MAX_THREADS)
         if not isinstance(kernels, str | None):
             arguments.refuse_type("kernels", "a string", kernels)
-        if not isinstance(draft, str | os.PathLike | None):
+        if not isinstance(draft, str | os.PathLike | bool | None):
             arguments.refuse_type("draft", "'auto', 'ngram', None, a path or a hub name", draft)
         if not isinstance(draft_options, DraftOptions | None):
             arguments.refuse_type("draft_options", "a DraftOptions", draft_options)
@@ -83,54 +82,37 @@ class Model:
                     f"but {drafter} is an ordinary model"
                 )
             token_map = map_tokens(self.path, drafter).native()
-        self._native: _core.Engine | None = _core.Engine(
+        engine = _core.Engine(
             self.path, drafter, device, threads or 0, kernels or "", options.native(), token_map
         )
-        self.description = self._native.device
-        self.device = "cuda" if self.description.startswith("cuda") else "cpu"
-        self.vocabulary = self._native.vocabulary
-        self.context = self._native.context
-        self._sessions: weakref.WeakSet[Session | Batch] = weakref.WeakSet()
-        self._lock = threading.Lock()  # so that no session is opened while the model closes
+        pin(engine, self.path, drafter)
+        self.runtime = Runtime(engine, display_name(self.path), self.draft, options.lookup)
+        self.runtime.file = _core.GgufFile(self.path)
+        self.vocabulary, self.context = engine.vocabulary, engine.context
+        self.device = "cuda" if engine.device.startswith("cuda") else "cpu"
+        self.description = engine.device
+        self.fallback_reason = None
+        if self.fallback_reason:
+            warnings.warn(f"running on the CPU: {self.fallback_reason}", DeviceWarning, 2)
 
     @property
     def native(self) -> _core.Engine:
         """The extension's object, for audits and benchmarks. It is not a stable interface."""
-        if self._native is None:
-            raise StateError("the model is closed")
-        return self._native
+        return self.runtime.engine
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """Read on first use. Raises UnsupportedError if the file has none."""
-        if isinstance(self._tokenizer, str):
-            raise UnsupportedError(self._tokenizer)
-        return self._tokenizer
+        """Built on first use. Raises UnsupportedError if the file has none."""
+        return self.runtime.tokenizer
 
     @property
     def has_tokenizer(self) -> bool:
-        return isinstance(self._tokenizer, Tokenizer)
+        return isinstance(self.runtime.tokenizer_or_reason, Tokenizer)
 
-    @cached_property
+    @property
     def end_tokens(self) -> frozenset[int]:
         """The tokens that end a reply."""
-        if self.has_tokenizer:
-            return self.tokenizer.end_tokens
-        metadata = _core.GgufFile(self.path).metadata()
-        eos = metadata.get("tokenizer.ggml.eos_token_id")
-        ends = [eos] if isinstance(eos, int) and 0 <= eos < self.vocabulary else []
-        return frozenset(ends + more_ends(metadata, self.vocabulary, str(self.path)))
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer | str:
-        """The tokenizer, or why there is none."""
-        try:
-            tokenizer = Tokenizer(self.path)
-        except UnsupportedError as error:
-            return str(error)
-        if len(tokenizer) < self.vocabulary:
-            return f"{self.path}: the tokenizer has {len(tokenizer)} of {self.vocabulary} tokens"
-        return tokenizer
+        return self.runtime.end_tokens
 
     def session(
         self,
@@ -139,16 +121,13 @@ class Model:
         draft_tokens: int | None = None,
         commit: Literal["direct", "replay"] = "direct",
     ) -> Session:
-        """A new conversation of up to `context` tokens, whose caches grow as it does.
+        """A new conversation of up to `context` tokens, whose KV cache grows as it does.
 
         `draft` is True for the model's drafter, False for plain decoding, "ngram", or a function
         from the ids so far to proposed ids. `draft_tokens` fixes the draft length, which otherwise
         adapts. `commit="replay"` decodes accepted tokens again one at a time, as an audit.
         """
-        with self._lock:
-            session = Session(self, context, draft, draft_tokens, commit)
-            self._sessions.add(session)
-        return session
+        return Session(self.runtime, context, draft, draft_tokens, commit)
 
     def batch(
         self,
@@ -159,14 +138,11 @@ class Model:
         draft: BatchDraft = True,
         draft_tokens: int | None = None,
     ) -> Batch:
-        """A queue of requests, of which up to `concurrency` share each pass.
+        """A queue of requests, of which up to `concurrency` share each forward pass.
 
-        Their caches hold at most `cache_tokens` tokens together, and each up to `context`.
+        Their KV caches hold at most `cache_tokens` tokens together, and each up to `context`.
         """
-        with self._lock:
-            batch = Batch(self, concurrency, cache_tokens, context, draft, draft_tokens)
-            self._sessions.add(batch)
-        return batch
+        return Batch(self.runtime, concurrency, cache_tokens, context, draft, draft_tokens)
 
     def generate_batch(
         self,
@@ -182,7 +158,8 @@ class Model:
     ) -> list[Reply]:
         """The reply that each prompt, or list of messages, would get alone with `options`.
 
-        With `progress`, a long job shows a bar if stderr is a terminal.
+        Each has a seed of its own, derived from `seed`. With `progress`, a long job shows a bar
+        if stderr is a terminal.
         """
         with self.batch(
             concurrency=concurrency,
@@ -195,11 +172,7 @@ class Model:
 
     def close(self) -> None:
         """Closes every session and batch, and frees the weights."""
-        with self._lock:
-            self._native = None
-            sessions = list(self._sessions)
-        for session in sessions:
-            session.close()
+        self.runtime.close()
 
     def __enter__(self) -> "Model":
         self.native  # noqa: B018 (raises if closed)
@@ -210,16 +183,16 @@ class Model:
 
     def __repr__(self) -> str:
         draft = display_name(self.draft) if isinstance(self.draft, Path) else self.draft
-        return f"<draftline.Model {display_name(self.path)}, draft {draft}, on {self.description}>"
+        return f"<draftline.Model {self.runtime.name}, draft {draft}, on {self.description}>"
 
 
 def choose_draft(
-    draft: str | os.PathLike[str] | None, target: Path
+    draft: str | os.PathLike[str] | bool | None, target: Path
 ) -> Path | Literal["ngram"] | None:
     """What `Model` makes of its `draft` argument, downloading and converting if need be."""
-    if draft is None:
+    if draft is None or draft is False or draft == "none":
         return None
-    if draft == "auto":
+    if draft is True or draft == "auto":
         return _bundled_drafter(target) or "ngram"
     return "ngram" if draft == "ngram" else resolve_draft(draft, target)
 

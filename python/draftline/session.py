@@ -1,7 +1,7 @@
-"""One conversation with a model: its tokens, and the caches that are derived from them."""
+"""One sequence of tokens with its KV cache, and the calls that generate from it."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal
 from draftline import _core, arguments
 from draftline.arguments import Ids
 from draftline.errors import StateError
-from draftline.generation import SLICE_SECONDS, Generation, Options, Task
+from draftline.generation import SLICE_SECONDS, Generation
 from draftline.guard import Guard
 from draftline.reply import Chunk, Reply
+from draftline.runtime import Runtime
+from draftline.task import Messages, Options, Prompt, Task, keywords_of, parse_options
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from draftline.model import Model
-
-Messages = Sequence[Mapping[str, Any]]
 DraftFunction = Callable[[list[int]], Ids]
-Draft = bool | Literal["ngram"] | DraftFunction | None
+Draft = bool | Literal["ngram", "none"] | DraftFunction | None
 
 _COMMITS = {"direct": _core.Commit.DIRECT, "replay": _core.Commit.REPLAY}
 
@@ -31,27 +30,29 @@ class Session:
 
     def __init__(
         self,
-        model: "Model",
+        runtime: Runtime,
         context: int | None,
         draft: Draft,
         draft_tokens: int | None,
         commit: str,
     ) -> None:
-        self._model = model
+        self._runtime = runtime
+        self._settings = (context, draft, draft_tokens, commit)
         self._guard = Guard()
         self._generation: Generation | None = None
-        self._draft_function = _checked(draft, model.vocabulary) if callable(draft) else None
+        self._draft_function = _checked(draft, runtime.vocabulary) if callable(draft) else None
         self._native: _core.Session | None = _core.Session(
-            model.native,
-            None if context is None else arguments.integer("context", context, least=1),
-            draft_source(draft, model),
+            runtime.engine,
+            arguments.optional_integer("context", context, least=1),
+            runtime.draft_source(draft),
             # The garbage collector cannot see a reference that C++ holds, and draft functions
             # often refer back to their session.
             self._draft_function and weakref.proxy(self._draft_function),
-            None if draft_tokens is None else arguments.integer("draft_tokens", draft_tokens),
+            arguments.optional_integer("draft_tokens", draft_tokens),
             _COMMITS[arguments.choice("commit", commit, _COMMITS)],
-            model.draft_options.lookup is not False,
+            runtime.lookup,
         )
+        runtime.register(self)
 
     @property
     def native(self) -> _core.Session:
@@ -71,52 +72,21 @@ class Session:
         with self._guard.hold():
             return self.native.tokens
 
-    def generate(
-        self,
-        prompt: str | Ids,
-        *,
-        max_tokens: int = Options.max_tokens,
-        temperature: float = Options.temperature,
-        top_k: int = Options.top_k,
-        top_p: float = Options.top_p,
-        min_p: float = Options.min_p,
-        repetition_penalty: float = Options.repetition_penalty,
-        presence_penalty: float = Options.presence_penalty,
-        frequency_penalty: float = Options.frequency_penalty,
-        seed: int | None = Options.seed,
-        stop: str | Sequence[str] | None = Options.stop,
-        ignore_eos: bool = Options.ignore_eos,
-        logprobs: int | None = Options.logprobs,
-        trace: bool = Options.trace,
-    ) -> Reply:
+    @keywords_of(Options)
+    def generate(self, prompt: str | Ids, **options: Any) -> Reply:
         """Continues a whole prompt, reusing whatever prefix of it the session holds."""
-        options = Options(
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            seed=seed,
-            stop=stop,
-            ignore_eos=ignore_eos,
-            logprobs=logprobs,
-            trace=trace,
-        )
         self._guard.check()
-        return self._complete(Task.of_prompt(self._model, prompt, options))
+        return self._complete(Task.of_prompt(self._runtime, prompt, parse_options(options)))
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """Answers a conversation. Keywords that `generate` lacks go to the chat template."""
         self._guard.check()
-        return self._complete(Task.of_chat(self._model, messages, options))
+        return self._complete(Task.of_chat(self._runtime, messages, options))
 
-    def stream(self, prompt: str | Ids | Messages, **options: Any) -> "Stream":
+    def stream(self, prompt: Prompt, **options: Any) -> "Stream":
         """Like `generate`, or `chat` if given messages, but yields the reply pass by pass."""
         self._guard.check()
-        task = Task.of_either(self._model, prompt, options, "stream")
+        task = Task.of_either(self._runtime, prompt, options)
         with self._guard.hold():
             return Stream(self._guard, self._begin(task), self)
 
@@ -124,11 +94,11 @@ class Session:
         """Appends the ids and returns their logits, [len(ids), vocabulary]."""
         import numpy as np
 
-        checked = arguments.token_ids("ids", ids, self._model.vocabulary)
+        checked = arguments.token_ids("ids", ids, self._runtime.vocabulary)
         with self._changing():
             self.native.check(checked)
-            logits = np.empty((len(checked), self._model.vocabulary), np.float32)
-            self._catch_up()
+            logits = np.empty((len(checked), self._runtime.vocabulary), np.float32)
+            self._prefill()
             length = self.native.length
             try:
                 for start in range(0, len(checked), _core.MAX_LOGIT_ROWS):
@@ -143,7 +113,7 @@ class Session:
         """The drafter's greedy proposal after the session's tokens and `anchor`."""
         anchor = arguments.integer("anchor", anchor)
         with self._changing():
-            self._catch_up()
+            self._prefill()
             return self.native.propose(anchor).tokens
 
     def rewind(self, length: int) -> None:
@@ -158,10 +128,17 @@ class Session:
 
     def close(self) -> None:
         """Frees the caches. A call running in another thread ends with StateError first."""
-        self._guard.closed = True
-        self._guard.wait()
+        self._guard.close()
         self._end_generation()
         self._native = None
+
+    def __copy__(self, memo: object = None) -> "Session":
+        """An independent session with the same tokens, which it prefills when it is first used."""
+        other = Session(self._runtime, *self._settings)
+        other.native.append(self.tokens)
+        return other
+
+    __deepcopy__ = __copy__
 
     def __enter__(self) -> "Session":
         self._guard.check()
@@ -178,15 +155,15 @@ class Session:
 
     def _end_generation(self) -> None:
         if self._generation is not None:
-            self._generation.end()
+            self._generation.native = None
         self._generation = None
 
-    def _catch_up(self) -> None:
+    def _prefill(self) -> None:
         while self.native.prefill():
             pass
 
     def _begin(self, task: Task) -> Generation:
-        generation = Generation(self._model, task, partial(_core.Generation, self.native))
+        generation = Generation(self._runtime, task, partial(_core.Generation, self.native))
         self._end_generation()
         self._generation = generation
         return generation
@@ -206,18 +183,18 @@ class Stream(Iterator[Chunk]):
         self.reply: Reply | None = None  # set with the last chunk
         self._guard = guard
         self._generation = generation
-        self._session = session  # closing the model must still find it
+        self._session = session  # kept alive, so that closing the model ends this stream too
         self._closed = False
 
     def __next__(self) -> Chunk:
         if self.reply is not None:
             raise StopIteration
         with self._guard.hold():
-            while not (self._closed or self._generation.ended):
+            while not self._closed and self._generation.native:
                 try:
                     chunk = self._generation.advance(0)
                 except BaseException:
-                    self.close()  # the pass's tokens may be lost, and a gap must not go unseen
+                    self.close()  # the step's tokens may be lost, so resuming could leave a gap
                     raise
                 if chunk.tokens or chunk.reply:
                     self.reply = chunk.reply
@@ -228,19 +205,6 @@ class Stream(Iterator[Chunk]):
     def close(self) -> None:
         """Ends the stream early. The session keeps the tokens made so far."""
         self._closed = True
-
-
-def draft_source(draft: object, model: "Model") -> _core.DraftSource:
-    if callable(draft):
-        return _core.DraftSource.FUNCTION
-    if isinstance(draft, str):
-        arguments.choice("a session's named draft", draft, ["ngram"])
-        return _core.DraftSource.NGRAM
-    if draft is not None and not isinstance(draft, bool):
-        arguments.refuse_type("draft", "True, False, 'ngram' or a function", draft)
-    if not draft or model.draft is None:
-        return _core.DraftSource.NONE
-    return _core.DraftSource.NGRAM if model.draft == "ngram" else _core.DraftSource.MODEL
 
 
 def _checked(function: DraftFunction, vocabulary: int) -> Callable[[list[int]], list[int]]:

@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from draftline.batch import Batch
 from draftline.bench.decoding import encode
-from draftline.generation import Options, Task
 from draftline.model import Model
 from draftline.reply import Reply
+from draftline.task import Options, Task
 from draftline.text.prompts import Prompt
 
 # Each client sends at least this many requests, so that the thinning tail does not set the figure.

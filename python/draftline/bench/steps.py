@@ -9,9 +9,9 @@ from statistics import median
 from draftline import _core
 from draftline.bench.machine import pass_bytes
 from draftline.bench.peer import Peer
-from draftline.generation import Options
 from draftline.model import Model
 from draftline.session import Session
+from draftline.task import Options
 
 _WARM_UP = 2  # untimed passes before each burst: they wake the threads and capture the graphs
 _BURST = 5  # timed passes before the other side has its turn

@@ -7,10 +7,10 @@ from dataclasses import fields
 
 from draftline.cli.options import add_model_options, at_least, load_model
 from draftline.errors import ContextError
-from draftline.generation import Options
 from draftline.model import Model
 from draftline.reply import Cycle, Reply
-from draftline.session import Messages, Session
+from draftline.session import Session
+from draftline.task import Messages, Options
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -43,7 +43,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--seed", type=int, metavar="N", help="default: a fresh one for each reply")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past an end token")
-    parser.set_defaults(handler=_run, logprobs=None)
+    parser.set_defaults(handler=_run, logprobs=None, stop_token_ids=())
 
 
 def _run(arguments: argparse.Namespace) -> int:

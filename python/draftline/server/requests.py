@@ -7,10 +7,10 @@ from typing import Any
 
 from draftline import arguments
 from draftline.arguments import INT32_MAX
-from draftline.generation import Options, Task
 from draftline.model import Model
 from draftline.server.errors import ApiError
 from draftline.server.reasoning import opens_thought
+from draftline.task import Options, Task
 
 # Stop strings are searched for between steps, at every request's expense.
 _MAX_STOPS = 16
@@ -92,7 +92,7 @@ def parse_text(model: Model, body: bytes) -> Completion:
         if len(prompt) > 1:
             raise _unsupported("prompt", "a list of prompts")
         prompt = prompt[0]
-    return Completion(Task.of_prompt(model, prompt, options), *_streaming(fields))
+    return Completion(Task.of_prompt(model.runtime, prompt, options), *_streaming(fields))
 
 
 def _fields(body: bytes, known: frozenset[str], required: str) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _options(fields: Mapping[str, Any], max_tokens: Any, logprobs: Any) -> Optio
         given["seed"] = arguments.integer("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64
     keywords: dict[str, Any] = given
     options = Options(max_tokens=max_tokens, logprobs=logprobs, **keywords)
-    stops = options.stop_strings()
+    stops = options.stop or ()
     if len(stops) > _MAX_STOPS or any(
         isinstance(stop, str) and len(stop) > _MAX_STOP_LENGTH for stop in stops
     ):

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from draftline.reply import Chunk, Logprob, Reply
+from draftline.reply import Chunk, Logprob, Reply, Text
 from draftline.server.reasoning import ReasoningSplitter
 from draftline.server.requests import Completion
 from draftline.text.tokenizer import Tokenizer
@@ -34,7 +34,8 @@ class Writer(ABC):
         }
 
     def whole(self, reply: Reply) -> Json:
-        choice = self._choice(Chunk(reply.tokens, reply.text, reply, logprobs=reply.logprobs))
+        text = Text(reply.text, reply.reasoning, reply.content)
+        choice = self._choice(Chunk(reply.tokens, text, reply, logprobs=reply.logprobs))
         return self._head | {"object": self._OBJECT, "choices": [choice], "usage": _usage(reply)}
 
     def events(self, chunk: Chunk) -> Iterator[Json]:

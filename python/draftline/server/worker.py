@@ -10,10 +10,10 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from draftline.batch import Batch
-from draftline.generation import Task
 from draftline.reply import Chunk
 from draftline.server.errors import ApiError
 from draftline.server.metrics import Metrics
+from draftline.task import Task
 
 # How long a new request or a token may wait on steps that are shorter than this. Each return to
 # Python costs a wait for the GIL, with the device idle.
@@ -113,7 +113,7 @@ class Worker:
             job.post(ApiError.of_refusal(error))
         else:
             self._jobs[job.ticket] = job
-            job.post(Chunk([], ""))
+            job.post(Chunk([]))
 
     def _cancel(self, job: Job) -> None:
         if job.ticket is not None and self._jobs.get(job.ticket) is job:

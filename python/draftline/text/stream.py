@@ -1,60 +1,90 @@
-"""Turns generated tokens into text that never has to be taken back."""
+"""Incremental detokenization: turns tokens into text that never has to be taken back."""
 
 import codecs
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from draftline.text.tokenizer import Tokenizer
+from draftline.reply import Text
+from draftline.text.thoughts import ThoughtSplitter
+from draftline.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    """Decodes one token at a time, up to the first stop string.
+    """Decodes one token at a time, up to the first stop string. Later tokens are ignored.
 
-    The pieces returned join up to `tokenizer.decode(tokens, continuation=continuation)`, cut just
-    before a stop string. The cut is made at the first token that completes one, and before the
-    earliest if it completes several. Tokens pushed after that are ignored.
+    The pieces join up to `tokenizer.decode(tokens, continuation=continuation)`, cut just before
+    the stop string. A reply that is no `continuation` is a chat message: its thinking, which the
+    `prompt` may have opened, is split from its answer, and stop strings apply only to the answer.
     """
 
     def __init__(
-        self, tokenizer: "Tokenizer", stop: Sequence[str] = (), *, continuation: bool = True
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        *,
+        continuation: bool = True,
+        prompt: Sequence[int] = (),
     ) -> None:
-        listed = isinstance(stop, Sequence) and not isinstance(stop, str | bytes)
-        if not listed or not all(isinstance(string, str) for string in stop):
-            raise TypeError(f"stop must be a list of strings, got {stop!r}")
-        if not all(stop):
-            raise ValueError("a stop string must not be empty")
         self.stopped = False
+        self.reasoning_tokens = 0  # counting the marks
         self._tokenizer = tokenizer
-        self._stop = tuple(stop)
+        self._stop = stop
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drop_space = tokenizer.adds_space_prefix and not continuation
-        self._held = ""  # text that may turn out to begin a stop string
+        self._splitter = None if continuation else ThoughtSplitter(tokenizer, prompt)
+        self._pushed = 0
+        # A stop string may match the visible text, or the text with control tokens spelled out.
+        # Of each, this is the tail at which a match may yet begin.
+        self._visible = self._spelled = ""
+        self._is_visible: list[bool] = []  # for each character of _spelled
 
-    def push(self, token: int) -> str:
+    def push(self, token: int) -> Text:
         """The text that is safe to show now that `token` has arrived. It may be empty."""
-        return self._advance(self._tokenizer.token_bytes(token), final=False)
+        self._pushed += 1
+        if data := self._tokenizer.token_bytes(token):
+            return self._advance(self._decoder.decode(data), token)
+        return self._advance("", token, self._tokenizer.decode([token], special=True))
 
-    def flush(self) -> str:
+    def flush(self) -> Text:
         """The text still held back, once no token will follow."""
-        return self._advance(b"", final=True)
+        return self._advance(self._decoder.decode(b"", final=True), None)
 
-    def _advance(self, data: bytes, final: bool) -> str:
+    def _advance(self, text: str, token: int | None, control: str = "") -> Text:
         if self.stopped:
-            return ""
-        text = self._held + self._decoder.decode(data, final)
+            return Text()
         if self._drop_space and text:
             text, self._drop_space = text.removeprefix(" "), False
-        if found := [start for string in self._stop if (start := text.find(string)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        safe = len(text) if final or not self._stop else self._possible_stop(text)
-        self._held = text[safe:]
-        return text[:safe]
+        thought = reasoning = ""
+        if splitter := self._splitter:
+            was_thinking = splitter.thinking
+            thought, reasoning, text = splitter.push(text, token, token is None or bool(control))
+            if was_thinking or thought:
+                self.reasoning_tokens = self._pushed
+                if not splitter.thinking and splitter.marks.close in self._stop:
+                    self.stopped = True  # the caller asked for the thinking alone
+                    return Text(thought.rpartition(splitter.marks.close)[0], reasoning)
+            if splitter.thinking:
+                return Text(thought, reasoning)
+        answer = self._until_stop(text, control, token is None) if self._stop else text
+        return Text(thought + answer, reasoning, answer)
+
+    def _until_stop(self, text: str, control: str, final: bool) -> str:
+        visible, spelled = self._visible + text, self._spelled + text + control
+        is_visible = self._is_visible + [True] * len(text) + [False] * len(control)
+        cuts = [start for stop in self._stop if (start := visible.find(stop)) >= 0]
+        starts = [start for stop in self._stop if (start := spelled.find(stop)) >= 0]
+        cuts += [len(visible) - sum(is_visible[start:]) for start in starts]
+        if cuts or final:
+            self.stopped = bool(cuts)
+            return visible[: min(cuts, default=None)]
+        start = self._possible_stop(spelled)
+        self._spelled, self._is_visible = spelled[start:], is_visible[start:]
+        safe = min(self._possible_stop(visible), len(visible) - sum(self._is_visible))
+        self._visible = visible[safe:]
+        return visible[:safe]
 
     def _possible_stop(self, text: str) -> int:
         """The first position from which the rest of `text` is the beginning of a stop string."""
         for start in range(len(text)):
-            if any(string.startswith(text[start:]) for string in self._stop):
+            if any(stop.startswith(text[start:]) for stop in self._stop):
                 return start
         return len(text)

@@ -1,5 +1,6 @@
 """Bad arguments are named, and change nothing."""
 
+import inspect
 import math
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def session(model):
         ({"threads": True}, TypeError, "threads must be an integer, not bool"),
         ({"device": "cpu", "kernels": "mmx"}, ValueError, "'mmx' is not available"),
         ({"kernels": 2}, TypeError, "kernels must be a string"),
-        ({"draft": False}, TypeError, "draft must be 'auto', 'ngram', None, a path or a hub name"),
+        ({"draft": 0}, TypeError, "draft must be 'auto', 'ngram', None, a path or a hub name"),
         ({"draft": "absent.gguf"}, FileNotFoundError, "absent.gguf does not exist"),
         ({"target": "absent.gguf"}, FileNotFoundError, "absent.gguf does not exist"),
         ({"target": 3}, TypeError, "a model is a path or a hub name, got int"),
@@ -68,7 +69,7 @@ def test_a_model_says_what_it_is(model, tiny, placement):
         ({"context": 2049}, ValueError, "context must be from 1 to this model's 2048"),
         ({"context": 64.0}, TypeError, "context must be an integer, not float"),
         ({"draft": 1}, TypeError, "draft must be True, False, 'ngram' or a function, not int"),
-        ({"draft": "auto"}, ValueError, "must be one of 'ngram', not 'auto'"),
+        ({"draft": "auto"}, ValueError, "must be one of 'ngram', 'none', not 'auto'"),
         ({"draft_tokens": 16}, ValueError, "draft_tokens must be from 0 to 15 with this drafter"),
         ({"draft_tokens": -1}, ValueError, "draft_tokens must be at least 0"),
         ({"draft": False, "draft_tokens": 3}, ValueError, "the session has no drafter"),
@@ -105,11 +106,12 @@ def test_session_arguments(model, options, error, message):
         ({"top_p": 0}, ValueError, "top_p must be above 0 and at most 1"),
         ({"min_p": 1.5}, ValueError, "min_p must be from 0 to 1"),
         ({"repetition_penalty": 0}, ValueError, "repetition_penalty must be finite and above 0"),
-        ({"seed": -1}, ValueError, "seed must be at least 0"),
+        ({"seed": -2}, ValueError, "seed must be at least -1"),
         ({"seed": 2**64}, ValueError, "seed must be at most"),
         ({"stop": ""}, ValueError, "a stop string must not be empty"),
         ({"stop": [1]}, TypeError, "stop must be a list of strings"),
         ({"stop": 1}, TypeError, "stop must be a string or a list of strings, not int"),
+        ({"stop_token_ids": [509]}, ValueError, "509 in stop_token_ids is outside the vocabulary"),
         ({"ignore_eos": "no"}, TypeError, "ignore_eos must be True or False, not str"),
         ({"max_token": 5}, TypeError, "unexpected keyword argument 'max_token'"),
     ],
@@ -138,9 +140,30 @@ def test_other_arguments(session, method, argument, error, message):
         getattr(session, method)(argument)
 
 
-def test_a_misspelt_chat_option_is_refused(session):
-    with pytest.raises(ValueError, match="no option temprature"):
-        session.chat([{"role": "user", "content": "hello"}], temprature=1)
+def test_a_misspelt_chat_option_is_named(session):
+    messages = [{"role": "user", "content": "hello"}]
+    with pytest.raises(TypeError, match="'temprature'; did you mean 'temperature'"):
+        session.chat(messages, temprature=1)
+    with pytest.raises(ValueError, match="colour"):
+        session.chat(messages, colour=1)
+
+
+def test_the_signature_of_generate_lists_the_options(session):
+    parameters = inspect.signature(session.generate).parameters
+    assert list(parameters)[:3] == ["prompt", "max_tokens", "temperature"]
+    assert parameters["top_p"].default == 1.0
+
+
+@pytest.mark.parametrize(("draft", "meaning"), [("none", None), (False, None), (True, "ngram")])
+def test_other_spellings_of_a_models_draft(load, tiny, draft, meaning):
+    assert load(tiny(), draft).draft == meaning
+
+
+def test_a_seed_of_minus_one_is_random(model):
+    session, options = model.session(), {"max_tokens": 8, "temperature": 6.0, "ignore_eos": True}
+    first, second = (session.generate([1], seed=-1, **options) for _ in range(2))
+    assert first.tokens != second.tokens
+    assert session.generate([1], seed=first.seed, **options).tokens == first.tokens
 
 
 def test_a_plain_session_proposes_nothing(model):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from draftline import ContextError, StateError
+from draftline import Batch, ContextError, StateError
 from draftline.cli.main import main
 from support import models
 from support.batches import HOT, drain, essence, mixed_requests, solo, total
@@ -107,16 +107,43 @@ def test_generate_batch_takes_text_ids_and_messages_beside_other_threads(load, t
     model, options = load(tiny(), tiny("dflash")), HOT | {"seed": 1, "max_tokens": 20}
     messages = [{"role": "user", "content": "hello"}]
     session = model.session(draft=False)
-    expected = [session.generate("the", **options), session.generate([4, 5], **options)]
-    expected.append(session.chat(messages, **options))
+    prompts = ["the", [4, 5], messages]
+    expected = [
+        list(session.stream(prompt, **options | {"seed": reply.seed}))[-1].reply
+        for prompt, reply in zip(prompts, model.generate_batch(prompts, **options), strict=True)
+    ]
 
     def answer(concurrency):
-        prompts = ["the", [4, 5], messages]
         return list(map(essence, model.generate_batch(prompts, concurrency=concurrency, **options)))
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(answer, [1, 2, 3])) == [list(map(essence, expected))] * 3
     assert model.generate_batch([]) == []
+
+
+def test_each_prompt_of_a_batch_has_a_seed_of_its_own(load, tiny):
+    model, options = load(tiny()), HOT | {"max_tokens": 8}
+    replies = [r for seed in (0, 1) for r in model.generate_batch([[1]] * 8, seed=seed, **options)]
+    assert len({tuple(reply.tokens) for reply in replies}) == 16
+    assert replies[0].seed == 0
+    assert (
+        model.session().generate([1], seed=replies[5].seed, **options).tokens == replies[5].tokens
+    )
+
+
+def test_ctrl_c_keeps_the_finished_replies(load, tiny, monkeypatch):
+    model, advance = load(tiny()), Batch.advance
+    expected = solo(model, [([id], {"max_tokens": 4}) for id in (1, 2)])
+
+    def interrupted(batch):
+        if len(batch) == 1:
+            raise KeyboardInterrupt
+        return advance(batch)
+
+    monkeypatch.setattr(Batch, "advance", interrupted)
+    with pytest.raises(KeyboardInterrupt, match="2 of 3") as caught:
+        model.generate_batch([[1], [2], [3]], concurrency=1, max_tokens=4)
+    assert [reply and essence(reply) for reply in caught.value.replies] == [*expected, None]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +153,7 @@ def test_generate_batch_takes_text_ids_and_messages_beside_other_threads(load, t
         ([[1], []], {}, ValueError, "prompt 1: the prompt is empty"),
         ([[1], [1] * 64], {"context": 64}, ContextError, "prompt 1: a prompt of 64 tokens"),
         ([[1]], {"top_p": 2}, ValueError, "top_p must be above 0"),
+        ([[1], [2]], {"seed": "1"}, TypeError, "prompt 0: seed must be an integer"),
         ([[1]], {"topk": 2}, TypeError, "unexpected keyword argument 'topk'"),
         ([[1]], {"concurrency": 129}, ValueError, "concurrency must be from 1 to 128, not 129"),
         ([[1]], {"cache_tokens": 63}, ValueError, "cache_tokens must be at least 64, not 63"),

@@ -1,5 +1,6 @@
 """Threads, interrupts, abandoned streams and closing."""
 
+import copy
 import gc
 import multiprocessing
 import os
@@ -98,6 +99,33 @@ def test_a_later_call_ends_an_abandoned_stream(load, tiny):
     with pytest.raises(StateError, match="a later call on its session"):
         next(stream)
     assert stream.reply is None
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_session_is_independent(load, tiny, duplicate):
+    model = load(tiny())
+    session = model.session(context=100)
+    session.eval([1, 2, 3])
+    other = duplicate(session)
+    logits = other.eval([4])
+    assert (session.tokens, other.tokens, other.context) == ([1, 2, 3], [1, 2, 3, 4], 100)
+    other.close()
+    assert models.same_bits(session.eval([4]), logits)
+    with pytest.raises(TypeError, match="a batch cannot be copied"):
+        duplicate(model.batch())
+
+
+@pytest.mark.parametrize("with_tokenizer", [True, False])
+def test_a_model_ignores_a_file_that_takes_its_path(load, tiny, tmp_path, with_tokenizer):
+    write = models.rewrite if with_tokenizer else models.strip_tokenizer
+    keys = {"tokenizer.ggml.eos_token_id": 7, "tokenizer.chat_template": "old"}
+    model = load(write(tiny(), tmp_path / "m.gguf", keys))
+    models.rewrite(tiny(), tmp_path / "new.gguf").replace(model.path)
+    assert 7 in model.end_tokens
+    assert model.has_tokenizer == with_tokenizer
+    if with_tokenizer:
+        ids = model.tokenizer.encode_chat([{"role": "user", "content": "hello"}])
+        assert model.tokenizer.decode(ids) == "old"
 
 
 def test_a_stream_keeps_its_model_alive(tiny, placement):

@@ -8,6 +8,7 @@ from support import models
 ALPHABET = "abcdefghijklmnopqrstuvwxyz"
 PROMPT = models.byte_ids("?")
 DRAFT_LENGTHS = [0, 1, 2, 8, 16]
+IM_START, THINK, END_THINK = 1, 4, 5
 
 
 @pytest.fixture
@@ -88,6 +89,44 @@ def test_characters_split_across_passes_arrive_whole(reciting, drafts):
 def test_max_tokens_cuts_a_block(reciting, max_tokens):
     reply, _ = both_ways(reciting(models.byte_ids(ALPHABET), 8), max_tokens=max_tokens)
     assert (reply.text, reply.finish_reason) == (ALPHABET[:max_tokens], "length")
+
+
+def test_by_default_a_reply_runs_until_the_context_is_full(load, tiny):
+    model, messages = load(tiny()), [{"role": "user", "content": "hello"}]
+    replies = [model.session(context=320).chat(messages, ignore_eos=True)]
+    replies += model.generate_batch([messages, [1]], context=320, ignore_eos=True)
+    assert [reply.stats.prompt_tokens + len(reply.tokens) for reply in replies] == [320] * 3
+
+
+def test_a_stop_token_ends_the_reply_even_if_end_tokens_are_ignored(reciting):
+    ids = models.byte_ids(ALPHABET)
+    reply, _ = both_ways(reciting(ids, 8), stop_token_ids=[ids[2]], ignore_eos=True)
+    assert (reply.tokens, reply.text, reply.finish_reason) == (ids[:3], "ab", "stop")
+    assert repr(reply).startswith("Reply(text='ab', ")
+
+
+def test_a_stop_string_may_be_a_control_token(reciting):
+    ids = [*models.byte_ids("A"), IM_START, *models.byte_ids("BC"), models.EOS]
+    reply, _ = both_ways(reciting(ids, 4), stop=["<|im_start|>"])
+    assert (reply.tokens, reply.text) == (ids[:2], "A")
+
+
+def test_a_chat_splits_thinking_from_the_answer_and_stops_only_in_the_answer(load, tmp_path):
+    ids = [THINK, *models.byte_ids("AB"), END_THINK, *models.byte_ids("CD"), models.EOS]
+    model = load(models.write_reciter(tmp_path / "m.gguf", ids))
+    session, messages = model.session(), [{"role": "user", "content": "hello"}]
+    stop = ["B", "D"]
+    chunks = list(session.stream(messages, stop=stop))
+    batched = model.generate_batch([messages], stop=stop)
+    for reply in (session.chat(messages, stop=stop), chunks[-1].reply, *batched):
+        assert (reply.text, reply.stats.reasoning_tokens) == ("<think>AB</think>C", 4)
+        assert reply.message == {"role": "assistant", "content": "C", "reasoning_content": "AB"}
+    assert "".join(chunk.reasoning for chunk in chunks) == "AB"
+    assert "".join(chunk.content for chunk in chunks) == "C"
+    direct = session.chat(messages, enable_thinking=False)
+    assert direct.message == {"role": "assistant", "content": "CD"}
+    raw = session.generate(PROMPT, stop=stop)
+    assert (raw.text, raw.content, raw.reasoning) == ("<think>A", "<think>A", "")
 
 
 @pytest.mark.parametrize(("uses", "printed"), [(True, True), (True, False), (False, False)])

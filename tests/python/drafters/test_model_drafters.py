@@ -90,11 +90,14 @@ def test_plain_direct_replay_and_batches_agree(load, tiny, foreign, tokenizer, s
 
     prompts = [models.random_ids(3 + 21 * seed, seed=seed) for seed in range(7)]
     options = options | {"max_tokens": 24, "ignore_eos": True, "trace": True}
-    solo = [model.session(draft_tokens=3).generate(prompt, **options) for prompt in prompts]
     for count in (None, 3):
         replies = model.generate_batch(
             prompts, concurrency=5, cache_tokens=384, draft_tokens=count, **options
         )
+        solo = [
+            model.session(draft_tokens=3).generate(prompt, **options | {"seed": reply.seed})
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
         assert [reply.tokens for reply in replies] == [reply.tokens for reply in solo]
     for batched, reply in zip(replies, solo, strict=True):
         assert [each.drafts for each in batched.trace] == [each.drafts for each in reply.trace]

@@ -2,8 +2,12 @@ import random
 
 import pytest
 
+from draftline import Tokenizer
+from draftline.synth import tiny_vocabulary
 from draftline.text.stream import TextStream
-from support import vocabularies
+from support import models, vocabularies
+
+TOKENS = "tokenizer.ggml.tokens"
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +22,7 @@ def spm(tmp_path_factory):
 
 def run(stream, tokens):
     """What each token releases, and then what the end does."""
-    return [*map(stream.push, tokens), stream.flush()]
+    return [piece.whole for piece in (*map(stream.push, tokens), stream.flush())]
 
 
 def test_a_stop_string_across_two_tokens_of_a_block_is_never_shown(bpe):
@@ -67,9 +71,9 @@ def test_pieces_join_to_the_decoded_text_for_any_tokens(bpe, spm, continuation):
     generator = random.Random(0)
     stopped = 0
     for tokenizer in [bpe, spm] * 300:
-        choices = [1, *tokenizer.encode("ab cc é🐢")]
+        choices = [1, *tokenizer.encode("eb cc é🐢")]
         tokens = generator.choices(choices, k=generator.randrange(20))
-        stop = "".join(generator.choices("abc \ufffd", k=generator.randint(1, 3)))
+        stop = "".join(generator.choices("ebc \ufffd", k=generator.randint(1, 3)))
         text = tokenizer.decode(tokens, continuation=continuation)
         stream = TextStream(tokenizer, [stop], continuation=continuation)
         assert "".join(run(stream, tokens)) == text.partition(stop)[0]
@@ -78,9 +82,76 @@ def test_pieces_join_to_the_decoded_text_for_any_tokens(bpe, spm, continuation):
     assert 100 < stopped < 500
 
 
-def test_bad_stop_strings_are_refused(bpe):
-    for stop in ("end", [1], None):
-        with pytest.raises(TypeError, match="stop must be a list of strings"):
-            TextStream(bpe, stop)
-    with pytest.raises(ValueError, match="must not be empty"):
-        TextStream(bpe, ["a", ""])
+def parts(stream, tokens):
+    """The whole text, the reasoning and the content."""
+    return tuple(map("".join, zip(*map(stream.push, tokens), stream.flush(), strict=True)))
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tiny, tmp_path_factory):
+    """The tiny vocabulary, whose tokens 4 and 5 are Qwen's marks, Gemma's, or no marks at all."""
+    folder, tokens = tmp_path_factory.mktemp("marks"), tiny_vocabulary.metadata()[TOKENS]
+    marks = {"qwen": tokens[4:6], "gemma": ["<|channel>", "<channel|>"], "none": ["<a>", "<b>"]}
+    return {
+        name: Tokenizer(
+            models.rewrite(tiny(), folder / name, {TOKENS: [*tokens[:4], *pair, *tokens[6:]]})
+        )
+        for name, pair in marks.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt", "text", "expected"),
+    [
+        *(
+            (family, *case)
+            for family in ("qwen", "none")
+            for case in [
+                ("", "\n<think>\na < b</\n</think>\n\nso <think>", ("a < b</\n", "so <think>")),
+                ("<think>\n", "hmm</think>yes", ("hmm", "yes")),
+                ("", "<think>cut short</thi", ("cut short</thi", "")),
+                ("", " <thin air</think>", ("", " <thin air</think>")),
+                ("", "<thi", ("", "<thi")),
+                ("</think>", "yes", ("", "yes")),
+                ("<think><|im_start|>", "yes", ("", "yes")),
+            ]
+        ),
+        ("gemma", "model\n", "<|channel>thought\nhmm<channel|>yes", ("hmm", "yes")),
+        ("gemma", "<|channel>thought\n<channel|>", "yes", ("", "yes")),
+        ("gemma", "", "<|channel>other<channel|>", ("", "<|channel>other<channel|>")),
+    ],
+)
+def test_thinking_is_split_from_the_answer(tokenizers, family, prompt, text, expected):
+    tokenizer = tokenizers[family]
+    stream = TextStream(tokenizer, continuation=False, prompt=tokenizer.encode_prompt(prompt))
+    assert parts(stream, tokenizer.encode(text, special=True)) == (text, *expected)
+
+
+def test_a_mark_that_has_a_token_does_not_count_when_it_is_spelled(tokenizers):
+    def split(*pieces, prompt=()):
+        stream = TextStream(tokenizers["qwen"], continuation=False, prompt=prompt)
+        return parts(stream, [id for piece in pieces for id in piece])[1:]
+
+    spell = models.byte_ids
+    assert split([4], spell("a</think>b"), [5], spell("c")) == ("a</think>b", "c")
+    assert split(spell("<think>a"), [5]) == ("", "<think>a</think>")
+    assert split(spell("a"), prompt=spell("<think>")) == ("", "a")
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        ("A<|im_start|>BC", "<|im_start|>", ("A", "", "A")),
+        ("<|im_start|>BC", "<|im_start|>", ("", "", "")),
+        ("A\n<|im_start|>user", "\n<|im_start|>u", ("A", "", "A")),
+        ("A<|im_start|>BC", "<|im_start|>C", ("ABC", "", "ABC")),
+        ("ZA<|im_start|>BC", "AB", ("Z", "", "Z")),
+        ("<think>A<|mask|>B</think>C", "<|mask|>", ("<think>AB</think>C", "AB", "C")),
+        ("<think>A</think>\n\nB\nC", "\n", ("<think>A</think>\n\nB", "A", "B")),
+        ("<think>A</think>B", "</think>", ("<think>A", "A", "")),
+    ],
+)
+def test_stop_strings_see_control_tokens_but_not_thinking(tokenizers, text, stop, expected):
+    tokenizer = tokenizers["qwen"]
+    stream = TextStream(tokenizer, [stop], continuation=False)
+    assert parts(stream, tokenizer.encode(text, special=True)) == expected

@@ -1,0 +1,92 @@
+"""What a model's sessions and batches share: its engine, its tokenizer and its lifetime."""
+
+import threading
+import weakref
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from draftline import _core, arguments
+from draftline.errors import StateError, UnsupportedError
+from draftline.text.tokenizer import Tokenizer
+from draftline.text.vocabulary import more_ends
+
+_NAMED = {"ngram": _core.DraftSource.NGRAM, "none": _core.DraftSource.NONE}
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class Runtime:
+    """Reads only the file that the engine mapped, since its path may name another file by now."""
+
+    file: _core.GgufFile
+
+    def __init__(
+        self, engine: _core.Engine, name: str, draft: Path | str | None, lookup: bool | None
+    ) -> None:
+        self.name = name  # for messages; never a path, since a server shows them to its clients
+        self.lookup = lookup is not False  # whether an n-gram match may replace a draft
+        self.vocabulary, self.context = engine.vocabulary, engine.context
+        self._engine: _core.Engine | None = engine
+        self._draft = draft  # the model's own: a drafter's file, "ngram" or None
+        self._users: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        self._lock = threading.Lock()  # so that nothing is registered while the model closes
+
+    @property
+    def engine(self) -> _core.Engine:
+        if self._engine is None:
+            raise StateError("the model is closed")
+        return self._engine
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if isinstance(self.tokenizer_or_reason, str):
+            raise UnsupportedError(self.tokenizer_or_reason)
+        return self.tokenizer_or_reason
+
+    @cached_property
+    def tokenizer_or_reason(self) -> Tokenizer | str:
+        """The tokenizer, or why there is none."""
+        try:
+            tokenizer = Tokenizer(self.file, name=self.name)
+        except UnsupportedError as error:
+            return str(error)
+        if len(tokenizer) < self.vocabulary:
+            return f"{self.name}: the tokenizer has {len(tokenizer)} of {self.vocabulary} tokens"
+        return tokenizer
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        if isinstance(self.tokenizer_or_reason, Tokenizer):
+            return self.tokenizer.end_tokens
+        metadata = self.file.metadata()
+        eos = metadata.get("tokenizer.ggml.eos_token_id")
+        ends = [eos] if isinstance(eos, int) and 0 <= eos < self.vocabulary else []
+        return frozenset(ends + more_ends(metadata, self.vocabulary, self.name))
+
+    def draft_source(self, draft: object) -> _core.DraftSource:
+        """What the `draft` argument of a session or a batch stands for."""
+        if callable(draft):
+            return _core.DraftSource.FUNCTION
+        if isinstance(draft, str):
+            return _NAMED[arguments.choice("a session's named draft", draft, _NAMED)]
+        if not isinstance(draft, bool | None):
+            arguments.refuse_type("draft", "True, False, 'ngram' or a function", draft)
+        own = (draft and self._draft) or "none"
+        return _NAMED[own] if isinstance(own, str) else _core.DraftSource.MODEL
+
+    def register(self, user: _Closable) -> None:
+        """Has `close` close a session or a batch, without keeping it alive."""
+        with self._lock:
+            self.engine  # noqa: B018 (raises if closed)
+            self._users.add(user)
+
+    def close(self) -> None:
+        with self._lock:
+            self._engine = None
+            vars(self).pop("file", None)
+            users = list(self._users)
+        for user in users:
+            user.close()
