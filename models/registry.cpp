@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "model/model.h"
 #include "models/dialects/deepseek4_file.h"
 #include "models/dialects/draft_file.h"
 #include "models/drafters/dflash.h"
+#include "models/registry.h"
 #include "models/targets/deepseek4.h"
 #include "models/targets/gemma4.h"
 #include "models/targets/llama.h"
@@ -66,8 +66,8 @@ std::unique_ptr<Target> load_target(Loader& loader) {
   return target;
 }
 
-std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target,
-                                      const DraftOptions& options) {
+std::unique_ptr<DraftModel> load_drafter(Loader& loader, const Target* target,
+                                         const DraftOptions& options) {
   const Metadata& keys = loader.keys();
   if (!is_drafter(keys)) {
     keys.refuse(Fault::Unsupported, "the architecture '", architecture_of(keys),
@@ -80,7 +80,7 @@ std::unique_ptr<Drafter> load_drafter(Loader& loader, const Target* target,
     translate_ds4_drafter(loader, target);
   }
   override_keys(loader, options);
-  std::unique_ptr<Drafter> drafter = load_dflash(loader, target, options);
+  std::unique_ptr<DraftModel> drafter = load_dflash(loader, target, options);
   loader.refuse_leftovers();
   return drafter;
 }

@@ -138,7 +138,7 @@ void bind_session(py::module_& module) {
 
 py::list take_scores(Generation& generation) {
   py::list rows;
-  for (const std::vector<Score>& scores : generation.take_scores()) {
+  for (const std::vector<Logprob>& scores : generation.take_scores()) {
     py::list row;
     for (const auto& [token, value] : scores) row.append(py::make_tuple(token, value));
     rows.append(row);
@@ -205,7 +205,7 @@ std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine,
       engine,
       SchedulerOptions{concurrency,
                        cache_tokens.value_or(std::max(2 * engine->shape().context, 32768)),
-                       engine->records_passes()},
+                       engine->captures_graphs()},
       SessionOptions{context, source, {}, draft_tokens, Commit::Direct, lookup});
   if (context) check_context(*engine, *context, source);
   return scheduler;

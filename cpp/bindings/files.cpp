@@ -4,9 +4,10 @@
 #include <filesystem>
 
 #include "bindings/bindings.h"
+#include "cpu/backend.h"
+#include "cuda/gemm/weight_bytes.h"
 #include "gguf/gguf_file.h"
-#include "model/model.h"
-#include "quant/footprint.h"
+#include "models/registry.h"
 
 namespace py = pybind11;
 
@@ -75,8 +76,8 @@ struct Description : ModelShape {
     return windows;
   }
   // Latent attention keeps tracks instead of a cache, and the first is a layer's window.
-  int latent_window() const { return tracks.empty() ? 0 : tracks.front().window; }
-  size_t recurrent_layers() const { return recurrences.size(); }
+  int latent_window() const { return aux_caches.empty() ? 0 : aux_caches.front().window; }
+  size_t recurrent_layers() const { return recurrent_layouts.size(); }
   // The most that one sequence keeps, when it is drafted in blocks of the usual 16 rows.
   size_t state_bytes(int length) const {
     if (length < 0 || length > kMaxContext) throw py::value_error("length is out of range");
@@ -88,15 +89,15 @@ struct Description : ModelShape {
 Description describe(const FileOrPath& source) {
   const std::shared_ptr<GgufFile> opened = open_file(source);
   const GgufFile& file = *opened;
-  Loader loader(file);
+  Loader loader(file, cpu::traits());
   const std::string architecture = file.metadata().text("general.architecture");
   const auto drafter = is_drafter(file.metadata()) ? load_drafter(loader, nullptr) : nullptr;
   Description model = drafter ? Description{drafter->shape(), "drafter", architecture,
-                                            drafter->taps().depths, drafter->block_size()}
+                                            drafter->aux_hidden().depths, drafter->block_size()}
                               : Description{load_target(loader)->shape(), "target", architecture};
   for (const Tensor& tensor : file.tensors()) {
     const bool matrix = tensor.rank > 1 && is_supported(tensor.type);
-    model.cpu_weight_bytes += matrix ? cpu_bytes(tensor) : tensor.data.size();
+    model.cpu_weight_bytes += matrix ? cpu::traits().weight_bytes(tensor) : tensor.data.size();
     model.cuda_weight_bytes += matrix ? cuda_bytes(tensor) : tensor.data.size();
   }
   return model;
@@ -109,7 +110,7 @@ void bind_files(py::module_& module) {
       .def_readonly("role", &Description::role)
       .def_readonly("architecture", &Description::architecture)
       .def_readonly("layers", &Description::layers)
-      .def_readonly("width", &Description::width)
+      .def_readonly("width", &Description::hidden_size)
       .def_readonly("vocabulary", &Description::vocabulary)
       .def_readonly("context", &Description::context)
       .def_readonly("taps", &Description::taps)

@@ -9,7 +9,7 @@ constexpr int kKeptUnmerged = 64;  // so that taking drafts back does not start 
 
 }  // namespace
 
-std::span<const Seen> History::of(std::span<const int32_t> tokens, int prompt_length) {
+std::span<const TokenCount> History::of(std::span<const int32_t> tokens, int prompt_length) {
   if (prompt_length != prompt_length_) rewind(std::min(prompt_length, prompt_length_));
   prompt_length_ = prompt_length;
   for (; length_ < std::ssize(tokens); ++length_, ++unmerged_) {
@@ -19,13 +19,13 @@ std::span<const Seen> History::of(std::span<const int32_t> tokens, int prompt_le
   if (unmerged_ > merged + 2 * kKeptUnmerged) merge(merged + unmerged_ - kKeptUnmerged);
 
   if (entries_.size() > capacity_) {
-    device_ = Buffer<Seen>(backend_, 2 * entries_.size());
+    device_ = Buffer<TokenCount>(backend_, 2 * entries_.size());
     capacity_ = 2 * entries_.size();
     uploaded_ = 0;
   }
   if (uploaded_ < entries_.size()) {
     backend_.upload(device_.data() + uploaded_, entries_.data() + uploaded_,
-                    (entries_.size() - uploaded_) * sizeof(Seen));
+                    (entries_.size() - uploaded_) * sizeof(TokenCount));
     uploaded_ = entries_.size();
   }
   return {device_.data(), entries_.size()};
@@ -47,7 +47,7 @@ void History::rewind(int length) {
 // Leaves one entry for each token of the first `count`.
 void History::merge(int count) {
   const auto end = entries_.begin() + count;
-  std::ranges::sort(entries_.begin(), end, {}, &Seen::token);
+  std::ranges::sort(entries_.begin(), end, {}, &TokenCount::token);
   auto last = entries_.begin();
   for (auto each = last + 1; each != end; ++each) {
     if (each->token == last->token) {

@@ -16,7 +16,7 @@ class History {
 
   // `tokens` must go on from those of the last call, as far as rewind() kept them. The result lasts
   // until a call with other arguments.
-  std::span<const Seen> of(std::span<const int32_t> tokens, int prompt_length);
+  std::span<const TokenCount> of(std::span<const int32_t> tokens, int prompt_length);
   void rewind(int length);
 
  private:
@@ -26,8 +26,8 @@ class History {
   int prompt_length_ = 0;
   int length_ = 0;
   int unmerged_ = 0;  // the latest tokens, which have an entry each and so can be taken back
-  std::vector<Seen> entries_;
-  Buffer<Seen> device_;
+  std::vector<TokenCount> entries_;
+  Buffer<TokenCount> device_;
   size_t capacity_ = 0;
   size_t uploaded_ = 0;
 };

@@ -23,12 +23,12 @@ struct StatePart {
 // the other's index.
 struct StateLayout {
   // Runs a layer's logged rows for a step whose segments have no rows of their own.
-  using Fold = std::function<void(Backend&, const Recurrence&, const Step&)>;
+  using ReplayLog = std::function<void(Backend&, const RecurrentLayout&, const ForwardBatch&)>;
 
   // With a window, each of these is a ring.
   int declare(const Attention& attention);
-  int declare(const Track& track);
-  int declare(Recurrence recurrence, Fold fold);
+  int declare(const AuxCache& aux_cache);
+  int declare(RecurrentLayout recurrent_layout, ReplayLog replay_log);
 
   // Whether running on destroys state that a rewind may want back.
   bool forgets() const;
@@ -44,9 +44,9 @@ struct StateLayout {
   std::vector<StatePart> parts(int length) const;
 
   std::vector<Attention> cache;
-  std::vector<Track> tracks;
-  std::vector<Recurrence> recurrences;
-  std::vector<Fold> folds;  // one for each of those
+  std::vector<AuxCache> aux_caches;
+  std::vector<RecurrentLayout> recurrent_layouts;
+  std::vector<ReplayLog> replay_logs;  // one for each of those
 };
 
 }  // namespace draftline

@@ -17,7 +17,7 @@ int pages_touched(int positions) { return ceil_div(positions, kPageSize) + 1; }
 PagedCache::PagedCache(Backend& backend, const StateLayout& layout, int capacity, int lookahead)
     : backend_(backend),
       layout_(layout),
-      columns_(layout.cache.size() + layout.tracks.size()),
+      columns_(layout.cache.size() + layout.aux_caches.size()),
       groups_(groups_of(layout, capacity, lookahead)),
       device_table_(backend, std::max<size_t>(ceil_div(capacity, kPageSize) * columns_, 1)) {}
 
@@ -31,12 +31,12 @@ std::vector<PagedCache::Group> PagedCache::groups_of(const StateLayout& layout, 
                                         : ceil_div(capacity, kPageSize);
       group = groups.insert(group, Group{.window = layer.window, .ring = ring});
     }
-    group->columns.push_back({layer.layer, group->slot_bytes});
+    group->columns.push_back({layer.table_column, group->slot_bytes});
     group->slot_bytes +=
         (layer.page_bytes() + kColumnAlignment - 1) / kColumnAlignment * kColumnAlignment;
   };
   std::ranges::for_each(layout.cache, add);
-  std::ranges::for_each(layout.tracks, add);
+  std::ranges::for_each(layout.aux_caches, add);
   return groups;
 }
 
@@ -166,11 +166,11 @@ void PagedCache::read(int length, std::vector<uint16_t>& out) const {
                           grow(layer.page_bytes() / kPageSize));
     }
   }
-  for (const Track& track : layout_.tracks) {
-    for (int index = first_visible(track.window, length) / track.ratio;
-         index < length / track.ratio; ++index) {
-      const void* row = backend_.fetch(track.row(table_.data(), index), track.row_bytes);
-      std::memcpy(grow(track.row_bytes), row, track.row_bytes);
+  for (const AuxCache& aux_cache : layout_.aux_caches) {
+    for (int index = first_visible(aux_cache.window, length) / aux_cache.ratio;
+         index < length / aux_cache.ratio; ++index) {
+      const void* row = backend_.fetch(aux_cache.row(table_.data(), index), aux_cache.row_bytes);
+      std::memcpy(grow(aux_cache.row_bytes), row, aux_cache.row_bytes);
     }
   }
 }

@@ -7,7 +7,7 @@
 namespace draftline {
 
 RecurrentState::Sizes::Sizes(const StateLayout& layout) {
-  for (const Recurrence& layer : layout.recurrences) {
+  for (const RecurrentLayout& layer : layout.recurrent_layouts) {
     state += layer.state_bytes;
     slot += layer.input_bytes;
     history = std::max(history, layer.history);
@@ -27,7 +27,7 @@ size_t RecurrentState::most_bytes(const StateLayout& layout, int undo, int snaps
   return sizes.state + sizes.slots(undo) * sizes.slot + snapshots * sizes.snapshot();
 }
 
-Carry RecurrentState::prepare(int begin, int end, int undo) {
+RecurrentView RecurrentState::prepare(int begin, int end, int undo) {
   if (empty()) return {};
   if (!state_) state_ = backend_.allocate(sizes_.state);
   if (const int slots = sizes_.slots(undo); slots > slots_) {
@@ -75,24 +75,24 @@ void RecurrentState::clear() {
 // Where the state is settled depends on how it was reached, so a copy is folded up to `length`.
 void RecurrentState::read(int length, std::vector<uint16_t>& out) const {
   if (empty() || length == 0) return;
-  const Memory folded = backend_.allocate(sizes_.state);
-  backend_.copy(folded.get(), state_.get(), sizes_.state);
-  const Carry carry{folded.get(), log_.get(), sizes_.slot, slots_, settled_, length};
-  const Segment segment{.position = length, .carry = carry};
-  const Buffer<Segment> segments(backend_, std::span(&segment, 1));
-  const Step step{.segment_count = 1, .segments = segments.data()};
+  const Memory replayed = backend_.allocate(sizes_.state);
+  backend_.copy(replayed.get(), state_.get(), sizes_.state);
+  const RecurrentView state_view{replayed.get(), log_.get(), sizes_.slot, slots_, settled_, length};
+  const SequenceSlice slice{.position = length, .state_view = state_view};
+  const Buffer<SequenceSlice> slices(backend_, std::span(&slice, 1));
+  const ForwardBatch batch{.slice_count = 1, .slices = slices.data()};
 
   const auto append = [&](const std::byte* device, size_t bytes) {
     const auto* host = static_cast<const uint16_t*>(backend_.fetch(device, bytes));
     const size_t count = bytes / sizeof(uint16_t);
     out.insert(out.end(), host, host + count);
   };
-  for (size_t i = 0; i < layout_.recurrences.size(); ++i) {
-    const Recurrence& layer = layout_.recurrences[i];
-    layout_.folds[i](backend_, layer, step);
-    append(layer.state(carry), layer.state_bytes);
+  for (size_t i = 0; i < layout_.recurrent_layouts.size(); ++i) {
+    const RecurrentLayout& layer = layout_.recurrent_layouts[i];
+    layout_.replay_logs[i](backend_, layer, batch);
+    append(layer.state(state_view), layer.state_bytes);
     for (int position = std::max(length - layer.history, 0); position < length; ++position) {
-      append(layer.input(carry, position), layer.input_bytes);
+      append(layer.input(state_view, position), layer.input_bytes);
     }
   }
 }

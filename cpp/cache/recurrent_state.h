@@ -7,19 +7,20 @@
 
 namespace draftline {
 
-// One sequence's Carry. Any position from settled() to the end of the last pass can be resumed, so
-// committing and rejecting rows cost nothing. Memory is allocated when it is first needed.
+// One sequence's RecurrentView. Any position from settled() to the end of the last pass can be
+// resumed, so committing and rejecting rows cost nothing. Memory is allocated when it is first
+// needed.
 class RecurrentState {
  public:
   RecurrentState(Backend& backend, const StateLayout& layout);
 
   static size_t most_bytes(const StateLayout& layout, int undo, int snapshots);
 
-  bool empty() const { return layout_.recurrences.empty(); }
+  bool empty() const { return layout_.recurrent_layouts.empty(); }
   int settled() const { return settled_; }
 
   // For a pass over [begin, end), after which it can go back `undo` positions, or to settled().
-  Carry prepare(int begin, int end, int undo);
+  RecurrentView prepare(int begin, int end, int undo);
 
   // A copy of the state at settled().
   Memory snapshot() const;

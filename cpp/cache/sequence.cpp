@@ -117,7 +117,7 @@ int Sequence::until_fork(int rows) const {
   return stops ? std::min(rows, fork_ - computed_) : rows;
 }
 
-Segment Sequence::stage(int rows, Rows kind) {
+SequenceSlice Sequence::stage(int rows, Rows kind) {
   recover();
   if (computed_ == fork_) take_checkpoint();
   if (kind != Rows::Prompt) end_prompt();
@@ -127,12 +127,12 @@ Segment Sequence::stage(int rows, Rows kind) {
           recurrent_.prepare(computed_, end, kind == Rows::Tentative ? rows : kPromptTail)};
 }
 
-Segment Sequence::stage_draft(int rows) {
+SequenceSlice Sequence::stage_draft(int rows) {
   recover();
   return {draft_ ? draft_->prepare(computed_, computed_ + rows) : nullptr, 0, rows, computed_};
 }
 
-std::span<const Seen> Sequence::history(int prompt_length) {
+std::span<const TokenCount> Sequence::history(int prompt_length) {
   return history_.of(std::span(tokens_).first(computed_), prompt_length);
 }
 

@@ -62,16 +62,16 @@ class Sequence {
   // Makes room for a pass of the target over `rows` positions from computed() on. The pass must
   // then run, under a PassGuard. Filler may stage one sequence several times for a pass, from
   // position 0 and the longest first.
-  Segment stage(int rows, Rows kind);
+  SequenceSlice stage(int rows, Rows kind);
   // The same in the draft cache. Without one, the segment has no pages.
-  Segment stage_draft(int rows);
+  SequenceSlice stage_draft(int rows);
   // Takes a prompt's checkpoint without waiting for another pass.
   void end_prompt();
   // Gives up what a pass that failed may have left half written.
   void abandon();
 
   // The computed tokens in device memory, for penalties.
-  std::span<const Seen> history(int prompt_length);
+  std::span<const TokenCount> history(int prompt_length);
 
   // The state after the computed tokens, as StateLayout::parts lists it. Its bits do not depend on
   // how it was reached.

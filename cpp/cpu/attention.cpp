@@ -17,9 +17,9 @@ int last_span(const QueryTile& tile) { return tile.last_key[tile.count - 1] / kS
 }  // namespace
 
 void check_shape(const Attention& attention) {
-  if (attention.head_size % kPanel != 0 || attention.head_size > kLargestHead) {
+  if (attention.head_size % kPanel != 0 || attention.head_size > kMaxHeadSize) {
     fail(Fault::Unsupported, "the head size is ", attention.head_size,
-         "; the CPU back end needs a multiple of ", kPanel, " up to ", kLargestHead);
+         "; the CPU back end needs a multiple of ", kPanel, " up to ", kMaxHeadSize);
   }
 }
 
@@ -27,7 +27,7 @@ void write_slot(const Kernels& kernels, const Attention& attention, const float*
                 const float* values, std::byte* page, int slot) {
   const int size = attention.head_size;
   auto* cache = reinterpret_cast<uint16_t*>(page);
-  uint16_t halves[kLargestHead];
+  uint16_t halves[kMaxHeadSize];
   for (int head = 0; head < attention.kv_heads; ++head) {
     const HeadPage layout(attention, head);
     kernels.to_finite_halves(keys + head * size, size, halves);
@@ -50,24 +50,24 @@ void read_slot(const Attention& attention, const std::byte* page, int slot, uint
   }
 }
 
-void AttentionRunner::run(const float* q, const Attention& attention, float scale, const Step& step,
-                          float* out) {
+void AttentionRunner::run(const float* q, const Attention& attention, float scale,
+                          const ForwardBatch& batch, float* out) {
   const int group = attention.heads / attention.kv_heads;
   tiles_.clear();
-  for (const Segment& segment : std::span(step.segments, step.segment_count)) {
+  for (const SequenceSlice& slice : std::span(batch.slices, batch.slice_count)) {
     for (int kv_head = 0; kv_head < attention.kv_heads; ++kv_head) {
-      for (int query = 0; query < segment.rows * group; ++query) {
+      for (int query = 0; query < slice.rows * group; ++query) {
         if (query % kMaxQueries == 0) {
-          tiles_.push_back({&attention, segment.pages, kv_head, 0, scale});
+          tiles_.push_back({&attention, slice.pages, kv_head, 0, scale});
         }
         const int row = query / group;
-        const size_t head = static_cast<size_t>(segment.first_row + row) * attention.heads +
+        const size_t head = static_cast<size_t>(slice.first_row + row) * attention.heads +
                             kv_head * group + query % group;
         QueryTile& tile = tiles_.back();
         tile.q[tile.count] = q + head * attention.head_size;
         tile.out[tile.count] = out + head * attention.head_size;
-        tile.first_key[tile.count] = attention.first_key(segment.position + row);
-        tile.last_key[tile.count] = attention.last_key(segment.position + row, segment);
+        tile.first_key[tile.count] = attention.first_key(slice.position + row);
+        tile.last_key[tile.count] = attention.last_key(slice.position + row, slice);
         ++tile.count;
       }
     }

@@ -24,7 +24,8 @@ class AttentionRunner {
  public:
   AttentionRunner(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  void run(const float* q, const Attention& attention, float scale, const Step& step, float* out);
+  void run(const float* q, const Attention& attention, float scale, const ForwardBatch& batch,
+           float* out);
 
  private:
   struct Piece {

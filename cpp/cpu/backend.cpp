@@ -22,6 +22,7 @@
 #include "cpu/rotation.h"
 #include "cpu/sampler.h"
 #include "cpu/thread_pool.h"
+#include "ops/gemma.h"
 
 namespace draftline::cpu {
 namespace {
@@ -30,7 +31,7 @@ constexpr int kMaxThreads = 1024;
 
 float gelu(float x) { return x / (1 + std::exp(-x * (kGelu.slope + kGelu.cubic * x * x))); }
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public Backend, public GemmaOps {
  public:
   CpuBackend(std::string isa, int threads)
       : isa_(std::move(isa)),
@@ -39,6 +40,7 @@ class CpuBackend final : public Backend {
         attention_(kernels_, pool_),
         samplers_(threads, Sampler(kernels_)) {}
 
+  const BackendTraits& traits() const override { return cpu::traits(); }
   std::string description() const override {
     return concat("cpu (", isa_, ", ", pool_.size(), pool_.size() == 1 ? " thread)" : " threads)");
   }
@@ -71,7 +73,7 @@ class CpuBackend final : public Backend {
     read_slot(attention, page, slot, host);
   }
 
-  void run(const PassKey&, const std::function<void()>& ops) override { ops(); }
+  void run(const GraphKey&, const std::function<void()>& ops) override { ops(); }
 
   void read_clock(int64_t* nanoseconds) override {
     *nanoseconds =
@@ -89,22 +91,22 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
-                 Activations& out) override {
+  void rms_norm(const float* x, const int32_t* select, int rows, const RmsNorm& norm,
+                Activations& out) override {
     const int width = out.width;
     float* values = overwrite(out);
     pool_.for_each_light(rows, width / 2, [&](size_t row, int) {
       const size_t source = select ? select[row] : row;
       if (norm.weight) {
-        kernels_.normalize(x + source * width, width, norm, values + row * width);
+        kernels_.rms_norm(x + source * width, width, norm, values + row * width);
       } else {
         std::copy_n(x + source * width, width, values + row * width);
       }
     });
   }
 
-  void tap(const float* x, int rows, int width, float scale, Activations& out,
-           int column) override {
+  void store_activations(const float* x, int rows, int width, float scale, Activations& out,
+                         int column) override {
     float* values = overwrite(out) + column;
     pool_.for_each_light(rows, width / 4, [&](size_t row, int) {
       std::transform(x + row * width, x + (row + 1) * width, values + row * out.width,
@@ -113,9 +115,9 @@ class CpuBackend final : public Backend {
   }
 
   void project_qkv(const Activations& in, const QkvProjection& projection,
-                   const Attention& attention, const Step& step, Queries q) override {
+                   const Attention& attention, const ForwardBatch& batch, Queries q) override {
     check_shape(attention);
-    const int rows = step.row_count;
+    const int rows = batch.row_count;
     const int size = attention.head_size;
     const size_t q_width = projection.q.weight ? attention.heads * size : 0;
     const size_t kv_width = projection.k.weight ? attention.kv_heads * size : 0;
@@ -131,14 +133,14 @@ class CpuBackend final : public Backend {
         {job(projection.q, q.gates ? gated : q.values), job(projection.k, k), job(projection.v, v)},
         rows);
 
-    const auto normalize_heads = [&](float* heads, size_t width, const Norm& norm) {
+    const auto normalize_heads = [&](float* heads, size_t width, const RmsNorm& norm) {
       for (size_t at = 0; norm.weight && at < width; at += size) {
-        kernels_.normalize(heads + at, size, norm, heads + at);
+        kernels_.rms_norm(heads + at, size, norm, heads + at);
       }
     };
     rotation_.select(projection.rope);
     pool_.for_each_light(rows, static_cast<int>(q_width / 2 + 2 * kv_width), [&](int row, int) {
-      const auto [pages, position] = step.rows[row];
+      const auto [pages, position] = batch.rows[row];
       for (size_t at = row * q_width; q.gates && at < (row + 1) * q_width; at += size) {
         std::copy_n(gated + 2 * at, size, q.values + at);
         std::copy_n(gated + 2 * at + size, size, q.gates + at);
@@ -159,13 +161,13 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void attend(Queries q, const Attention& attention, float scale, const Step& step,
+  void attend(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
               Activations& out) override {
     check_shape(attention);
     float* values = overwrite(out);
-    attention_.run(q.values, attention, scale, step, values);
+    attention_.run(q.values, attention, scale, batch, values);
     if (!q.gates) return;
-    pool_.for_each_light(step.row_count, 4 * out.width, [&](size_t row, int) {
+    pool_.for_each_light(batch.row_count, 4 * out.width, [&](size_t row, int) {
       for (size_t i = row * out.width; i < (row + 1) * out.width; ++i) {
         values[i] /= 1 + std::exp(-q.gates[i]);
       }
@@ -173,14 +175,14 @@ class CpuBackend final : public Backend {
   }
 
   void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
-                        float* x, const Norm& norm, Activations& out) override {
+                        float* x, const RmsNorm& norm, Activations& out) override {
     const Job job = prepare(pool_, in, linear, rows, x, accumulate ? Combine::Add : Combine::Store);
     for_each_panel(pool_, job, job.panels, rows, job);
-    normalize(x, nullptr, rows, norm, out);
+    rms_norm(x, nullptr, rows, norm, out);
   }
 
   void project_sandwich(const Activations& in, const Linear& linear, int rows,
-                        const Sandwich& sandwich, float* x, const Norm& norm,
+                        const SandwichNorm& sandwich, float* x, const RmsNorm& norm,
                         Activations& out) override {
     const int width = out.width;
     auto* products = products_.reserve<float>(static_cast<size_t>(rows) * width);
@@ -192,18 +194,18 @@ class CpuBackend final : public Backend {
       float* stream = x + row * width;
       float* normed = values + row * width;
       if (sandwich.parallel) {
-        kernels_.normalize(y, width, sandwich.own_norm, y);
-        kernels_.normalize(sandwich.parallel + row * width, width, sandwich.parallel_norm, normed);
+        kernels_.rms_norm(y, width, sandwich.own_norm, y);
+        kernels_.rms_norm(sandwich.parallel + row * width, width, sandwich.parallel_norm, normed);
         for (int i = 0; i < width; ++i) y[i] += normed[i];
       }
-      kernels_.normalize(y, width, sandwich.norm, y);
+      kernels_.rms_norm(y, width, sandwich.norm, y);
       for (int i = 0; i < width; ++i) stream[i] = sandwich.scale * (stream[i] + y[i]);
-      kernels_.normalize(stream, width, norm, normed);
+      kernels_.rms_norm(stream, width, norm, normed);
     });
   }
 
   void project_gated(const Activations& in, const Linear& gate, const Linear& up,
-                     const Gating& gating, int rows, Activations& out) override {
+                     const GluActivation& gating, int rows, Activations& out) override {
     float* values = overwrite(out);
     const Job gates = prepare(pool_, in, gate, rows, values);
     Job ups = prepare(pool_, in, up, rows, values, Combine::Gate);
@@ -214,15 +216,16 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void gate_layer_input(const Activations& in, const Weight& gate, float scale,
-                        const LayerInput& input, int rows, Activations& out) override {
+  void gate_per_layer_embedding(const Activations& in, const Weight& gate, float scale,
+                                const PerLayerEmbedding& input, int rows,
+                                Activations& out) override {
     const int width = out.width;
     auto* gates = products_.reserve<float>(static_cast<size_t>(rows) * width);
     project_logits(in, gate, rows, scale, 0, gates);
     float* values = overwrite(out);
     pool_.for_each_light(rows, 4 * width, [&](size_t row, int) {
       float* value = values + row * width;
-      kernels_.normalize(input.projected + row * input.stride, width, input.norm, value);
+      kernels_.rms_norm(input.projected + row * input.stride, width, input.norm, value);
       for (int i = 0; i < width; ++i) {
         value[i] =
             gelu(gates[row * width + i]) * (value[i] + input.embedded[row * input.stride + i]);
@@ -246,37 +249,38 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void sample(float* logits, int rows, int vocabulary, const Draw* draws,
+  void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
               int32_t* tokens) override {
     pool_.for_each(rows, [&](size_t row, int thread) {
-      tokens[draws[row].slot] =
-          samplers_[thread].draw(std::span(logits + row * vocabulary, vocabulary), draws[row]);
+      tokens[sampling_rows[row].slot] = samplers_[thread].draw(
+          std::span(logits + row * vocabulary, vocabulary), sampling_rows[row]);
     });
   }
 
-  void score(const float* logits, int rows, int vocabulary, const Draw* draws,
-             const int32_t* tokens, Scores* out) override {
+  void logprobs(const float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
+                const int32_t* tokens, Logprobs* out) override {
     pool_.for_each(rows, [&](size_t row, int thread) {
-      if (draws[row].scores == 0) return;
+      if (sampling_rows[row].logprob_count == 0) return;
       samplers_[thread].score(std::span(logits + row * vocabulary, vocabulary),
-                              tokens[draws[row].slot],
-                              std::span(out[row].entries).first(draws[row].scores));
+                              tokens[sampling_rows[row].slot],
+                              std::span(out[row].entries).first(sampling_rows[row].logprob_count));
     });
   }
 
-  void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
+  void accept(const ForwardBatch& batch, const int32_t* tokens, const int32_t* sampled,
               int32_t* accepted) override {
-    for (int s = 0; s < step.segment_count; ++s) {
-      const int first = step.segments[s].first_row;
-      const int drafts = step.segments[s].rows - 1;
+    for (int s = 0; s < batch.slice_count; ++s) {
+      const int first = batch.slices[s].first_row;
+      const int drafts = batch.slices[s].rows - 1;
       int count = 0;
-      while (count < drafts && tokens[first + count + 1] == drawn[first + count]) ++count;
+      while (count < drafts && tokens[first + count + 1] == sampled[first + count]) ++count;
       accepted[s] = count;
     }
   }
 
   DraftOps& drafting() override { return *drafting_; }
-  ExpertOps& experts() override { return *experts_; }
+  MoeOps& moe() override { return *experts_; }
+  GemmaOps& gemma() override { return *this; }
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return *latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
@@ -291,7 +295,7 @@ class CpuBackend final : public Backend {
   AttentionRunner attention_;
   std::vector<Sampler> samplers_;
   std::unique_ptr<DraftOps> drafting_ = make_draft_ops(*this, kernels_, pool_);
-  std::unique_ptr<ExpertOps> experts_ = make_expert_ops(kernels_, pool_, arena_);
+  std::unique_ptr<MoeOps> experts_ = make_moe_ops(kernels_, pool_, arena_);
   std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(kernels_, pool_);
   std::unique_ptr<LatentOps> latent_ = make_latent_ops(*this, kernels_, pool_);
   std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(kernels_, pool_);

@@ -24,6 +24,7 @@ size_t free_memory();
 // Measures the bytes per second at which that many threads (0: the default) read memory.
 double read_bandwidth(int threads);
 
+const BackendTraits& traits();
 std::unique_ptr<Backend> make_backend(const Options& options);
 
 }  // namespace draftline::cpu

@@ -7,8 +7,8 @@ namespace draftline::cpu {
 // One value head of a Gated DeltaNet, over one segment. Heads share nothing that is written.
 struct DeltaHead {
   const DeltaNet& net;
-  const Recurrence& recurrence;
-  const Segment& segment;
+  const RecurrentLayout& recurrent_layout;
+  const SequenceSlice& slice;
   int head;
   const float* projected;  // [step's rows][net.projected_width()]
   float* out;              // [step's rows][net.value_width()]

@@ -47,65 +47,72 @@ class CpuDraftOps final : public DraftOps {
   CpuDraftOps(Backend& backend, const Kernels& kernels, ThreadPool& pool)
       : backend_(backend), kernels_(kernels), pool_(pool), ranks_(pool.size()) {}
 
-  void project_cell(const Activations& in, const Weight& weight, const Cell& cell, const Link& link,
-                    Activations* out) override {
-    const float* products = project(in, weight, link.chains.count);
+  void project_cell(const Activations& in, const Weight& weight, const RnnCell& cell,
+                    const DraftStep& step, Activations* out) override {
+    const float* products = project(in, weight, step.sequences.count);
     float* values = out ? overwrite(*out) : nullptr;
-    pool_.for_each_light(link.chains.count, 16 * weight.outputs, [&](int chain, int) {
-      const int draft = link.draft(chain);
+    pool_.for_each_light(step.sequences.count, 16 * weight.outputs, [&](int sequence, int) {
+      const int draft = step.draft(sequence);
       if (draft < 0) return;
-      const float* row = products + static_cast<size_t>(chain) * weight.outputs;
+      const float* row = products + static_cast<size_t>(sequence) * weight.outputs;
       for (int column = 0; column < cell.width; ++column) {
         float y[3] = {};
         for (int gate = 0; gate < cell.gates(); ++gate) y[gate] = row[gate * cell.width + column];
-        const float value = apply_cell(cell, link.index == 0, chain, draft, column, y);
-        if (values) values[chain * cell.width + column] = value;
+        const float value = apply_cell(cell, step.index == 0, sequence, draft, column, y);
+        if (values) values[sequence * cell.width + column] = value;
       }
     });
   }
 
-  void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
-                 const Feedback& feedback) override {
-    draw(link, slots, logits.columns, feedback, [&](size_t chain, size_t draft, const Draw& own) {
-      float* row = logits.logits + draft * logits.columns;
-      if (logits.addition) {
-        std::transform(row, row + logits.columns, logits.addition + chain * logits.columns, row,
-                       std::plus());
-      }
-      if (!logits.ids && own.sampling.temperature <= 0) return kernels_.argmax(row, logits.columns);
-      return race(logits.columns, own, [&](int i) { return std::pair{logits.token(i), row[i]}; });
-    });
+  void sample_draft_step(const DraftStepLogits& logits, const DraftStep& step,
+                         const DraftSlots& slots,
+                         const PreviousEmbedding& prev_embedding) override {
+    draw(step, slots, logits.columns, prev_embedding,
+         [&](size_t sequence, size_t draft, const SamplingRow& own) {
+           float* row = logits.logits + draft * logits.columns;
+           if (logits.addition) {
+             std::transform(row, row + logits.columns, logits.addition + sequence * logits.columns,
+                            row, std::plus());
+           }
+           if (!logits.ids && own.sampling.temperature <= 0)
+             return kernels_.argmax(row, logits.columns);
+           return race(logits.columns, own,
+                       [&](int i) { return std::pair{logits.token(i), row[i]}; });
+         });
   }
 
-  void draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
-                   const Link& link, const DraftSlots& slots, const Feedback& feedback) override {
-    const int chains = link.chains.count, width = pool.down->outputs;
-    auto* codes = codes_.reserve<float>(static_cast<size_t>(chains) * width);
-    project_cell(in, *pool.down, {Cell::Kind::Silu, width, nullptr, pool.given, codes}, link,
-                 nullptr);
-    backend_.project_logits(in, *pool.aside, chains, 1, 0, pool.aside_out);
-    pool_.for_each_light(chains * pool.count, width / 4, [&](size_t i, int) {
-      const size_t chain = i / pool.count;
-      const ptrdiff_t draft = link.draft(static_cast<int>(chain));
+  void sample_from_pool(const Activations& in, const CandidatePool& pool, float* logits,
+                        int columns, const DraftStep& step, const DraftSlots& slots,
+                        const PreviousEmbedding& prev_embedding) override {
+    const int sequences = step.sequences.count, width = pool.down->outputs;
+    auto* codes = codes_.reserve<float>(static_cast<size_t>(sequences) * width);
+    project_cell(in, *pool.down, {RnnCell::Kind::Silu, width, nullptr, pool.precomputed, codes},
+                 step, nullptr);
+    backend_.project_logits(in, *pool.aside, sequences, 1, 0, pool.aside_out);
+    pool_.for_each_light(sequences * pool.count, width / 4, [&](size_t i, int) {
+      const size_t sequence = i / pool.count;
+      const ptrdiff_t draft = step.draft(static_cast<int>(sequence));
       if (draft < 0) return;
-      const float* code = codes + chain * width;
+      const float* code = codes + sequence * width;
       const float* row = pool.rows + i * width;
       logits[draft * columns + pool.columns[i]] +=
           sum_of(width, [&](int k) { return row[k] * code[k]; });
     });
-    draw(link, slots, pool.count, feedback, [&](size_t chain, size_t draft, const Draw& own) {
-      const int32_t* tokens = pool.columns + chain * pool.count;
-      return race(pool.count, own,
-                  [&](int i) { return std::pair{tokens[i], logits[draft * columns + tokens[i]]}; });
-    });
+    draw(step, slots, pool.count, prev_embedding,
+         [&](size_t sequence, size_t draft, const SamplingRow& own) {
+           const int32_t* tokens = pool.columns + sequence * pool.count;
+           return race(pool.count, own, [&](int i) {
+             return std::pair{tokens[i], logits[draft * columns + tokens[i]]};
+           });
+         });
   }
 
-  void max_from_link(const float* logits, int columns, const Link& link, float* out) override {
-    pool_.for_each_light(link.chains.count, columns, [&](size_t chain, int) {
-      const Chain span = link.chains.spans[chain];
-      float* best = out + chain * columns;
+  void max_from_step(const float* logits, int columns, const DraftStep& step, float* out) override {
+    pool_.for_each_light(step.sequences.count, columns, [&](size_t sequence, int) {
+      const DraftSequence span = step.sequences.spans[sequence];
+      float* best = out + sequence * columns;
       std::fill_n(best, columns, -kInfinity);
-      for (int index = link.index; index < span.drafts; ++index) {
+      for (int index = step.index; index < span.drafts; ++index) {
         const float* row = logits + static_cast<size_t>(span.first_draft + index) * columns;
         for (int i = 0; i < columns; ++i) best[i] = std::max(best[i], row[i]);
       }
@@ -127,18 +134,18 @@ class CpuDraftOps final : public DraftOps {
     });
   }
 
-  void score_edges(const Candidates& candidates, const Chains& chains,
+  void score_edges(const Candidates& candidates, const DraftSequences& sequences,
                    const Lattice& lattice) override {
-    check_lattice(lattice, chains, candidates.count);
+    check_lattice(lattice, sequences, candidates.count);
     const size_t count = candidates.count;
     const int rank = candidates.rank;
-    pool_.for_each(chains.count * chains.longest, [&](int at, int) {
-      const int chain = at / chains.longest, index = at % chains.longest;
-      const ptrdiff_t draft = Link{chains, index}.draft(chain);
+    pool_.for_each(sequences.count * sequences.longest, [&](int at, int) {
+      const int sequence = at / sequences.longest, index = at % sequences.longest;
+      const ptrdiff_t draft = DraftStep{sequences, index}.draft(sequence);
       if (draft < 0) return;
       const float* hidden = candidates.hidden + draft * rank;
       for (size_t a = 0; a < count; ++a) {
-        const float* from = index == 0 ? candidates.anchors + static_cast<size_t>(chain) * rank
+        const float* from = index == 0 ? candidates.anchors + static_cast<size_t>(sequence) * rank
                                        : candidates.predecessors + ((draft - 1) * count + a) * rank;
         for (size_t b = 0; b < count; ++b) {
           const float* to = candidates.successors + (draft * count + b) * rank;
@@ -150,26 +157,26 @@ class CpuDraftOps final : public DraftOps {
     });
   }
 
-  void walk(const Lattice& lattice, const int32_t* ids, int count, const Chains& chains,
+  void walk(const Lattice& lattice, const int32_t* ids, int count, const DraftSequences& sequences,
             const DraftSlots& slots) override {
-    check_lattice(lattice, chains, count);
-    for (size_t chain = 0; chain < static_cast<size_t>(chains.count); ++chain) {
-      const Chain span = chains.spans[chain];
+    check_lattice(lattice, sequences, count);
+    for (size_t sequence = 0; sequence < static_cast<size_t>(sequences.count); ++sequence) {
+      const DraftSequence span = sequences.spans[sequence];
       int taken = 0;
       for (int index = 0; index < span.drafts; ++index) {
         const size_t draft = span.first_draft + index;
-        const Draw& draw = slots.draws[draft];
-        const uint64_t key = noise_key(draw.sampling.seed, draw.position);
+        const SamplingRow& params = slots.sampling_rows[draft];
+        const uint64_t key = noise_key(params.sampling.seed, params.position);
         const int32_t* tokens = ids + draft * count;
         const float* scores =
-            lattice.scores + ((chain * chains.longest + index) * count + taken) * count;
+            lattice.scores + ((sequence * sequences.longest + index) * count + taken) * count;
         uint64_t leader = 0;
         for (int i = 0; i < count; ++i) {
-          const float score = noisy_score(scores[i], draw.sampling.temperature, key, tokens[i]);
+          const float score = noisy_score(scores[i], params.sampling.temperature, key, tokens[i]);
           leader = std::max(leader, rank_of(score, i));
         }
         taken = token_of(leader);
-        slots.tokens[draw.slot] = tokens[taken];
+        slots.tokens[params.slot] = tokens[taken];
       }
     }
   }
@@ -208,9 +215,9 @@ class CpuDraftOps final : public DraftOps {
   }
 
   template <typename Candidate>
-  static int32_t race(int count, const Draw& draw, const Candidate& candidate) {
-    const float temperature = draw.sampling.temperature;
-    const uint64_t key = noise_key(draw.sampling.seed, draw.position);
+  static int32_t race(int count, const SamplingRow& params, const Candidate& candidate) {
+    const float temperature = params.sampling.temperature;
+    const uint64_t key = noise_key(params.sampling.seed, params.position);
     uint64_t leader = 0;
     float lead = -kInfinity;
     for (int i = 0; i < count; ++i) {
@@ -222,23 +229,25 @@ class CpuDraftOps final : public DraftOps {
     return token_of(leader);
   }
 
-  // Gives each chain of the link the token choose(chain, draft, its draw), and feeds that back.
+  // Gives each chain of the link the token choose(chain, draft, its params), and feeds that back.
   template <typename Choose>
-  void draw(const Link& link, const DraftSlots& slots, int candidates, const Feedback& feedback,
-            const Choose& choose) {
-    pool_.for_each_light(link.chains.count, candidates, [&](int chain, int) {
-      if (const int draft = link.draft(chain); draft >= 0) {
-        slots.tokens[slots.draws[draft].slot] = choose(chain, draft, slots.draws[draft]);
+  void draw(const DraftStep& step, const DraftSlots& slots, int candidates,
+            const PreviousEmbedding& prev_embedding, const Choose& choose) {
+    pool_.for_each_light(step.sequences.count, candidates, [&](int sequence, int) {
+      if (const int draft = step.draft(sequence); draft >= 0) {
+        slots.tokens[slots.sampling_rows[draft].slot] =
+            choose(sequence, draft, slots.sampling_rows[draft]);
       }
     });
-    if (!feedback.table) return;
-    const size_t width = feedback.table->inputs;
-    float* rows = overwrite(*feedback.rows);
-    for (int chain = 0; chain < link.chains.count; ++chain) {
-      if (const int draft = link.draft(chain); draft >= 0) {
-        float* row = feedback.floats + chain * width;
-        backend_.embed(*feedback.table, &slots.tokens[slots.draws[draft].slot], 1, 1, row);
-        std::copy_n(row, width, rows + chain * width);
+    if (!prev_embedding.table) return;
+    const size_t width = prev_embedding.table->inputs;
+    float* rows = overwrite(*prev_embedding.rows);
+    for (int sequence = 0; sequence < step.sequences.count; ++sequence) {
+      if (const int draft = step.draft(sequence); draft >= 0) {
+        float* row = prev_embedding.floats + sequence * width;
+        backend_.embed(*prev_embedding.table, &slots.tokens[slots.sampling_rows[draft].slot], 1, 1,
+                       row);
+        std::copy_n(row, width, rows + sequence * width);
       }
     }
   }

@@ -25,20 +25,19 @@ struct Choice {
 void choose(const Router& router, std::span<const float> logits, int token, Choice* choices) {
   int experts[kMaxExperts];
   if (router.table) {
-    std::copy_n(router.table + static_cast<size_t>(token) * router.choices, router.choices,
-                experts);
+    std::copy_n(router.table + static_cast<size_t>(token) * router.top_k, router.top_k, experts);
   } else {
     uint64_t keys[kMaxExperts];
     const int count = static_cast<int>(logits.size());
-    for (int e = 0; e < count; ++e) keys[e] = router.key(e, router.merit(logits[e]));
+    for (int e = 0; e < count; ++e) keys[e] = router.key(e, router.score(logits[e]));
     std::iota(experts, experts + count, 0);
-    std::partial_sort(experts, experts + router.choices, experts + count,
+    std::partial_sort(experts, experts + router.top_k, experts + count,
                       [&](int a, int b) { return keys[a] > keys[b]; });
   }
-  float merits[kMaxChoices] = {};
-  for (int i = 0; i < router.choices; ++i) merits[i] = router.merit(logits[experts[i]]);
-  for (int i = 0; i < router.choices; ++i) {
-    choices[i] = {experts[i], router.share(merits, i, experts[i])};
+  float router_scores[kMaxExpertsPerToken] = {};
+  for (int i = 0; i < router.top_k; ++i) router_scores[i] = router.score(logits[experts[i]]);
+  for (int i = 0; i < router.top_k; ++i) {
+    choices[i] = {experts[i], router.routing_weight(router_scores, i, experts[i])};
   }
 }
 
@@ -49,7 +48,7 @@ class Bank {
 
   // `choices` has `each` entries for every row.
   void prepare(const Experts& experts, std::span<const Choice> choices, int each,
-               const MixtureInput& in) {
+               const MoeInput& in) {
     experts_ = experts;
     choices_ = choices;
     each_ = each;
@@ -103,7 +102,7 @@ class Bank {
     int slots;
   };
 
-  static const InputFormat& format_of(const Stack& stack) {
+  static const InputFormat& format_of(const ExpertMatrix& stack) {
     return packed(*stack.weight).kernels().format;
   }
   size_t slots() const { return choices_.size(); }
@@ -125,7 +124,7 @@ class Bank {
   }
 
   // A row is quantized once, however many slots get a copy.
-  const std::byte* gather(const MixtureInput& in, const InputFormat& format, Scratch& space) {
+  const std::byte* gather(const MoeInput& in, const InputFormat& format, Scratch& space) {
     const size_t stride = format.row_bytes(in.normed.width);
     const std::byte* from =
         static_cast<const HostActivations&>(in.normed).read(format, in.rows, pool_);
@@ -138,7 +137,7 @@ class Bank {
   }
 
   // An item is one panel of one group.
-  void multiply(const Stack& stack, int outputs, int item, const std::byte* in, float* out,
+  void multiply(const ExpertMatrix& stack, int outputs, int item, const std::byte* in, float* out,
                 Combine combine) const {
     const int panels = outputs / kPanel;
     const Group& group = groups_[item / panels];
@@ -165,9 +164,9 @@ class Bank {
   float* results_ = nullptr;  // [slot][width_]
 };
 
-class CpuExpertOps final : public ExpertOps {
+class CpuMoeOps final : public MoeOps {
  public:
-  CpuExpertOps(const Kernels& kernels, ThreadPool& pool, WeightArena& arena)
+  CpuMoeOps(const Kernels& kernels, ThreadPool& pool, WeightArena& arena)
       : kernels_(kernels), pool_(pool), arena_(arena), routed_(pool), shared_(pool) {}
 
   std::unique_ptr<Weight> load_router(std::span<const float> matrix, int inputs) override {
@@ -176,8 +175,8 @@ class CpuExpertOps final : public ExpertOps {
     return std::make_unique<PackedWeight>(tensor, kernels_, arena_, pool_);
   }
 
-  void mix(const Mixture& mixture, const MixtureInput& in, float* out) override {
-    run(mixture, in);
+  void forward(const Moe& moe, const MoeInput& in, float* out) override {
+    run(moe, in);
     const int width = in.normed.width;
     pool_.for_each_light(in.rows, width, [&](size_t row, int) {
       std::fill_n(out + row * width, width, 0.0F);
@@ -185,22 +184,22 @@ class CpuExpertOps final : public ExpertOps {
     });
   }
 
-  void mix_residual(const Mixture& mixture, const MixtureInput& in, float* x, const Norm& norm,
-                    Activations& out) override {
-    run(mixture, in);
+  void forward_residual(const Moe& moe, const MoeInput& in, float* x, const RmsNorm& norm,
+                        Activations& out) override {
+    run(moe, in);
     const int width = out.width;
     float* normed = overwrite(out);
     pool_.for_each_light(in.rows, 2 * width, [&](size_t row, int) {
       add_results(row, x + row * width);
-      kernels_.normalize(x + row * width, width, norm, normed + row * width);
+      kernels_.rms_norm(x + row * width, width, norm, normed + row * width);
     });
   }
 
  private:
-  void run(const Mixture& mixture, const MixtureInput& in) {
-    route(mixture, in);
-    routed_.prepare(mixture.routed, choices_, mixture.router.choices, in);
-    shared_.prepare(mixture.shared, shared_choices_, mixture.shared.count, in);
+  void run(const Moe& moe, const MoeInput& in) {
+    route(moe, in);
+    routed_.prepare(moe.routed, choices_, moe.router.top_k, in);
+    shared_.prepare(moe.shared, shared_choices_, moe.shared.count, in);
     run_both(&Bank::gate_items, &Bank::gate);
     routed_.quantize_hidden();
     shared_.quantize_hidden();
@@ -219,25 +218,25 @@ class CpuExpertOps final : public ExpertOps {
     shared_.add_results(row, sum);
   }
 
-  void route(const Mixture& mixture, const MixtureInput& in) {
-    const Router& router = mixture.router;
+  void route(const Moe& moe, const MoeInput& in) {
+    const Router& router = moe.router;
     const PackedWeight& weight = packed(*router.weight);
-    const int width = weight.inputs, outputs = weight.outputs, experts = mixture.routed.count;
+    const int width = weight.inputs, outputs = weight.outputs, experts = moe.routed.count;
     auto* normed = router_space_.reserve<float>(static_cast<size_t>(in.rows) * (width + outputs));
     float* logits = normed + static_cast<size_t>(in.rows) * width;
     pool_.for_each_light(in.rows, width / 2, [&](size_t row, int) {
-      kernels_.normalize(in.x + row * width, width, router.norm, normed + row * width);
+      kernels_.rms_norm(in.x + row * width, width, router.norm, normed + row * width);
     });
     const Job job{product_of(weight, reinterpret_cast<const std::byte*>(normed), logits),
                   weight.kernels().multiply, weight.panels()};
     for_each_panel(pool_, job, job.panels, in.rows, job);
 
-    choices_.resize(static_cast<size_t>(in.rows) * router.choices);
-    shared_choices_.assign(static_cast<size_t>(in.rows) * mixture.shared.count, {0, 1});
+    choices_.resize(static_cast<size_t>(in.rows) * router.top_k);
+    shared_choices_.assign(static_cast<size_t>(in.rows) * moe.shared.count, {0, 1});
     pool_.for_each_light(in.rows, 8 * experts, [&](size_t row, int) {
       const float* own = logits + row * outputs;
       choose(router, std::span(own, experts), router.table ? in.tokens[row] : 0,
-             &choices_[row * router.choices]);
+             &choices_[row * router.top_k]);
       if (outputs > experts) shared_choices_[row].weight = 1 / (1 + std::exp(-own[experts]));
     });
   }
@@ -252,9 +251,8 @@ class CpuExpertOps final : public ExpertOps {
 
 }  // namespace
 
-std::unique_ptr<ExpertOps> make_expert_ops(const Kernels& kernels, ThreadPool& pool,
-                                           WeightArena& arena) {
-  return std::make_unique<CpuExpertOps>(kernels, pool, arena);
+std::unique_ptr<MoeOps> make_moe_ops(const Kernels& kernels, ThreadPool& pool, WeightArena& arena) {
+  return std::make_unique<CpuMoeOps>(kernels, pool, arena);
 }
 
 }  // namespace draftline::cpu

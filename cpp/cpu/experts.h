@@ -5,11 +5,10 @@
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/thread_pool.h"
-#include "ops/experts.h"
+#include "ops/moe.h"
 
 namespace draftline::cpu {
 
-std::unique_ptr<ExpertOps> make_expert_ops(const Kernels& kernels, ThreadPool& pool,
-                                           WeightArena& arena);
+std::unique_ptr<MoeOps> make_moe_ops(const Kernels& kernels, ThreadPool& pool, WeightArena& arena);
 
 }  // namespace draftline::cpu

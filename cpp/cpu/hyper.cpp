@@ -20,8 +20,8 @@ class CpuHyperOps final : public HyperOps {
  public:
   CpuHyperOps(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  void connect(const Outcome& y, const Streams& streams, const HyperConnection& next, int rows,
-               Activations& out, float* mean) override {
+  void connect(const SublayerOutput& y, const ResidualStreams& streams, const HyperConnection& next,
+               int rows, Activations& out, float* mean) override {
     const int width = out.width;
     const size_t all = size_t{kStreams} * width;
     if (!y.values) {
@@ -30,7 +30,7 @@ class CpuHyperOps final : public HyperOps {
     }
     pool_.for_each_light(rows, 4 * width, [&](size_t row, int) {
       advance((y.values ? y.values : streams.work) + row * width,
-              y.embedding ? nullptr : &streams.transfers[row], width, streams.x + row * all,
+              y.embedding ? nullptr : &streams.mixing[row], width, streams.x + row * all,
               mean ? mean + row * width : nullptr);
     });
 
@@ -51,26 +51,28 @@ class CpuHyperOps final : public HyperOps {
       float logits[kHyperLogits] = {};
       for (int i = 0; i < count; ++i)
         logits[i] = products[i] * scale * next.scale(i) + next.base[i];
-      if (next.iterations > 0) streams.transfers[row] = next.transfer(logits);
+      if (next.iterations > 0) streams.mixing[row] = next.mixing_weights(logits);
 
       float* input = streams.input + row * width;
       std::fill_n(input, width, 0);
       for (int stream = 0; stream < kStreams; ++stream) {
-        const float share = next.share(logits[stream]);
+        const float share = next.pre(logits[stream]);
         const float* x = streams.x + row * all + stream * width;
         for (int i = 0; i < width; ++i) input[i] += share * x[i];
       }
-      kernels_.normalize(input, width, next.norm, normed + row * width);
+      kernels_.rms_norm(input, width, next.norm, normed + row * width);
     });
   }
 
  private:
-  static void advance(const float* y, const Transfer* transfer, int width, float* x, float* mean) {
+  static void advance(const float* y, const MixingWeights* mixing_weights, int width, float* x,
+                      float* mean) {
     for (int i = 0; i < width; ++i) {
       const float before[kStreams] = {x[i], x[width + i], x[2 * width + i], x[3 * width + i]};
       float sum = 0;
       for (int stream = 0; stream < kStreams; ++stream) {
-        sum += x[stream * width + i] = transfer ? transfer->next(stream, before, y[i]) : y[i];
+        sum += x[stream * width + i] =
+            mixing_weights ? mixing_weights->next(stream, before, y[i]) : y[i];
       }
       if (mean) mean[i] = sum / kStreams;
     }

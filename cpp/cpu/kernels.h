@@ -59,7 +59,7 @@ struct Product {
   Combine combine;
   float scale;
   float softcap;
-  Gating gating;
+  GluActivation gating;
   int first_output;  // the one that goes to out[0]
 };
 
@@ -114,7 +114,7 @@ struct Kernels {
   TypeKernels (*for_type)(DType type);
 
   // `width` is a multiple of 16 in these, and `out` may be `x`.
-  void (*normalize)(const float* x, int width, const Norm& norm, float* out);
+  void (*rms_norm)(const float* x, int width, const RmsNorm& norm, float* out);
   void (*to_finite_halves)(const float* x, int width, uint16_t* out);
 
   // Writes tile.count partials over positions span * kSpan onwards.

@@ -19,7 +19,7 @@ const float* floats_of(const Activations& rows, int count, ThreadPool& pool) {
 // Rotates `count` consecutive vectors of `size`.
 void rotate(const Rope& rope, int position, float* vectors, int count, int size) {
   for (int column = size - 2 * rope.pairs; column < size; column += 2) {
-    const Turn turn(rope, size, column, position);
+    const RopePair turn(rope, size, column, position);
     for (float* pair = vectors + column; pair < vectors + count * size; pair += size) {
       turn.apply(pair[0], pair[1]);
     }
@@ -31,9 +31,9 @@ class CpuLatentOps final : public LatentOps {
   CpuLatentOps(Backend& backend, const Kernels& kernels, ThreadPool& pool)
       : backend_(backend), kernels_(kernels), pool_(pool) {}
 
-  void project(const Activations& in, const LatentLayer& layer, const Step& step,
+  void project(const Activations& in, const LatentLayer& layer, const ForwardBatch& batch,
                const LatentQueries& q) override {
-    const int rows = step.row_count, size = layer.size();
+    const int rows = batch.row_count, size = layer.size();
     const int extra = layer.compressing ? layer.compressing->outputs : 0;
     auto* latents = floats_.reserve<float>(static_cast<size_t>(rows) * (size + extra));
     float* extras = latents + rows * size;
@@ -43,31 +43,33 @@ class CpuLatentOps final : public LatentOps {
                   job(in, layer.compressing, rows, extras)},
                  rows);
     pool_.for_each_light(rows, 4 * size + extra, [&](size_t row, int) {
-      const auto [pages, position] = step.rows[row];
+      const auto [pages, position] = batch.rows[row];
       if (std::byte* kept = layer.window.row(pages, position)) {
         finish(latents + row * size, size, layer.latent_norm, layer.rope, position, kept);
       }
       if (!low_rank) return;
       float* own = low_rank + row * q.low_rank->width;
-      kernels_.normalize(own, q.low_rank->width, layer.query_norm, own);
+      kernels_.rms_norm(own, q.low_rank->width, layer.query_norm, own);
       if (extra == 0) return;
-      const int width = layer.frontier_width();
+      const int width = layer.compressor_state_width();
       const float* products = extras + row * extra;
       std::transform(products, products + width,
                      layer.position_bias + position % layer.compressor.rows.ratio * width,
-                     reinterpret_cast<float*>(layer.frontier.row(pages, position)), std::plus());
+                     reinterpret_cast<float*>(layer.compressor_state.row(pages, position)),
+                     std::plus());
       std::copy(products + width, products + extra, q.index_weights + row * layer.indexer.heads);
     });
-    if (low_rank) make_queries(layer, step, q);
+    if (low_rank) make_queries(layer, batch, q);
   }
 
-  void choose(const Indexer& indexer, const Step& step, const LatentQueries& q) override {
+  void select_top_k(const Indexer& indexer, const ForwardBatch& batch,
+                    const LatentQueries& q) override {
     const int heads = indexer.heads, size = indexer.keys.size();
-    const float* queries = floats_of(*q.index_heads, step.row_count, pool_);
+    const float* queries = floats_of(*q.index_heads, batch.row_count, pool_);
     auto* columns = floats_.reserve<float>(static_cast<size_t>(heads) * size);  // [size][heads]
     std::vector<uint64_t> ranks;
-    for (size_t row = 0; row < static_cast<size_t>(step.row_count); ++row) {
-      const Row own = step.rows[row];
+    for (size_t row = 0; row < static_cast<size_t>(batch.row_count); ++row) {
+      const Row own = batch.rows[row];
       if (!indexer.excludes(own.position)) continue;
       for (int i = 0; i < heads * size; ++i) {
         columns[i % size * heads + i / size] = queries[row * heads * size + i];
@@ -86,20 +88,20 @@ class CpuLatentOps final : public LatentOps {
   }
 
   // A row's keys are gathered into pages, a span at a time, for the kernels of ordinary attention.
-  void attend(const LatentLayer& layer, const Step& step, const LatentQueries& q,
+  void attend(const LatentLayer& layer, const ForwardBatch& batch, const LatentQueries& q,
               Activations& out) override {
     const int size = layer.size();
-    const Attention gathered{.heads = 1, .kv_heads = 1, .head_size = size, .layers = 1};
+    const Attention gathered{.heads = 1, .kv_heads = 1, .head_size = size, .table_columns = 1};
     const int together =
-        std::clamp(layer.heads * step.row_count / pool_.size(), kMaxQueries / 4, kMaxQueries);
+        std::clamp(layer.heads * batch.row_count / pool_.size(), kMaxQueries / 4, kMaxQueries);
     const int tiles = ceil_div(layer.heads, together);
     const size_t partial = partial_floats(size), tile_floats = kMaxQueries * partial;
     const size_t thread_floats = 2 * tile_floats + 2 * gathered.page_bytes() / sizeof(float);
     auto* scratch = floats_.reserve<float>(thread_floats * pool_.size());
-    const float* queries = floats_of(*q.heads, step.row_count, pool_);
+    const float* queries = floats_of(*q.heads, batch.row_count, pool_);
     float* results = overwrite(out);
 
-    pool_.for_each(step.row_count * tiles, [&](int index, int thread) {
+    pool_.for_each(batch.row_count * tiles, [&](int index, int thread) {
       const int row = index / tiles, first_head = index % tiles * layer.heads / tiles;
       float* merged = scratch + thread * thread_floats;
       float* next = merged + tile_floats;
@@ -118,7 +120,7 @@ class CpuLatentOps final : public LatentOps {
         sink[size] = layer.sinks[first_head + i];
         sink[size + 1] = 1;
       }
-      const KeyList list = layer.keys_of(step, row, q.chosen);
+      const KeyList list = layer.keys_of(batch, row, q.chosen);
       for (int first = 0; first < list.count; first += kSpan) {
         const int count = std::min(kSpan, list.count - first);
         for (int i = 0; i < count; ++i) {
@@ -129,7 +131,7 @@ class CpuLatentOps final : public LatentOps {
         kernels_.merge_spans(tile, next, merged);
       }
       kernels_.finish_attention(tile, merged);
-      rotate(layer.rope, -step.rows[row].position, tile.out[0], tile.count, size);
+      rotate(layer.rope, -batch.rows[row].position, tile.out[0], tile.count, size);
     });
   }
 
@@ -153,15 +155,15 @@ class CpuLatentOps final : public LatentOps {
     return weight ? prepare(pool_, in, {weight}, rows, out) : Job{};
   }
 
-  void finish(float* values, int size, const Norm& norm, const Rope& rope, int position,
+  void finish(float* values, int size, const RmsNorm& norm, const Rope& rope, int position,
               std::byte* halves) const {
-    kernels_.normalize(values, size, norm, values);
+    kernels_.rms_norm(values, size, norm, values);
     rotate(rope, position, values, 1, size);
     kernels_.to_finite_halves(values, size, reinterpret_cast<uint16_t*>(halves));
   }
 
-  void make_queries(const LatentLayer& layer, const Step& step, const LatentQueries& q) {
-    const int rows = step.row_count, size = layer.size();
+  void make_queries(const LatentLayer& layer, const ForwardBatch& batch, const LatentQueries& q) {
+    const int rows = batch.row_count, size = layer.size();
     const Indexer& indexer = layer.indexer;
     float* heads = overwrite(*q.heads);
     float* index_heads = indexer.heads > 0 ? overwrite(*q.index_heads) : nullptr;
@@ -170,10 +172,10 @@ class CpuLatentOps final : public LatentOps {
                   job(*q.low_rank, indexer.query_up, rows, index_heads)},
                  rows);
     pool_.for_each_light(rows, layer.heads * size, [&](size_t row, int) {
-      const Row own = step.rows[row];
+      const Row own = batch.rows[row];
       float* first = heads + row * q.heads->width;
       for (float* head = first; head < first + q.heads->width; head += size) {
-        kernels_.normalize(head, size, {ones_.data(), layer.query_norm.epsilon}, head);
+        kernels_.rms_norm(head, size, {ones_.data(), layer.query_norm.epsilon}, head);
       }
       rotate(layer.rope, own.position, first, layer.heads, size);
       if (index_heads) {
@@ -188,10 +190,11 @@ class CpuLatentOps final : public LatentOps {
 
   void close_block(const LatentLayer& layer, const Compressor& compressor, Row closer) const {
     const int size = compressor.size(), ratio = compressor.rows.ratio;
-    Pooling pools[kMaxLatentSize];
+    SoftmaxPooling pools[kMaxLatentSize];
     for (int slot = compressor.first_slot(closer.position); slot <= closer.position; ++slot) {
-      const float* values = reinterpret_cast<float*>(layer.frontier.row(closer.pages, slot)) +
-                            compressor.first_value(slot, closer.position);
+      const float* values =
+          reinterpret_cast<float*>(layer.compressor_state.row(closer.pages, slot)) +
+          compressor.first_value(slot, closer.position);
       for (int i = 0; i < size; ++i) pools[i].add(values[i], values[compressor.width() + i]);
     }
     float pooled[kMaxLatentSize];

@@ -8,7 +8,7 @@
 #include "cpu/transcode.h"
 #include "quant/blocks.h"
 #include "quant/folded_signs.h"
-#include "quant/footprint.h"
+#include "quant/stored_type.h"
 
 namespace draftline::cpu {
 namespace {

@@ -12,9 +12,10 @@ class CpuRecurrentOps final : public RecurrentOps {
  public:
   CpuRecurrentOps(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  void delta_net(const Activations& in, const DeltaNet& net, const Recurrence& recurrence,
-                 const Step& step, Activations& out) override {
-    const int rows = step.row_count;
+  void delta_net(const Activations& in, const DeltaNet& net,
+                 const RecurrentLayout& recurrent_layout, const ForwardBatch& batch,
+                 Activations& out) override {
+    const int rows = batch.row_count;
     const size_t width = net.projected_width();
     auto* projected = projected_.reserve<float>(width * rows);
     std::array<Job, 4> jobs;
@@ -26,22 +27,23 @@ class CpuRecurrentOps final : public RecurrentOps {
       column += net.projections[i].weight->outputs;
     }
     run_together(pool_, {jobs[0], jobs[1], jobs[2], jobs[3]}, rows);
-    run_heads(net, recurrence, step, projected, overwrite(out));
+    run_heads(net, recurrent_layout, batch, projected, overwrite(out));
   }
 
-  void fold(const DeltaNet& net, const Recurrence& recurrence, const Step& step) override {
-    run_heads(net, recurrence, step, nullptr, nullptr);
+  void replay_log(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
+                  const ForwardBatch& batch) override {
+    run_heads(net, recurrent_layout, batch, nullptr, nullptr);
   }
 
  private:
-  void run_heads(const DeltaNet& net, const Recurrence& recurrence, const Step& step,
-                 const float* projected, float* out) {
+  void run_heads(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
+                 const ForwardBatch& batch, const float* projected, float* out) {
     const size_t matrix = static_cast<size_t>(net.head_size) * net.head_size;
     auto* matrices = matrices_.reserve<float>(matrix * pool_.size());
     // Head-major, so that each thread's share has long segments and short ones alike.
-    pool_.for_each(net.value_heads * step.segment_count, [&](int index, int thread) {
-      kernels_.run_delta_head({net, recurrence, step.segments[index % step.segment_count],
-                               index / step.segment_count, projected, out,
+    pool_.for_each(net.value_heads * batch.slice_count, [&](int index, int thread) {
+      kernels_.run_delta_head({net, recurrent_layout, batch.slices[index % batch.slice_count],
+                               index / batch.slice_count, projected, out,
                                matrices + thread * matrix});
     });
   }

@@ -22,11 +22,11 @@ void turn(float* __restrict xs, float* __restrict ys, const float* cosines, cons
 
 void Rotation::select(const Rope& rope) {
   const std::span frequencies(rope.frequencies, rope.pairs);
-  adjacent_ = rope.adjacent;
-  if (rope.gain == gain_ && std::ranges::equal(frequencies, frequencies_)) return;
+  adjacent_ = rope.interleaved;
+  if (rope.attention_factor == gain_ && std::ranges::equal(frequencies, frequencies_)) return;
   table_.resize(std::max(table_.size(), size_t{2} * kMaxRows * rope.pairs));
   frequencies_.assign(frequencies.begin(), frequencies.end());
-  gain_ = rope.gain;
+  gain_ = rope.attention_factor;
   positions_.fill(-1);
 }
 

@@ -30,11 +30,12 @@ void apply_mask(std::span<float> logits, const uint32_t* allowed) {
 // The running argmax of tempered logit plus noise.
 class Race {
  public:
-  Race(const Draw& draw, float best)
-      : key_(noise_key(draw.sampling.seed, draw.position)),
+  Race(const SamplingRow& params, float best)
+      : key_(noise_key(params.sampling.seed, params.position)),
         best_(best),
-        temperature_(draw.sampling.temperature),
-        floor_(draw.sampling.min_p > 0 ? std::log(std::min(draw.sampling.min_p, 1.0F)) : kLowest) {}
+        temperature_(params.sampling.temperature),
+        floor_(params.sampling.min_p > 0 ? std::log(std::min(params.sampling.min_p, 1.0F))
+                                         : kLowest) {}
 
   void enter(float logit, int32_t token) {
     const float score = tempered(logit, best_, temperature_);
@@ -60,11 +61,11 @@ class Race {
 
 }  // namespace
 
-int32_t Sampler::draw(std::span<float> logits, const Draw& draw) {
-  const Sampling& sampling = draw.sampling;
+int32_t Sampler::draw(std::span<float> logits, const SamplingRow& params) {
+  const Sampling& sampling = params.sampling;
   const int vocabulary = static_cast<int>(logits.size());
-  if (sampling.penalizes()) penalize_repeats(logits, draw);
-  if (draw.allowed) apply_mask(logits, draw.allowed);
+  if (sampling.penalizes()) penalize_repeats(logits, params);
+  if (params.allowed) apply_mask(logits, params.allowed);
   const int32_t favourite = kernels_->argmax(logits.data(), vocabulary);
   const float best = logits[favourite];
   if (sampling.temperature <= 0 || std::isnan(best)) return favourite;
@@ -74,7 +75,7 @@ int32_t Sampler::draw(std::span<float> logits, const Draw& draw) {
   if (top_k) keep_top_k(logits, sampling.top_k);
   if (top_p) keep_top_p(logits, sampling, best, top_k);
 
-  Race race(draw, best);
+  Race race(params, best);
   race.enter(best, favourite);
   if (top_k || top_p) {
     for (const uint64_t rank : kept_) race.enter(score_of(rank), token_of(rank));
@@ -89,37 +90,38 @@ int32_t Sampler::draw(std::span<float> logits, const Draw& draw) {
   return race.winner();
 }
 
-void Sampler::score(std::span<const float> logits, int32_t drawn, std::span<Score> out) {
+void Sampler::score(std::span<const float> logits, int32_t sampled, std::span<Logprob> out) {
   const int vocabulary = static_cast<int>(logits.size());
   const float best = logits[kernels_->argmax(logits.data(), vocabulary)];
   floats_.resize(vocabulary);
   const auto log_total = static_cast<float>(
       std::log(kernels_->weigh(logits.data(), vocabulary, best, 1, floats_.data())));
   const auto entry = [&](int32_t token) {
-    return Score{token, tempered(logits[token], best, 1) - log_total};
+    return Logprob{token, tempered(logits[token], best, 1) - log_total};
   };
-  std::ranges::fill(out, Score{-1, 0});
-  out[0] = entry(drawn);
+  std::ranges::fill(out, Logprob{-1, 0});
+  out[0] = entry(sampled);
   if (out.size() == 1) return;
   keep_top_k(logits, out.size() - 1);
   std::ranges::sort(kept_, std::greater());
   for (size_t i = 0; i < kept_.size(); ++i) out[1 + i] = entry(token_of(kept_[i]));
 }
 
-void Sampler::penalize_repeats(std::span<float> logits, const Draw& draw) {
+void Sampler::penalize_repeats(std::span<float> logits, const SamplingRow& params) {
   constexpr int32_t kDone = -1;
   const auto for_each_seen = [&](const auto& visit) {
-    for (int i = 0; i < draw.seen_count(); ++i) {
-      if (const Seen seen = draw.seen(i); static_cast<size_t>(seen.token) < logits.size())
+    for (int i = 0; i < params.penalized_count(); ++i) {
+      if (const TokenCount seen = params.penalized(i);
+          static_cast<size_t>(seen.token) < logits.size())
         visit(seen);
     }
   };
   counts_.resize(logits.size());
-  for_each_seen([&](Seen seen) { counts_[seen.token] = 0; });
-  for_each_seen([&](Seen seen) { counts_[seen.token] += seen.in_reply; });
-  for_each_seen([&](Seen seen) {
+  for_each_seen([&](TokenCount seen) { counts_[seen.token] = 0; });
+  for_each_seen([&](TokenCount seen) { counts_[seen.token] += seen.in_reply; });
+  for_each_seen([&](TokenCount seen) {
     const int32_t count = std::exchange(counts_[seen.token], kDone);
-    if (count != kDone) logits[seen.token] = penalize(logits[seen.token], draw.sampling, count);
+    if (count != kDone) logits[seen.token] = penalize(logits[seen.token], params.sampling, count);
   });
 }
 

@@ -21,11 +21,11 @@ class Sampler {
  public:
   explicit Sampler(const Kernels& kernels) : kernels_(&kernels) {}
 
-  int32_t draw(std::span<float> logits, const Draw& draw);
-  void score(std::span<const float> logits, int32_t drawn, std::span<Score> out);
+  int32_t draw(std::span<float> logits, const SamplingRow& params);
+  void score(std::span<const float> logits, int32_t sampled, std::span<Logprob> out);
 
  private:
-  void penalize_repeats(std::span<float> logits, const Draw& draw);
+  void penalize_repeats(std::span<float> logits, const SamplingRow& params);
   void keep_top_k(std::span<const float> logits, size_t k);
   void keep_top_p(std::span<const float> logits, const Sampling& sampling, float best, bool listed);
 

@@ -3,8 +3,8 @@
 
 #include <cstring>
 
-#include "quant/footprint.h"
 #include "quant/read_group.h"
+#include "quant/stored_type.h"
 
 namespace draftline::cpu {
 namespace {

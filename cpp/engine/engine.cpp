@@ -25,17 +25,18 @@ int next_serial() {
 int rows_of(const Request& request) { return 1 + request.draft_count(); }
 
 // A draw that sees the computed tokens and the first `seen` of the sequence's rows at `rows`.
-Draw draw_for(const Request& request, int position, int slot, const int32_t* rows, int seen) {
-  Draw draw{.sampling = request.sampling, .position = position, .slot = slot};
+SamplingRow sampling_row_for(const Request& request, int position, int slot, const int32_t* rows,
+                             int seen) {
+  SamplingRow params{.sampling = request.sampling, .position = position, .slot = slot};
   if (request.sampling.penalizes()) {
-    const std::span<const Seen> history = request.sequence->history(request.prompt_length);
-    draw.history = history.data();
-    draw.history_length = static_cast<int32_t>(history.size());
-    draw.recent = rows;
-    draw.recent_length = seen;
-    draw.reply_start = request.prompt_length - request.sequence->computed();
+    const std::span<const TokenCount> history = request.sequence->history(request.prompt_length);
+    params.history = history.data();
+    params.history_length = static_cast<int32_t>(history.size());
+    params.recent = rows;
+    params.recent_length = seen;
+    params.reply_start = request.prompt_length - request.sequence->computed();
   }
-  return draw;
+  return params;
 }
 
 template <typename T>
@@ -81,20 +82,23 @@ Engine::Engine(std::shared_ptr<Backend> backend, const std::string& target_path,
 Engine::Engine(std::shared_ptr<Backend> backend, const GgufFile& target_file,
                const GgufFile* drafter_file, const DraftOptions& draft_options)
     : backend_(std::move(backend)), serial_(next_serial()), mailbox_(*backend_) {
+  DraftOptions options = draft_options;
+  options.shortlist_by_default = !backend_->is_gpu();
   const auto load = [&](auto&... destination) {
     Loader target_loader(target_file, destination...);
     target_ = load_target(target_loader);
     Footprint footprint = target_loader.footprint();
     if (!drafter_file) return footprint;
     Loader drafter_loader(*drafter_file, destination...);
-    drafter_ = load_drafter(drafter_loader, target_.get(), draft_options);
+    drafter_ = load_drafter(drafter_loader, target_.get(), options);
     return footprint += drafter_loader.footprint();
   };
-  const Footprint footprint = load();  // a dry run finds every fault before gigabytes are moved
+  // A dry run finds every fault before gigabytes are moved.
+  const Footprint footprint = load(backend_->traits());
   check_models_fit(*backend_, target_file.path(), footprint, *target_, drafter_.get());
   load(*backend_, storage_);
   logits_ = Buffer<float>(*backend_, size_t{kMaxLogitRows} * shape().vocabulary);
-  scores_ = Buffer<Scores>(*backend_, kMaxLogitRows);
+  scores_ = Buffer<Logprobs>(*backend_, kMaxLogitRows);
 }
 
 Engine::~Engine() = default;
@@ -125,14 +129,14 @@ Sequence& Engine::filler(int length, bool with_draft_cache) {
 }
 
 Engine::TargetPass Engine::stage_target(std::span<const Run> runs, Rows kind) {
-  std::vector<Segment> own, observed;
+  std::vector<SequenceSlice> own, observed;
   for (const auto& [sequence, rows] : runs) {
     own.push_back(sequence->stage(rows, kind));
     observed.push_back(sequence->stage_draft(rows));
   }
-  TargetPass pass{mailbox_.put_step(own)};
-  if (std::ranges::any_of(observed, [](const Segment& each) { return each.pages; })) {
-    pass.observed = mailbox_.put_step(observed);
+  TargetPass pass{mailbox_.put_batch(own)};
+  if (std::ranges::any_of(observed, [](const SequenceSlice& each) { return each.pages; })) {
+    pass.observed = mailbox_.put_batch(observed);
   }
   return pass;
 }
@@ -141,42 +145,44 @@ Engine::TargetPass Engine::stage_target(std::span<const Run> runs, Rows kind) {
 // drawn straight into its row.
 DraftPass Engine::stage_block(std::span<const Request> requests,
                               std::span<const int32_t> host_tokens, int32_t* tokens) {
-  std::vector<Segment> segments;
+  std::vector<SequenceSlice> slices;
   std::vector<int32_t> inputs, select, anchors;
-  std::vector<Draw> draws;
-  std::vector<Chain> chains;
+  std::vector<SamplingRow> sampling_rows;
+  std::vector<DraftSequence> draft_sequences;
   int first_row = 0, longest = 0;
   for (const Request& request : requests) {
     if (request.block_drafts > 0) {
       Sequence& sequence = *request.sequence;
       const int anchor = sequence.computed();
       const int block = drafter_->block_size();
-      chains.push_back({static_cast<int32_t>(draws.size()), request.block_drafts});
+      draft_sequences.push_back({static_cast<int32_t>(sampling_rows.size()), request.block_drafts});
       anchors.push_back(host_tokens[first_row]);
       longest = std::max(longest, request.block_drafts);
       for (int j = 1; j <= request.block_drafts; ++j) {
         select.push_back(static_cast<int32_t>(inputs.size()) + drafter_->first_row() + j - 1);
-        draws.push_back(draw_for(request, anchor + j, first_row + j, tokens + first_row, 1));
-        draws.back().scores = 1;  // for draft()
+        sampling_rows.push_back(
+            sampling_row_for(request, anchor + j, first_row + j, tokens + first_row, 1));
+        sampling_rows.back().logprob_count = 1;  // for draft()
       }
-      segments.push_back(sequence.stage_draft(block));
+      slices.push_back(sequence.stage_draft(block));
       inputs.push_back(host_tokens[first_row]);
       inputs.insert(inputs.end(), block - 1, drafter_->mask_token());
     }
     first_row += rows_of(request);
   }
-  return {mailbox_.put_step(segments),
+  return {mailbox_.put_batch(slices),
           mailbox_.put(inputs),
-          static_cast<int>(draws.size()),
+          static_cast<int>(sampling_rows.size()),
           mailbox_.put(select),
-          mailbox_.put(draws),
+          mailbox_.put(sampling_rows),
           logits_.data(),
           tokens,
-          {static_cast<int>(chains.size()), longest, mailbox_.put(chains), mailbox_.put(anchors)}};
+          {static_cast<int>(draft_sequences.size()), longest, mailbox_.put(draft_sequences),
+           mailbox_.put(anchors)}};
 }
 
 void Engine::run_target(const TargetPass& pass, const int32_t* tokens, float* logits) {
-  target_->forward(*backend_, pass.step, tokens, pass.observed ? &drafter_->taps() : nullptr,
+  target_->forward(*backend_, pass.batch, tokens, pass.observed ? &drafter_->aux_hidden() : nullptr,
                    logits);
 }
 
@@ -193,13 +199,13 @@ std::span<const float> Engine::compute(std::span<const Run> runs, Rows kind, flo
   TargetPass pass = stage_target(runs, kind);
   mailbox_.send();
   // A loose bound lets prompts of different lengths share a key.
-  Step& step = pass.step;
-  step.longest_segment = std::min(round_up(step.longest_segment, kPageSize), step.row_count);
-  backend_->run({serial_, kCompute, step.row_count, step.segment_count, step.longest_segment,
+  ForwardBatch& batch = pass.batch;
+  batch.longest_slice = std::min(round_up(batch.longest_slice, kPageSize), batch.row_count);
+  backend_->run({serial_, kCompute, batch.row_count, batch.slice_count, batch.longest_slice,
                  pass.observed.has_value(), logits != nullptr},
                 [&] {
                   run_target(pass, tokens, logits);
-                  if (pass.observed) drafter_->observe(*backend_, *pass.observed);
+                  if (pass.observed) drafter_->extend_cache(*backend_, *pass.observed);
                 });
   const size_t count = deliver ? ids.size() * shape().vocabulary : 0;
   const void* host = backend_->fetch(logits_.data(), count * sizeof(float));
@@ -255,10 +261,10 @@ Proposal Engine::draft(const Request& request) {
   std::vector<int32_t> columns = proposal.tokens;
   for (int32_t& each : columns) each = drafter_->column_of(each);
   backend_->upload(pass.tokens + 1, columns.data(), columns.size() * sizeof(int32_t));
-  backend_->score(pass.logits, drafts, drafter_->logit_columns(), pass.draws, pass.tokens,
-                  scores_.data());
-  for (const Scores& scores : copy_to_host(*backend_, scores_.data(), drafts)) {
-    proposal.confidence.push_back(std::exp(scores.entries[0].log_probability));
+  backend_->logprobs(pass.logits, drafts, drafter_->logit_columns(), pass.sampling_rows,
+                     pass.tokens, scores_.data());
+  for (const Logprobs& scores : copy_to_host(*backend_, scores_.data(), drafts)) {
+    proposal.confidence.push_back(std::exp(scores.entries[0].logprob));
   }
   return proposal;
 }
@@ -283,34 +289,35 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests, CycleOptio
   float* confidence = mailbox_.put(std::vector<float>(rows));
   exchange.resize(2 * rows + requests.size());
   int32_t* tokens = mailbox_.put(exchange);
-  int32_t* drawn = tokens + rows;
-  int32_t* accepted = drawn + rows;
+  int32_t* sampled = tokens + rows;
+  int32_t* accepted = sampled + rows;
 
-  std::vector<Draw> draws;
+  std::vector<SamplingRow> sampling_rows;
   for (const Request& request : requests) {
-    const int first_row = static_cast<int>(draws.size());
+    const int first_row = static_cast<int>(sampling_rows.size());
     for (int i = 0; i < rows_of(request); ++i) {
       const int position = request.sequence->length() + i;
-      draws.push_back(draw_for(request, position, first_row + i, tokens + first_row, i + 1));
-      draws.back().scores = request.scores;
+      sampling_rows.push_back(
+          sampling_row_for(request, position, first_row + i, tokens + first_row, i + 1));
+      sampling_rows.back().logprob_count = request.scores;
     }
   }
-  const Draw* device_draws = mailbox_.put(draws);
+  const SamplingRow* device_sampling_rows = mailbox_.put(sampling_rows);
   const PassGuard guard(runs);
   TargetPass pass = stage_target(runs, Rows::Tentative);
   DraftPass block = stage_block(requests, exchange, tokens);
   mailbox_.send();
 
-  Step& step = pass.step;
-  step.longest_segment = std::max(step.longest_segment, options.longest + 1);
+  ForwardBatch& batch = pass.batch;
+  batch.longest_slice = std::max(batch.longest_slice, options.longest + 1);
   if (block.drafts > 0) {
-    block.chains.longest = std::max(block.chains.longest, options.longest);
+    block.sequences.longest = std::max(block.sequences.longest, options.longest);
     if (options.rated && drafter_->has_confidence()) block.confidence = confidence;
   }
   const bool scored = std::ranges::any_of(requests, &Request::scores);
-  backend_->run({serial_, kCycle, scored, rows, step.segment_count, step.longest_segment,
-                 pass.observed.has_value(), block.step.segment_count, block.drafts,
-                 block.chains.longest, block.confidence != nullptr},
+  backend_->run({serial_, kCycle, scored, rows, batch.slice_count, batch.longest_slice,
+                 pass.observed.has_value(), block.batch.slice_count, block.drafts,
+                 block.sequences.longest, block.confidence != nullptr},
                 [&] {
                   if (block.drafts > 0) {
                     backend_->read_clock(&nanoseconds[0]);
@@ -318,17 +325,18 @@ std::vector<Verdict> Engine::cycle(std::span<const Request> requests, CycleOptio
                     backend_->read_clock(&nanoseconds[1]);
                   }
                   run_target(pass, tokens, logits_.data());
-                  backend_->sample(logits_.data(), rows, shape().vocabulary, device_draws, drawn);
+                  backend_->sample(logits_.data(), rows, shape().vocabulary, device_sampling_rows,
+                                   sampled);
                   if (scored) {
-                    backend_->score(logits_.data(), rows, shape().vocabulary, device_draws, drawn,
-                                    scores_.data());
+                    backend_->logprobs(logits_.data(), rows, shape().vocabulary,
+                                       device_sampling_rows, sampled, scores_.data());
                   }
-                  backend_->accept(step, tokens, drawn, accepted);
+                  backend_->accept(batch, tokens, sampled, accepted);
                 });
   // The verdicts do not depend on the drafter's cache, so the host reads them while that is filled.
   const auto observe = [&] {
-    backend_->run({serial_, kObserve, rows, step.segment_count, step.longest_segment},
-                  [&] { drafter_->observe(*backend_, *pass.observed); });
+    backend_->run({serial_, kObserve, rows, batch.slice_count, batch.longest_slice},
+                  [&] { drafter_->extend_cache(*backend_, *pass.observed); });
   };
   const Fetched host(*backend_, nanoseconds, tokens + exchange.size(),
                      pass.observed ? observe : std::function<void()>());
@@ -355,54 +363,56 @@ std::vector<Guess> Engine::guess(std::span<const Request> requests, int least_ro
                                  const uint32_t* allowed, const int32_t* ids) {
   std::vector<Run> runs;
   std::vector<int32_t> inputs;
-  std::vector<Chain> chains;  // of one link, at the last row that is not filler
+  std::vector<DraftSequence> draft_sequences;  // of one link, at the last row that is not filler
   for (const Request& request : requests) {
     const Sequence& sequence = *request.sequence;
     const int own = sequence.length() - sequence.computed();
     runs.push_back({request.sequence, std::max(own, least_rows)});
     inputs.insert(inputs.end(), sequence.tokens().end() - own, sequence.tokens().end());
-    chains.push_back({static_cast<int32_t>(inputs.size()) - 1, 1});
+    draft_sequences.push_back({static_cast<int32_t>(inputs.size()) - 1, 1});
     inputs.resize(inputs.size() + runs.back().rows - own);
   }
   const int rows = static_cast<int>(inputs.size());
   const int count = static_cast<int>(requests.size());
 
   mailbox_.clear();
-  int32_t* drawn = mailbox_.put(std::vector<int32_t>(rows));
-  Scores* scores = mailbox_.put(std::vector<Scores>(rows));
+  int32_t* sampled = mailbox_.put(std::vector<int32_t>(rows));
+  Logprobs* scores = mailbox_.put(std::vector<Logprobs>(rows));
   const int32_t* tokens = mailbox_.put(inputs);
-  std::vector<Draw> draws(rows);
-  for (int row = 0; row < rows; ++row) draws[row].slot = row;
+  std::vector<SamplingRow> sampling_rows(rows);
+  for (int row = 0; row < rows; ++row) sampling_rows[row].slot = row;
   for (int i = 0; i < count; ++i) {
     const Sequence& sequence = *requests[i].sequence;
-    const int own = sequence.length() - sequence.computed(), row = chains[i].first_draft;
-    draws[row] = draw_for(requests[i], sequence.length(), row, tokens + row + 1 - own, own);
-    draws[row].allowed = allowed;
-    draws[row].scores = 1;
+    const int own = sequence.length() - sequence.computed(), row = draft_sequences[i].first_draft;
+    sampling_rows[row] =
+        sampling_row_for(requests[i], sequence.length(), row, tokens + row + 1 - own, own);
+    sampling_rows[row].allowed = allowed;
+    sampling_rows[row].logprob_count = 1;
   }
   // sample() would key its noise by the wrong ids, so it only masks, penalizes and finds the best.
-  const DraftSlots renumbered{mailbox_.put(draws), drawn};
-  for (Draw& draw : draws) draw.sampling.temperature = ids ? 0 : draw.sampling.temperature;
-  const Draw* device_draws = mailbox_.put(draws);
-  const Link link{{count, 1, mailbox_.put(chains), nullptr}, 0};
+  const DraftSlots renumbered{mailbox_.put(sampling_rows), sampled};
+  for (SamplingRow& params : sampling_rows)
+    params.sampling.temperature = ids ? 0 : params.sampling.temperature;
+  const SamplingRow* device_sampling_rows = mailbox_.put(sampling_rows);
+  const DraftStep step{{count, 1, mailbox_.put(draft_sequences), nullptr}, 0};
   const PassGuard guard(runs);
   const TargetPass pass = stage_target(runs, Rows::Tentative);
   mailbox_.send();
 
   float* logits = logits_.data();
   const int columns = shape().vocabulary;
-  backend_->run({serial_, kGuess, rows, count, pass.step.longest_segment}, [&] {
+  backend_->run({serial_, kGuess, rows, count, pass.batch.longest_slice}, [&] {
     run_target(pass, tokens, logits);
-    backend_->sample(logits, rows, columns, device_draws, drawn);
-    backend_->score(logits, rows, columns, device_draws, drawn, scores);
+    backend_->sample(logits, rows, columns, device_sampling_rows, sampled);
+    backend_->logprobs(logits, rows, columns, device_sampling_rows, sampled, scores);
     if (!ids) return;
-    backend_->drafting().draw_link({logits, columns, ids, nullptr}, link, renumbered, {});
+    backend_->drafting().sample_draft_step({logits, columns, ids, nullptr}, step, renumbered, {});
   });
-  const Fetched host(*backend_, drawn, scores + rows);
+  const Fetched host(*backend_, sampled, scores + rows);
   std::vector<Guess> guesses(count);
   for (int i = 0; i < count; ++i) {
-    const int row = chains[i].first_draft;
-    guesses[i] = {host(drawn)[row], std::exp(host(scores)[row].entries[0].log_probability)};
+    const int row = draft_sequences[i].first_draft;
+    guesses[i] = {host(sampled)[row], std::exp(host(scores)[row].entries[0].logprob)};
   }
   return guesses;
 }
@@ -410,12 +420,12 @@ std::vector<Guess> Engine::guess(std::span<const Request> requests, int least_ro
 void Engine::fetch_scores(std::span<const Request> requests, int rows,
                           std::span<Verdict> verdicts) {
   const auto* row =
-      static_cast<const Scores*>(backend_->fetch(scores_.data(), rows * sizeof(Scores)));
+      static_cast<const Logprobs*>(backend_->fetch(scores_.data(), rows * sizeof(Logprobs)));
   for (size_t r = 0; r < requests.size(); row += rows_of(requests[r++])) {
     for (size_t i = 0; requests[r].scores > 0 && i < verdicts[r].tokens.size(); ++i) {
-      const Score* first = row[i].entries;
+      const Logprob* first = row[i].entries;
       auto& scores = verdicts[r].scores.emplace_back(first, first + requests[r].scores);
-      std::erase_if(scores, [](const Score& score) { return score.token < 0; });
+      std::erase_if(scores, [](const Logprob& score) { return score.token < 0; });
     }
   }
 }

@@ -11,7 +11,7 @@
 
 #include "cache/sequence.h"
 #include "engine/mailbox.h"
-#include "model/model.h"
+#include "models/registry.h"
 
 namespace draftline {
 
@@ -39,9 +39,9 @@ struct CycleOptions {
 
 struct Verdict {
   std::vector<int32_t> drafts;
-  std::vector<int32_t> tokens;             // the accepted drafts, then the target's own next token
-  std::vector<std::vector<Score>> scores;  // for each of those, if any were asked for
-  std::vector<float> confidence;           // in each draft, or empty
+  std::vector<int32_t> tokens;  // the accepted drafts, then the target's own next token
+  std::vector<std::vector<Logprob>> scores;  // for each of those, if any were asked for
+  std::vector<float> confidence;             // in each draft, or empty
   double block_seconds = 0;  // of the block drafter's pass for all requests, by the device's clock
 
   int accepted() const { return static_cast<int>(tokens.size()) - 1; }
@@ -80,9 +80,9 @@ class Engine {
   std::string device() const { return backend_->description(); }
   bool is_gpu() const { return backend_->is_gpu(); }
   size_t free_memory() const { return backend_->free_memory(); }
-  bool records_passes() const { return backend_->records_passes(); }
+  bool captures_graphs() const { return backend_->captures_graphs(); }
   const ModelShape& shape() const { return target_->shape(); }
-  const Drafter* drafter() const { return drafter_.get(); }
+  const DraftModel* drafter() const { return drafter_.get(); }
   ModelDrafter* model_drafter() const { return model_drafter_.get(); }
 
   // Throws unless the free memory could hold a sequence that long.
@@ -121,8 +121,8 @@ class Engine {
  private:
   // The same rows, addressed to the target's caches and to the drafter's.
   struct TargetPass {
-    Step step;
-    std::optional<Step> observed;
+    ForwardBatch batch;
+    std::optional<ForwardBatch> observed;
   };
 
   TargetPass stage_target(std::span<const Run> runs, Rows kind);
@@ -138,12 +138,12 @@ class Engine {
   int serial_;  // keeps its keys apart from those of another engine on that back end
   Storage storage_;
   std::unique_ptr<Target> target_;
-  std::unique_ptr<Drafter> drafter_;
+  std::unique_ptr<DraftModel> drafter_;
   std::unique_ptr<ModelDrafter> model_drafter_;
   std::array<std::optional<Sequence>, 2> fillers_;  // without a draft cache, and with one
   Mailbox mailbox_;
-  Buffer<float> logits_;   // [kMaxLogitRows][vocabulary]
-  Buffer<Scores> scores_;  // [kMaxLogitRows]
+  Buffer<float> logits_;     // [kMaxLogitRows][vocabulary]
+  Buffer<Logprobs> scores_;  // [kMaxLogitRows]
 };
 
 }  // namespace draftline

@@ -13,7 +13,7 @@ std::string spell(size_t bytes) {
                 static_cast<double>(bytes) / 1e9, " GB)");
 }
 
-size_t state_bytes(const Target& target, const Drafter* drafter, int length) {
+size_t state_bytes(const Target& target, const DraftModel* drafter, int length) {
   const ModelShape& shape = target.shape();
   if (!drafter) return shape.target_bytes(length, 0);
   return shape.target_bytes(length, drafter->max_drafts()) +
@@ -22,7 +22,7 @@ size_t state_bytes(const Target& target, const Drafter* drafter, int length) {
 
 // Throws unless `fixed` bytes and a sequence of `context` tokens fit together.
 void check(const Backend& backend, const std::string& subject, size_t fixed, int context,
-           const Target& target, const Drafter* drafter, const ModelShape* follower = nullptr) {
+           const Target& target, const DraftModel* drafter, const ModelShape* follower = nullptr) {
   const size_t free = backend.free_memory();
   const auto needed = [&](int length) {
     return fixed + state_bytes(target, drafter, length) +
@@ -43,18 +43,17 @@ void check(const Backend& backend, const std::string& subject, size_t fixed, int
 }  // namespace
 
 void check_models_fit(const Backend& backend, const std::string& path, const Footprint& footprint,
-                      const Target& target, const Drafter* drafter) {
-  const size_t weights = backend.is_gpu() ? footprint.cuda : footprint.cpu;
+                      const Target& target, const DraftModel* drafter) {
   const size_t logits = sizeof(float) * kMaxLogitRows * target.shape().vocabulary;
   const int context = std::min(target.shape().context, kShortContext);
   check(backend,
         concat(path, ": with ", drafter ? "its drafter and " : "", "a context of ", context,
                " tokens, the model"),
-        weights + footprint.buffers + logits, context, target, drafter);
+        footprint.total() + logits, context, target, drafter);
 }
 
 void check_context_fits(const Backend& backend, int context, const Target& target,
-                        const Drafter* drafter, const ModelShape* follower) {
+                        const DraftModel* drafter, const ModelShape* follower) {
   check(backend, concat("a context of ", context, " tokens"), 0, context, target, drafter,
         follower);
 }

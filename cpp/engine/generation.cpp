@@ -31,8 +31,8 @@ void check(const GenerationOptions& options) {
   require(std::abs(s.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2",
           s.frequency_penalty);
   const int alternatives = options.alternatives.value_or(0);
-  if (alternatives < 0 || alternatives > kMaxAlternatives) {
-    fail(Fault::Argument, "logprobs must be from 0 to ", kMaxAlternatives, ", not ", alternatives);
+  if (alternatives < 0 || alternatives > kMaxTopLogprobs) {
+    fail(Fault::Argument, "logprobs must be from 0 to ", kMaxTopLogprobs, ", not ", alternatives);
   }
 }
 

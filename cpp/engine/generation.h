@@ -63,7 +63,7 @@ class Generation {
 
   // What has been made since the last call. An end token is the last of the tokens.
   std::vector<int32_t> take_tokens() { return std::exchange(new_tokens_, {}); }
-  std::vector<std::vector<Score>> take_scores() { return std::exchange(new_scores_, {}); }
+  std::vector<std::vector<Logprob>> take_scores() { return std::exchange(new_scores_, {}); }
   bool has_news() const { return !new_tokens_.empty() || finish_ != Finish::Running; }
 
   // Ends the reply, and takes the last `surplus` tokens of the latest pass back from the session
@@ -100,7 +100,7 @@ class Generation {
   int last_tokens_ = 0;    // from the latest pass
   int last_accepted_ = 0;  // of those, the drafts
   std::vector<int32_t> new_tokens_;
-  std::vector<std::vector<Score>> new_scores_;
+  std::vector<std::vector<Logprob>> new_scores_;
   Finish finish_ = Finish::Running;
   GenerationStats stats_;
   std::vector<TracedCycle> trace_;

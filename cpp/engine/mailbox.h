@@ -31,17 +31,17 @@ class Mailbox {
   }
 
   // Lays the segments end to end, filling in their first rows.
-  Step put_step(std::vector<Segment> segments) {
+  ForwardBatch put_batch(std::vector<SequenceSlice> slices) {
     std::vector<Row> rows;
     int longest = 0;
-    for (Segment& segment : segments) {
-      segment.first_row = static_cast<int32_t>(rows.size());
-      longest = std::max(longest, segment.rows);
-      for (int i = 0; i < segment.rows; ++i) rows.push_back({segment.pages, segment.position + i});
+    for (SequenceSlice& slice : slices) {
+      slice.first_row = static_cast<int32_t>(rows.size());
+      longest = std::max(longest, slice.rows);
+      for (int i = 0; i < slice.rows; ++i) rows.push_back({slice.pages, slice.position + i});
     }
     if (rows.size() > kMaxRows) fail(Fault::Argument, "a step holds at most ", kMaxRows, " rows");
-    return {static_cast<int>(rows.size()), static_cast<int>(segments.size()), longest, put(rows),
-            put(segments)};
+    return {static_cast<int>(rows.size()), static_cast<int>(slices.size()), longest, put(rows),
+            put(slices)};
   }
 
   void send() { backend_.upload(device_.data(), host_.data(), host_.size()); }

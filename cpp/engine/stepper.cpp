@@ -163,7 +163,7 @@ Stepper::Plan Stepper::plan(Batch batch) {
   }
   // Looking at a block before verifying it would cut a recorded cycle in two.
   if (count == 1 && plan.source == DraftSource::Model &&
-      !(like.drafts_blocks() && engine_->records_passes())) {
+      !(like.drafts_blocks() && engine_->captures_graphs())) {
     return give_all(Rule::Cut, policy_.cut().worth_drafting() ? plan.usable.front() : 0);
   }
   std::vector<Survival> prospects(count);

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "quant/blocks.h"
-#include "quant/footprint.h"
 
 namespace draftline {
 namespace {
@@ -89,7 +88,7 @@ const Tensor& Loader::take(const std::string& name, int columns, int rows, int p
   return tensor;
 }
 
-void Loader::count(const Tensor& matrix) { footprint_ += {cpu_bytes(matrix), cuda_bytes(matrix)}; }
+void Loader::count(const Tensor& matrix) { footprint_.weights += traits_.weight_bytes(matrix); }
 
 void Loader::count_buffer(size_t values, size_t value_bytes) {
   if (values > kMaxBufferValues) {
@@ -163,7 +162,7 @@ std::vector<Linear> Loader::stacked(const std::string& stem, int inputs,
   return parts;
 }
 
-Norm Loader::norm(const std::string& stem, int size, float epsilon) {
+RmsNorm Loader::norm(const std::string& stem, int size, float epsilon) {
   return {constants(host_vector(stem + ".weight", size)), epsilon};
 }
 

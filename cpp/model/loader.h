@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <set>
@@ -23,14 +24,16 @@ struct Storage {
   std::vector<Memory> buffers;
 };
 
-// The bytes that a model has asked for, in a dry run too.
+// The device memory that a model needs, in bytes. A dry run counts it too.
 struct Footprint {
-  size_t cpu = 0;  // for its matrices, on either device
-  size_t cuda = 0;
-  size_t buffers = 0;  // and vectors
+  size_t weights = 0;    // matrices
+  size_t buffers = 0;    // vectors and activations
+  size_t workspace = 0;  // the back end's scratch memory, which models share
 
+  size_t total() const { return weights + buffers + workspace; }
   Footprint& operator+=(const Footprint& other) {
-    cpu += other.cpu, cuda += other.cuda, buffers += other.buffers;
+    weights += other.weights, buffers += other.buffers;
+    workspace = std::max(workspace, other.workspace);
     return *this;
   }
 };
@@ -39,12 +42,11 @@ struct Footprint {
 // and every pointer it returns is null.
 class Loader {
  public:
-  explicit Loader(const GgufFile& file) : file_(file) {}
+  Loader(const GgufFile& file, const BackendTraits& traits) : file_(file), traits_(traits) {}
   Loader(const GgufFile& file, Backend& backend, Storage& storage)
-      : file_(file), backend_(&backend), storage_(&storage) {}
+      : file_(file), traits_(backend.traits()), backend_(&backend), storage_(&storage) {}
 
   const Metadata& keys() const { return keys_; }
-  bool for_gpu() const { return backend_ && backend_->is_gpu(); }
   bool has(const std::string& name) const { return file_.find(stored_name(name)) != nullptr; }
   const Tensor& find(const std::string& name) const;
   int rows_of(const std::string& name) const;
@@ -71,7 +73,7 @@ class Loader {
     }
   }
   const Weight* zeros(int inputs, int outputs);
-  Norm norm(const std::string& stem, int size, float epsilon);
+  RmsNorm norm(const std::string& stem, int size, float epsilon);
   std::vector<float> host_vector(const std::string& name, int size);
   // Floats on the device, of any shape.
   const float* vector(const std::string& name, int columns, int rows = 1, int planes = 1);
@@ -117,6 +119,7 @@ class Loader {
   void count_buffer(size_t values, size_t value_bytes);
 
   const GgufFile& file_;
+  const BackendTraits& traits_;
   Metadata keys_ = file_.metadata();
   std::map<std::string, std::string> aliases_;
   Backend* backend_ = nullptr;

@@ -1,152 +1,105 @@
-// The op interface. Models are written against it once; the CPU runs the calls and CUDA captures
-// them into graphs.
+// The op interface. Models are written against it once; the CPU runs the calls, and CUDA captures
+// them into graphs. This file has the ops of a dense Llama, which every back end implements. The
+// other ops come in optional groups, each with a header of its own.
 //
-// Every op is invariant: the bits of an output row depend on that row's inputs and on the weights,
-// never on how many rows or threads there are, or on where the row stands among them.
+// Every op is batch-invariant: the bits of an output row depend on that row's inputs and on the
+// weights, never on the number of rows or threads, or on the row's place in the batch.
+//
+// No op hides a NaN or an infinity. One in a row's input makes that row's output non-finite, and
+// reaches other rows only through the caches of its own sequence, at later positions.
+//
+// Raw pointers are to device memory, and float matrices are dense and row-major.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
-#include <span>
-#include <string>
-#include <vector>
 
+#include "core/error.h"
 #include "core/tensor.h"
+#include "ops/batch.h"
+#include "ops/device.h"
 #include "ops/gating.h"
 #include "ops/sampling.h"
-#include "ops/step.h"
 
 namespace draftline {
 
-inline constexpr int kLargestHead = 512;  // of attention, in values
+inline constexpr int kMaxHeadSize = 512;
 
-// Zero-filled device memory, aligned to at least 64 bytes. It must not outlive its back end.
-using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
-
-// A matrix, repacked for a back end's kernels. `inputs` is a multiple of 32.
+// A matrix, repacked for a back end's matmul kernels. `inputs` is a multiple of 32.
 struct Weight {
   Weight(int out, int in) : outputs(out), inputs(in) {}
   virtual ~Weight() = default;
   const int outputs;
   const int inputs;
-  mutable bool reread = false;  // a hint that one pass reads it many times
+  mutable bool reread = false;  // a caching hint: one forward pass reads the matrix many times
 };
 
-// Up to kMaxRows rows of input to a matrix product, in whatever form the kernels want.
+// [kMaxRows][width] inputs to a matmul, in whatever format the back end's kernels want.
 struct Activations {
   explicit Activations(int columns) : width(columns) {}
   virtual ~Activations() = default;
   const int width;
 };
 
-// Raw pointers below are to device memory, and float matrices are dense and row-major.
-
 struct Linear {
   const Weight* weight = nullptr;
   const float* bias = nullptr;
 };
 
-// x / sqrt(mean(x^2) + epsilon) * weight
-struct Norm {
+// RMSNorm: x / sqrt(mean(x^2) + epsilon) * weight
+struct RmsNorm {
   const float* weight = nullptr;
   float epsilon = 0;
 };
 
-// Where a copy of the residual stream goes; see Backend::tap.
-struct Tap {
+// Where one auxiliary hidden state goes: the arguments of Backend::store_activations.
+struct AuxHiddenSlot {
   Activations* out = nullptr;
   int column = 0;
   float scale = 1;
 };
 
-// Pair j < pairs turns by the float product position * frequencies[j] and is multiplied by `gain`.
+// RoPE. Pair j < pairs is rotated by the float product position * frequencies[j].
 struct Rope {
   const float* frequencies = nullptr;
   int pairs = 0;
-  bool adjacent = false;  // elements (2j, 2j + 1) rather than (j, j + pairs)
-  float gain = 1;
+  bool interleaved = false;    // a pair is (2j, 2j + 1) as in GPT-J, not (j, j + pairs) as in NeoX
+  float attention_factor = 1;  // YaRN's multiplier of the cosine and the sine
 };
 
 struct QkvProjection {
   // Without q.weight no queries are made, and without k.weight no keys or values. With k.weight
-  // but no v.weight, the values start from the keys' product.
+  // but no v.weight, the values start as the output of the key projection.
   Linear q, k, v;
-  Norm q_norm, k_norm;  // per head, before RoPE; skipped without a weight
+  RmsNorm q_norm, k_norm;  // QK-norm: per head, before RoPE; skipped without a weight
   Rope rope;
-  Norm v_norm;
+  RmsNorm v_norm;
 };
 
-// Both are [rows][heads * head_size]. With gates, each head of the query product is twice as long:
-// the query, then its gate.
+// Both are [rows][heads * head_size]. With gates, each head of the query projection is twice as
+// long: the query, then its gate.
 struct Queries {
   float* values = nullptr;
   float* gates = nullptr;
 };
 
-// What stands between a sublayer's result y and the residual stream x in a model that normalizes on
-// both sides of its sublayers:  x = scale * (x + norm(y))
-struct Sandwich {
-  Norm norm;
-  float scale = 1;
-  // If another sublayer ran beside this one, y is first own_norm(y) + parallel_norm(parallel).
-  const float* parallel = nullptr;
-  Norm own_norm, parallel_norm;
-};
-
-// What a token brings to one layer besides the residual stream: norm(projected) + embedded. Both
-// point at the layer's first column, in matrices whose rows are `stride` long.
-struct LayerInput {
-  const float* projected;
-  Norm norm;
-  const float* embedded;
-  int stride;
-};
-
-// Names a fixed series of op calls: equal keys promise equal arguments.
-using PassKey = std::vector<int>;
-
 class DraftOps;      // ops/drafting.h
-class ExpertOps;     // ops/experts.h
+class GemmaOps;      // ops/gemma.h
 class HyperOps;      // ops/hyper.h
 class LatentOps;     // ops/latent.h
+class MoeOps;        // ops/moe.h
 class RecurrentOps;  // ops/recurrent.h
 
-class Backend {
+class Backend : public Device {
  public:
-  virtual ~Backend() = default;
-
-  // "cpu (avx2, 2 threads)", "cuda (NVIDIA H100)"
-  virtual std::string description() const = 0;
-  virtual bool is_gpu() const { return false; }
-
-  // How many more bytes could be allocated now.
-  virtual size_t free_memory() const = 0;
-  virtual Memory allocate(size_t bytes) = 0;
   virtual std::unique_ptr<Weight> load(const Tensor& matrix) = 0;
   virtual std::unique_ptr<Activations> activations(int width) = 0;
 
-  // Copies after the ops called so far. The host bytes may be reused on return.
-  virtual void upload(void* device, const void* host, size_t bytes) = 0;
-  // The same from device memory.
-  virtual void copy(void* device, const void* from, size_t bytes) = 0;
-  // Waits for the ops called so far. The host view lasts until the next call on this back end.
-  // It does not wait for the ops that `meanwhile` calls, which must leave those bytes alone.
-  virtual const void* fetch(const void* device, size_t bytes,
-                            const std::function<void()>& meanwhile) = 0;
-  const void* fetch(const void* device, size_t bytes) { return fetch(device, bytes, {}); }
-  // A position's keys then values, [2][kv_heads][head_size] halves, for audits.
+  // Copies one position of a KV cache page to the host, for audits: [2][kv_heads][head_size] fp16,
+  // keys first.
   virtual void read_cache(const Attention& attention, const std::byte* page, int slot,
                           uint16_t* host) = 0;
-
-  // Calls `ops`, or replays a recording of an earlier call under the same key.
-  virtual void run(const PassKey& key, const std::function<void()>& ops) = 0;
-  // Whether it does record, so that a few spare rows cost less than a key that is new.
-  virtual bool records_passes() const { return false; }
-  // Writes the device's clock once the ops called so far are done. This times part of a recorded
-  // pass without waiting for it.
-  virtual void read_clock(int64_t* nanoseconds) = 0;
 
   // x[r] = scale * table[tokens[r]]
   virtual void embed(const Weight& table, const int32_t* tokens, int rows, float scale,
@@ -154,49 +107,45 @@ class Backend {
 
   // out[r] = norm(x[select[r]]), or norm(x[r]) if `select` is null. A norm without a weight only
   // copies.
-  virtual void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
-                         Activations& out) = 0;
+  virtual void rms_norm(const float* x, const int32_t* select, int rows, const RmsNorm& norm,
+                        Activations& out) = 0;
 
   // out[r][column ...] = scale * x[r]. `width` and `column` are multiples of 32.
-  virtual void tap(const float* x, int rows, int width, float scale, Activations& out,
-                   int column) = 0;
+  virtual void store_activations(const float* x, int rows, int width, float scale, Activations& out,
+                                 int column) = 0;
 
-  // Projects, normalizes and rotates. Keys and values, clamped to finite halves, go to the cache,
-  // except where the row's page is null. Values and gates are not rotated, nor gates normalized.
+  // The QKV projection, QK-norm and RoPE. Keys and values go to the KV cache as fp16, except where
+  // the row's page is null. Values and gates are not rotated, and gates are not normalized.
+  // Nothing is clamped: a key or value that fp16 cannot hold makes attend()'s output non-finite
+  // for the rows that see its position, and for no others.
   virtual void project_qkv(const Activations& in, const QkvProjection& projection,
-                           const Attention& attention, const Step& step, Queries q) = 0;
+                           const Attention& attention, const ForwardBatch& batch, Queries q) = 0;
 
-  // out[r] = softmax(scale * q[r] . keys) . values, over first_key to last_key, and times
-  // logistic(gate) if there are gates
-  virtual void attend(Queries q, const Attention& attention, float scale, const Step& step,
+  // Paged attention with GQA: out[r] = softmax(scale * q[r] . keys) . values, over the positions
+  // from first_key to last_key, and times sigmoid(gate) if there are gates
+  virtual void attend(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
                       Activations& out) = 0;
 
   // x = (accumulate ? x : 0) + linear(in), then out = norm(x)
   virtual void project_residual(const Activations& in, const Linear& linear, int rows,
-                                bool accumulate, float* x, const Norm& norm, Activations& out) = 0;
-
-  // The same, accumulating, and then a tap of x. A back end may save a launch by doing both at
-  // once.
-  virtual void project_and_tap(const Activations& in, const Linear& linear, int rows, float* x,
-                               const Norm& norm, Activations& out, const Tap& copy) {
-    project_residual(in, linear, rows, true, x, norm, out);
-    tap(x, rows, out.width, copy.scale, *copy.out, copy.column);
-  }
-
-  // linear(in) joins x through the sandwich, then out = norm(x)
-  virtual void project_sandwich(const Activations& in, const Linear& linear, int rows,
-                                const Sandwich& sandwich, float* x, const Norm& norm,
+                                bool accumulate, float* x, const RmsNorm& norm,
                                 Activations& out) = 0;
 
-  // out = gating(gate(in), up(in))
+  // x += linear(in), out = norm(x), and x is stored as an auxiliary hidden state. A back end may
+  // fuse the two ops to save a kernel launch.
+  virtual void project_residual_aux(const Activations& in, const Linear& linear, int rows, float* x,
+                                    const RmsNorm& norm, Activations& out,
+                                    const AuxHiddenSlot& copy) {
+    project_residual(in, linear, rows, true, x, norm, out);
+    store_activations(x, rows, out.width, copy.scale, *copy.out, copy.column);
+  }
+
+  // SwiGLU or GeGLU: out = gating(gate(in), up(in))
   virtual void project_gated(const Activations& in, const Linear& gate, const Linear& up,
-                             const Gating& gating, int rows, Activations& out) = 0;
+                             const GluActivation& gating, int rows, Activations& out) = 0;
 
-  // out = gelu(scale * gate(in)) * input
-  virtual void gate_layer_input(const Activations& in, const Weight& gate, float scale,
-                                const LayerInput& input, int rows, Activations& out) = 0;
-
-  // logits = cap(scale * head(in)), where cap(y) = softcap * tanh(y / softcap) if softcap > 0
+  // A plain matmul to floats, as the LM head needs: logits = cap(scale * head(in)), where
+  // cap(y) = softcap * tanh(y / softcap) if softcap > 0
   virtual void project_logits(const Activations& in, const Weight& head, int rows, float scale,
                               float softcap, float* logits) = 0;
 
@@ -204,40 +153,35 @@ class Backend {
   virtual void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
                         int count) = 0;
 
-  // tokens[draws[r].slot] = the draw from logits[r]. Masks and penalties are applied in place.
-  virtual void sample(float* logits, int rows, int vocabulary, const Draw* draws,
+  // tokens[sampling_rows[r].slot] = the token sampled from logits[r]. Masks and penalties are
+  // applied in place. The token is kNoToken if the row held a NaN or +infinity before that, or if
+  // no allowed token had a finite logit.
+  virtual void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
                       int32_t* tokens) = 0;
 
-  // out[r] = the first draws[r].scores entries, from the log-softmax of logits[r] as `sample` left
-  // them. The drawn token is tokens[draws[r].slot].
-  virtual void score(const float* logits, int rows, int vocabulary, const Draw* draws,
-                     const int32_t* tokens, Scores* out) = 0;
+  // out[r] = the first sampling_rows[r].logprob_count entries, from the log-softmax of logits[r]
+  // as sample() left them. The sampled token is tokens[sampling_rows[r].slot]; if that is
+  // kNoToken, so is every entry's.
+  virtual void logprobs(const float* logits, int rows, int vocabulary,
+                        const SamplingRow* sampling_rows, const int32_t* tokens, Logprobs* out) = 0;
 
-  // accepted[s] = how many of segment s's leading drafts equal the draw from the row before
-  virtual void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
+  // accepted[s] = how many of slice s's leading drafts equal the token sampled from the row before
+  // them. kNoToken equals nothing.
+  virtual void accept(const ForwardBatch& batch, const int32_t* tokens, const int32_t* sampled,
                       int32_t* accepted) = 0;
 
-  virtual DraftOps& drafting() = 0;
-  virtual ExpertOps& experts() = 0;
-  virtual HyperOps& hyper() = 0;
-  virtual LatentOps& latent() = 0;
-  virtual RecurrentOps& recurrent() = 0;
-};
-
-// A typed array in device memory.
-template <typename T>
-class Buffer {
- public:
-  Buffer() = default;
-  Buffer(Backend& backend, size_t count) : memory_(backend.allocate(count * sizeof(T))) {}
-  Buffer(Backend& backend, std::span<const T> values) : Buffer(backend, values.size()) {
-    backend.upload(data(), values.data(), values.size_bytes());
-  }
-
-  T* data() const { return reinterpret_cast<T*>(memory_.get()); }
+  // The optional op groups. The dry run refuses a model that needs one which traits() disclaims.
+  virtual DraftOps& drafting() { missing("draft heads"); }
+  virtual GemmaOps& gemma() { missing("Gemma's layers"); }
+  virtual HyperOps& hyper() { missing("hyper-connections"); }
+  virtual LatentOps& latent() { missing("latent attention"); }
+  virtual MoeOps& moe() { missing("MoE"); }
+  virtual RecurrentOps& recurrent() { missing("recurrent layers"); }
 
  private:
-  Memory memory_;
+  [[noreturn]] void missing(const char* group) const {
+    fail(Fault::Unsupported, description(), " has no ops for ", group);
+  }
 };
 
 }  // namespace draftline

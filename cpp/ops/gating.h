@@ -6,13 +6,13 @@ namespace draftline {
 
 // How a gate g and a value u combine: with g = min(g, limit) and u clamped to +-limit, the result
 // is g * logistic(g * (slope + cubic * g^2)) * u. The default is SiLU.
-struct Gating {
+struct GluActivation {
   float slope = 1;
   float cubic = 0;
   float limit = INFINITY;
 };
 
 // The tanh form, since (1 + tanh(y)) / 2 = logistic(2y).
-inline constexpr Gating kGelu{1.59576912F, 1.59576912F * 0.044715F};
+inline constexpr GluActivation kGelu{1.59576912F, 1.59576912F * 0.044715F};
 
 }  // namespace draftline

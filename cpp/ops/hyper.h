@@ -13,83 +13,87 @@ inline constexpr int kStreams = 4;
 inline constexpr int kHyperLogits = (2 + kStreams) * kStreams;
 
 // How a row's streams x pass a sublayer whose result is y.
-struct Transfer {
-  float gains[kStreams];
-  float flows[kStreams][kStreams];  // [from][to]
+struct MixingWeights {
+  float post[kStreams];
+  float comb[kStreams][kStreams];  // [from][to]
 
   DRAFTLINE_SHARED float next(int stream, const float (&x)[kStreams], float y) const {
-    float sum = gains[stream] * y;
-    for (int from = 0; from < kStreams; ++from) sum += flows[from][stream] * x[from];
+    float sum = post[stream] * y;
+    for (int from = 0; from < kStreams; ++from) sum += comb[from][stream] * x[from];
     return sum;
   }
 };
 
+// Sinkhorn's iterations are a chain of some forty divisions, so a back end may supply a faster one.
+struct ExactMath {
+  DRAFTLINE_SHARED static float reciprocal(float x) { return 1 / x; }
+};
+
 // What stands before a sublayer, or before the head. With rms over all streams as one vector,
 //   logits[i] = scale(i) * weights[i] . rms(streams) + base[i]
-// The first four give each stream's share of the input, and the rest the Transfer.
+// The first four give each stream's share of the input, and the rest the MixingWeights.
 struct HyperConnection {
   const float* weights = nullptr;  // [logits()][stream][width]
   const float* scales = nullptr;   // one each for shares, gains and flows
   const float* base = nullptr;
   int iterations = 0;  // Sinkhorn's; 0 before the head, which has only shares
   float epsilon = 0;
-  Norm norm;  // of the input. Its epsilon is also that of the rms.
+  RmsNorm norm;  // of the input. Its epsilon is also that of the rms.
 
   DRAFTLINE_SHARED int logits() const { return iterations > 0 ? kHyperLogits : kStreams; }
   DRAFTLINE_SHARED float scale(int i) const { return scales[i < 2 * kStreams ? i / kStreams : 2]; }
-  DRAFTLINE_SHARED float share(float logit) const { return logistic(logit) + epsilon; }
+  template <typename Math = ExactMath>
+  DRAFTLINE_SHARED float pre(float logit) const {
+    return logistic<Math>(logit) + epsilon;
+  }
 
   // A softmax over each row of flows, then scaling until rows and columns both sum to about 1.
-  DRAFTLINE_SHARED Transfer transfer(const float (&logits)[kHyperLogits]) const {
-    Transfer result;
-    auto& a = result.flows;
+  template <typename Math = ExactMath>
+  DRAFTLINE_SHARED MixingWeights mixing_weights(const float (&logits)[kHyperLogits]) const {
+    MixingWeights result;
+    auto& a = result.comb;
     for (int i = 0; i < kStreams; ++i) {
-      result.gains[i] = 2 * logistic(logits[kStreams + i]);
+      result.post[i] = 2 * logistic<Math>(logits[kStreams + i]);
       const float* row = logits + (2 + i) * kStreams;
       const float peak = fmaxf(fmaxf(row[0], row[1]), fmaxf(row[2], row[3]));
       for (int j = 0; j < kStreams; ++j) a[i][j] = expf(row[j] - peak);
-      const float factor = reciprocal((a[i][0] + a[i][1]) + (a[i][2] + a[i][3]));
+      const float factor = Math::reciprocal((a[i][0] + a[i][1]) + (a[i][2] + a[i][3]));
       for (int j = 0; j < kStreams; ++j) a[i][j] = a[i][j] * factor + epsilon;
     }
-    balance_columns(a);
+    balance_columns<Math>(a);
     for (int round = 1; round < iterations; ++round) {
-      for (auto& row : a) balance(row[0], row[1], row[2], row[3]);
-      balance_columns(a);
+      for (auto& row : a) balance<Math>(row[0], row[1], row[2], row[3]);
+      balance_columns<Math>(a);
     }
     return result;
   }
 
  private:
-  // Forty of these follow one another, and a GPU's exact division is a dozen instructions.
-  DRAFTLINE_SHARED static float reciprocal(float x) {
-#ifdef __CUDA_ARCH__
-    float y;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-#else
-    return 1 / x;
-#endif
+  template <typename Math>
+  DRAFTLINE_SHARED static float logistic(float x) {
+    return Math::reciprocal(1 + expf(-x));
   }
-  DRAFTLINE_SHARED static float logistic(float x) { return reciprocal(1 + expf(-x)); }
 
+  template <typename Math>
   DRAFTLINE_SHARED void balance(float& a, float& b, float& c, float& d) const {
-    const float factor = reciprocal((a + b) + (c + d) + epsilon);
+    const float factor = Math::reciprocal((a + b) + (c + d) + epsilon);
     a *= factor, b *= factor, c *= factor, d *= factor;
   }
+  template <typename Math>
   DRAFTLINE_SHARED void balance_columns(float (&a)[kStreams][kStreams]) const {
-    for (int j = 0; j < kStreams; ++j) balance(a[0][j], a[1][j], a[2][j], a[3][j]);
+    for (int j = 0; j < kStreams; ++j) balance<Math>(a[0][j], a[1][j], a[2][j], a[3][j]);
   }
 };
 
-struct Streams {
-  float* x;             // [rows][stream][width]
-  Transfer* transfers;  // [rows], for the sublayer that is running
-  float* input;         // [rows][width]: that sublayer's, before its norm
-  float* work;          // [rows][width]
+struct ResidualStreams {
+  float* x;               // [rows][stream][width]
+  MixingWeights* mixing;  // [rows], for the sublayer that is running
+  float* input;           // [rows][width]: that sublayer's, before its norm
+  float* work;            // [rows][width]
 };
 
 // A sublayer's result: `values`, or else the product of `weight` and `in`.
-struct Outcome {
+struct SublayerOutput {
   const float* values = nullptr;
   const Activations* in = nullptr;
   const Weight* weight = nullptr;
@@ -102,8 +106,8 @@ class HyperOps {
 
   // Takes the streams past the sublayer that gave `y`, and through `next`: out = norm(input).
   // `mean`, if given, gets the mean of the new streams, and may be y.values.
-  virtual void connect(const Outcome& y, const Streams& streams, const HyperConnection& next,
-                       int rows, Activations& out, float* mean) = 0;
+  virtual void connect(const SublayerOutput& y, const ResidualStreams& streams,
+                       const HyperConnection& next, int rows, Activations& out, float* mean) = 0;
 };
 
 }  // namespace draftline

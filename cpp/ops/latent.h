@@ -2,8 +2,9 @@
 // a window with a row for each position, and older text through rows that are pooled from blocks of
 // positions: all of those, or the ones that an indexer scores highest.
 //
-// Everything kept is a Track. That includes the frontier, the products that a block will pool once
-// it closes, so the state after n tokens is a function of them alone and a rollback moves nothing.
+// Everything kept is a AuxCache. That includes the frontier, the products that a block will pool
+// once it closes, so the state after n tokens is a function of them alone and a rollback moves
+// nothing.
 #pragma once
 
 #include <cmath>
@@ -18,8 +19,8 @@ inline constexpr int kMaxLatentSize = 512;
 inline constexpr int kMaxIndexValues = 1 << 15;  // in all of a row's index queries
 
 // RoPE for the adjacent pair at `column` of a vector of `size`. Only its last pairs turn.
-struct Turn {
-  DRAFTLINE_SHARED Turn(const Rope& rope, int size, int column, int position) {
+struct RopePair {
+  DRAFTLINE_SHARED RopePair(const Rope& rope, int size, int column, int position) {
     const int pair = rope.pairs - (size - column) / 2;
     if (pair < 0 || column >= size) return;
     const float angle = static_cast<float>(position) * rope.frequencies[pair];
@@ -36,7 +37,7 @@ struct Turn {
 };
 
 // One channel's softmax-weighted mean, a slot at a time.
-struct Pooling {
+struct SoftmaxPooling {
   DRAFTLINE_SHARED void add(float value, float score) {
     const float highest = fmaxf(peak, score);
     const float fade = expf(peak - highest), weight = expf(score - highest);
@@ -53,8 +54,8 @@ struct Pooling {
 // block's first position. In a frontier row, width() values from `column` are followed by as many
 // scores. If blocks overlap, the first half of each is for the next block, the second for its own.
 struct Compressor {
-  Track rows{};  // with no row_bytes, there is no compressor. The ratio is a multiple of 4.
-  Norm norm;
+  AuxCache rows{};  // with no row_bytes, there is no compressor. The ratio is a multiple of 4.
+  RmsNorm norm;
   int column = 0;
   bool overlaps = false;
 
@@ -105,34 +106,35 @@ struct LatentLayer {
   const float* sinks = nullptr;  // [head]: the score of a key whose value is zero
 
   // window[p] = rope(latent_norm(latent(in)))
-  Track window{};
+  AuxCache window{};
   bool causal = true;  // if not, a row sees its whole segment and the first row's window
   const Weight* latent = nullptr;
-  Norm latent_norm;
+  RmsNorm latent_norm;
 
   // A head's query is rope(rms(its part of query_up(query_norm(query_down(in))))).
   const Weight* query_down = nullptr;
-  Norm query_norm;
+  RmsNorm query_norm;
   const Weight* query_up = nullptr;
 
   // frontier[p] = compressing(in) + position_bias[p % ratio]. The indexer's weights follow those
   // outputs.
   const Weight* compressing = nullptr;
   const float* position_bias = nullptr;
-  Track frontier{};
+  AuxCache compressor_state{};
   Compressor compressor;
   Indexer indexer;
 
   DRAFTLINE_SHARED int size() const { return window.row_bytes / 2; }
-  DRAFTLINE_SHARED int frontier_width() const { return frontier.row_bytes / 4; }
+  DRAFTLINE_SHARED int compressor_state_width() const { return compressor_state.row_bytes / 4; }
 
-  DRAFTLINE_SHARED KeyList keys_of(const Step& step, int row, const int32_t* chosen) const {
-    const Row own = step.rows[row];
+  DRAFTLINE_SHARED KeyList keys_of(const ForwardBatch& batch, int row,
+                                   const int32_t* chosen) const {
+    const Row own = batch.rows[row];
     int viewer = own.position, last = own.position;
     if (!causal) {
-      const Segment* segment = step.segments;
-      while (row >= segment->first_row + segment->rows) ++segment;
-      viewer = segment->position, last = viewer + segment->rows - 1;
+      const SequenceSlice* slice = batch.slices;
+      while (row >= slice->first_row + slice->rows) ++slice;
+      viewer = slice->position, last = viewer + slice->rows - 1;
     }
     const int first = window.window > 0 && viewer >= window.window ? viewer - window.window + 1 : 0;
     const int recent = last - first + 1;
@@ -164,15 +166,16 @@ class LatentOps {
 
   // Stores each row's window and frontier rows, closes the blocks that end with it, and makes its
   // queries. A layer without query_down only stores window rows, and skips a row that has no pages.
-  virtual void project(const Activations& in, const LatentLayer& layer, const Step& step,
+  virtual void project(const Activations& in, const LatentLayer& layer, const ForwardBatch& batch,
                        const LatentQueries& q) = 0;
 
   // q.chosen = the top_k best compressed rows in ascending order, for each row that sees more than
   // that. Ties go to the lower index.
-  virtual void choose(const Indexer& indexer, const Step& step, const LatentQueries& q) = 0;
+  virtual void select_top_k(const Indexer& indexer, const ForwardBatch& batch,
+                            const LatentQueries& q) = 0;
 
   // out = softmax(q . keys / sqrt(size), sink) . keys, rotated back from the row's position
-  virtual void attend(const LatentLayer& layer, const Step& step, const LatentQueries& q,
+  virtual void attend(const LatentLayer& layer, const ForwardBatch& batch, const LatentQueries& q,
                       Activations& out) = 0;
 
   // A matrix whose outputs, a multiple of 32 to a group, each read their own group of inputs.

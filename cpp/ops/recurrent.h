@@ -1,4 +1,4 @@
-// The ops of recurrent layers. Carry, in ops/step.h, says what a pass does with their state.
+// The ops of recurrent layers. Carry, in ops/batch.h, says what a pass does with their state.
 #pragma once
 
 #include "ops/backend.h"
@@ -25,7 +25,7 @@ struct DeltaNet {
   const float* convolution;  // [q, k and v channels][kTaps], the oldest first
   const float* decay_rate;   // per value head, as is the next
   const float* decay_bias;
-  Norm norm;
+  RmsNorm norm;
 
   DRAFTLINE_SHARED int key_width() const { return key_heads * head_size; }
   DRAFTLINE_SHARED int value_width() const { return value_heads * head_size; }
@@ -45,15 +45,18 @@ struct DeltaNet {
   // Each value head logs q, k, v, b and a as projected, and two floats of padding. Its own copy of
   // q and k lets it read and write the log without waiting for any other head.
   DRAFTLINE_SHARED int logged_floats() const { return 3 * head_size + 4; }
-  DRAFTLINE_SHARED float* logged(const Recurrence& recurrence, const Carry& carry, int head,
-                                 int position) const {
-    return reinterpret_cast<float*>(recurrence.input(carry, position)) + head * logged_floats();
+  DRAFTLINE_SHARED float* logged(const RecurrentLayout& recurrent_layout,
+                                 const RecurrentView& state_view, int head, int position) const {
+    return reinterpret_cast<float*>(recurrent_layout.input(state_view, position)) +
+           head * logged_floats();
   }
   // The arrangement within a matrix is the back end's business.
-  DRAFTLINE_SHARED float* matrix(const Recurrence& recurrence, const Carry& carry, int head) const {
-    return reinterpret_cast<float*>(recurrence.state(carry)) + head * head_size * head_size;
+  DRAFTLINE_SHARED float* matrix(const RecurrentLayout& recurrent_layout,
+                                 const RecurrentView& state_view, int head) const {
+    return reinterpret_cast<float*>(recurrent_layout.state(state_view)) +
+           head * head_size * head_size;
   }
-  Recurrence recurrence() const {
+  RecurrentLayout recurrent_layout() const {
     return {sizeof(float) * value_width() * head_size,
             sizeof(float) * value_heads * logged_floats(), kTaps - 1};
   }
@@ -61,9 +64,9 @@ struct DeltaNet {
 
 // The end of the run of at most `most` rows that starts at `position`. A run is all logged rows or
 // all new ones, and stops where the state is to be stored.
-DRAFTLINE_SHARED int end_of_run(const Segment& segment, int position, int most) {
-  int end = position < segment.position ? segment.position : segment.position + segment.rows;
-  if (position < segment.carry.to && segment.carry.to < end) end = segment.carry.to;
+DRAFTLINE_SHARED int end_of_run(const SequenceSlice& slice, int position, int most) {
+  int end = position < slice.position ? slice.position : slice.position + slice.rows;
+  if (position < slice.state_view.to && slice.state_view.to < end) end = slice.state_view.to;
   return position + most < end ? position + most : end;
 }
 
@@ -73,11 +76,13 @@ class RecurrentOps {
 
   // `out` is value_width() wide. A back end may read the carries while earlier ops still run, so a
   // layer runs once for each upload of a step.
-  virtual void delta_net(const Activations& in, const DeltaNet& net, const Recurrence& recurrence,
-                         const Step& step, Activations& out) = 0;
+  virtual void delta_net(const Activations& in, const DeltaNet& net,
+                         const RecurrentLayout& recurrent_layout, const ForwardBatch& batch,
+                         Activations& out) = 0;
 
   // The same for segments without rows: it only takes their state through logged rows.
-  virtual void fold(const DeltaNet& net, const Recurrence& recurrence, const Step& step) = 0;
+  virtual void replay_log(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
+                          const ForwardBatch& batch) = 0;
 };
 
 }  // namespace draftline

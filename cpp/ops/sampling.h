@@ -26,43 +26,46 @@ struct Sampling {
   }
 };
 
-inline constexpr int kMaxAlternatives = 20;
+// What Backend::sample gives for a row whose logits are not numbers.
+inline constexpr int32_t kNoToken = -1;
 
-struct Score {
+inline constexpr int kMaxTopLogprobs = 20;
+
+struct Logprob {
   int32_t token;
-  float log_probability;
+  float logprob;
 };
 
 // The drawn token's score, then those of the likeliest tokens, best first. A token of -1 says that
 // there are no more.
-struct Scores {
-  Score entries[1 + kMaxAlternatives];
+struct Logprobs {
+  Logprob entries[1 + kMaxTopLogprobs];
 };
 
 // A token that penalties apply to, and how many times it is in the reply.
-struct Seen {
+struct TokenCount {
   int32_t token;
   int32_t in_reply;
 };
 
 // What to draw from one row of logits. The pointers are to device memory.
-struct Draw {
+struct SamplingRow {
   Sampling sampling;
   int32_t position;  // of the token being drawn
   int32_t slot;      // where in the output it goes
   // The penalties apply once to each distinct token in these two lists, whose counts add up.
-  const Seen* history;
+  const TokenCount* history;
   const int32_t* recent;
   int32_t history_length;
   int32_t recent_length;
   const uint32_t* allowed;  // one bit per token, or null for all
   int32_t reply_start;      // the recent tokens from this one on are in the reply
-  int32_t scores;           // how many entries of Scores are wanted
+  int32_t logprob_count;    // how many entries of Logprobs are wanted
 
-  DRAFTLINE_SHARED int seen_count() const { return history_length + recent_length; }
-  DRAFTLINE_SHARED Seen seen(int index) const {
+  DRAFTLINE_SHARED int penalized_count() const { return history_length + recent_length; }
+  DRAFTLINE_SHARED TokenCount penalized(int index) const {
     const int own = index - history_length;
-    return own < 0 ? history[index] : Seen{recent[own], own >= reply_start ? 1 : 0};
+    return own < 0 ? history[index] : TokenCount{recent[own], own >= reply_start ? 1 : 0};
   }
 };
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "model/model.h"
+#include "model/draft_model.h"
 
 namespace draftline {
 

@@ -84,7 +84,7 @@ bool ModelDrafter::read_chunk(std::span<const Job> jobs, bool padded, Rows kind)
     rows += runs.back().rows;
   }
   if (runs.empty()) return false;
-  engine_.prefill(std::move(runs), padded || engine_.records_passes(), kind);
+  engine_.prefill(std::move(runs), padded || engine_.captures_graphs(), kind);
   return true;
 }
 

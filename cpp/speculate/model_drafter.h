@@ -55,7 +55,7 @@ class ModelDrafter {
   bool read_chunk(std::span<const Job> jobs, bool padded, Rows kind);
   void prefill(std::span<const Job> jobs, bool padded);
   std::vector<Guess> guess(std::span<const Job> jobs, bool padded);
-  bool recurrent() const { return !engine_.shape().recurrences.empty(); }
+  bool recurrent() const { return !engine_.shape().recurrent_layouts.empty(); }
 
   Engine engine_;
   std::vector<int32_t> to_drafter_;

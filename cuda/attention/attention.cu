@@ -20,7 +20,7 @@ struct AttendArguments {
   Queries q;
   Attention attention;
   float scale;  // times log2(e)
-  Step step;
+  ForwardBatch batch;
   int tiles;        // of queries, per segment
   half* means;      // [row][head][split][D], as RunningSoftmax::store leaves them
   float* log_sums;  // [row][head][split]: log2 of the split's share, unnormalized
@@ -36,14 +36,14 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1) attend_kernel(AttendAr
   release_next();
   const Attention& attention = a.attention;
   const int lane = threadIdx.x % kWarp, split = blockIdx.x, kv_head = blockIdx.y;
-  const Segment segment = a.step.segments[blockIdx.z / a.tiles];
+  const SequenceSlice slice = a.batch.slices[blockIdx.z / a.tiles];
   const int group = attention.heads / attention.kv_heads;
 
   // Query i of a segment is head i % group of its row i / group.
   const int begin = blockIdx.z % a.tiles * T::kQueries;
-  const int end = min(begin + T::kQueries, segment.rows * group);
-  const int first_key = attention.first_key(segment.position + begin / group);
-  const int last_key = attention.last_key(segment.position + (end - 1) / group, segment);
+  const int end = min(begin + T::kQueries, slice.rows * group);
+  const int first_key = attention.first_key(slice.position + begin / group);
+  const int last_key = attention.last_key(slice.position + (end - 1) / group, slice);
   const int first_page =
       first_key / kPageSize + (split - first_key / kPageSize % kSplits + kSplits) % kSplits;
   const int pages = begin < end ? (last_key / kPageSize + kSplits - first_page) / kSplits : 0;
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1) attend_kernel(AttendAr
   // Nothing is done with a page's address until it is needed, a stage later, or the warp would
   // stall.
   const auto find_page = [&](int index) -> const std::byte* {
-    return index < stages ? attention.page(segment.pages, position_of(index)) : nullptr;
+    return index < stages ? attention.page(slice.pages, position_of(index)) : nullptr;
   };
   const auto keys_in = [&](const std::byte* page, int index) {
     const size_t offset = cache_offset(D, kv_head, false, index % T::kSlices * T::kKeys);
@@ -87,10 +87,10 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1) attend_kernel(AttendAr
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const int query = min(warp_begin + lane / 4 + 8 * h, end - 1), row = query / group;
-    slot[h] = (segment.first_row + row) * attention.heads + kv_head * group + query % group;
+    slot[h] = (slice.first_row + row) * attention.heads + kv_head * group + query % group;
     queries[h] = a.q.values + static_cast<size_t>(slot[h]) * D + first_column + lane % 4 * 2;
-    softmax.first_key[h] = attention.first_key(segment.position + row);
-    softmax.last_key[h] = attention.last_key(segment.position + row, segment);
+    softmax.first_key[h] = attention.first_key(slice.position + row);
+    softmax.last_key[h] = attention.last_key(slice.position + row, slice);
   }
   await_previous();
 
@@ -153,18 +153,18 @@ template <int D>
 __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttendArguments a) {
   using T = Tiling<D>;
   release_next();
-  const int lane = threadIdx.x % kWarp, slice = blockIdx.x * kMergeWarps + threadIdx.x / kWarp;
-  const int head = slice / T::kSlices;
-  const Segment segment = a.step.segments[blockIdx.z];
-  const int position = segment.position + blockIdx.y, row = segment.first_row + blockIdx.y;
+  const int lane = threadIdx.x % kWarp, k_tile = blockIdx.x * kMergeWarps + threadIdx.x / kWarp;
+  const int head = k_tile / T::kSlices;
+  const SequenceSlice slice = a.batch.slices[blockIdx.z];
+  const int position = slice.position + blockIdx.y, row = slice.first_row + blockIdx.y;
   const int first_page = a.attention.first_key(position) / kPageSize;
   const int count =
-      min(a.attention.last_key(position, segment) / kPageSize - first_page + 1, kSplits);
+      min(a.attention.last_key(position, slice) / kPageSize - first_page + 1, kSplits);
   const uint32_t laps = ((1U << count) - 1) << first_page % kSplits;
   const uint32_t seen = (laps | laps >> kSplits) & ((1U << kSplits) - 1);  // a bit per split
 
   const size_t slot = static_cast<size_t>(row) * a.attention.heads + head;
-  const int column = slice % T::kSlices * T::kSlice + 4 * lane % T::kSlice;
+  const int column = k_tile % T::kSlices * T::kSlice + 4 * lane % T::kSlice;
   const int unshuffled = column / 32 * 32 + lane % 2 * 16 + lane % 8 / 2 * 2;
   const float* log_sums = a.log_sums + slot * kSplits + lane % kSplits;
   const half* first_mean = a.means + slot * kSplits * D + column;
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttendArgumen
   uint16_t* const out[2] = {a.out.at(row, head * D + unshuffled),
                             a.out.at(row, head * D + unshuffled + 8)};
   const bool gated = a.q.gates != nullptr;
-  const bool idle = head >= a.attention.heads || blockIdx.y >= segment.rows;
+  const bool idle = head >= a.attention.heads || blockIdx.y >= slice.rows;
   await_previous();
   if (idle) return;
 
@@ -209,30 +209,30 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttendArgumen
 
 }  // namespace
 
-void attend(Stream& stream, Queries q, const Attention& attention, float scale, const Step& step,
-            Activations& out) {
-  const size_t parts = static_cast<size_t>(step.row_count) * attention.heads * kSplits;
+void attend(Stream& stream, Queries q, const Attention& attention, float scale,
+            const ForwardBatch& batch, Activations& out) {
+  const size_t parts = static_cast<size_t>(batch.row_count) * attention.heads * kSplits;
   const size_t mean_bytes = parts * attention.head_size * sizeof(half);
   std::byte* scratch = stream.scratch(mean_bytes + parts * sizeof(float));
   with_head_size(attention.head_size, [&](auto size) {
     using T = Tiling<size.value>;
     const int tiles =
-        ceil_div(step.longest_segment * attention.heads / attention.kv_heads, T::kQueries);
+        ceil_div(batch.longest_slice * attention.heads / attention.kv_heads, T::kQueries);
     const AttendArguments arguments{q,
                                     attention,
                                     scale * 1.44269504F,
-                                    step,
+                                    batch,
                                     tiles,
                                     reinterpret_cast<half*>(scratch),
                                     reinterpret_cast<float*>(scratch + mean_bytes),
                                     view_of(out)};
-    const dim3 grid(kSplits, attention.kv_heads, step.segment_count * tiles);
+    const dim3 grid(kSplits, attention.kv_heads, batch.slice_count * tiles);
     const bool spread = grid.x * grid.y * grid.z <= stream.device().multiProcessorCount;
     stream.launch(attend_kernel<size.value>, {grid, T::kThreads, kStages * T::kStageBytes, spread},
                   arguments);
     const int merges = ceil_div(attention.heads * T::kSlices, kMergeWarps);
     stream.launch(merge_kernel<size.value>,
-                  {dim3(merges, step.longest_segment, step.segment_count), kMergeWarps * kWarp},
+                  {dim3(merges, batch.longest_slice, batch.slice_count), kMergeWarps * kWarp},
                   arguments);
   });
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/ptx.cuh"
-#include "ops/step.h"
+#include "ops/batch.h"
 
 namespace draftline::cuda {
 

@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
   const bool is_value = kv >= a.kv_heads, is_gate = kv < 0 && a.q.gates && head % 2;
   const int source = is_value && !a.projection.v.weight ? head - a.kv_heads : head;
   const Rope& rope = a.projection.rope;
-  Norm norm = is_value ? a.projection.v_norm : a.projection.k_norm;
-  if (kv < 0) norm = is_gate ? Norm{} : a.projection.q_norm;
+  RmsNorm norm = is_value ? a.projection.v_norm : a.projection.k_norm;
+  if (kv < 0) norm = is_gate ? RmsNorm{} : a.projection.q_norm;
   const Row where = a.rows[row];
   auto* page = reinterpret_cast<half*>(a.attention.page(where.pages, where.position));
 
@@ -44,12 +44,12 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
     weight[e] = norm.weight ? norm.weight[i] : 1;
     cosine[e] = 1, sine[e] = 0, partner[e] = i;
     if (is_value || is_gate || i >= 2 * pairs) continue;
-    const bool second = rope.adjacent ? i % 2 : i >= pairs;
-    const int pair = rope.adjacent ? i / 2 : i - second * pairs;
-    partner[e] = i + (second ? -1 : 1) * (rope.adjacent ? 1 : pairs);
+    const bool second = rope.interleaved ? i % 2 : i >= pairs;
+    const int pair = rope.interleaved ? i / 2 : i - second * pairs;
+    partner[e] = i + (second ? -1 : 1) * (rope.interleaved ? 1 : pairs);
     sincosf(static_cast<float>(where.position) * rope.frequencies[pair], &sine[e], &cosine[e]);
-    cosine[e] *= rope.gain;
-    sine[e] *= second ? rope.gain : -rope.gain;
+    cosine[e] *= rope.attention_factor;
+    sine[e] *= second ? rope.attention_factor : -rope.attention_factor;
   }
   const float* sums = a.qkv.at(0, row, source * D + lane);
   const int stride = a.qkv.rows * a.qkv.columns;
@@ -94,13 +94,13 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
 }  // namespace
 
 void rotate_and_store(Stream& stream, const Partials& qkv, const QkvProjection& projection,
-                      const Attention& attention, const Step& step, Queries q) {
+                      const Attention& attention, const ForwardBatch& batch, Queries q) {
   const int q_heads = projection.q.weight ? attention.heads * (q.gates ? 2 : 1) : 0;
   const int kv_heads = projection.k.weight ? attention.kv_heads : 0;
-  const dim3 grid(ceil_div(q_heads + 2 * kv_heads, kWarps), step.row_count);
+  const dim3 grid(ceil_div(q_heads + 2 * kv_heads, kWarps), batch.row_count);
   with_head_size(attention.head_size, [&](auto size) {
     stream.launch(rotate_kernel<size.value>, {grid, kThreads},
-                  {qkv, projection, q_heads, kv_heads, attention, step.rows, q});
+                  {qkv, projection, q_heads, kv_heads, attention, batch.rows, q});
   });
 }
 

@@ -11,6 +11,19 @@
 namespace draftline::cuda {
 namespace {
 
+// An exact division is a dozen instructions.
+struct FastMath {
+  __host__ __device__ __forceinline__ static float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+#else
+    return 1 / x;
+#endif
+  }
+};
+
 constexpr int kAdvanceWarps = 8;
 constexpr int kAdvanceRows = 32;           // of a block
 constexpr int kValues = kStreams * kWarp;  // of a row, in a block
@@ -19,7 +32,7 @@ constexpr int kMergeWarps = 16;
 struct ConnectArguments {
   Partials y;
   bool embedding;
-  Streams streams;
+  ResidualStreams streams;
   HyperConnection next;
   int width;
   RowsView out;
@@ -53,13 +66,13 @@ __global__ void __launch_bounds__(kAdvanceWarps* kWarp) advance_kernel(ConnectAr
   for (int row = blockIdx.y * kAdvanceRows + warp; row < end; row += kAdvanceWarps) {
     const size_t at = static_cast<size_t>(row) * a.width + column;
     float* x = a.streams.x + static_cast<size_t>(row) * kStreams * a.width + column;
-    const Transfer transfer = a.streams.transfers[row];
+    const MixingWeights mixing_weights = a.streams.mixing[row];
     const float before[kStreams] = {x[0], x[a.width], x[2 * a.width], x[3 * a.width]};
     const float y = total(a.y, row, column);
     float sum = 0;
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
-      const float value = a.embedding ? y : transfer.next(stream, before, y);
+      const float value = a.embedding ? y : mixing_weights.next(stream, before, y);
       sum += x[stream * a.width] = values[warp][stream * kWarp + lane] = value;
     }
     if (a.mean) a.mean[at] = sum / kStreams;
@@ -120,13 +133,14 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp, 2) merge_streams_kernel(Co
     float logits[kHyperLogits];
 #pragma unroll
     for (int i = 0; i < kHyperLogits; ++i) logits[i] = __shfl_sync(kAllLanes, logit, i);
-    if (lane == 0) a.streams.transfers[row] = next.transfer(logits);
+    if (lane == 0) a.streams.mixing[row] = next.mixing_weights<FastMath>(logits);
     return;
   }
 
   float shares[kStreams], squares = 0;
 #pragma unroll
-  for (int i = 0; i < kStreams; ++i) shares[i] = __shfl_sync(kAllLanes, next.share(logit), i);
+  for (int i = 0; i < kStreams; ++i)
+    shares[i] = __shfl_sync(kAllLanes, next.pre<FastMath>(logit), i);
   // A thread takes two quads at a time, and up to a width of 4096 they stay in its registers.
   const auto merged = [&](int column) {
     Quad sum{};
@@ -160,8 +174,8 @@ class CudaHyperOps final : public HyperOps {
  public:
   explicit CudaHyperOps(Stream& stream) : stream_(stream) {}
 
-  void connect(const Outcome& y, const Streams& streams, const HyperConnection& next, int rows,
-               Activations& out, float* mean) override {
+  void connect(const SublayerOutput& y, const ResidualStreams& streams, const HyperConnection& next,
+               int rows, Activations& out, float* mean) override {
     const Partials result = y.values ? Partials{const_cast<float*>(y.values), 1, rows, out.width}
                                      : multiply_split(stream_, *y.in, rows, {Linear{y.weight}});
     const ConnectArguments a{result, y.embedding, streams, next, out.width, view_of(out), mean};

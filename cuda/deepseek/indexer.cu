@@ -132,16 +132,17 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(IndexArguments a
 
 }  // namespace
 
-void CudaLatentOps::choose(const Indexer& indexer, const Step& step, const LatentQueries& q) {
-  const int batch = std::min(step.row_count, kBatchRows), size = indexer.keys.size();
+void CudaLatentOps::select_top_k(const Indexer& indexer, const ForwardBatch& batch,
+                                 const LatentQueries& q) {
+  const int chunk_rows = std::min(batch.row_count, kBatchRows), size = indexer.keys.size();
   auto* scores =
-      reinterpret_cast<float*>(stream_.scratch(sizeof(float) * batch * indexer.most_keys));
-  IndexArguments a{indexer,         step.rows, 0,       view_of(*q.index_heads),
-                   q.index_weights, scores,    q.chosen};
+      reinterpret_cast<float*>(stream_.scratch(sizeof(float) * chunk_rows * indexer.most_keys));
+  IndexArguments a{indexer,         batch.rows, 0,       view_of(*q.index_heads),
+                   q.index_weights, scores,     q.chosen};
   const size_t shared = round_up(indexer.heads, 8) * (size * sizeof(half) + sizeof(float));
-  const int blocks = ceil_div(2 * stream_.device().multiProcessorCount, batch);
-  for (; a.first_row < step.row_count; a.first_row += batch) {
-    const int rows = std::min(batch, step.row_count - a.first_row);
+  const int blocks = ceil_div(2 * stream_.device().multiProcessorCount, chunk_rows);
+  for (; a.first_row < batch.row_count; a.first_row += chunk_rows) {
+    const int rows = std::min(chunk_rows, batch.row_count - a.first_row);
     with_head_size(size, [&](auto known) {
       stream_.launch(score_kernel<known.value>, {dim3(blocks, rows), kScoreWarps * kWarp, shared},
                      a);

@@ -10,17 +10,18 @@ class CudaLatentOps final : public LatentOps {
   explicit CudaLatentOps(Stream& stream) : stream_(stream) {}
 
   // latent_rows.cu
-  void project(const Activations& in, const LatentLayer& layer, const Step& step,
+  void project(const Activations& in, const LatentLayer& layer, const ForwardBatch& batch,
                const LatentQueries& q) override;
   std::unique_ptr<Weight> load_groups(const Tensor& matrix, int groups) override;
   void project_groups(const Activations& in, const Weight& weight, int groups, int rows,
                       Activations& out) override;
 
   // indexer.cu
-  void choose(const Indexer& indexer, const Step& step, const LatentQueries& q) override;
+  void select_top_k(const Indexer& indexer, const ForwardBatch& batch,
+                    const LatentQueries& q) override;
 
   // latent_attention.cu
-  void attend(const LatentLayer& layer, const Step& step, const LatentQueries& q,
+  void attend(const LatentLayer& layer, const ForwardBatch& batch, const LatentQueries& q,
               Activations& out) override;
 
  private:

@@ -29,7 +29,7 @@ struct SharedMemory {
 
 struct AttendArguments {
   LatentLayer layer;
-  Step step;
+  ForwardBatch batch;
   int first_row;  // of the batch
   RowsView queries;
   const int32_t* chosen;
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads)
   const LatentLayer& layer = a.layer;
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int split = blockIdx.x, row = a.first_row + blockIdx.z;
-  const KeyList list = layer.keys_of(a.step, row, a.chosen);
+  const KeyList list = layer.keys_of(a.batch, row, a.chosen);
   const int stages = (ceil_div(list.count, T::kKeys) + kSplits - 1 - split) / kSplits;
   if (stages == 0) return;  // the first split always has one, and awaits the previous kernel
   const auto first_key = [&](int stage) { return (stage * kSplits + split) * T::kKeys; };
@@ -141,11 +141,11 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
   const int lane = threadIdx.x % kWarp, slice = blockIdx.x * kMergeWarps + threadIdx.x / kWarp;
   const int head = slice / T::kSlices, row = a.first_row + blockIdx.y;
   if (head >= layer.heads) return;
-  const int count = min(ceil_div(layer.keys_of(a.step, row, a.chosen).count, T::kKeys), kSplits);
+  const int count = min(ceil_div(layer.keys_of(a.batch, row, a.chosen).count, T::kKeys), kSplits);
   const int stored = slice % T::kSlices * T::kSlice + 4 * lane % T::kSlice;
   const int column = stored / 32 * 32 + lane % 2 * 16 + lane % 8 / 2 * 2;  // and 8 further on
-  const int position = a.step.rows[row].position;
-  const Turn low(layer.rope, D, column, -position), high(layer.rope, D, column + 8, -position);
+  const int position = a.batch.rows[row].position;
+  const RopePair low(layer.rope, D, column, -position), high(layer.rope, D, column + 8, -position);
   float log_sum = lane == kSplits ? layer.sinks[head] * kLog2E : -INFINITY;
   await_previous();
 
@@ -177,14 +177,14 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
 
 }  // namespace
 
-void CudaLatentOps::attend(const LatentLayer& layer, const Step& step, const LatentQueries& q,
-                           Activations& out) {
-  const int batch = std::min(step.row_count, kBatchRows);
-  const size_t parts = static_cast<size_t>(batch) * layer.heads * kSplits;
+void CudaLatentOps::attend(const LatentLayer& layer, const ForwardBatch& batch,
+                           const LatentQueries& q, Activations& out) {
+  const int chunk_rows = std::min(batch.row_count, kBatchRows);
+  const size_t parts = static_cast<size_t>(chunk_rows) * layer.heads * kSplits;
   const size_t mean_bytes = parts * layer.size() * sizeof(half);
   std::byte* scratch = stream_.scratch(mean_bytes + parts * sizeof(float));
   AttendArguments a{layer,
-                    step,
+                    batch,
                     0,
                     view_of(*q.heads),
                     q.chosen,
@@ -193,8 +193,8 @@ void CudaLatentOps::attend(const LatentLayer& layer, const Step& step, const Lat
                     view_of(out)};
   with_head_size(layer.size(), [&](auto size) {
     using T = Tiling<size.value>;
-    for (; a.first_row < step.row_count; a.first_row += batch) {
-      const int rows = std::min(batch, step.row_count - a.first_row);
+    for (; a.first_row < batch.row_count; a.first_row += chunk_rows) {
+      const int rows = std::min(chunk_rows, batch.row_count - a.first_row);
       const dim3 grid(kSplits, ceil_div(layer.heads, T::kQueries), rows);
       stream_.launch(attend_latent_kernel<size.value>,
                      {grid, T::kThreads, sizeof(SharedMemory<size.value>)}, a);

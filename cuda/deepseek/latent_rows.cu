@@ -17,7 +17,7 @@ constexpr int kThreads = kRun / 4;
 class Finish {
  public:
   // With no norm.weight, the norm has weights of 1.
-  __device__ __forceinline__ Finish(const Norm& norm, const Rope& rope, int size, int column,
+  __device__ __forceinline__ Finish(const RmsNorm& norm, const Rope& rope, int size, int column,
                                     int position)
       : weight_(norm.weight && column < size ? Quad::load(norm.weight + column)
                                              : Quad{{1, 1, 1, 1}}),
@@ -44,7 +44,7 @@ class Finish {
 
  private:
   Quad weight_;
-  Turn low_, high_;
+  RopePair low_, high_;
   int size_;
   float epsilon_;
 };
@@ -70,7 +70,7 @@ __device__ __forceinline__ void store_window_row(const RowArguments& a, int row,
 
 // Each run's block finds the sum of squares for itself.
 __device__ __forceinline__ void store_low_rank(const RowArguments& a, int row, int column) {
-  const Norm& norm = a.layer.query_norm;
+  const RmsNorm& norm = a.layer.query_norm;
   const Quad weight = column < a.rank ? Quad::load(norm.weight + column) : Quad{};
   await_previous();
   Quad own{};
@@ -85,17 +85,17 @@ __device__ __forceinline__ void store_low_rank(const RowArguments& a, int row, i
   if (column < a.rank) own.scaled(scale, weight).store(a.low_rank.at(row, column));
 }
 
-__device__ __forceinline__ void store_frontier(const RowArguments& a, int row, Row own,
-                                               int column) {
+__device__ __forceinline__ void store_compressor_state(const RowArguments& a, int row, Row own,
+                                                       int column) {
   const LatentLayer& layer = a.layer;
-  const int width = layer.frontier_width(), heads = layer.indexer.heads;
+  const int width = layer.compressor_state_width(), heads = layer.indexer.heads;
   if (column >= width + heads) return;
   Quad sum{};
   float* kept = nullptr;
   if (column < width) {
     sum = Quad::load(layer.position_bias + own.position % layer.compressor.rows.ratio * width +
                      column);
-    kept = reinterpret_cast<float*>(layer.frontier.row(own.pages, own.position)) + column;
+    kept = reinterpret_cast<float*>(layer.compressor_state.row(own.pages, own.position)) + column;
   } else {
     kept = a.index_weights + row * heads + (column - width);
   }
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   const int rank_runs = ceil_div(a.rank, kRun);
   if (run < 0) return store_window_row(a, row, a.rows[row]);
   if (run < rank_runs) return store_low_rank(a, row, run * kRun + 4 * threadIdx.x);
-  store_frontier(a, row, a.rows[row], (run - rank_runs) * kRun + 4 * threadIdx.x);
+  store_compressor_state(a, row, a.rows[row], (run - rank_runs) * kRun + 4 * threadIdx.x);
 }
 
 __device__ __forceinline__ void close_block(const LatentLayer& layer, const Compressor& compressor,
@@ -121,11 +121,11 @@ __device__ __forceinline__ void close_block(const LatentLayer& layer, const Comp
   const Finish finish(compressor.norm, layer.rope, size, column, closer.position + 1 - ratio);
   auto* kept =
       reinterpret_cast<uint16_t*>(compressor.rows.row(closer.pages, closer.position / ratio));
-  const int first = compressor.first_slot(closer.position), stride = layer.frontier_width();
+  const int first = compressor.first_slot(closer.position), stride = layer.compressor_state_width();
   const int end = column < size ? closer.position + 1 : first;
   // Four slots from a multiple of four are in one page and one block.
   const auto find = [&](int slot) {
-    return reinterpret_cast<const float*>(layer.frontier.row(closer.pages, slot)) +
+    return reinterpret_cast<const float*>(layer.compressor_state.row(closer.pages, slot)) +
            compressor.first_value(slot, closer.position) + column;
   };
 #pragma unroll 1
@@ -135,7 +135,7 @@ __device__ __forceinline__ void close_block(const LatentLayer& layer, const Comp
   }
   await_previous();
 
-  Pooling pools[4];
+  SoftmaxPooling pools[4];
 #pragma unroll 1
   for (int slot = first; slot < end; slot += 4) {
     const float* at = find(slot);
@@ -202,16 +202,16 @@ __global__ void __launch_bounds__(kThreads) group_kernel(GroupArguments a) {
 
 }  // namespace
 
-void CudaLatentOps::project(const Activations& in, const LatentLayer& layer, const Step& step,
-                            const LatentQueries& q) {
-  const int rows = step.row_count;
+void CudaLatentOps::project(const Activations& in, const LatentLayer& layer,
+                            const ForwardBatch& batch, const LatentQueries& q) {
+  const int rows = batch.row_count;
   const auto outputs = [](const Weight* weight) { return weight ? weight->outputs : 0; };
   const auto view = [](const Activations* each) { return each ? view_of(*each) : RowsView{}; };
   RowArguments a{
       multiply_split(stream_, in, rows,
                      {Linear{layer.latent}, Linear{layer.query_down}, Linear{layer.compressing}}),
       layer,
-      step.rows,
+      batch.rows,
       outputs(layer.query_down),
       view(q.low_rank),
       view(q.heads),

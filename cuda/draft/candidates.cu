@@ -16,19 +16,19 @@ constexpr int kRun = 8;  // columns; 32 bytes is the least that memory delivers
 struct MaxArguments {
   const float* logits;
   int columns;
-  Link link;
+  DraftStep step;
   float* out;
 };
 
 __global__ void __launch_bounds__(kThreads) max_kernel(MaxArguments a) {
   release_next();
-  const Chain span = a.link.chains.spans[blockIdx.y];
+  const DraftSequence span = a.step.sequences.spans[blockIdx.y];
   await_previous();
   const int column = blockIdx.x * kThreads + threadIdx.x;
   if (column >= a.columns) return;
   float best = -INFINITY;
 #pragma unroll 8
-  for (int index = a.link.index; index < span.drafts; ++index) {
+  for (int index = a.step.index; index < span.drafts; ++index) {
     const float logit =
         a.logits[static_cast<size_t>(span.first_draft + index) * a.columns + column];
     if (logit > best) best = logit;
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kSelectThreads, 1) top_kernel(TopArguments a) 
 
 struct EdgeArguments {
   Candidates candidates;
-  Chains chains;
+  DraftSequences sequences;
   float* scores;
 };
 
@@ -154,18 +154,19 @@ struct EdgeArguments {
 __global__ void __launch_bounds__(kThreads) edges_kernel(EdgeArguments a) {
   release_next();
   const Candidates& c = a.candidates;
-  const int index = blockIdx.y, chain = blockIdx.z, lane = threadIdx.x % kWarp;
-  const int draft = Link{a.chains, index}.draft(chain);
+  const int index = blockIdx.y, sequence = blockIdx.z, lane = threadIdx.x % kWarp;
+  const int draft = DraftStep{a.sequences, index}.draft(sequence);
   await_previous();
   if (draft < 0) return;
 
   const size_t first = static_cast<size_t>(draft) * c.count;
   const float* hidden = c.hidden + static_cast<size_t>(draft) * c.rank;
-  const float* from = index == 0 ? c.anchors + static_cast<size_t>(chain) * c.rank
+  const float* from = index == 0 ? c.anchors + static_cast<size_t>(sequence) * c.rank
                                  : c.predecessors + (first - c.count + blockIdx.x) * c.rank;
   float* scores =
       a.scores +
-      ((static_cast<size_t>(chain) * a.chains.longest + index) * c.count + blockIdx.x) * c.count;
+      ((static_cast<size_t>(sequence) * a.sequences.longest + index) * c.count + blockIdx.x) *
+          c.count;
   for (int b = threadIdx.x / kWarp; b < c.count; b += kThreads / kWarp) {
     const float* to = c.successors + (first + b) * c.rank;
     float sum = 0;
@@ -180,39 +181,40 @@ struct WalkArguments {
   const float* scores;
   const int32_t* ids;
   int count;
-  Chains chains;
+  DraftSequences sequences;
   DraftSlots slots;
 };
 
 // One warp per chain.
 __global__ void __launch_bounds__(kWarp) walk_kernel(WalkArguments a) {
   release_next();
-  const size_t chain = blockIdx.x;
-  const Chain span = a.chains.spans[chain];
+  const size_t sequence = blockIdx.x;
+  const DraftSequence span = a.sequences.spans[sequence];
   await_previous();
   int taken = 0;
   for (int index = 0; index < span.drafts; ++index) {
     const size_t draft = span.first_draft + index;
-    const Draw& draw = a.slots.draws[draft];
-    const uint64_t key = noise_key(draw.sampling.seed, draw.position);
+    const SamplingRow& params = a.slots.sampling_rows[draft];
+    const uint64_t key = noise_key(params.sampling.seed, params.position);
     const int32_t* tokens = a.ids + draft * a.count;
     const float* scores =
-        a.scores + ((chain * a.chains.longest + index) * a.count + taken) * a.count;
+        a.scores + ((sequence * a.sequences.longest + index) * a.count + taken) * a.count;
     Rank leader = 0;
     for (int i = threadIdx.x; i < a.count; i += kWarp) {
-      const float score = noisy_score(scores[i], draw.sampling.temperature, key, tokens[i]);
+      const float score = noisy_score(scores[i], params.sampling.temperature, key, tokens[i]);
       leader = max(leader, Rank{rank_of(score, i)});
     }
     taken = token_of(reduce_lanes(leader, Max{}));
-    if (threadIdx.x == 0) a.slots.tokens[draw.slot] = tokens[taken];
+    if (threadIdx.x == 0) a.slots.tokens[params.slot] = tokens[taken];
   }
 }
 
 }  // namespace
 
-void CudaDraftOps::max_from_link(const float* logits, int columns, const Link& link, float* out) {
-  stream_.launch(max_kernel, {dim3(ceil_div(columns, kThreads), link.chains.count), kThreads},
-                 {logits, columns, link, out});
+void CudaDraftOps::max_from_step(const float* logits, int columns, const DraftStep& step,
+                                 float* out) {
+  stream_.launch(max_kernel, {dim3(ceil_div(columns, kThreads), step.sequences.count), kThreads},
+                 {logits, columns, step, out});
 }
 
 void CudaDraftOps::top_k(const float* logits, int rows, int columns, int k, int32_t* ids,
@@ -233,18 +235,19 @@ void CudaDraftOps::top_k(const float* logits, int rows, int columns, int k, int3
   stream_.launch(top_kernel, {dim3(rows), kSelectThreads}, arguments);
 }
 
-void CudaDraftOps::score_edges(const Candidates& candidates, const Chains& chains,
+void CudaDraftOps::score_edges(const Candidates& candidates, const DraftSequences& sequences,
                                const Lattice& lattice) {
-  check_lattice(lattice, chains, candidates.count);
-  stream_.launch(edges_kernel, {dim3(candidates.count, chains.longest, chains.count), kThreads},
-                 {candidates, chains, lattice.scores});
+  check_lattice(lattice, sequences, candidates.count);
+  stream_.launch(edges_kernel,
+                 {dim3(candidates.count, sequences.longest, sequences.count), kThreads},
+                 {candidates, sequences, lattice.scores});
 }
 
-void CudaDraftOps::walk(const Lattice& lattice, const int32_t* ids, int count, const Chains& chains,
-                        const DraftSlots& slots) {
-  check_lattice(lattice, chains, count);
-  stream_.launch(walk_kernel, {dim3(chains.count), kWarp},
-                 {lattice.scores, ids, count, chains, slots});
+void CudaDraftOps::walk(const Lattice& lattice, const int32_t* ids, int count,
+                        const DraftSequences& sequences, const DraftSlots& slots) {
+  check_lattice(lattice, sequences, count);
+  stream_.launch(walk_kernel, {dim3(sequences.count), kWarp},
+                 {lattice.scores, ids, count, sequences, slots});
 }
 
 }  // namespace draftline::cuda

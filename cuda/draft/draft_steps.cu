@@ -19,30 +19,30 @@ constexpr int kRaceLength = kRaceThreads * kRaceBatch;  // and per block
 
 struct CellArguments {
   Partials products;
-  Cell cell;
-  Link link;
+  RnnCell cell;
+  DraftStep step;
   RowsView out;  // may have no halves
 };
 
 __global__ void __launch_bounds__(kCellThreads) cell_kernel(CellArguments a) {
   release_next();
-  const int chain = blockIdx.y, column = blockIdx.x * kCellThreads + threadIdx.x;
-  const int draft = a.link.draft(chain);
+  const int sequence = blockIdx.y, column = blockIdx.x * kCellThreads + threadIdx.x;
+  const int draft = a.step.draft(sequence);
   await_previous();
   if (draft < 0 || column >= a.cell.width) return;
 
   float y[3] = {};
 #pragma unroll
   for (int gate = 0; gate < 3; ++gate) {
-    if (gate < a.cell.gates()) y[gate] = total(a.products, chain, gate * a.cell.width + column);
+    if (gate < a.cell.gates()) y[gate] = total(a.products, sequence, gate * a.cell.width + column);
   }
-  const float value = apply_cell(a.cell, a.link.index == 0, chain, draft, column, y);
-  if (a.out.halves) *a.out.at(chain, column) = __half_as_ushort(finite_half(value));
+  const float value = apply_cell(a.cell, a.step.index == 0, sequence, draft, column, y);
+  if (a.out.halves) *a.out.at(sequence, column) = __half_as_ushort(finite_half(value));
 }
 
 struct DrawArguments {
-  LinkLogits logits;
-  Link link;
+  DraftStepLogits logits;
+  DraftStep step;
   DraftSlots slots;
   int heats;
   Rank* winners;  // [chain][heat]
@@ -64,16 +64,16 @@ struct Ticket {
   }
 };
 
-__device__ __forceinline__ Ticket ticket_for(const DrawArguments& a, int chain) {
-  const int draft = a.link.draft(chain);
+__device__ __forceinline__ Ticket ticket_for(const DrawArguments& a, int sequence) {
+  const int draft = a.step.draft(sequence);
   if (draft < 0) return {};
-  const Draw& draw = a.slots.draws[draft];
-  return {draft, draw.slot, draw.sampling.temperature,
-          noise_key(draw.sampling.seed, draw.position)};
+  const SamplingRow& params = a.slots.sampling_rows[draft];
+  return {draft, params.slot, params.sampling.temperature,
+          noise_key(params.sampling.seed, params.position)};
 }
 
 // The best of this thread's columns among the kRaceLength from `first`.
-__device__ __forceinline__ Rank race(const LinkLogits& l, int chain, const Ticket& ticket,
+__device__ __forceinline__ Rank race(const DraftStepLogits& l, int sequence, const Ticket& ticket,
                                      int first) {
   float* row = l.logits + static_cast<size_t>(ticket.draft) * l.columns;
   first += threadIdx.x;
@@ -85,7 +85,7 @@ __device__ __forceinline__ Rank race(const LinkLogits& l, int chain, const Ticke
     const bool real = first + i * kRaceThreads < l.columns;
     tokens[i] = l.token(column);
     logits[i] = real ? row[column] : 0;
-    if (l.addition) logits[i] += l.addition[static_cast<size_t>(chain) * l.columns + column];
+    if (l.addition) logits[i] += l.addition[static_cast<size_t>(sequence) * l.columns + column];
   }
   Rank leader = 0;
 #pragma unroll
@@ -100,30 +100,31 @@ __device__ __forceinline__ Rank race(const LinkLogits& l, int chain, const Ticke
 __global__ void __launch_bounds__(kRaceThreads) heat_kernel(DrawArguments a) {
   __shared__ Rank slots[kWarp];
   release_next();
-  const int chain = blockIdx.y, heat = blockIdx.x;
-  const Ticket ticket = ticket_for(a, chain);
+  const int sequence = blockIdx.y, heat = blockIdx.x;
+  const Ticket ticket = ticket_for(a, sequence);
   const int ahead = heat * kRaceLength + threadIdx.x * kRaceBatch;
   if (ticket.draft >= 0 && ahead < a.logits.columns) {
     prefetch_l2(a.logits.logits + static_cast<size_t>(ticket.draft) * a.logits.columns + ahead);
   }
   await_previous();
   if (ticket.draft < 0) return;
-  const Rank winner = reduce_block(race(a.logits, chain, ticket, heat * kRaceLength), slots, Max{});
-  if (threadIdx.x == 0) a.winners[chain * a.heats + heat] = winner;
+  const Rank winner =
+      reduce_block(race(a.logits, sequence, ticket, heat * kRaceLength), slots, Max{});
+  if (threadIdx.x == 0) a.winners[sequence * a.heats + heat] = winner;
 }
 
 struct PoolArguments {
-  DrawArguments draw;
+  DrawArguments params;
   Partials products;  // the first layer's, then the aside
-  Pool pool;
+  CandidatePool pool;
   int width;
 };
 
 // Called by a warp. It works out the first layer's activation for itself, which is quicker than
 // waiting for another to.
-__device__ __forceinline__ float correction(const PoolArguments& a, int chain, int draft,
+__device__ __forceinline__ float correction(const PoolArguments& a, int sequence, int draft,
                                             size_t candidate) {
-  const float* given = a.pool.given + static_cast<size_t>(draft) * a.width;
+  const float* precomputed = a.pool.precomputed + static_cast<size_t>(draft) * a.width;
   float sum = 0;
   for (int column = 4 * (threadIdx.x % kWarp); column < a.width; column += 4 * kWarp * kPoolBatch) {
     float4 before[kPoolBatch], row[kPoolBatch];
@@ -134,10 +135,10 @@ __device__ __forceinline__ float correction(const PoolArguments& a, int chain, i
         return *reinterpret_cast<const float4*>(from + at);
       };
       row[i] = own < a.width ? load(a.pool.rows + candidate * a.width) : float4{};
-      before[i] = load(given);
+      before[i] = load(precomputed);
 #pragma unroll 4
       for (int split = 0; split < a.products.splits; ++split) {
-        const float4 part = load(a.products.at(split, chain, 0));
+        const float4 part = load(a.products.at(split, sequence, 0));
         before[i] = {before[i].x + part.x, before[i].y + part.y, before[i].z + part.z,
                      before[i].w + part.w};
       }
@@ -158,32 +159,32 @@ __device__ __forceinline__ float correction(const PoolArguments& a, int chain, i
 __global__ void __launch_bounds__(kPoolHeat* kWarp) pool_kernel(PoolArguments a) {
   __shared__ Rank slots[kWarp];
   release_next();
-  const int chain = blockIdx.y, heat = blockIdx.x;
-  const Ticket ticket = ticket_for(a.draw, chain);
+  const int sequence = blockIdx.y, heat = blockIdx.x;
+  const Ticket ticket = ticket_for(a.params, sequence);
   await_previous();
   if (ticket.draft < 0) return;
 
-  if (heat >= a.draw.heats) {
+  if (heat >= a.params.heats) {
     const int asides = a.products.columns - a.width;
-    const int column = (heat - a.draw.heats) * blockDim.x + threadIdx.x;
+    const int column = (heat - a.params.heats) * blockDim.x + threadIdx.x;
     if (column >= asides) return;
-    a.pool.aside_out[static_cast<size_t>(chain) * asides + column] =
-        total(a.products, chain, a.width + column);
+    a.pool.aside_out[static_cast<size_t>(sequence) * asides + column] =
+        total(a.products, sequence, a.width + column);
     return;
   }
   Rank own = 0;
   if (const int index = heat * kPoolHeat + threadIdx.x / kWarp; index < a.pool.count) {
-    const size_t candidate = static_cast<size_t>(chain) * a.pool.count + index;
+    const size_t candidate = static_cast<size_t>(sequence) * a.pool.count + index;
     const int32_t token = a.pool.columns[candidate];
     float& logit =
-        a.draw.logits.logits[static_cast<size_t>(ticket.draft) * a.draw.logits.columns + token];
+        a.params.logits.logits[static_cast<size_t>(ticket.draft) * a.params.logits.columns + token];
     const bool leads = threadIdx.x % kWarp == 0;
     const float base = leads ? logit : 0;
-    const float corrected = base + correction(a, chain, ticket.draft, candidate);
+    const float corrected = base + correction(a, sequence, ticket.draft, candidate);
     if (leads) own = ticket.rank(logit = corrected, token);
   }
   const Rank winner = reduce_block(own, slots, Max{});
-  if (threadIdx.x == 0) a.draw.winners[chain * a.draw.heats + heat] = winner;
+  if (threadIdx.x == 0) a.params.winners[sequence * a.params.heats + heat] = winner;
 }
 
 // A block finds a chain's token, and feeds its row of the table back.
@@ -191,72 +192,73 @@ template <typename Format>
 __global__ void __launch_bounds__(kFinalThreads) final_kernel(DrawArguments a) {
   __shared__ Rank slots[kWarp];
   release_next();
-  const int chain = blockIdx.x;
-  const Ticket ticket = ticket_for(a, chain);
+  const int sequence = blockIdx.x;
+  const Ticket ticket = ticket_for(a, sequence);
   await_previous();
   if (ticket.draft < 0) return;
 
   Rank leader = 0;
   for (int heat = threadIdx.x; heat < a.heats; heat += kFinalThreads) {
-    leader = max(leader, a.winners[chain * a.heats + heat]);
+    leader = max(leader, a.winners[sequence * a.heats + heat]);
   }
   const int token = token_of(reduce_block(leader, slots, Max{}));
   if (threadIdx.x == 0) a.slots.tokens[ticket.slot] = token;
   if (a.width == 0) return;
 
-  auto* floats = reinterpret_cast<float4*>(a.floats + static_cast<size_t>(chain) * a.width);
+  auto* floats = reinterpret_cast<float4*>(a.floats + static_cast<size_t>(sequence) * a.width);
   look_up<Format>(a.table, a.width, token, 1, [&](int column, float4 low, float4 high) {
     floats[column / 4] = low, floats[column / 4 + 1] = high;
-    *reinterpret_cast<uint4*>(a.rows.at(chain, column)) = {
+    *reinterpret_cast<uint4*>(a.rows.at(sequence, column)) = {
         saturated_pair(low.x, low.y), saturated_pair(low.z, low.w), saturated_pair(high.x, high.y),
         saturated_pair(high.z, high.w)};
   });
 }
 
-void run_final(Stream& stream, DrawArguments arguments, const Feedback& feedback) {
+void run_final(Stream& stream, DrawArguments arguments, const PreviousEmbedding& prev_embedding) {
   arguments.table.type = DType::F16;
-  if (feedback.table) {
-    arguments.table = view_of(*feedback.table);
-    arguments.width = feedback.table->inputs;
-    arguments.floats = feedback.floats;
-    arguments.rows = view_of(*feedback.rows);
+  if (prev_embedding.table) {
+    arguments.table = view_of(*prev_embedding.table);
+    arguments.width = prev_embedding.table->inputs;
+    arguments.floats = prev_embedding.floats;
+    arguments.rows = view_of(*prev_embedding.rows);
   }
   const auto kernel = with_format(
       arguments.table.type, [](auto tag) { return &final_kernel<typename decltype(tag)::type>; });
-  stream.launch(kernel, {dim3(arguments.link.chains.count), kFinalThreads}, arguments);
+  stream.launch(kernel, {dim3(arguments.step.sequences.count), kFinalThreads}, arguments);
 }
 
 }  // namespace
 
-void CudaDraftOps::project_cell(const Activations& in, const Weight& weight, const Cell& cell,
-                                const Link& link, Activations* out) {
-  const Partials products = multiply_split(stream_, in, link.chains.count, {Linear{&weight}});
+void CudaDraftOps::project_cell(const Activations& in, const Weight& weight, const RnnCell& cell,
+                                const DraftStep& step, Activations* out) {
+  const Partials products = multiply_split(stream_, in, step.sequences.count, {Linear{&weight}});
   stream_.launch(cell_kernel,
-                 {dim3(ceil_div(cell.width, kCellThreads), link.chains.count), kCellThreads},
-                 {products, cell, link, out ? view_of(*out) : RowsView{}});
+                 {dim3(ceil_div(cell.width, kCellThreads), step.sequences.count), kCellThreads},
+                 {products, cell, step, out ? view_of(*out) : RowsView{}});
 }
 
-void CudaDraftOps::draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
-                             const Feedback& feedback) {
-  const int chains = link.chains.count, heats = ceil_div(logits.columns, kRaceLength);
-  auto* winners = reinterpret_cast<Rank*>(stream_.scratch(sizeof(Rank) * chains * heats));
-  const DrawArguments draw{logits, link, slots, heats, winners};
-  stream_.launch(heat_kernel, {dim3(heats, chains), kRaceThreads}, draw);
-  run_final(stream_, draw, feedback);
+void CudaDraftOps::sample_draft_step(const DraftStepLogits& logits, const DraftStep& step,
+                                     const DraftSlots& slots,
+                                     const PreviousEmbedding& prev_embedding) {
+  const int sequences = step.sequences.count, heats = ceil_div(logits.columns, kRaceLength);
+  auto* winners = reinterpret_cast<Rank*>(stream_.scratch(sizeof(Rank) * sequences * heats));
+  const DrawArguments params{logits, step, slots, heats, winners};
+  stream_.launch(heat_kernel, {dim3(heats, sequences), kRaceThreads}, params);
+  run_final(stream_, params, prev_embedding);
 }
 
-void CudaDraftOps::draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
-                               const Link& link, const DraftSlots& slots,
-                               const Feedback& feedback) {
+void CudaDraftOps::sample_from_pool(const Activations& in, const CandidatePool& pool, float* logits,
+                                    int columns, const DraftStep& step, const DraftSlots& slots,
+                                    const PreviousEmbedding& prev_embedding) {
   constexpr int kThreads = kPoolHeat * kWarp;
-  const int chains = link.chains.count, heats = ceil_div(pool.count, kPoolHeat);
-  const Partials products = multiply_split(stream_, in, chains, {{pool.down}, {pool.aside}});
-  const DrawArguments draw{
-      {logits, columns}, link, slots, heats, reinterpret_cast<Rank*>(pool_winners_.get())};
+  const int sequences = step.sequences.count, heats = ceil_div(pool.count, kPoolHeat);
+  const Partials products = multiply_split(stream_, in, sequences, {{pool.down}, {pool.aside}});
+  const DrawArguments params{
+      {logits, columns}, step, slots, heats, reinterpret_cast<Rank*>(pool_winners_.get())};
   stream_.launch(pool_kernel,
-                 {dim3(heats + ceil_div(pool.aside->outputs, kThreads), chains), kThreads},
-                 {draw, products, pool, pool.down->outputs});
-  run_final(stream_, draw, feedback);
+                 {dim3(heats + ceil_div(pool.aside->outputs, kThreads), sequences), kThreads},
+                 {params, products, pool, pool.down->outputs});
+  run_final(stream_, params, prev_embedding);
 }
 
 }  // namespace draftline::cuda

@@ -13,20 +13,21 @@ class CudaDraftOps final : public DraftOps {
   explicit CudaDraftOps(Stream& stream) : stream_(stream) {}
 
   // links.cu
-  void project_cell(const Activations& in, const Weight& weight, const Cell& cell, const Link& link,
-                    Activations* out) override;
-  void draw_link(const LinkLogits& logits, const Link& link, const DraftSlots& slots,
-                 const Feedback& feedback) override;
-  void draw_pooled(const Activations& in, const Pool& pool, float* logits, int columns,
-                   const Link& link, const DraftSlots& slots, const Feedback& feedback) override;
+  void project_cell(const Activations& in, const Weight& weight, const RnnCell& cell,
+                    const DraftStep& step, Activations* out) override;
+  void sample_draft_step(const DraftStepLogits& logits, const DraftStep& step,
+                         const DraftSlots& slots, const PreviousEmbedding& prev_embedding) override;
+  void sample_from_pool(const Activations& in, const CandidatePool& pool, float* logits,
+                        int columns, const DraftStep& step, const DraftSlots& slots,
+                        const PreviousEmbedding& prev_embedding) override;
 
   // candidates.cu
-  void max_from_link(const float* logits, int columns, const Link& link, float* out) override;
+  void max_from_step(const float* logits, int columns, const DraftStep& step, float* out) override;
   void top_k(const float* logits, int rows, int columns, int k, int32_t* ids,
              float* values) override;
-  void score_edges(const Candidates& candidates, const Chains& chains,
+  void score_edges(const Candidates& candidates, const DraftSequences& sequences,
                    const Lattice& lattice) override;
-  void walk(const Lattice& lattice, const int32_t* ids, int count, const Chains& chains,
+  void walk(const Lattice& lattice, const int32_t* ids, int count, const DraftSequences& sequences,
             const DraftSlots& slots) override;
 
   // convolution.cu

@@ -41,7 +41,7 @@ struct Product {
 
   Partials out;
   RowsView gated;  // if set, it gets gating(part 0, part 1) instead
-  Gating gating;
+  GluActivation gating;
 
   int jobs;       // a block gets whole ones
   int job_tiles;  // if gated, of each part
@@ -365,7 +365,7 @@ Partials multiply_split(Stream& stream, const Activations& in, int rows,
 }
 
 void multiply_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
-                    const Linear& up, const Gating& gating, Activations& out) {
+                    const Linear& up, const GluActivation& gating, Activations& out) {
   Product p = product_of(in, rows, {gate, up});
   p.gated = view_of(out);
   p.gating = gating;

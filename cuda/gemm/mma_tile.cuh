@@ -46,7 +46,7 @@ __device__ __forceinline__ void multiply_slice(const std::byte* rows, const std:
   }
 }
 
-__device__ __forceinline__ float apply(const Gating& gating, float gate, float value) {
+__device__ __forceinline__ float apply(const GluActivation& gating, float gate, float value) {
   gate = fminf(gate, gating.limit);
   const float turn = gate * fmaf(gating.cubic * gate, gate, gating.slope);
   return __fdividef(gate, 1 + __expf(-turn)) * fmaxf(fminf(value, gating.limit), -gating.limit);

@@ -3,8 +3,8 @@
 
 #include "cuda/gemm/formats.cuh"
 #include "cuda/gemm/lookup.cuh"
+#include "cuda/gemm/weight_bytes.h"
 #include "cuda/runtime/kernels.h"
-#include "quant/footprint.h"
 #include "quant/read_group.h"
 
 namespace draftline::cuda {

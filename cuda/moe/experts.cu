@@ -42,7 +42,7 @@ struct Part {
 // The routed experts or the shared one, in one of the two products.
 struct Bank {
   Part parts[2];  // gate and up, or down and an empty one
-  Gating gating;
+  GluActivation gating;
   int inputs;
   int jobs;    // of a group: one per warp, or if gated, per pair of warps
   int blocks;  // that share those
@@ -205,7 +205,7 @@ __global__ void __launch_bounds__((kMaxWarps<Shape> + 1) * kWarp, kResidentBlock
             ceil_div(bank.inputs, kTileInputs)};
   if (lane < work.rows) {
     work.visit = routed ? Visit{__ldcg(p.routes.visits_to(group.expert) + group.first + lane)}
-                        : Visit::of(group.first + lane, p.routes.choices);
+                        : Visit::of(group.first + lane, p.routes.top_k);
   }
   if (warp == warps) return feed<Shape>(p, bank, work, ring);
 
@@ -263,11 +263,11 @@ __global__ void __launch_bounds__((kMaxWarps<Shape> + 1) * kWarp, kResidentBlock
 }
 
 // `outputs` is of one expert, in each of the stacks.
-Bank bank_of(const Experts& experts, int outputs, std::initializer_list<Stack> stacks) {
+Bank bank_of(const Experts& experts, int outputs, std::initializer_list<ExpertMatrix> stacks) {
   Bank bank{.gating = experts.gating};
   if (experts.count == 0) return bank;
   Part* part = bank.parts;
-  for (const Stack& stack : stacks) {
+  for (const ExpertMatrix& stack : stacks) {
     *part++ = {view_of(*stack.weight), stack.first / kTileOutputs, stack.stride / kTileOutputs};
     bank.inputs = stack.weight->inputs;
   }
@@ -279,7 +279,7 @@ Bank bank_of(const Experts& experts, int outputs, std::initializer_list<Stack> s
 template <typename Shape>
 void launch(Stream& stream, Product p, int experts) {
   const Routes& routes = p.routes;
-  const int visits = routes.rows * routes.choices;
+  const int visits = routes.rows * routes.top_k;
   const int groups[2] = {ceil_div(routes.rows, Shape::kRows),
                          (visits + std::min(visits, experts) * (Shape::kRows - 1)) / Shape::kRows};
   const bool gated = p.gated.first.halves;
@@ -331,7 +331,7 @@ void launch(Stream& stream, Product p, int experts) {
 
 void launch(Stream& stream, const Product& p, int experts) {
   const auto suits = [&, rows = p.routes.rows](int group_rows, int mean_rows) {
-    return rows <= group_rows || rows * p.routes.choices <= mean_rows * experts;
+    return rows <= group_rows || rows * p.routes.top_k <= mean_rows * experts;
   };
   if (suits(8, kMeanRowsFor8)) return launch<WarpShape<1, 1>>(stream, p, experts);
   if (suits(16, kMeanRowsFor16)) return launch<WarpShape<1, 2>>(stream, p, experts);
@@ -351,47 +351,46 @@ __global__ void __launch_bounds__(kSumThreads) sum_kernel(SumArguments a) {
   const int row = blockIdx.y, column = blockIdx.x * kSumThreads + threadIdx.x;
   if (column >= a.addends.columns) return;
   a.out[static_cast<size_t>(row) * a.addends.columns + column] =
-      total<kMaxChoices + 1>(a.addends, row, column);
+      total<kMaxExpertsPerToken + 1>(a.addends, row, column);
 }
 
-class CudaExpertOps final : public ExpertOps {
+class CudaMoeOps final : public MoeOps {
  public:
-  explicit CudaExpertOps(Stream& stream) : stream_(stream) {}
+  explicit CudaMoeOps(Stream& stream) : stream_(stream) {}
 
   std::unique_ptr<Weight> load_router(std::span<const float> matrix, int inputs) override {
     return cuda::load_router(stream_, matrix, inputs);
   }
 
-  void mix(const Mixture& mixture, const MixtureInput& in, float* out) override {
-    const Partials results = run(mixture, in);
+  void forward(const Moe& moe, const MoeInput& in, float* out) override {
+    const Partials results = run(moe, in);
     stream_.launch(sum_kernel, {dim3(ceil_div(results.columns, kSumThreads), in.rows), kSumThreads},
                    {results, out});
   }
 
-  void mix_residual(const Mixture& mixture, const MixtureInput& in, float* x, const Norm& norm,
-                    Activations& out) override {
-    add_and_normalize(stream_, run(mixture, in), true, x, norm, out);
+  void forward_residual(const Moe& moe, const MoeInput& in, float* x, const RmsNorm& norm,
+                        Activations& out) override {
+    add_rms_norm(stream_, run(moe, in), true, x, norm, out);
   }
 
  private:
   // The weighted results, in the stream's scratch.
-  Partials run(const Mixture& mixture, const MixtureInput& in) {
-    const auto& [router, routed, shared] = mixture;
+  Partials run(const Moe& moe, const MoeInput& in) {
+    const auto& [router, routed, shared] = moe;
     const int width = in.normed.width;
     const auto halves_of = [](const Experts& experts) {
       return size_t{kMaxRows} * round_up(experts.width, kTileInputs);
     };
-    Partials results{nullptr, router.choices + shared.count, in.rows, width};
+    Partials results{nullptr, router.top_k + shared.count, in.rows, width};
     const size_t result_bytes = sizeof(float) * results.splits * in.rows * width;
     const size_t hidden_bytes =
-        sizeof(half) * (router.choices * halves_of(routed) + halves_of(shared));
-    std::byte* space =
-        stream_.scratch(hidden_bytes + result_bytes + routing_bytes(mixture, in.rows));
+        sizeof(half) * (router.top_k * halves_of(routed) + halves_of(shared));
+    std::byte* space = stream_.scratch(hidden_bytes + result_bytes + routing_bytes(moe, in.rows));
     const Planes hidden{{reinterpret_cast<uint16_t*>(space)},
                         static_cast<uint32_t>(halves_of(routed))};
     results.values = reinterpret_cast<float*>(space + hidden_bytes);
 
-    const Routes routes = route(stream_, mixture, in, space + hidden_bytes + result_bytes);
+    const Routes routes = route(stream_, moe, in, space + hidden_bytes + result_bytes);
     const auto gate_and_up = [](const Experts& e) { return bank_of(e, e.width, {e.gate, e.up}); };
     const auto down = [&](const Experts& e) { return bank_of(e, width, {e.down}); };
     launch(stream_,
@@ -411,8 +410,8 @@ class CudaExpertOps final : public ExpertOps {
 
 }  // namespace
 
-std::unique_ptr<ExpertOps> make_expert_ops(Stream& stream) {
-  return std::make_unique<CudaExpertOps>(stream);
+std::unique_ptr<MoeOps> make_moe_ops(Stream& stream) {
+  return std::make_unique<CudaMoeOps>(stream);
 }
 
 }  // namespace draftline::cuda

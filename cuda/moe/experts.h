@@ -3,10 +3,10 @@
 #include <memory>
 
 #include "cuda/runtime/stream.h"
-#include "ops/experts.h"
+#include "ops/moe.h"
 
 namespace draftline::cuda {
 
-std::unique_ptr<ExpertOps> make_expert_ops(Stream& stream);
+std::unique_ptr<MoeOps> make_moe_ops(Stream& stream);
 
 }  // namespace draftline::cuda

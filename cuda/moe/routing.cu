@@ -23,8 +23,8 @@ struct RouterWeight final : Weight {
   int columns() const { return round_up(outputs, kWarp); }
 };
 
-const RouterWeight& weight_of(const Mixture& mixture) {
-  return static_cast<const RouterWeight&>(*mixture.router.weight);
+const RouterWeight& weight_of(const Moe& moe) {
+  return static_cast<const RouterWeight&>(*moe.router.weight);
 }
 
 struct RouteArguments {
@@ -95,13 +95,13 @@ __device__ __forceinline__ int count_greater(const uint64_t* keys, int count, ui
 // A block takes a row, and a thread an expert. An expert's rank is the number of greater keys:
 // first in its warp, and then, if it is still in the running, among the best of every warp.
 __global__ void __launch_bounds__(kMaxOutputs, 3) choose_kernel(RouteArguments a) {
-  __shared__ float slots[kWarp], merits[kMaxOutputs], chosen_merits[kMaxChoices];
-  __shared__ uint64_t keys[kMaxOutputs], finalists[kMaxOutputs / kWarp * kMaxChoices];
-  __shared__ int chosen[kMaxChoices];
+  __shared__ float slots[kWarp], router_scores[kMaxOutputs], chosen_scores[kMaxExpertsPerToken];
+  __shared__ uint64_t keys[kMaxOutputs], finalists[kMaxOutputs / kWarp * kMaxExpertsPerToken];
+  __shared__ int chosen[kMaxExpertsPerToken];
   release_next();
   const int row = blockIdx.x, e = threadIdx.x, warp = e / kWarp, lane = e % kWarp;
-  const int choices = a.router.choices;
-  if (lane < choices) finalists[warp * choices + lane] = 0;
+  const int top_k = a.router.top_k;
+  if (lane < top_k) finalists[warp * top_k + lane] = 0;
   await_previous();
 
   float logit = 0, squares = 0;
@@ -115,41 +115,40 @@ __global__ void __launch_bounds__(kMaxOutputs, 3) choose_kernel(RouteArguments a
   }
   logit *= rsqrtf(reduce_block(squares, slots, Sum{}) / a.width + a.router.norm.epsilon);
   if (e == a.outputs - 1) {
-    *a.routes.weight(Visit::of(row, choices)) = e == a.experts ? 1 / (1 + expf(-logit)) : 1;
+    *a.routes.weight(Visit::of(row, top_k)) = e == a.experts ? 1 / (1 + expf(-logit)) : 1;
   }
-  merits[e] = a.router.merit(logit);
+  router_scores[e] = a.router.score(logit);
 
   if (a.router.table) {
-    if (e < choices) chosen[e] = a.router.table[static_cast<size_t>(a.tokens[row]) * choices + e];
+    if (e < top_k) chosen[e] = a.router.table[static_cast<size_t>(a.tokens[row]) * top_k + e];
   } else {
-    const uint64_t key = keys[e] = e < a.experts ? a.router.key(e, merits[e]) : 0;
+    const uint64_t key = keys[e] = e < a.experts ? a.router.key(e, router_scores[e]) : 0;
     __syncwarp();
-    int rank = e < a.experts ? count_greater(keys + warp * kWarp, kWarp, key) : choices;
-    if (rank < choices) finalists[warp * choices + rank] = key;
+    int rank = e < a.experts ? count_greater(keys + warp * kWarp, kWarp, key) : top_k;
+    if (rank < top_k) finalists[warp * top_k + rank] = key;
     __syncthreads();
-    if (rank < choices) rank = count_greater(finalists, blockDim.x / kWarp * choices, key);
-    if (rank < choices) chosen[rank] = e;
+    if (rank < top_k) rank = count_greater(finalists, blockDim.x / kWarp * top_k, key);
+    if (rank < top_k) chosen[rank] = e;
   }
   __syncthreads();
 
   if (warp > 0) return;
-  if (e < choices) chosen_merits[e] = merits[chosen[e]];
+  if (e < top_k) chosen_scores[e] = router_scores[chosen[e]];
   __syncwarp();
-  if (e >= choices) return;
+  if (e >= top_k) return;
   const int expert = chosen[e];
   const uint32_t place = atomicAdd(&a.routes.counts[expert], 1);
-  *a.routes.weight(Visit::of(row, e)) = a.router.share(chosen_merits, e, expert);
+  *a.routes.weight(Visit::of(row, e)) = a.router.routing_weight(chosen_scores, e, expert);
   a.routes.visits_to(expert)[place] = Visit::of(row, e).code;
 }
 
 // Where each array starts, after the counts.
 struct Offsets {
-  Offsets(const Mixture& mixture, size_t rows)
-      : weights(logits +
-                sizeof(float) * weight_of(mixture).splits() * rows * weight_of(mixture).columns()),
-        visits(weights + sizeof(float) * (mixture.router.choices + 1) * rows),
+  Offsets(const Moe& moe, size_t rows)
+      : weights(logits + sizeof(float) * weight_of(moe).splits() * rows * weight_of(moe).columns()),
+        visits(weights + sizeof(float) * (moe.router.top_k + 1) * rows),
         // A table may send a row to one expert many times.
-        end(visits + sizeof(uint16_t) * mixture.routed.count * rows * mixture.router.choices) {}
+        end(visits + sizeof(uint16_t) * moe.routed.count * rows * moe.router.top_k) {}
 
   size_t logits = sizeof(uint32_t) * kMaxExperts;
   size_t weights, visits, end;
@@ -169,23 +168,23 @@ std::unique_ptr<Weight> load_router(Stream& stream, std::span<const float> matri
   return weight;
 }
 
-size_t routing_bytes(const Mixture& mixture, int rows) { return Offsets(mixture, rows).end; }
+size_t routing_bytes(const Moe& moe, int rows) { return Offsets(moe, rows).end; }
 
-Routes route(Stream& stream, const Mixture& mixture, const MixtureInput& in, std::byte* space) {
-  const RouterWeight& weight = weight_of(mixture);
-  const Offsets at(mixture, in.rows);
+Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* space) {
+  const RouterWeight& weight = weight_of(moe);
+  const Offsets at(moe, in.rows);
   const RouteArguments arguments{
-      .router = mixture.router,
+      .router = moe.router,
       .matrix = reinterpret_cast<const float*>(weight.memory.get()),
       .x = in.x,
       .tokens = in.tokens,
       .width = weight.inputs,
-      .experts = mixture.routed.count,
+      .experts = moe.routed.count,
       .outputs = weight.outputs,
       .logits = {reinterpret_cast<float*>(space + at.logits), weight.splits(), in.rows,
                  weight.columns()},
       .routes = {reinterpret_cast<uint32_t*>(space), reinterpret_cast<float*>(space + at.weights),
-                 reinterpret_cast<uint16_t*>(space + at.visits), in.rows, mixture.router.choices}};
+                 reinterpret_cast<uint16_t*>(space + at.visits), in.rows, moe.router.top_k}};
   const int row_blocks = std::min(ceil_div(in.rows, kWarps), kMaxRowBlocks);
   stream.launch(logits_kernel,
                 {dim3(weight.columns() / kWarp, weight.splits(), row_blocks), kSplitInputs},

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cuda/runtime/stream.h"
-#include "ops/experts.h"
+#include "ops/moe.h"
 
 namespace draftline::cuda {
 
@@ -25,10 +25,10 @@ struct Routes {
   float* weights;    // [choices + 1][rows]
   uint16_t* visits;  // [expert][rows * choices]: their codes, in no particular order
   int rows;
-  int choices;
+  int top_k;
 
   DRAFTLINE_SHARED uint16_t* visits_to(int expert) const {
-    return visits + static_cast<size_t>(expert) * rows * choices;
+    return visits + static_cast<size_t>(expert) * rows * top_k;
   }
   DRAFTLINE_SHARED float* weight(Visit visit) const {
     return &weights[visit.choice() * rows + visit.row()];
@@ -38,7 +38,7 @@ struct Routes {
 std::unique_ptr<Weight> load_router(Stream& stream, std::span<const float> matrix, int inputs);
 
 // `space` is routing_bytes() of device memory, aligned to 16 bytes.
-size_t routing_bytes(const Mixture& mixture, int rows);
-Routes route(Stream& stream, const Mixture& mixture, const MixtureInput& in, std::byte* space);
+size_t routing_bytes(const Moe& moe, int rows);
+Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* space);
 
 }  // namespace draftline::cuda

@@ -72,7 +72,7 @@ __device__ __forceinline__ void add_splits(const Partials& addends, int row, int
 }
 
 // What a norm multiplies by, given each thread's sum of squares. `slots` serves only once.
-__device__ __forceinline__ float inverse_rms(float squares, int width, const Norm& norm,
+__device__ __forceinline__ float inverse_rms(float squares, int width, const RmsNorm& norm,
                                              float* slots) {
   return rsqrtf(reduce_block(squares, slots, Sum{}) / width + norm.epsilon);
 }
@@ -114,7 +114,7 @@ struct Share {
     return sum;
   }
   // this += norm(x). In both of these, the weights arrive while the block sums.
-  __device__ __forceinline__ void add_normalized(const Share& x, int width, const Norm& norm,
+  __device__ __forceinline__ void add_normalized(const Share& x, int width, const RmsNorm& norm,
                                                  float* slots) {
     const Share weights = load(norm.weight, width);
     const float scale = inverse_rms(x.squares(), width, norm, slots);
@@ -122,7 +122,7 @@ struct Share {
     for (int i = 0; i < Held; ++i) octets[i].add_scaled(x[i], scale, weights[i]);
   }
   __device__ __forceinline__ void store_normalized(const RowsView& out, int row, int width,
-                                                   const Norm& norm, float* slots) const {
+                                                   const RmsNorm& norm, float* slots) const {
     const Share weights = load(norm.weight, width);
     const float scale = inverse_rms(squares(), width, norm, slots);
     each(width, [&](int i, int column) {
@@ -137,7 +137,7 @@ struct NormArguments {
   float* sum;        // where x + addends goes, if there are any
   const int32_t* select;
   int width;
-  Norm norm;
+  RmsNorm norm;
   RowsView out;
   RowsView tap;  // gets the sum too, in a kernel that is Tapped
   int tap_column;
@@ -203,9 +203,9 @@ void launch_norm(Stream& stream, int rows, const NormArguments& a) {
 
 struct SandwichArguments {
   Partials y;
-  Sandwich sandwich;
+  SandwichNorm sandwich;
   float* x;
-  Norm norm;
+  RmsNorm norm;
   RowsView out;
 };
 
@@ -214,7 +214,7 @@ __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kSandwichThreads) sandwich_kernel(San
   using Values = Share<Held, kSandwichThreads>;
   __shared__ float slots[4][kWarp];
   release_next();
-  const Sandwich& sandwich = a.sandwich;
+  const SandwichNorm& sandwich = a.sandwich;
   const int row = blockIdx.x, width = a.y.columns;
   Values::prefetch(sandwich.norm.weight, width);
   Values::prefetch(a.norm.weight, width);
@@ -246,7 +246,7 @@ __global__ void DRAFTLINE_BESIDE_A_PRODUCT(kSandwichThreads) sandwich_kernel(San
 struct LayerInputArguments {
   Partials gates;
   float scale;
-  LayerInput input;
+  PerLayerEmbedding input;
   RowsView out;
 };
 
@@ -318,8 +318,8 @@ void check_width(const char* what, int width, int most) {
 
 }  // namespace
 
-void normalize(Stream& stream, const float* x, const int32_t* select, int rows, const Norm& norm,
-               Activations& out) {
+void rms_norm(Stream& stream, const float* x, const int32_t* select, int rows, const RmsNorm& norm,
+              Activations& out) {
   if (!norm.weight) {
     return stream.launch(tap_kernel, {dim3(rows), threads_for(out.width)},
                          {x, select, out.width, 1, view_of(out), 0});
@@ -327,16 +327,16 @@ void normalize(Stream& stream, const float* x, const int32_t* select, int rows, 
   launch_norm(stream, rows, {{}, x, nullptr, select, out.width, norm, view_of(out)});
 }
 
-void add_and_normalize(Stream& stream, const Partials& partials, bool accumulate, float* x,
-                       const Norm& norm, Activations& out) {
+void add_rms_norm(Stream& stream, const Partials& partials, bool accumulate, float* x,
+                  const RmsNorm& norm, Activations& out) {
   launch_norm(stream, partials.rows,
               {partials, accumulate ? x : nullptr, x, nullptr, out.width, norm, view_of(out)});
 }
 
-void add_normalize_and_tap(Stream& stream, const Partials& partials, float* x, const Norm& norm,
-                           Activations& out, const Tap& copy) {
+void add_rms_norm_aux(Stream& stream, const Partials& partials, float* x, const RmsNorm& norm,
+                      Activations& out, const AuxHiddenSlot& copy) {
   if (out.width > 2 * kSweep) {
-    add_and_normalize(stream, partials, true, x, norm, out);
+    add_rms_norm(stream, partials, true, x, norm, out);
     return tap(stream, x, partials.rows, out.width, copy.scale, *copy.out, copy.column);
   }
   launch_norm<true>(stream, partials.rows,
@@ -344,8 +344,8 @@ void add_normalize_and_tap(Stream& stream, const Partials& partials, float* x, c
                      copy.column, copy.scale});
 }
 
-void add_sandwiched(Stream& stream, const Partials& partials, const Sandwich& sandwich, float* x,
-                    const Norm& norm, Activations& out) {
+void add_sandwiched(Stream& stream, const Partials& partials, const SandwichNorm& sandwich,
+                    float* x, const RmsNorm& norm, Activations& out) {
   check_width("a model that normalizes its sublayers' results", out.width, 16 * kSandwichThreads);
   const bool wide = out.width > 8 * kSandwichThreads;
   const auto single = wide ? sandwich_kernel<2, false> : sandwich_kernel<1, false>;
@@ -355,8 +355,8 @@ void add_sandwiched(Stream& stream, const Partials& partials, const Sandwich& sa
                 {partials, sandwich, x, norm, view_of(out)});
 }
 
-void gate_layer_input(Stream& stream, const Partials& gates, float scale, const LayerInput& input,
-                      Activations& out) {
+void gate_per_layer_embedding(Stream& stream, const Partials& gates, float scale,
+                              const PerLayerEmbedding& input, Activations& out) {
   check_width("a layer's own embedding", out.width, kSweep);
   stream.launch(layer_input_kernel, {dim3(gates.rows), threads_for(out.width)},
                 {gates, scale, input, view_of(out)});
@@ -371,8 +371,8 @@ void read_clock(Stream& stream, int64_t* nanoseconds) {
   stream.launch(clock_kernel, {dim3(1), 1}, nanoseconds);
 }
 
-void tap(Stream& stream, const float* x, int rows, int width, float scale, Activations& out,
-         int column) {
+void store_activations(Stream& stream, const float* x, int rows, int width, float scale,
+                       Activations& out, int column) {
   stream.launch(tap_kernel, {dim3(rows), threads_for(width)},
                 {x, nullptr, width, scale, view_of(out), column});
 }

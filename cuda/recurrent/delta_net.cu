@@ -20,8 +20,8 @@ static_assert(DeltaNet::kTaps == 4, "a channel's taps are one float4");
 
 struct DeltaArguments {
   DeltaNet net;
-  Recurrence recurrence;
-  const Segment* segments;
+  RecurrentLayout recurrent_layout;
+  const SequenceSlice* slices;
   Partials projected;
   RowsView out;
 };
@@ -57,10 +57,11 @@ __device__ __forceinline__ float logistic(float x) { return __fdividef(1, 1 + __
 // A thread's place in the log, from slot to slot without a division for each.
 class LogCursor {
  public:
-  __device__ __forceinline__ LogCursor(const DeltaArguments& a, const Carry& carry, int position)
-      : first_(a.net.logged(a.recurrence, carry, blockIdx.x, 0) + 2 * threadIdx.x),
-        stride_(carry.slot_bytes / sizeof(float)),
-        slots_(carry.slots),
+  __device__ __forceinline__ LogCursor(const DeltaArguments& a, const RecurrentView& state_view,
+                                       int position)
+      : first_(a.net.logged(a.recurrent_layout, state_view, blockIdx.x, 0) + 2 * threadIdx.x),
+        stride_(state_view.slot_bytes / sizeof(float)),
+        slots_(state_view.slots),
         slot_(position % slots_) {}
 
   __device__ __forceinline__ float2* next() {
@@ -80,12 +81,13 @@ class LogCursor {
 template <int Size>
 class Channels {
  public:
-  __device__ __forceinline__ Channels(const DeltaArguments& a, const Carry& carry)
-      : a_(a), carry_(carry) {
-    LogCursor log(a, carry, max(carry.from - kHistory, 0));
+  __device__ __forceinline__ Channels(const DeltaArguments& a, const RecurrentView& state_view)
+      : a_(a), state_view_(state_view) {
+    LogCursor log(a, state_view, max(state_view.from - kHistory, 0));
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
-      history_[i] = convolved() && carry.from - kHistory + i >= 0 ? __ldcg(log.next()) : float2{};
+      history_[i] =
+          convolved() && state_view.from - kHistory + i >= 0 ? __ldcg(log.next()) : float2{};
     }
     const auto* taps = reinterpret_cast<const float4*>(a.net.convolution) + column();
     taps_[0] = convolved() ? taps[0] : float4{};
@@ -94,7 +96,7 @@ class Channels {
 
   __device__ __forceinline__ void load_logged(const Run& run, Stage<Size>& stage) const {
     if (!convolved()) return;
-    LogCursor log(a_, carry_, run.begin);
+    LogCursor log(a_, state_view_, run.begin);
 #pragma unroll 4
     for (int r = 0; r < run.count; ++r) staged(stage, r) = __ldcg(log.next());
   }
@@ -138,8 +140,8 @@ class Channels {
   // Logs what a later pass may need, convolves all but z, and applies SiLU.
   __device__ __forceinline__ void activate(const Run& run, Stage<Size>& stage) {
     if (!run.fresh && !convolved()) return;
-    LogCursor log(a_, carry_, run.begin);
-    const int first_logged = run.fresh ? carry_.to - kHistory - run.begin : kRun;
+    LogCursor log(a_, state_view_, run.begin);
+    const int first_logged = run.fresh ? state_view_.to - kHistory - run.begin : kRun;
 #pragma unroll 4
     for (int r = 0; r < run.count; ++r) {
       float2 x = staged(stage, r);
@@ -170,35 +172,36 @@ class Channels {
   }
 
   const DeltaArguments& a_;
-  const Carry& carry_;
+  const RecurrentView& state_view_;
   float4 taps_[2];
   float2 history_[kHistory];  // the oldest first
 };
 
 // Thread 2r takes row r's b, and thread 2r + 1 its a.
 template <int Size>
-__device__ __forceinline__ float& logged_gate(const DeltaArguments& a, const Carry& carry,
-                                              const Run& run) {
-  return a.net.logged(a.recurrence, carry, blockIdx.x,
+__device__ __forceinline__ float& logged_gate(const DeltaArguments& a,
+                                              const RecurrentView& state_view, const Run& run) {
+  return a.net.logged(a.recurrent_layout, state_view, blockIdx.x,
                       run.begin + threadIdx.x / 2)[3 * Size + threadIdx.x % 2];
 }
 
 template <int Size>
-__device__ __forceinline__ float load_gate(const DeltaArguments& a, const Carry& carry,
+__device__ __forceinline__ float load_gate(const DeltaArguments& a, const RecurrentView& state_view,
                                            const Run& run) {
   if (threadIdx.x >= 2 * run.count) return 0;
-  if (!run.fresh) return logged_gate<Size>(a, carry, run);
+  if (!run.fresh) return logged_gate<Size>(a, state_view, run);
   return total(a.projected, run.first_row + threadIdx.x / 2,
                a.net.gate_column(threadIdx.x % 2, blockIdx.x));
 }
 
 template <int Size>
-__device__ __forceinline__ void stage_gate(const DeltaArguments& a, const Carry& carry,
+__device__ __forceinline__ void stage_gate(const DeltaArguments& a, const RecurrentView& state_view,
                                            const Run& run, float gate, float rate, float bias,
                                            Stage<Size>& stage) {
   const int r = threadIdx.x / 2;
   if (r >= run.count) return;
-  if (run.fresh && run.begin + r >= carry.to - kHistory) logged_gate<Size>(a, carry, run) = gate;
+  if (run.fresh && run.begin + r >= state_view.to - kHistory)
+    logged_gate<Size>(a, state_view, run) = gate;
   if (threadIdx.x % 2 == 0) {
     stage.scalars[r].strength = logistic(gate);
   } else {
@@ -337,36 +340,36 @@ template <int Size>
 __global__ void __launch_bounds__(2 * Size, 2)
     delta_net_kernel(const __grid_constant__ DeltaArguments a) {
   __shared__ Stage<Size> stage;
-  __shared__ Segment segment;
+  __shared__ SequenceSlice slice;
   release_next();
-  if (threadIdx.x == 0) segment = a.segments[blockIdx.y];
+  if (threadIdx.x == 0) slice = a.slices[blockIdx.y];
   const float rate = a.net.decay_rate[blockIdx.x], bias = a.net.decay_bias[blockIdx.x];
   if (threadIdx.x < Size / 8) prefetch_l2(a.net.norm.weight + 8 * threadIdx.x);
   __syncthreads();
-  const Carry& carry = segment.carry;
+  const RecurrentView& state_view = slice.state_view;
 
   Matrix<Size> matrix;
-  matrix.load(a.net.matrix(a.recurrence, carry, blockIdx.x), carry.from == 0);
-  Channels<Size> channels(a, carry);
+  matrix.load(a.net.matrix(a.recurrent_layout, state_view, blockIdx.x), state_view.from == 0);
+  Channels<Size> channels(a, state_view);
 
 #pragma unroll 1
-  for (int position = carry.from;;) {
-    if (position == carry.to && position > 0) {
-      matrix.store(a.net.matrix(a.recurrence, carry, blockIdx.x));
+  for (int position = state_view.from;;) {
+    if (position == state_view.to && position > 0) {
+      matrix.store(a.net.matrix(a.recurrent_layout, state_view, blockIdx.x));
     }
-    if (position == segment.position) await_previous();
-    if (position == segment.position + segment.rows) return;
-    const Run run{position, end_of_run(segment, position, kRun) - position,
-                  position >= segment.position, segment.first_row + position - segment.position};
+    if (position == slice.position) await_previous();
+    if (position == slice.position + slice.rows) return;
+    const Run run{position, end_of_run(slice, position, kRun) - position,
+                  position >= slice.position, slice.first_row + position - slice.position};
 
-    const float gate = load_gate<Size>(a, carry, run);
+    const float gate = load_gate<Size>(a, state_view, run);
     if (run.fresh) {
       channels.load_fresh(run, stage);
-      channels.prefetch(run.first_row + run.count, segment.first_row + segment.rows);
+      channels.prefetch(run.first_row + run.count, slice.first_row + slice.rows);
     } else {
       channels.load_logged(run, stage);
     }
-    stage_gate(a, carry, run, gate, rate, bias, stage);
+    stage_gate(a, state_view, run, gate, rate, bias, stage);
     channels.activate(run, stage);
     __syncthreads();
     stage_scales(run, stage);
@@ -385,27 +388,29 @@ class CudaRecurrentOps final : public RecurrentOps {
  public:
   explicit CudaRecurrentOps(Stream& stream) : stream_(stream) {}
 
-  void delta_net(const Activations& in, const DeltaNet& net, const Recurrence& recurrence,
-                 const Step& step, Activations& out) override {
+  void delta_net(const Activations& in, const DeltaNet& net,
+                 const RecurrentLayout& recurrent_layout, const ForwardBatch& batch,
+                 Activations& out) override {
     const auto& [first, second, third, fourth] = net.projections;
     const Partials projected =
-        multiply_split(stream_, in, step.row_count, {first, second, third, fourth});
-    launch(step, {net, recurrence, step.segments, projected, view_of(out)});
+        multiply_split(stream_, in, batch.row_count, {first, second, third, fourth});
+    launch(batch, {net, recurrent_layout, batch.slices, projected, view_of(out)});
   }
 
-  void fold(const DeltaNet& net, const Recurrence& recurrence, const Step& step) override {
-    launch(step, {net, recurrence, step.segments, {}, {}});
+  void replay_log(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
+                  const ForwardBatch& batch) override {
+    launch(batch, {net, recurrent_layout, batch.slices, {}, {}});
   }
 
  private:
-  void launch(const Step& step, const DeltaArguments& arguments) {
+  void launch(const ForwardBatch& batch, const DeltaArguments& arguments) {
     const int size = arguments.net.head_size;
     const auto kernel = size == 32   ? delta_net_kernel<32>
                         : size == 64 ? delta_net_kernel<64>
                                      : delta_net_kernel<128>;
     // Unless they fit beside the product's blocks, the first places to come free would take two
     // each, and those would run at half the speed.
-    const dim3 grid(arguments.net.value_heads, step.segment_count);
+    const dim3 grid(arguments.net.value_heads, batch.slice_count);
     const bool spread = stream_.latest().claims_registers &&
                         grid.x * grid.y <= stream_.device().multiProcessorCount;
     stream_.launch(kernel, {grid, 2 * size, 0, spread}, arguments);

@@ -13,10 +13,11 @@
 namespace draftline::cuda {
 namespace {
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public GemmaOps {
  public:
   explicit CudaBackend(const Options& options) : stream_(options) {}
 
+  const BackendTraits& traits() const override { return cuda::traits(); }
   std::string description() const override { return concat("cuda (", stream_.device().name, ")"); }
   bool is_gpu() const override { return true; }
 
@@ -57,62 +58,65 @@ class CudaBackend final : public Backend {
     }
   }
 
-  void run(const PassKey& key, const std::function<void()>& ops) override { stream_.run(key, ops); }
-  bool records_passes() const override { return true; }
+  void run(const GraphKey& key, const std::function<void()>& ops) override {
+    stream_.run(key, ops);
+  }
+  bool captures_graphs() const override { return true; }
   void read_clock(int64_t* nanoseconds) override { cuda::read_clock(stream_, nanoseconds); }
 
   void embed(const Weight& table, const int32_t* tokens, int rows, float scale, float* x) override {
     cuda::embed(stream_, table, tokens, rows, scale, x);
   }
 
-  void normalize(const float* x, const int32_t* select, int rows, const Norm& norm,
-                 Activations& out) override {
-    cuda::normalize(stream_, x, select, rows, norm, out);
+  void rms_norm(const float* x, const int32_t* select, int rows, const RmsNorm& norm,
+                Activations& out) override {
+    cuda::rms_norm(stream_, x, select, rows, norm, out);
   }
 
-  void tap(const float* x, int rows, int width, float scale, Activations& out,
-           int column) override {
+  void store_activations(const float* x, int rows, int width, float scale, Activations& out,
+                         int column) override {
     cuda::tap(stream_, x, rows, width, scale, out, column);
   }
 
   void project_qkv(const Activations& in, const QkvProjection& projection,
-                   const Attention& attention, const Step& step, Queries q) override {
+                   const Attention& attention, const ForwardBatch& batch, Queries q) override {
     const Partials qkv =
-        multiply_split(stream_, in, step.row_count, {projection.q, projection.k, projection.v});
-    rotate_and_store(stream_, qkv, projection, attention, step, q);
+        multiply_split(stream_, in, batch.row_count, {projection.q, projection.k, projection.v});
+    rotate_and_store(stream_, qkv, projection, attention, batch, q);
   }
 
-  void attend(Queries q, const Attention& attention, float scale, const Step& step,
+  void attend(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
               Activations& out) override {
-    cuda::attend(stream_, q, attention, scale, step, out);
+    cuda::attend(stream_, q, attention, scale, batch, out);
   }
 
   void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
-                        float* x, const Norm& norm, Activations& out) override {
-    add_and_normalize(stream_, multiply_split(stream_, in, rows, {linear}), accumulate, x, norm,
-                      out);
+                        float* x, const RmsNorm& norm, Activations& out) override {
+    add_rms_norm(stream_, multiply_split(stream_, in, rows, {linear}), accumulate, x, norm, out);
   }
 
-  void project_and_tap(const Activations& in, const Linear& linear, int rows, float* x,
-                       const Norm& norm, Activations& out, const Tap& copy) override {
-    add_normalize_and_tap(stream_, multiply_split(stream_, in, rows, {linear}), x, norm, out, copy);
+  void project_residual_aux(const Activations& in, const Linear& linear, int rows, float* x,
+                            const RmsNorm& norm, Activations& out,
+                            const AuxHiddenSlot& copy) override {
+    add_rms_norm_aux(stream_, multiply_split(stream_, in, rows, {linear}), x, norm, out, copy);
   }
 
   void project_sandwich(const Activations& in, const Linear& linear, int rows,
-                        const Sandwich& sandwich, float* x, const Norm& norm,
+                        const SandwichNorm& sandwich, float* x, const RmsNorm& norm,
                         Activations& out) override {
     add_sandwiched(stream_, multiply_split(stream_, in, rows, {linear}), sandwich, x, norm, out);
   }
 
   void project_gated(const Activations& in, const Linear& gate, const Linear& up,
-                     const Gating& gating, int rows, Activations& out) override {
+                     const GluActivation& gating, int rows, Activations& out) override {
     multiply_gated(stream_, in, rows, gate, up, gating, out);
   }
 
-  void gate_layer_input(const Activations& in, const Weight& gate, float scale,
-                        const LayerInput& input, int rows, Activations& out) override {
-    cuda::gate_layer_input(stream_, multiply_split(stream_, in, rows, {Linear{&gate}}), scale,
-                           input, out);
+  void gate_per_layer_embedding(const Activations& in, const Weight& gate, float scale,
+                                const PerLayerEmbedding& input, int rows,
+                                Activations& out) override {
+    cuda::gate_per_layer_embedding(stream_, multiply_split(stream_, in, rows, {Linear{&gate}}),
+                                   scale, input, out);
   }
 
   void project_logits(const Activations& in, const Weight& head, int rows, float scale,
@@ -125,23 +129,24 @@ class CudaBackend final : public Backend {
     cuda::suppress(stream_, logits, rows, vocabulary, tokens, count);
   }
 
-  void sample(float* logits, int rows, int vocabulary, const Draw* draws,
+  void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
               int32_t* tokens) override {
-    cuda::sample(stream_, logits, rows, vocabulary, draws, tokens);
+    cuda::sample(stream_, logits, rows, vocabulary, sampling_rows, tokens);
   }
 
-  void score(const float* logits, int rows, int vocabulary, const Draw* draws,
-             const int32_t* tokens, Scores* out) override {
-    cuda::score(stream_, logits, rows, vocabulary, draws, tokens, out);
+  void logprobs(const float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
+                const int32_t* tokens, Logprobs* out) override {
+    cuda::logprobs(stream_, logits, rows, vocabulary, sampling_rows, tokens, out);
   }
 
-  void accept(const Step& step, const int32_t* tokens, const int32_t* drawn,
+  void accept(const ForwardBatch& batch, const int32_t* tokens, const int32_t* sampled,
               int32_t* accepted) override {
-    cuda::accept(stream_, step, tokens, drawn, accepted);
+    cuda::accept(stream_, batch, tokens, sampled, accepted);
   }
 
   DraftOps& drafting() override { return drafting_; }
-  ExpertOps& experts() override { return *experts_; }
+  MoeOps& moe() override { return *experts_; }
+  GemmaOps& gemma() override { return *this; }
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return latent_; }
   RecurrentOps& recurrent() override { return *recurrent_; }
@@ -149,7 +154,7 @@ class CudaBackend final : public Backend {
  private:
   Stream stream_;
   CudaDraftOps drafting_{stream_};
-  std::unique_ptr<ExpertOps> experts_ = make_expert_ops(stream_);
+  std::unique_ptr<MoeOps> experts_ = make_moe_ops(stream_);
   std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(stream_);
   CudaLatentOps latent_{stream_};
   std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(stream_);

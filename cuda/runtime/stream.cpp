@@ -168,7 +168,7 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
              .claims_registers = 2 * held > device_.regsPerMultiprocessor};
 }
 
-void Stream::run(const PassKey& key, const std::function<void()>& ops) {
+void Stream::run(const GraphKey& key, const std::function<void()>& ops) {
   const OnFirstDevice guard;
   const auto found = graphs_.find(key);
   if (found == graphs_.end()) {

@@ -80,7 +80,7 @@ class Stream {
   }
 
   // A key's first run is eager and sizes the scratch, the second is recorded, the rest replay.
-  void run(const PassKey& key, const std::function<void()>& ops);
+  void run(const GraphKey& key, const std::function<void()>& ops);
 
  private:
   struct Scratch {
@@ -105,8 +105,8 @@ class Stream {
   std::array<Scratch, 2> scratch_;  // by shelf
   void* pinned_ = nullptr;
   size_t pinned_bytes_ = 0;
-  std::map<const void*, int> registers_;       // of each kernel that is configured
-  std::map<PassKey, cudaGraphExec_t> graphs_;  // null until recorded
+  std::map<const void*, int> registers_;        // of each kernel that is configured
+  std::map<GraphKey, cudaGraphExec_t> graphs_;  // null until recorded
 };
 
 }  // namespace draftline::cuda

@@ -22,7 +22,7 @@ struct RowState {
 struct SampleArguments {
   float* logits;
   int vocabulary;
-  const Draw* draws;
+  const SamplingRow* sampling_rows;
   RowState* states;
   // Per row, room for every token: first for the penalties' counts, and then for a shortlist.
   int32_t* lists;
@@ -35,32 +35,33 @@ template <typename Visit>
 __device__ __forceinline__ void for_each_token(const float* logits, int vocabulary, Visit visit) {
   constexpr int kBatch = 8;
   for (int first = threadIdx.x; first < vocabulary; first += kBatch * kFilterThreads) {
-    float batch[kBatch];
+    float loaded[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      batch[i] = logits[min(first + i * kFilterThreads, vocabulary - 1)];
+      loaded[i] = logits[min(first + i * kFilterThreads, vocabulary - 1)];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kFilterThreads < vocabulary) visit(first + i * kFilterThreads, batch[i]);
+      if (first + i * kFilterThreads < vocabulary) visit(first + i * kFilterThreads, loaded[i]);
     }
   }
 }
 
-__device__ void apply_penalties(float* logits, const Draw& draw, int32_t* counts) {
+__device__ void apply_penalties(float* logits, const SamplingRow& params, int32_t* counts) {
   constexpr int32_t kDone = -1;
   const int own = threadIdx.x;
-  for (int i = own; i < draw.seen_count(); i += kFilterThreads) counts[draw.seen(i).token] = 0;
+  for (int i = own; i < params.penalized_count(); i += kFilterThreads)
+    counts[params.penalized(i).token] = 0;
   __syncthreads();
-  for (int i = own; i < draw.seen_count(); i += kFilterThreads) {
-    if (const Seen seen = draw.seen(i); seen.in_reply > 0)
+  for (int i = own; i < params.penalized_count(); i += kFilterThreads) {
+    if (const TokenCount seen = params.penalized(i); seen.in_reply > 0)
       atomicAdd(&counts[seen.token], seen.in_reply);
   }
   __syncthreads();
   // Of the threads that meet a token, one gets its count.
-  for (int i = own; i < draw.seen_count(); i += kFilterThreads) {
-    const int token = draw.seen(i).token;
+  for (int i = own; i < params.penalized_count(); i += kFilterThreads) {
+    const int token = params.penalized(i).token;
     const int32_t count = atomicExch(&counts[token], kDone);
-    if (count != kDone) logits[token] = penalize(logits[token], draw.sampling, count);
+    if (count != kDone) logits[token] = penalize(logits[token], params.sampling, count);
   }
 }
 
@@ -121,16 +122,16 @@ __device__ Rank find_floor(const float* logits, int vocabulary, const Sampling& 
 __global__ void __launch_bounds__(kFilterThreads, 2) filter_kernel(SampleArguments a) {
   __shared__ Rank rank_slots[kWarp];
   release_next();
-  const Draw draw = a.draws[blockIdx.x];
-  const Sampling& sampling = draw.sampling;
+  const SamplingRow params = a.sampling_rows[blockIdx.x];
+  const Sampling& sampling = params.sampling;
   float* logits = a.logits + size_t{blockIdx.x} * a.vocabulary;
   await_previous();
 
-  for (int token = threadIdx.x; draw.allowed && token < a.vocabulary; token += kFilterThreads) {
-    if (!(draw.allowed[token / 32] >> (token % 32) & 1)) logits[token] = NAN;
+  for (int token = threadIdx.x; params.allowed && token < a.vocabulary; token += kFilterThreads) {
+    if (!(params.allowed[token / 32] >> (token % 32) & 1)) logits[token] = NAN;
   }
   if (sampling.penalizes()) {
-    apply_penalties(logits, draw, a.lists + size_t{blockIdx.x} * a.vocabulary);
+    apply_penalties(logits, params, a.lists + size_t{blockIdx.x} * a.vocabulary);
   }
   __syncthreads();
 
@@ -149,9 +150,9 @@ __global__ void __launch_bounds__(kFilterThreads, 2) filter_kernel(SampleArgumen
 __global__ void __launch_bounds__(kDrawThreads) draw_kernel(SampleArguments a) {
   __shared__ Rank slots[kWarp];
   release_next();
-  const Draw& draw = a.draws[blockIdx.y];
-  const Sampling sampling = draw.sampling;
-  const uint64_t key = noise_key(sampling.seed, draw.position);
+  const SamplingRow& params = a.sampling_rows[blockIdx.y];
+  const Sampling sampling = params.sampling;
+  const uint64_t key = noise_key(sampling.seed, params.position);
   const float least = logf(sampling.min_p);
   const float* logits = a.logits + size_t{blockIdx.y} * a.vocabulary;
   await_previous();
@@ -179,16 +180,16 @@ __global__ void deliver_kernel(SampleArguments a) {
   release_next();
   await_previous();
   for (int row = threadIdx.x; row < a.rows; row += blockDim.x) {
-    a.tokens[a.draws[row].slot] = token_of(a.states[row].winner);
+    a.tokens[a.sampling_rows[row].slot] = token_of(a.states[row].winner);
   }
 }
 
 struct ScoreArguments {
   const float* logits;
   int vocabulary;
-  const Draw* draws;
+  const SamplingRow* sampling_rows;
   const int32_t* tokens;
-  Scores* out;
+  Logprobs* out;
 };
 
 // One block per row. Few alternatives are asked for, so each takes a pass of its own.
@@ -196,7 +197,8 @@ __global__ void __launch_bounds__(kFilterThreads) score_kernel(ScoreArguments a)
   __shared__ Rank rank_slots[kWarp];
   __shared__ float sum_slots[kWarp];
   release_next();
-  const int wanted = a.draws[blockIdx.x].scores, slot = a.draws[blockIdx.x].slot;
+  const int wanted = a.sampling_rows[blockIdx.x].logprob_count,
+            slot = a.sampling_rows[blockIdx.x].slot;
   const float* logits = a.logits + size_t{blockIdx.x} * a.vocabulary;
   await_previous();
   if (wanted == 0) return;
@@ -231,20 +233,20 @@ __global__ void __launch_bounds__(kFilterThreads) score_kernel(ScoreArguments a)
 }
 
 struct AcceptArguments {
-  const Segment* segments;
+  const SequenceSlice* slices;
   const int32_t* tokens;
-  const int32_t* drawn;
+  const int32_t* sampled;
   int32_t* accepted;
 };
 
 // One warp per segment.
 __global__ void accept_kernel(AcceptArguments a) {
   release_next();
-  const Segment segment = a.segments[blockIdx.x];
+  const SequenceSlice slice = a.slices[blockIdx.x];
   await_previous();
-  int first_miss = segment.rows - 1;
+  int first_miss = slice.rows - 1;
   for (int i = threadIdx.x; i < first_miss; i += kWarp) {
-    if (a.tokens[segment.first_row + i + 1] != a.drawn[segment.first_row + i]) first_miss = i;
+    if (a.tokens[slice.first_row + i + 1] != a.sampled[slice.first_row + i]) first_miss = i;
   }
   first_miss = __reduce_min_sync(kAllLanes, first_miss);
   if (threadIdx.x == 0) a.accepted[blockIdx.x] = first_miss;
@@ -252,14 +254,14 @@ __global__ void accept_kernel(AcceptArguments a) {
 
 }  // namespace
 
-void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw* draws,
-            int32_t* tokens) {
+void sample(Stream& stream, float* logits, int rows, int vocabulary,
+            const SamplingRow* sampling_rows, int32_t* tokens) {
   // Sized for the most rows at once, since scratch that grows discards the recorded graphs.
   constexpr size_t kStateBytes = kMaxLogitRows * sizeof(RowState);
   std::byte* scratch = stream.scratch(kStateBytes + sizeof(int32_t) * kMaxLogitRows * vocabulary);
   const SampleArguments arguments{logits,
                                   vocabulary,
-                                  draws,
+                                  sampling_rows,
                                   reinterpret_cast<RowState*>(scratch),
                                   reinterpret_cast<int32_t*>(scratch + kStateBytes),
                                   rows,
@@ -270,16 +272,16 @@ void sample(Stream& stream, float* logits, int rows, int vocabulary, const Draw*
   stream.launch(deliver_kernel, {dim3(1), kMaxLogitRows}, arguments);
 }
 
-void score(Stream& stream, const float* logits, int rows, int vocabulary, const Draw* draws,
-           const int32_t* tokens, Scores* out) {
+void logprobs(Stream& stream, const float* logits, int rows, int vocabulary,
+              const SamplingRow* sampling_rows, const int32_t* tokens, Logprobs* out) {
   stream.launch(score_kernel, {dim3(rows), kFilterThreads},
-                {logits, vocabulary, draws, tokens, out});
+                {logits, vocabulary, sampling_rows, tokens, out});
 }
 
-void accept(Stream& stream, const Step& step, const int32_t* tokens, const int32_t* drawn,
-            int32_t* accepted) {
-  stream.launch(accept_kernel, {dim3(step.segment_count), kWarp},
-                {step.segments, tokens, drawn, accepted});
+void accept(Stream& stream, const ForwardBatch& batch, const int32_t* tokens,
+            const int32_t* sampled, int32_t* accepted) {
+  stream.launch(accept_kernel, {dim3(batch.slice_count), kWarp},
+                {batch.slices, tokens, sampled, accepted});
 }
 
 }  // namespace draftline::cuda

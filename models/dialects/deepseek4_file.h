@@ -2,7 +2,8 @@
 // sizes of its layers to the target's file.
 #pragma once
 
-#include "model/model.h"
+#include "model/draft_model.h"
+#include "model/loader.h"
 
 namespace draftline {
 

@@ -29,7 +29,7 @@ Metadata::Entries renamed_keys(const Metadata& keys, const std::string& prefix) 
 }
 
 // The file names the layers whose output is read, or else leaves them to be spread evenly.
-std::vector<int64_t> tap_depths(const Loader& loader, const Target* target) {
+std::vector<int64_t> aux_depths(const Loader& loader, const Target* target) {
   const Metadata& keys = loader.keys();
   std::vector<int64_t> depths;
   if (keys.has("dflash.target_layer_ids")) {
@@ -70,7 +70,7 @@ void translate_lucebox(Loader& loader, const Target* target) {
   }
 
   Metadata::Entries entries = keys.entries();
-  entries["dflash.target_layers"] = tap_depths(loader, target);
+  entries["dflash.target_layers"] = aux_depths(loader, target);
   entries.try_emplace("dflash.context_length", int64_t{kMaxContext});
   if (dialect == kGemmaDialect) {
     const int width = keys.integer("dflash.embedding_length", 1, kAnyCount);

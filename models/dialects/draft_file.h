@@ -1,7 +1,8 @@
 // Brings a drafter's file into the one form that the model code reads.
 #pragma once
 
-#include "model/model.h"
+#include "model/draft_model.h"
+#include "model/loader.h"
 
 namespace draftline {
 

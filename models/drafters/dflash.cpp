@@ -12,7 +12,7 @@
 namespace draftline {
 namespace {
 
-constexpr size_t kMaxTaps = 64;
+constexpr size_t kMaxAuxLayers = 64;
 constexpr const char* kShortlistKey = "draftline.shortlist";
 
 enum class Kind { DFlash, DFlash2, DSpark, Domino };
@@ -70,7 +70,7 @@ std::vector<int32_t> read_shortlist(const Loader& loader, Kind kind, int vocabul
                 " is only for a DFlash drafter that shares its target's head");
   }
   std::vector<int32_t> ids = loader.key_tokens(kShortlistKey, vocabulary);
-  if (!options.shortlist.value_or(!loader.for_gpu())) ids.clear();
+  if (!options.shortlist.value_or(options.shortlist_by_default)) ids.clear();
   return ids;
 }
 
@@ -79,14 +79,14 @@ class IndependentDrafts final : public DraftHead {
  public:
   explicit IndependentDrafts(const Backbone& backbone) : backbone_(backbone) {}
 
-  void draw(Backend& ops, const Activations&, const DraftPass& pass) const override {
+  void sample(Backend& ops, const Activations&, const DraftPass& pass) const override {
     if (!backbone_.ids) {
-      ops.sample(pass.logits, pass.drafts, backbone_.columns, pass.draws, pass.tokens);
+      ops.sample(pass.logits, pass.drafts, backbone_.columns, pass.sampling_rows, pass.tokens);
       return;
     }
     // sample() would key its noise by column, where the target's is keyed by token.
-    for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
-      ops.drafting().draw_link(backbone_.whole(pass.logits), link, pass.slots(), {});
+    for (DraftStep step{pass.sequences, 0}; step.index < pass.sequences.longest; ++step.index) {
+      ops.drafting().sample_draft_step(backbone_.whole(pass.logits), step, pass.slots(), {});
     }
   }
 
@@ -107,13 +107,13 @@ std::unique_ptr<DraftHead> load_head(Loader& loader, Kind kind, const Backbone& 
   return std::make_unique<IndependentDrafts>(backbone);
 }
 
-class DFlash final : public Drafter {
+class DFlash final : public DraftModel {
  public:
   DFlash(Loader& loader, Kind kind, const Target* target, const DraftOptions& options)
       : block_size_(loader.keys().integer("dflash.block_size", 2, kMaxDrafts + 1, 16)),
         stack_(load_draft_stack(loader, kind == Kind::DFlash2 ? block_size_ : 0, options)) {
     const Metadata& keys = loader.keys();
-    const int width = shape().width;
+    const int width = shape().hidden_size;
     first_row_ = keys.flag("dflash.sample_from_anchor", kind == Kind::DSpark) ? 0 : 1;
     // Domino's chain is served one short of the block in both layouts, so a verifying pass has as
     // many rows as the block.
@@ -123,17 +123,17 @@ class DFlash final : public Drafter {
     logit_scale_ = read_scale(keys, "dflash.logit_scale");
     softcap_ = static_cast<float>(keys.real("dflash.final_logit_softcapping", 0, 0));
 
-    taps_ = {keys.integers("dflash.target_layers", 0, kAnyCount), kTapScale};
-    if (taps_.depths.empty() || taps_.depths.size() > kMaxTaps) {
-      keys.refuse(Fault::Format, "dflash.target_layers must list 1 to ", kMaxTaps, " layers");
+    aux_hidden_ = {keys.integers("dflash.target_layers", 0, kAnyCount), kResidualScale};
+    if (aux_hidden_.depths.empty() || aux_hidden_.depths.size() > kMaxAuxLayers) {
+      keys.refuse(Fault::Format, "dflash.target_layers must list 1 to ", kMaxAuxLayers, " layers");
     }
     if (target) check_fit(keys, target->shape());
-    const int tapped = static_cast<int>(taps_.depths.size()) * width;
+    const int tapped = static_cast<int>(aux_hidden_.depths.size()) * width;
     fc_ = {loader.matrix("fc.weight", tapped, width)};
     // This norm undoes the taps' scale exactly, given an epsilon scaled to match.
     context_norm_ =
-        loader.norm("enc.output_norm", width, stack_->epsilon() * kTapScale * kTapScale);
-    taps_.out = loader.activations(tapped);
+        loader.norm("enc.output_norm", width, stack_->epsilon() * kResidualScale * kResidualScale);
+    aux_hidden_.out = loader.activations(tapped);
     fused_ = loader.rows(width);
     context_ = loader.activations(width);
 
@@ -141,7 +141,7 @@ class DFlash final : public Drafter {
   }
 
   const ModelShape& shape() const override { return stack_->shape(); }
-  const Taps& taps() const override { return taps_; }
+  const AuxHidden& aux_hidden() const override { return aux_hidden_; }
   int block_size() const override { return block_size_; }
   int max_drafts() const override { return max_drafts_; }
   int32_t mask_token() const override { return mask_token_; }
@@ -152,24 +152,25 @@ class DFlash final : public Drafter {
   }
   bool has_confidence() const override { return head_->has_confidence(); }
 
-  void observe(Backend& ops, const Step& step) const override {
-    ops.project_residual(*taps_.out, fc_, step.row_count, false, fused_, context_norm_, *context_);
-    stack_->cache_context(ops, *context_, step);
+  void extend_cache(Backend& ops, const ForwardBatch& batch) const override {
+    ops.project_residual(*aux_hidden_.out, fc_, batch.row_count, false, fused_, context_norm_,
+                         *context_);
+    stack_->cache_context(ops, *context_, batch);
   }
 
-  // The block's keys and values land past the committed rows, where observe() overwrites them.
+  // The block's keys and values land past the committed rows, where extend_cache() overwrites them.
   void propose(Backend& ops, const DraftPass& pass) const override {
-    stack_->forward(ops, *embedding_, embedding_scale_, pass.step, pass.inputs, nullptr);
+    stack_->forward(ops, *embedding_, embedding_scale_, pass.batch, pass.inputs, nullptr);
     const Activations& states = stack_->select(ops, pass.select, pass.drafts);
     ops.project_logits(states, *output_, pass.drafts, logit_scale_, softcap_, pass.logits);
-    head_->draw(ops, states, pass);
+    head_->sample(ops, states, pass);
   }
 
  private:
   // The embedding and the output matrix are the target's, unless the file has its own.
   Backbone load_vocabulary(Loader& loader, Kind kind, const Target* target,
                            const DraftOptions& options) {
-    const int width = shape().width;
+    const int width = shape().hidden_size;
     const int vocabulary = vocabulary_of(loader, target);
     const bool reduced = loader.has("d2t");
     if (options.shortlist == true && (reduced || !loader.keys().has(kShortlistKey))) {
@@ -192,17 +193,17 @@ class DFlash final : public Drafter {
             .columns = columns,
             .ids = ids_.empty() ? nullptr : loader.constants(ids_),
             .embedding = embedding_,
-            .max_chains = std::min(kMaxRows / block_size_, kMaxLogitRows / 2),
+            .max_sequences = std::min(kMaxRows / block_size_, kMaxLogitRows / 2),
             .max_drafts = max_drafts_,
             .unnormed = stack_->unnormed()};
   }
 
   void check_fit(const Metadata& keys, const ModelShape& target) const {
-    if (shape().width != target.width) {
-      keys.refuse(Fault::Mismatch, "the drafter's width is ", shape().width,
-                  ", but the target's is ", target.width);
+    if (shape().hidden_size != target.hidden_size) {
+      keys.refuse(Fault::Mismatch, "the drafter's width is ", shape().hidden_size,
+                  ", but the target's is ", target.hidden_size);
     }
-    if (const int deepest = std::ranges::max(taps_.depths); deepest > target.layers) {
+    if (const int deepest = std::ranges::max(aux_hidden_.depths); deepest > target.layers) {
       keys.refuse(Fault::Mismatch, "the drafter reads the stream after ", deepest,
                   " layers, but the target has ", target.layers);
     }
@@ -214,9 +215,9 @@ class DFlash final : public Drafter {
 
   int block_size_;
   std::unique_ptr<LayerStack> stack_;
-  Taps taps_;
+  AuxHidden aux_hidden_;
   Linear fc_;
-  Norm context_norm_;
+  RmsNorm context_norm_;
   const Weight* embedding_ = nullptr;
   const Weight* output_ = nullptr;
   std::vector<int32_t> ids_;  // the token of each of its rows; empty if it has them all
@@ -234,8 +235,8 @@ class DFlash final : public Drafter {
 
 }  // namespace
 
-std::unique_ptr<Drafter> load_dflash(Loader& loader, const Target* target,
-                                     const DraftOptions& options) {
+std::unique_ptr<DraftModel> load_dflash(Loader& loader, const Target* target,
+                                        const DraftOptions& options) {
   refuse_draft_variants(loader.keys());
   return std::make_unique<DFlash>(loader, kind_of(loader), target, options);
 }

@@ -4,11 +4,12 @@
 // It is also the backbone of DFlash2, DSpark and Domino, which a file's tensors tell apart.
 #pragma once
 
-#include "model/model.h"
+#include "model/draft_model.h"
+#include "model/loader.h"
 
 namespace draftline {
 
-std::unique_ptr<Drafter> load_dflash(Loader& loader, const Target* target,
-                                     const DraftOptions& options);
+std::unique_ptr<DraftModel> load_dflash(Loader& loader, const Target* target,
+                                        const DraftOptions& options);
 
 }  // namespace draftline

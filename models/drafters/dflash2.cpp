@@ -22,28 +22,29 @@ class Selector final : public DraftHead {
     successor_table_ = loader.matrix("selector_successor.weight", rank_, vocabulary_);
 
     const size_t candidates = size_t{kMaxLogitRows} * count_;
-    const size_t links = static_cast<size_t>(backbone.max_chains) * backbone.max_drafts;
+    const size_t steps = static_cast<size_t>(backbone.max_sequences) * backbone.max_drafts;
     ids_ = loader.buffer<int32_t>(candidates);
     values_ = loader.buffer<float>(candidates);
     hidden_ = loader.rows(rank_);
     anchors_ = loader.rows(rank_);
     predecessors_ = loader.buffer<float>(candidates * rank_);
     successors_ = loader.buffer<float>(candidates * rank_);
-    scores_ = loader.buffer<float>(links * count_ * count_);
+    scores_ = loader.buffer<float>(steps * count_ * count_);
   }
 
-  void draw(Backend& ops, const Activations& states, const DraftPass& pass) const override {
-    const Chains& chains = pass.chains;
+  void sample(Backend& ops, const Activations& states, const DraftPass& pass) const override {
+    const DraftSequences& sequences = pass.sequences;
     ops.drafting().top_k(pass.logits, pass.drafts, vocabulary_, count_, ids_, values_);
     ops.project_logits(states, *project_, pass.drafts, 1, 0, hidden_);
-    ops.embed(*predecessor_table_, chains.anchors, chains.count, 1, anchors_);
+    ops.embed(*predecessor_table_, sequences.anchors, sequences.count, 1, anchors_);
     ops.embed(*predecessor_table_, ids_, pass.drafts * count_, 1, predecessors_);
     ops.embed(*successor_table_, ids_, pass.drafts * count_, 1, successors_);
 
-    const Lattice lattice{scores_, {chains.count, chains.longest, count_, count_}};
+    const Lattice lattice{scores_, {sequences.count, sequences.longest, count_, count_}};
     ops.drafting().score_edges(
-        {count_, rank_, values_, hidden_, anchors_, predecessors_, successors_}, chains, lattice);
-    ops.drafting().walk(lattice, ids_, count_, chains, pass.slots());
+        {count_, rank_, values_, hidden_, anchors_, predecessors_, successors_}, sequences,
+        lattice);
+    ops.drafting().walk(lattice, ids_, count_, sequences, pass.slots());
   }
 
  private:

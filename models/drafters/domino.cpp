@@ -27,65 +27,66 @@ class Domino final : public DraftHead {
     up_ = loader.matrix("domino_up.weight", rank_, backbone.columns);
     Loader::mark_reread({gru_input_, gru_state_, down_state_, up_});
 
-    const size_t chains = backbone.max_chains;
+    const size_t sequences = backbone.max_sequences;
     previous_ = {backbone.embedding, loader.rows(width), loader.activations(width)};
     recurrent_ = loader.rows(3 * gru_width_);
     state_ = loader.rows(gru_width_);
     state_rows_ = loader.activations(gru_width_);
-    given_ = loader.rows(rank_);
+    precomputed_ = loader.rows(rank_);
     code_ = loader.rows(rank_);
     code_rows_ = loader.activations(rank_);
-    wide_ = loader.buffer<float>(chains * backbone.columns);
+    wide_ = loader.buffer<float>(sequences * backbone.columns);
     if (pool_ == 0) return;
-    pool_columns_ = loader.buffer<int32_t>(chains * pool_);
-    pool_values_ = loader.buffer<float>(chains * pool_);
-    pool_rows_ = loader.buffer<float>(chains * pool_ * rank_);
+    pool_columns_ = loader.buffer<int32_t>(sequences * pool_);
+    pool_values_ = loader.buffer<float>(sequences * pool_);
+    pool_rows_ = loader.buffer<float>(sequences * pool_ * rank_);
   }
 
-  void draw(Backend& ops, const Activations& states, const DraftPass& pass) const override {
-    const bool corrects = pass.chains.longest > plain_prefix_;
+  void sample(Backend& ops, const Activations& states, const DraftPass& pass) const override {
+    const bool corrects = pass.sequences.longest > plain_prefix_;
     if (corrects) {
-      ops.project_logits(states, *down_hidden_, pass.drafts, 1, 0, given_);
+      ops.project_logits(states, *down_hidden_, pass.drafts, 1, 0, precomputed_);
       if (pool_ > 0) gather_pool(ops, pass);
-      feed_anchors(ops, pass.chains, previous_);
+      feed_anchors(ops, pass.sequences, previous_);
     }
-    for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
-      if (corrects) read_previous(ops, link);
-      const bool plain = link.index < plain_prefix_;
+    for (DraftStep step{pass.sequences, 0}; step.index < pass.sequences.longest; ++step.index) {
+      if (corrects) read_previous(ops, step);
+      const bool plain = step.index < plain_prefix_;
       if (!plain && pool_ > 0) {
-        const Pool pool{down_state_, given_,     pool_columns_, pool_rows_,
-                        pool_,       gru_state_, recurrent_};
-        ops.drafting().draw_pooled(*state_rows_, pool, pass.logits, backbone_.columns, link,
-                                   pass.slots(), previous_);
+        const CandidatePool pool{down_state_, precomputed_, pool_columns_, pool_rows_,
+                                 pool_,       gru_state_,   recurrent_};
+        ops.drafting().sample_from_pool(*state_rows_, pool, pass.logits, backbone_.columns, step,
+                                        pass.slots(), previous_);
         continue;
       }
       if (corrects)
-        ops.project_logits(*state_rows_, *gru_state_, link.chains.count, 1, 0, recurrent_);
-      ops.drafting().draw_link(backbone_.whole(pass.logits, plain ? nullptr : correct(ops, link)),
-                               link, pass.slots(), previous_);
+        ops.project_logits(*state_rows_, *gru_state_, step.sequences.count, 1, 0, recurrent_);
+      ops.drafting().sample_draft_step(
+          backbone_.whole(pass.logits, plain ? nullptr : correct(ops, step)), step, pass.slots(),
+          previous_);
     }
   }
 
  private:
   void gather_pool(Backend& ops, const DraftPass& pass) const {
-    const int chains = pass.chains.count, columns = backbone_.columns;
-    ops.drafting().max_from_link(pass.logits, columns, {pass.chains, plain_prefix_}, wide_);
-    ops.drafting().top_k(wide_, chains, columns, pool_, pool_columns_, pool_values_);
-    ops.embed(*up_, pool_columns_, chains * pool_, 1, pool_rows_);
+    const int sequences = pass.sequences.count, columns = backbone_.columns;
+    ops.drafting().max_from_step(pass.logits, columns, {pass.sequences, plain_prefix_}, wide_);
+    ops.drafting().top_k(wide_, sequences, columns, pool_, pool_columns_, pool_values_);
+    ops.embed(*up_, pool_columns_, sequences * pool_, 1, pool_rows_);
   }
 
   // One step of the GRU, whose state starts from zero in every cycle.
-  void read_previous(Backend& ops, const Link& link) const {
-    const Cell cell{Cell::Kind::Gru, gru_width_, nullptr, link.index > 0 ? recurrent_ : nullptr,
-                    state_};
-    ops.drafting().project_cell(*previous_.rows, *gru_input_, cell, link, state_rows_);
+  void read_previous(Backend& ops, const DraftStep& step) const {
+    const RnnCell cell{RnnCell::Kind::Gru, gru_width_, nullptr,
+                       step.index > 0 ? recurrent_ : nullptr, state_};
+    ops.drafting().project_cell(*previous_.rows, *gru_input_, cell, step, state_rows_);
   }
 
   // What to add to the logits of the whole vocabulary.
-  const float* correct(Backend& ops, const Link& link) const {
-    const Cell cell{Cell::Kind::Silu, rank_, nullptr, given_, code_};
-    ops.drafting().project_cell(*state_rows_, *down_state_, cell, link, code_rows_);
-    ops.project_logits(*code_rows_, *up_, link.chains.count, 1, 0, wide_);
+  const float* correct(Backend& ops, const DraftStep& step) const {
+    const RnnCell cell{RnnCell::Kind::Silu, rank_, nullptr, precomputed_, code_};
+    ops.drafting().project_cell(*state_rows_, *down_state_, cell, step, code_rows_);
+    ops.project_logits(*code_rows_, *up_, step.sequences.count, 1, 0, wide_);
     return wide_;
   }
 
@@ -97,14 +98,14 @@ class Domino final : public DraftHead {
   const Weight *gru_input_, *gru_state_;
   const Weight *down_hidden_, *down_state_, *up_;
 
-  Feedback previous_;        // the embedding of the token before the link's
-  float* recurrent_;         // [chains][3 * gru_width], the state's part of the next gates
-  float* state_;             // [chains][gru_width]
-  Activations* state_rows_;  // the same
-  float* given_;             // [drafts][rank], the hidden state's part of the code
-  float* code_;              // [chains][rank], between the projector's layers
-  Activations* code_rows_;   // the same
-  float* wide_;              // [chains][columns]: the pool's scores, or without one the corrections
+  PreviousEmbedding previous_;  // the embedding of the token before the link's
+  float* recurrent_;            // [chains][3 * gru_width], the state's part of the next gates
+  float* state_;                // [chains][gru_width]
+  Activations* state_rows_;     // the same
+  float* precomputed_;          // [drafts][rank], the hidden state's part of the code
+  float* code_;                 // [chains][rank], between the projector's layers
+  Activations* code_rows_;      // the same
+  float* wide_;  // [chains][columns]: the pool's scores, or without one the corrections
   int32_t* pool_columns_ = nullptr;  // [chains][pool]
   float* pool_values_ = nullptr;     // [chains][pool]
   float* pool_rows_ = nullptr;       // [chains][pool][rank], of up_

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "model/model.h"
+#include "model/draft_model.h"
+#include "model/loader.h"
 
 namespace draftline {
 
@@ -16,12 +17,12 @@ struct Backbone {
   int columns;         // of the logits: fewer than the vocabulary if it is reduced
   const int32_t* ids;  // then, the token of each column
   const Weight* embedding;
-  int max_chains;  // in one pass
-  int max_drafts;  // in one chain
+  int max_sequences;  // in one pass
+  int max_drafts;     // in one chain
   // If set, a confidence head reads this: each draft's state before the final norm.
   const Activations* unnormed;
 
-  LinkLogits whole(float* logits, const float* addition = nullptr) const {
+  DraftStepLogits whole(float* logits, const float* addition = nullptr) const {
     return {logits, columns, ids, addition};
   }
 };
@@ -32,13 +33,15 @@ class DraftHead {
   virtual bool has_confidence() const { return false; }
 
   // `states` and pass.logits hold the backbone's result for each draft.
-  virtual void draw(Backend& ops, const Activations& states, const DraftPass& pass) const = 0;
+  virtual void sample(Backend& ops, const Activations& states, const DraftPass& pass) const = 0;
 };
 
-// Gives a chain's first link what draw_link gives the others.
-inline void feed_anchors(Backend& ops, const Chains& chains, const Feedback& feedback) {
-  ops.embed(*feedback.table, chains.anchors, chains.count, 1, feedback.floats);
-  ops.tap(feedback.floats, chains.count, feedback.table->inputs, 1, *feedback.rows, 0);
+// Gives a chain's first link what sample_draft_step gives the others.
+inline void feed_anchors(Backend& ops, const DraftSequences& sequences,
+                         const PreviousEmbedding& prev_embedding) {
+  ops.embed(*prev_embedding.table, sequences.anchors, sequences.count, 1, prev_embedding.floats);
+  ops.store_activations(prev_embedding.floats, sequences.count, prev_embedding.table->inputs, 1,
+                        *prev_embedding.rows, 0);
 }
 
 }  // namespace draftline

@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxConvolutionTaps = 64;
 
 Convolution load_convolution(const Block& block, const std::string& sublayer) {
-  const int width = block.width();
+  const int width = block.hidden_size();
   const int taps = block.integer("conv_kernel_size", 1, kMaxConvolutionTaps);
   const int group = block.integer("conv_group_size", 1, width);
   if (width % group != 0) {
@@ -36,9 +36,9 @@ class ConvolvedLayer final : public Layer {
         mlp_(block),
         around_attention_(load_convolution(block, "attn")),
         around_mlp_(load_convolution(block, "ffn")),
-        convolved_(block.loader.shared_activations("convolved", block.width())) {}
+        convolved_(block.loader.shared_activations("convolved", block.hidden_size())) {}
 
-  void run(const Pass& pass, const Norm& next) const override {
+  void run(const Pass& pass, const RmsNorm& next) const override {
     add(pass, attention_, around_attention_, ffn_norm_);
     add(pass, mlp_, around_mlp_, next);
   }
@@ -49,17 +49,17 @@ class ConvolvedLayer final : public Layer {
 
  private:
   void add(const Pass& pass, const auto& sublayer, const Convolution& convolution,
-           const Norm& next) const {
+           const RmsNorm& next) const {
     DraftOps& ops = pass.ops.drafting();
     ops.convolve_input(pass.normed, convolution, pass.rows(), block_size_, *convolved_);
     const Branch branch = sublayer(pass, *convolved_);
     ops.convolve_output(branch.in, branch.linear, convolution, pass.rows(), block_size_, pass.x);
-    pass.ops.normalize(pass.x, nullptr, pass.rows(), next, pass.normed);
+    pass.ops.rms_norm(pass.x, nullptr, pass.rows(), next, pass.normed);
   }
 
   int block_size_;
   SelfAttention attention_;
-  Norm ffn_norm_;
+  RmsNorm ffn_norm_;
   Mlp mlp_;
   Convolution around_attention_, around_mlp_;
   Activations* convolved_;  // [rows][width]

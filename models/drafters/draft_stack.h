@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "model/draft_model.h"
 #include "models/layers/layer_stack.h"
 
 namespace draftline {

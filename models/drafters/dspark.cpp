@@ -11,10 +11,10 @@ struct SplitLayer {
   const Weight* hidden;
   const Weight* drafted;
   const float* bias;
-  float* given;  // per draft: the first part's product
+  float* precomputed;  // per draft: the first part's product
 
   void prepare(Backend& ops, const Activations& states, int drafts) const {
-    ops.project_logits(states, *hidden, drafts, 1, 0, given);
+    ops.project_logits(states, *hidden, drafts, 1, 0, precomputed);
   }
 };
 
@@ -26,7 +26,7 @@ class DSpark final : public DraftHead {
     previous_ = {loader.matrix("markov_w1.weight", rank_, backbone.vocabulary), loader.rows(rank_),
                  loader.activations(rank_)};
     expand_ = loader.matrix("markov_w2.weight", rank_, backbone.columns);
-    bias_ = loader.buffer<float>(static_cast<size_t>(backbone.max_chains) * backbone.columns);
+    bias_ = loader.buffer<float>(static_cast<size_t>(backbone.max_sequences) * backbone.columns);
 
     if (loader.has("markov_gate.weight")) {
       const auto parts = loader.side_by_side("markov_gate.weight", {width, rank_}, rank_);
@@ -49,23 +49,24 @@ class DSpark final : public DraftHead {
 
   bool has_confidence() const override { return confidence_.has_value(); }
 
-  void draw(Backend& ops, const Activations& states, const DraftPass& pass) const override {
+  void sample(Backend& ops, const Activations& states, const DraftPass& pass) const override {
     const bool confident = confidence_ && pass.confidence;
     if (confident) {
       confidence_->prepare(ops, backbone_.unnormed ? *backbone_.unnormed : states, pass.drafts);
     }
     if (gate_) gate_->prepare(ops, states, pass.drafts);
     if (joint_) joint_->prepare(ops, states, pass.drafts);
-    feed_anchors(ops, pass.chains, previous_);
+    feed_anchors(ops, pass.sequences, previous_);
 
-    for (Link link{pass.chains, 0}; link.index < pass.chains.longest; ++link.index) {
+    for (DraftStep step{pass.sequences, 0}; step.index < pass.sequences.longest; ++step.index) {
       if (confident) {
-        const Cell cell{Cell::Kind::Sigmoid, 1, confidence_->bias, confidence_->given,
-                        pass.confidence};
-        ops.drafting().project_cell(*previous_.rows, *confidence_->drafted, cell, link, nullptr);
+        const RnnCell cell{RnnCell::Kind::Sigmoid, 1, confidence_->bias, confidence_->precomputed,
+                           pass.confidence};
+        ops.drafting().project_cell(*previous_.rows, *confidence_->drafted, cell, step, nullptr);
       }
-      ops.project_logits(mix(ops, link), *expand_, pass.chains.count, 1, 0, bias_);
-      ops.drafting().draw_link(backbone_.whole(pass.logits, bias_), link, pass.slots(), previous_);
+      ops.project_logits(mix(ops, step), *expand_, pass.sequences.count, 1, 0, bias_);
+      ops.drafting().sample_draft_step(backbone_.whole(pass.logits, bias_), step, pass.slots(),
+                                       previous_);
     }
   }
 
@@ -81,17 +82,19 @@ class DSpark final : public DraftHead {
   }
 
   // The vector of `rank_` values that the bias is expanded from.
-  const Activations& mix(Backend& ops, const Link& link) const {
+  const Activations& mix(Backend& ops, const DraftStep& step) const {
     if (gate_) {
-      const Cell cell{Cell::Kind::Gate, rank_, gate_->bias, gate_->given, previous_.floats};
-      ops.drafting().project_cell(*previous_.rows, *gate_->drafted, cell, link, mixed_);
+      const RnnCell cell{RnnCell::Kind::Gate, rank_, gate_->bias, gate_->precomputed,
+                         previous_.floats};
+      ops.drafting().project_cell(*previous_.rows, *gate_->drafted, cell, step, mixed_);
       return *mixed_;
     }
     if (joint_) {
-      ops.tap(link.index == 0 ? zeros_ : state_, link.chains.count, rank_, 1, *joined_, 0);
-      ops.tap(previous_.floats, link.chains.count, rank_, 1, *joined_, rank_);
-      const Cell cell{Cell::Kind::Rnn, rank_, joint_->bias, joint_->given, state_};
-      ops.drafting().project_cell(*joined_, *joint_->drafted, cell, link, mixed_);
+      ops.store_activations(step.index == 0 ? zeros_ : state_, step.sequences.count, rank_, 1,
+                            *joined_, 0);
+      ops.store_activations(previous_.floats, step.sequences.count, rank_, 1, *joined_, rank_);
+      const RnnCell cell{RnnCell::Kind::Rnn, rank_, joint_->bias, joint_->precomputed, state_};
+      ops.drafting().project_cell(*joined_, *joint_->drafted, cell, step, mixed_);
       return *mixed_;
     }
     return *previous_.rows;
@@ -99,7 +102,7 @@ class DSpark final : public DraftHead {
 
   Backbone backbone_;
   int rank_;
-  Feedback previous_;  // the embedding of the token before the link's
+  PreviousEmbedding previous_;  // the embedding of the token before the link's
   const Weight* expand_;
   std::optional<SplitLayer> gate_, joint_, confidence_;
 

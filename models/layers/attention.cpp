@@ -28,10 +28,10 @@ int read_head_size(const Block& block, const std::string& suffix) {
   const std::string key = prefix + "key_length" + suffix;
   const int size = keys.has(key)
                        ? keys.integer(key, 1, kMaxWidth)
-                       : block.width() / keys.integer(prefix + "head_count", 1, kMaxHeads);
-  if (size == 0 || size % 16 != 0 || size > kLargestHead) {
+                       : block.hidden_size() / keys.integer(prefix + "head_count", 1, kMaxHeads);
+  if (size == 0 || size % 16 != 0 || size > kMaxHeadSize) {
     keys.refuse(Fault::Unsupported, "the head size is ", size, "; multiples of 16 up to ",
-                kLargestHead, " are supported");
+                kMaxHeadSize, " are supported");
   }
   if (keys.integer(prefix + "value_length" + suffix, 1, kMaxWidth, size) != size) {
     keys.refuse(Fault::Unsupported, "keys and values of different lengths are not supported");
@@ -39,12 +39,12 @@ int read_head_size(const Block& block, const std::string& suffix) {
   return size;
 }
 
-AttentionStyle load_attention_style(const Block& block, bool adjacent_rope) {
+AttentionStyle load_attention_style(const Block& block, bool interleaved_rope) {
   const int size = read_head_size(block);
   const double scale = block.keys().real(block.prefix + "attention.scale", 0, 0);
   return {.head_size = size,
           .scale = static_cast<float>(scale > 0 ? scale : 1 / std::sqrt(size)),
-          .rope = load_rope(block.loader, block.prefix, size, adjacent_rope)};
+          .rope = load_rope(block.loader, block.prefix, size, interleaved_rope)};
 }
 
 SelfAttention::SelfAttention(const Block& block, const AttentionStyle& style,
@@ -60,7 +60,7 @@ SelfAttention::SelfAttention(const Block& block, const AttentionStyle& style,
   const int q_width = heads.heads * style.head_size;
   const int kv_width = shared_cache ? 0 : heads.kv_heads * style.head_size;
   load_projections(block, style, style.gated ? 2 * q_width : q_width, kv_width);
-  output_ = block.linear("attn_output", q_width, block.width());
+  output_ = block.linear("attn_output", q_width, block.hidden_size());
 
   Loader& loader = block.loader;
   queries_ = {loader.shared_rows("queries", q_width),
@@ -70,7 +70,7 @@ SelfAttention::SelfAttention(const Block& block, const AttentionStyle& style,
 
 void SelfAttention::load_projections(const Block& block, const AttentionStyle& style, int q_width,
                                      int kv_width) {
-  const int width = block.width();
+  const int width = block.hidden_size();
   if (style.qk_norm) qkv_.q_norm = block.norm("attn_q_norm", style.head_size);
   if (kv_width == 0) {
     qkv_.q = block.linear("attn_q", width, q_width);
@@ -99,15 +99,15 @@ void SelfAttention::load_projections(const Block& block, const AttentionStyle& s
 
 Branch SelfAttention::operator()(const Pass& pass, const Activations& in) const {
   const Attention& attention = pass.shape.cache[cache_];
-  pass.ops.project_qkv(in, qkv_, attention, pass.step, queries_);
-  pass.ops.attend(queries_, attention, scale_, pass.step, *attended_);
+  pass.ops.project_qkv(in, qkv_, attention, pass.batch, queries_);
+  pass.ops.attend(queries_, attention, scale_, pass.batch, *attended_);
   return {*attended_, output_};
 }
 
 void SelfAttention::cache_context(const Pass& pass, const Activations& context) const {
   QkvProjection kv = qkv_;
   kv.q = {};
-  pass.ops.project_qkv(context, kv, pass.shape.cache[cache_], pass.step, {});
+  pass.ops.project_qkv(context, kv, pass.shape.cache[cache_], pass.batch, {});
 }
 
 }  // namespace draftline

@@ -17,14 +17,14 @@ struct AttentionStyle {
   bool qk_norm = false;
   bool gated = false;             // attn_q also makes a gate for each head's output
   bool values_from_keys = false;  // in a layer that lacks attn_v
-  Norm v_norm;
+  RmsNorm v_norm;
 };
 
 // Reads attention.key_length<suffix>, which value_length must match.
 int read_head_size(const Block& block, const std::string& suffix = "");
 
 // Reads the head size, the scale and RoPE. Any block will do.
-AttentionStyle load_attention_style(const Block& block, bool adjacent_rope = false);
+AttentionStyle load_attention_style(const Block& block, bool interleaved_rope = false);
 
 class SelfAttention {
  public:

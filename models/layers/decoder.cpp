@@ -3,17 +3,19 @@
 namespace draftline {
 namespace {
 
-std::vector<Tap> taps_at(int depth, const Taps* taps, int width) {
-  std::vector<Tap> found;
-  for (int i = 0; taps && i < std::ssize(taps->depths); ++i) {
-    if (taps->depths[i] == depth) found.push_back({taps->out, i * width, taps->scale});
+std::vector<AuxHiddenSlot> aux_slots_at(int depth, const AuxHidden* aux_hidden, int width) {
+  std::vector<AuxHiddenSlot> found;
+  for (int i = 0; aux_hidden && i < std::ssize(aux_hidden->depths); ++i) {
+    if (aux_hidden->depths[i] == depth)
+      found.push_back({aux_hidden->out, i * width, aux_hidden->scale});
   }
   return found;
 }
 
-void make_taps(const Pass& pass) {
-  for (const Tap& tap : *pass.taps) {
-    pass.ops.tap(pass.x, pass.rows(), pass.shape.width, tap.scale, *tap.out, tap.column);
+void store_aux_hidden(const Pass& pass) {
+  for (const AuxHiddenSlot& slot : *pass.aux_hidden) {
+    pass.ops.store_activations(pass.x, pass.rows(), pass.shape.hidden_size, slot.scale, *slot.out,
+                               slot.column);
   }
 }
 
@@ -25,37 +27,38 @@ int read_block_count(const Metadata& keys, const std::string& prefix) {
 
 Decoder::Decoder(Loader& loader, const std::string& prefix) : prefix_(prefix) {
   const Metadata& keys = loader.keys();
-  shape_.width = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
+  shape_.hidden_size = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
   shape_.context = keys.integer(prefix + "context_length", 1, kMaxContext);
   const double epsilon = keys.real(prefix + "attention.layer_norm_rms_epsilon", 0);
-  norms_ = {loader.norm("output_norm", shape_.width, static_cast<float>(epsilon))};
-  x_ = loader.rows(shape_.width);
-  normed_ = loader.activations(shape_.width);
+  norms_ = {loader.norm("output_norm", shape_.hidden_size, static_cast<float>(epsilon))};
+  x_ = loader.rows(shape_.hidden_size);
+  normed_ = loader.activations(shape_.hidden_size);
 }
 
 const Activations& Decoder::forward(Backend& ops, const Weight& embedding, float embedding_scale,
-                                    const Step& step, const int32_t* tokens,
-                                    const Taps* taps) const {
-  std::vector<Tap> due = taps_at(0, taps, shape_.width);
-  const Pass pass{ops, step, shape_, tokens, x_, *normed_, &due};
+                                    const ForwardBatch& batch, const int32_t* tokens,
+                                    const AuxHidden* aux_hidden) const {
+  std::vector<AuxHiddenSlot> due = aux_slots_at(0, aux_hidden, shape_.hidden_size);
+  const Pass pass{ops, batch, shape_, tokens, x_, *normed_, &due};
   ops.embed(embedding, tokens, pass.rows(), embedding_scale, x_);
-  make_taps(pass);
-  ops.normalize(x_, nullptr, pass.rows(), norms_.front(), *normed_);
+  store_aux_hidden(pass);
+  ops.rms_norm(x_, nullptr, pass.rows(), norms_.front(), *normed_);
   for (int i = 0; i < shape_.layers; ++i) {
-    due = taps_at(i + 1, taps, shape_.width);
+    due = aux_slots_at(i + 1, aux_hidden, shape_.hidden_size);
     layers_[i]->run(pass, norms_[i + 1]);
-    make_taps(pass);
+    store_aux_hidden(pass);
   }
   return *normed_;
 }
 
 const Activations& Decoder::select(Backend& ops, const int32_t* rows, int count) const {
-  ops.normalize(x_, rows, count, norms_.back(), *normed_);
+  ops.rms_norm(x_, rows, count, norms_.back(), *normed_);
   return *normed_;
 }
 
-void Decoder::cache_context(Backend& ops, const Activations& context, const Step& step) const {
-  const Pass pass{ops, step, shape_, nullptr, x_, *normed_};
+void Decoder::cache_context(Backend& ops, const Activations& context,
+                            const ForwardBatch& batch) const {
+  const Pass pass{ops, batch, shape_, nullptr, x_, *normed_};
   for (const auto& layer : layers_) layer->cache_context(pass, context);
 }
 

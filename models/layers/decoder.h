@@ -31,15 +31,16 @@ class Decoder final : public LayerStack {
 
   float epsilon() const override { return norms_.back().epsilon; }
   const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
-                             const Step& step, const int32_t* tokens,
-                             const Taps* taps) const override;
+                             const ForwardBatch& batch, const int32_t* tokens,
+                             const AuxHidden* aux_hidden) const override;
   const Activations& select(Backend& ops, const int32_t* rows, int count) const override;
-  void cache_context(Backend& ops, const Activations& context, const Step& step) const override;
+  void cache_context(Backend& ops, const Activations& context,
+                     const ForwardBatch& batch) const override;
 
  private:
   std::string prefix_;
   std::vector<std::unique_ptr<Layer>> layers_;
-  std::vector<Norm> norms_;  // before each layer, and after the last
+  std::vector<RmsNorm> norms_;  // before each layer, and after the last
 
   float* x_;             // [rows][width], the residual stream
   Activations* normed_;  // [rows][width]

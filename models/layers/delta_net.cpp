@@ -34,10 +34,10 @@ DeltaNet read_net(const Block& block) {
 void load_pair(const Block& block, const char* both, const char* first, int first_outputs,
                const char* second, int second_outputs, Linear* pair) {
   if (block.has(concat(both, ".weight"))) {
-    pair[0] = block.linear(both, block.width(), first_outputs + second_outputs);
+    pair[0] = block.linear(both, block.hidden_size(), first_outputs + second_outputs);
   } else {
-    pair[0] = block.linear(first, block.width(), first_outputs);
-    pair[1] = block.linear(second, block.width(), second_outputs);
+    pair[0] = block.linear(first, block.hidden_size(), first_outputs);
+    pair[1] = block.linear(second, block.hidden_size(), second_outputs);
   }
 }
 
@@ -53,16 +53,18 @@ DeltaMixer::DeltaMixer(const Block& block) : net_(read_net(block)) {
   net_.decay_rate = loader.vector(block.name("ssm_a"), heads);
   net_.decay_bias = loader.vector(block.name("ssm_dt.bias"), heads);
   net_.norm = block.norm("ssm_norm", net_.head_size);
-  output_ = block.linear("ssm_out", values, block.width());
+  output_ = block.linear("ssm_out", values, block.hidden_size());
   mixed_ = loader.shared_activations("attended", values);
-  recurrence_ = block.shape.declare(
-      net_.recurrence(), [net = net_](Backend& ops, const Recurrence& own, const Step& step) {
-        ops.recurrent().fold(net, own, step);
+  recurrent_layout_ = block.shape.declare(
+      net_.recurrent_layout(),
+      [net = net_](Backend& ops, const RecurrentLayout& own, const ForwardBatch& batch) {
+        ops.recurrent().replay_log(net, own, batch);
       });
 }
 
 Branch DeltaMixer::operator()(const Pass& pass, const Activations& in) const {
-  pass.ops.recurrent().delta_net(in, net_, pass.shape.recurrences[recurrence_], pass.step, *mixed_);
+  pass.ops.recurrent().delta_net(in, net_, pass.shape.recurrent_layouts[recurrent_layout_],
+                                 pass.batch, *mixed_);
   return {*mixed_, output_};
 }
 

@@ -15,7 +15,7 @@ class DeltaMixer {
 
  private:
   DeltaNet net_;
-  int recurrence_;  // its place in the model's shape
+  int recurrent_layout_;  // its place in the model's shape
   Linear output_;
   Activations* mixed_;  // [rows][net_.value_width()]
 };

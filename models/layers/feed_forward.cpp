@@ -2,11 +2,11 @@
 
 namespace draftline {
 
-Mlp::Mlp(const Block& block, const Gating& gating) : gating_(gating) {
+Mlp::Mlp(const Block& block, const GluActivation& gating) : gating_(gating) {
   const int hidden = block.integer("feed_forward_length", 1, kMaxWidth);
-  gate_ = block.linear("ffn_gate", block.width(), hidden);
-  up_ = block.linear("ffn_up", block.width(), hidden);
-  down_ = block.linear("ffn_down", hidden, block.width());
+  gate_ = block.linear("ffn_gate", block.hidden_size(), hidden);
+  up_ = block.linear("ffn_up", block.hidden_size(), hidden);
+  down_ = block.linear("ffn_down", hidden, block.hidden_size());
   hidden_ = block.loader.shared_activations("hidden", hidden);
 }
 
@@ -15,19 +15,19 @@ Branch Mlp::operator()(const Pass& pass, const Activations& in) const {
   return {*hidden_, down_};
 }
 
-FeedForward::FeedForward(const Block& block, const Norm& norm, const MixtureStyle& style) {
-  if (has_mixture(block.loader, block.name(""))) {
-    kind_ = load_mixture(block.loader, block.prefix, block.name(""), block.width(), norm, style);
+FeedForward::FeedForward(const Block& block, const RmsNorm& norm, const MoeConfig& style) {
+  if (has_moe(block.loader, block.name(""))) {
+    kind_ = load_moe(block.loader, block.prefix, block.name(""), block.hidden_size(), norm, style);
   } else {
     kind_ = Mlp(block, style.gating);
   }
 }
 
-void FeedForward::add(const Pass& pass, const Norm& next) const {
+void FeedForward::add(const Pass& pass, const RmsNorm& next) const {
   if (const auto* mlp = std::get_if<Mlp>(&kind_)) {
     return pass.add_last((*mlp)(pass, pass.normed), next);
   }
-  pass.ops.experts().mix_residual(std::get<Mixture>(kind_),
+  pass.ops.moe().forward_residual(std::get<Moe>(kind_),
                                   {pass.x, pass.normed, pass.tokens, pass.rows()}, pass.x, next,
                                   pass.normed);
 }

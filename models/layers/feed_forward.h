@@ -11,12 +11,12 @@ namespace draftline {
 // ffn_down(gating(ffn_gate(in), ffn_up(in)))
 class Mlp {
  public:
-  explicit Mlp(const Block& block, const Gating& gating = {});
+  explicit Mlp(const Block& block, const GluActivation& gating = {});
 
   Branch operator()(const Pass& pass, const Activations& in) const;
 
  private:
-  Gating gating_;
+  GluActivation gating_;
   Linear gate_, up_, down_;
   Activations* hidden_;  // [rows][feed_forward_length]
 };
@@ -25,13 +25,13 @@ class Mlp {
 class FeedForward {
  public:
   // `norm` is the one before this sublayer.
-  FeedForward(const Block& block, const Norm& norm, const MixtureStyle& style = {});
+  FeedForward(const Block& block, const RmsNorm& norm, const MoeConfig& style = {});
 
   // x += this(normed), then normed = next(x). It must end its layer.
-  void add(const Pass& pass, const Norm& next) const;
+  void add(const Pass& pass, const RmsNorm& next) const;
 
  private:
-  std::variant<Mixture, Mlp> kind_;
+  std::variant<Moe, Mlp> kind_;
 };
 
 }  // namespace draftline

@@ -22,11 +22,11 @@ class LanguageModel final : public Target {
   const Tensor& stored_head() const override { return ends_.stored_head; }
   const Metadata& stored_keys() const override { return *ends_.stored_keys; }
 
-  void forward(Backend& ops, const Step& step, const int32_t* tokens, const Taps* taps,
-               float* logits) const override {
+  void forward(Backend& ops, const ForwardBatch& batch, const int32_t* tokens,
+               const AuxHidden* aux_hidden, float* logits) const override {
     const Activations& states =
-        stack_->forward(ops, *ends_.embedding, ends_.embedding_scale, step, tokens, taps);
-    if (logits) ends_.project(ops, states, step.row_count, logits);
+        stack_->forward(ops, *ends_.embedding, ends_.embedding_scale, batch, tokens, aux_hidden);
+    if (logits) ends_.project(ops, states, batch.row_count, logits);
   }
 
  private:

@@ -65,8 +65,8 @@ const Weight* load_joined(Loader& loader, const std::vector<const Tensor*>& part
 }
 
 // Those that a layer lacks have no row_bytes.
-std::array<Track*, 4> tracks_of(LatentLayer& layer) {
-  return {&layer.window, &layer.frontier, &layer.compressor.rows, &layer.indexer.keys.rows};
+std::array<AuxCache*, 4> aux_caches_of(LatentLayer& layer) {
+  return {&layer.window, &layer.compressor_state, &layer.compressor.rows, &layer.indexer.keys.rows};
 }
 
 }  // namespace
@@ -74,7 +74,7 @@ std::array<Track*, 4> tracks_of(LatentLayer& layer) {
 LatentAttention::LatentAttention(const Block& block, bool drafting) {
   Loader& loader = block.loader;
   const Metadata& keys = block.keys();
-  const int width = block.width();
+  const int width = block.hidden_size();
   const int heads = block.integer("attention.head_count", 1, kMaxHeads);
   const int size = read_multiple(block, "attention.key_length", kGroup, kMaxLatentSize);
   const int rank = block.integer("attention.q_lora_rank", 1, kMaxWidth);
@@ -107,9 +107,9 @@ LatentAttention::LatentAttention(const Block& block, bool drafting) {
   if (ratio > 0) load_compressors(block, ratio, rank);
   load_output(block);
 
-  first_track_ = static_cast<int>(block.shape.tracks.size());
-  for (const Track* track : tracks_of(layer_)) {
-    if (track->row_bytes > 0) block.shape.declare(*track);
+  first_aux_cache_ = static_cast<int>(block.shape.aux_caches.size());
+  for (const AuxCache* aux_cache : aux_caches_of(layer_)) {
+    if (aux_cache->row_bytes > 0) block.shape.declare(*aux_cache);
   }
 }
 
@@ -125,7 +125,7 @@ void LatentAttention::load_compressors(const Block& block, int ratio, int rank) 
                                 ratio == kIndexedRatio};
     const int width = compressor.width();
     for (const char* part : {"kv.weight", "gate.weight"}) {
-      matrices.push_back(&loader.take(block.name(stem + part), block.width(), width));
+      matrices.push_back(&loader.take(block.name(stem + part), block.hidden_size(), width));
     }
     const Tensor& bias = loader.take(block.name(stem + "ape.weight"), width, ratio);
     for (int slot = 0; slot < ratio; ++slot) {
@@ -152,7 +152,7 @@ void LatentAttention::load_compressors(const Block& block, int ratio, int rank) 
         .query_up = loader.matrix(block.name("indexer.attn_q_b.weight"), rank, heads * size),
         .keys = load("indexer_compressor_", size)};
     // These lack the model's positive constant factor, which cannot change a ranking.
-    matrices.push_back(&loader.take(block.name("indexer.proj.weight"), block.width(), heads));
+    matrices.push_back(&loader.take(block.name("indexer.proj.weight"), block.hidden_size(), heads));
     queries_.index_heads = loader.shared_activations("index queries", heads * size);
     queries_.index_weights = loader.shared_rows("index weights", heads);
     queries_.chosen = reinterpret_cast<int32_t*>(loader.shared_rows("chosen rows", top_k));
@@ -162,8 +162,8 @@ void LatentAttention::load_compressors(const Block& block, int ratio, int rank) 
   for (const auto& row : biases) bias.insert(bias.end(), row.begin(), row.end());
   layer_.position_bias = loader.constants(bias);
   layer_.compressing = load_joined(loader, matrices);
-  layer_.frontier = {static_cast<int>(sizeof(float) * biases.front().size()), 1,
-                     layer_.compressor.slots()};
+  layer_.compressor_state = {static_cast<int>(sizeof(float) * biases.front().size()), 1,
+                             layer_.compressor.slots()};
 }
 
 void LatentAttention::load_output(const Block& block) {
@@ -182,7 +182,8 @@ void LatentAttention::load_output(const Block& block) {
     output_down_ = loader.keep(backend->latent().load_groups(down, groups_));
     MappedFile::release(down.data);
   }
-  output_up_ = {loader.matrix(block.name("attn_output_b.weight"), groups_ * rank, block.width())};
+  output_up_ = {
+      loader.matrix(block.name("attn_output_b.weight"), groups_ * rank, block.hidden_size())};
   attended_ = loader.shared_activations("attended", width);
   grouped_ = loader.shared_activations("grouped", groups_ * rank);
 }
@@ -190,9 +191,9 @@ void LatentAttention::load_output(const Block& block) {
 // The layer, with its tracks' places in the finished page table.
 LatentLayer LatentAttention::placed(const ModelShape& shape) const {
   LatentLayer layer = layer_;
-  int index = first_track_;
-  for (Track* track : tracks_of(layer)) {
-    if (track->row_bytes > 0) *track = shape.tracks[index++];
+  int index = first_aux_cache_;
+  for (AuxCache* aux_cache : aux_caches_of(layer)) {
+    if (aux_cache->row_bytes > 0) *aux_cache = shape.aux_caches[index++];
   }
   return layer;
 }
@@ -200,9 +201,9 @@ LatentLayer LatentAttention::placed(const ModelShape& shape) const {
 Branch LatentAttention::operator()(const Pass& pass, const Activations& in) const {
   LatentOps& ops = pass.ops.latent();
   const LatentLayer layer = placed(pass.shape);
-  ops.project(in, layer, pass.step, queries_);
-  if (layer.indexer.heads > 0) ops.choose(layer.indexer, pass.step, queries_);
-  ops.attend(layer, pass.step, queries_, *attended_);
+  ops.project(in, layer, pass.batch, queries_);
+  if (layer.indexer.heads > 0) ops.select_top_k(layer.indexer, pass.batch, queries_);
+  ops.attend(layer, pass.batch, queries_, *attended_);
   ops.project_groups(*attended_, *output_down_, groups_, pass.rows(), *grouped_);
   return {*grouped_, output_up_};
 }
@@ -210,7 +211,7 @@ Branch LatentAttention::operator()(const Pass& pass, const Activations& in) cons
 void LatentAttention::cache_context(const Pass& pass, const Activations& context) const {
   LatentLayer layer = placed(pass.shape);
   layer.query_down = nullptr;
-  pass.ops.latent().project(context, layer, pass.step, {});
+  pass.ops.latent().project(context, layer, pass.batch, {});
 }
 
 }  // namespace draftline

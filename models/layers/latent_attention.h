@@ -21,7 +21,7 @@ class LatentAttention {
   LatentLayer placed(const ModelShape& shape) const;
 
   LatentLayer layer_;
-  int first_track_;
+  int first_aux_cache_;
   LatentQueries queries_;
 
   int groups_;

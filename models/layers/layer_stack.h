@@ -1,7 +1,8 @@
 // The layers between the embedding and the head, of a target or of a block drafter.
 #pragma once
 
-#include "model/model.h"
+#include "model/loader.h"
+#include "model/target.h"
 
 namespace draftline {
 
@@ -15,15 +16,16 @@ class LayerStack {
 
   // Returns the final, normalized states of all rows.
   virtual const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
-                                     const Step& step, const int32_t* tokens,
-                                     const Taps* taps) const = 0;
+                                     const ForwardBatch& batch, const int32_t* tokens,
+                                     const AuxHidden* aux_hidden) const = 0;
   // The same for chosen rows of the last pass.
   virtual const Activations& select(Backend& ops, const int32_t* rows, int count) const = 0;
   // If a confidence head is to read those rows before their norm: where select() leaves them.
   virtual const Activations* unnormed() const { return nullptr; }
 
   // Gives every layer keys and values made from `context`, without running the stack.
-  virtual void cache_context(Backend& ops, const Activations& context, const Step& step) const = 0;
+  virtual void cache_context(Backend& ops, const Activations& context,
+                             const ForwardBatch& batch) const = 0;
 
  protected:
   ModelShape shape_;

@@ -15,10 +15,10 @@ constexpr auto kInt32 = static_cast<DType>(26);  // GGUF's id; nothing computes 
 
 // `kind` is "exps" or "shexp". Gate and up may share a tensor, each expert's gate first.
 Experts load_experts(Loader& loader, const std::string& block, const char* kind, int count,
-                     int inputs, int width, const Gating& gating) {
+                     int inputs, int width, const GluActivation& gating) {
   const auto name = [&](const char* role) { return concat(block, role, kind, ".weight"); };
   const auto stack = [&](const char* role, int columns, int rows) {
-    return Stack{loader.load_mapped(loader.take(name(role), columns, rows, count)), rows};
+    return ExpertMatrix{loader.load_mapped(loader.take(name(role), columns, rows, count)), rows};
   };
   Experts experts{.count = count, .width = width, .gating = gating};
   if (loader.has(name("ffn_gate_up_"))) {
@@ -46,18 +46,18 @@ const Weight* load_router(Loader& loader, const std::string& block, int width, i
   if (!loader.backend()) return nullptr;
   std::vector<float> matrix;
   for (const Tensor* part : parts) append_rows(*part, matrix);
-  return loader.keep(loader.backend()->experts().load_router(matrix, width));
+  return loader.keep(loader.backend()->moe().load_router(matrix, width));
 }
 
-const int32_t* load_table(Loader& loader, const std::string& name, int choices, int ids,
+const int32_t* load_table(Loader& loader, const std::string& name, int top_k, int ids,
                           int experts) {
   const Tensor& tensor = loader.find(name);
-  if (tensor.type != kInt32 || tensor.shape != decltype(tensor.shape){choices, ids, 1, 1}) {
-    loader.keys().refuse(Fault::Format, "tensor ", name, " must be ", ids, " rows of ", choices,
+  if (tensor.type != kInt32 || tensor.shape != decltype(tensor.shape){top_k, ids, 1, 1}) {
+    loader.keys().refuse(Fault::Format, "tensor ", name, " must be ", ids, " rows of ", top_k,
                          " experts, of type I32");
   }
   loader.mark_used(tensor);
-  std::vector<int32_t> table(static_cast<size_t>(choices) * ids);
+  std::vector<int32_t> table(static_cast<size_t>(top_k) * ids);
   std::memcpy(table.data(), tensor.data.data(), tensor.data.size());
   if (const auto [low, high] = std::ranges::minmax(table); low < 0 || high >= experts) {
     loader.keys().refuse(Fault::Format, "tensor ", name, " names expert ", low < 0 ? low : high,
@@ -73,50 +73,51 @@ const float* scaled(Loader& loader, std::vector<float> values, float scale) {
 
 }  // namespace
 
-bool has_mixture(const Loader& loader, const std::string& block) {
+bool has_moe(const Loader& loader, const std::string& block) {
   return loader.has(block + "ffn_gate_inp.weight");
 }
 
-Mixture load_mixture(Loader& loader, const std::string& prefix, const std::string& block, int width,
-                     const Norm& norm, const MixtureStyle& style) {
-  using enum MixtureStyle::Shared;
+Moe load_moe(Loader& loader, const std::string& prefix, const std::string& block, int width,
+             const RmsNorm& norm, const MoeConfig& style) {
+  using enum MoeConfig::Shared;
   const Metadata& keys = loader.keys();
   const int count = keys.integer(prefix + "expert_count", 1, kMaxExperts);
-  const int choices = keys.integer(prefix + "expert_used_count", 1, std::min(count, kMaxChoices));
+  const int top_k =
+      keys.integer(prefix + "expert_used_count", 1, std::min(count, kMaxExpertsPerToken));
   // Mixtral has only the second key.
   const std::string own_key = prefix + "expert_feed_forward_length";
   const int expert_width = keys.integer(
       keys.has(own_key) ? own_key : prefix + "feed_forward_length", 1, kMaxExpertWidth);
 
-  Mixture mixture{{.norm = norm, .choices = choices, .scoring = style.scoring}};
-  Router& router = mixture.router;
+  Moe moe{{.norm = norm, .top_k = top_k, .scoring = style.scoring}};
+  Router& router = moe.router;
   router.weight = load_router(loader, block, width, count, style.shared == Gated);
   if (const std::string name = block + "ffn_gate_inp.scale"; loader.has(name)) {
     router.norm.weight =
         scaled(loader, loader.host_vector(name, width), 1 / std::sqrt(static_cast<float>(width)));
   }
   if (const std::string name = block + "ffn_down_exps.scale"; loader.has(name)) {
-    router.gains = scaled(loader, loader.host_vector(name, count), style.scale);
+    router.expert_scales = scaled(loader, loader.host_vector(name, count), style.scale);
   } else if (style.scale != 1) {
-    router.gains = scaled(loader, std::vector<float>(count, 1), style.scale);
+    router.expert_scales = scaled(loader, std::vector<float>(count, 1), style.scale);
   }
   if (style.hashed_ids > 0) {
     router.table =
-        load_table(loader, block + "ffn_gate_tid2eid.weight", choices, style.hashed_ids, count);
+        load_table(loader, block + "ffn_gate_tid2eid.weight", top_k, style.hashed_ids, count);
   } else if (style.scoring == Scoring::SqrtSoftplus) {
     router.bias = loader.vector(block + "exp_probs_b.bias", count);
   }
 
-  mixture.routed = load_experts(loader, block, "exps", count, width, expert_width, style.gating);
+  moe.routed = load_experts(loader, block, "exps", count, width, expert_width, style.gating);
   if (style.shared != None) {
     // Several shared experts are stored as one wide one.
     const int most = kMaxExpertWidth / expert_width;
     const int shared_width =
         keys.integer(prefix + "expert_shared_feed_forward_length", 1, kMaxExpertWidth,
                      expert_width * keys.integer(prefix + "expert_shared_count", 1, most, 1));
-    mixture.shared = load_experts(loader, block, "shexp", 1, width, shared_width, style.gating);
+    moe.shared = load_experts(loader, block, "shexp", 1, width, shared_width, style.gating);
   }
-  return mixture;
+  return moe;
 }
 
 }  // namespace draftline

@@ -4,12 +4,12 @@
 #include <string>
 
 #include "model/loader.h"
-#include "ops/experts.h"
+#include "ops/moe.h"
 
 namespace draftline {
 
-struct MixtureStyle {
-  Gating gating;
+struct MoeConfig {
+  GluActivation gating;
   Scoring scoring = Scoring::Softmax;
   float scale = 1;     // of the chosen experts' weights
   int hashed_ids = 0;  // if set, a table chooses for each of this many token ids
@@ -17,11 +17,11 @@ struct MixtureStyle {
 };
 
 // Whether the layer whose tensors begin with `block`, such as "blk.3.", has a router.
-bool has_mixture(const Loader& loader, const std::string& block);
+bool has_moe(const Loader& loader, const std::string& block);
 
 // Reads the `<prefix>expert_*` keys and the layer's router and experts. `norm` is the one before
 // the sublayer. The router uses it too, unless the file gives the router a scale of its own.
-Mixture load_mixture(Loader& loader, const std::string& prefix, const std::string& block, int width,
-                     const Norm& norm, const MixtureStyle& style = {});
+Moe load_moe(Loader& loader, const std::string& prefix, const std::string& block, int width,
+             const RmsNorm& norm, const MoeConfig& style = {});
 
 }  // namespace draftline

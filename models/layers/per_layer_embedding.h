@@ -7,12 +7,12 @@
 namespace draftline {
 
 // Makes the vectors of all layers at once, from the tokens and their embeddings.
-class LayerInputs {
+class PerLayerEmbeddings {
  public:
-  LayerInputs(const Block& block, int layers, int size);
+  PerLayerEmbeddings(const Block& block, int layers, int size);
 
   int size() const { return size_; }
-  LayerInput of(int layer) const;
+  PerLayerEmbedding of(int layer) const;
   // pass.x must still hold the embeddings.
   void prepare(const Pass& pass) const;
 
@@ -21,23 +21,23 @@ class LayerInputs {
   int stride_;  // layers * size
   const Weight* table_;
   const Weight* projection_;
-  Norm norm_;
+  RmsNorm norm_;
   Activations* stream_;  // [rows][width]
   float* projected_;     // [rows][stride]
   float* embedded_;      // [rows][stride]
 };
 
 // proj(gelu(inp_gate(x)) * the layer's vector)
-class LayerInputGate {
+class PerLayerGate {
  public:
-  LayerInputGate(const Block& block, const LayerInputs& inputs);
+  PerLayerGate(const Block& block, const PerLayerEmbeddings& inputs);
 
   // To be called as the layer begins.
   void prepare(const Pass& pass) const;
   Branch operator()(const Pass& pass) const;
 
  private:
-  LayerInputs inputs_;
+  PerLayerEmbeddings inputs_;
   int layer_;
   const Weight* gate_;
   Linear projection_;

@@ -58,15 +58,16 @@ std::vector<double> plain_frequencies(const Metadata& keys, const std::string& d
   return frequencies;
 }
 
-Rope upload(Loader& loader, const std::vector<double>& frequencies, bool adjacent, double gain) {
+Rope upload(Loader& loader, const std::vector<double>& frequencies, bool interleaved,
+            double attention_factor) {
   const std::vector<float> rounded(frequencies.begin(), frequencies.end());
-  return {loader.constants(rounded), static_cast<int>(rounded.size()), adjacent,
-          static_cast<float>(gain)};
+  return {loader.constants(rounded), static_cast<int>(rounded.size()), interleaved,
+          static_cast<float>(attention_factor)};
 }
 
 }  // namespace
 
-Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool adjacent,
+Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool interleaved,
                const std::string& base_key) {
   const Metadata& keys = loader.keys();
   const double base = read_base(keys, prefix + base_key);
@@ -83,24 +84,24 @@ Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool ad
   const std::string type = keys.text(scaling + "type", "linear");
   const double older_factor = keys.real(prefix + "rope.scale_linear", kTiny, 1);
   const double factor = keys.real(scaling + "factor", kTiny, older_factor);
-  double gain = 1;
+  double attention_factor = 1;
   if (type == "linear") {
     for (double& frequency : frequencies) frequency /= factor;
   } else if (type == "yarn") {
     apply_yarn(keys, scaling, base, factor, frequencies);
-    gain =
+    attention_factor =
         keys.real(scaling + "yarn_attn_factor", kTiny, 1 + 0.1 * std::log(std::max(factor, 1.0)));
   } else if (type != "none") {
     keys.refuse(Fault::Unsupported, "RoPE scaling of type '", type, "' is not supported");
   }
-  return upload(loader, frequencies, adjacent, gain);
+  return upload(loader, frequencies, interleaved, attention_factor);
 }
 
 Rope load_plain_rope(Loader& loader, const std::string& base_key, const std::string& dimension_key,
-                     int head_size, bool adjacent) {
+                     int head_size, bool interleaved) {
   const Metadata& keys = loader.keys();
   const double base = read_base(keys, base_key);
-  return upload(loader, plain_frequencies(keys, dimension_key, head_size, base), adjacent, 1);
+  return upload(loader, plain_frequencies(keys, dimension_key, head_size, base), interleaved, 1);
 }
 
 }  // namespace draftline

@@ -19,20 +19,20 @@ constexpr int kSqrtSoftplus = 4;  // in expert_gating_func
 
 // `stem` names three tensors. With no iterations, it is the connection before the head.
 HyperConnection load_connection(const Block& block, const std::string& stem, int iterations,
-                                const Norm& norm) {
+                                const RmsNorm& norm) {
   Loader& loader = block.loader;
   const double epsilon = block.keys().real(block.prefix + "hyper_connection.epsilon", 0);
   HyperConnection connection{
       .iterations = iterations, .epsilon = static_cast<float>(epsilon), .norm = norm};
   const int logits = connection.logits();
-  connection.weights = loader.vector(stem + "fn.weight", kStreams * block.width(), logits);
+  connection.weights = loader.vector(stem + "fn.weight", kStreams * block.hidden_size(), logits);
   connection.scales = loader.vector(stem + "scale.weight", iterations > 0 ? 3 : 1);
   connection.base = loader.vector(stem + "base.weight", logits);
   return connection;
 }
 
 // The key holds one limit, or one for each layer. 0 is none.
-Gating read_clamp(const Block& block, const std::string& key) {
+GluActivation read_clamp(const Block& block, const std::string& key) {
   const auto found = block.keys().entries().find(key);
   const auto* list = found == block.keys().entries().end()
                          ? nullptr
@@ -44,7 +44,7 @@ Gating read_clamp(const Block& block, const std::string& key) {
   return {.limit = limit > 0 ? static_cast<float>(limit) : INFINITY};
 }
 
-Mixture load_experts(const Block& block, const Norm& norm) {
+Moe load_experts(const Block& block, const RmsNorm& norm) {
   const Metadata& keys = block.keys();
   const std::string& prefix = block.prefix;
   const bool hashed = block.index < block.integer("hash_layer_count", 0, kMaxLayers, 0);
@@ -52,18 +52,17 @@ Mixture load_experts(const Block& block, const Norm& norm) {
     keys.refuse(Fault::Unsupported, "a drafter cannot route by token (", prefix,
                 "hash_layer_count)");
   }
-  Mixture mixture =
-      load_mixture(block.loader, prefix, block.name(""), block.width(), norm,
-                   {.gating = read_clamp(block, prefix + "swiglu_clamp_exp"),
-                    .scoring = Scoring::SqrtSoftplus,
-                    .scale = static_cast<float>(keys.real(prefix + "expert_weights_scale", 0)),
-                    .hashed_ids = hashed ? block.shape.vocabulary : 0,
-                    .shared = MixtureStyle::Shared::Plain});
+  Moe moe = load_moe(block.loader, prefix, block.name(""), block.hidden_size(), norm,
+                     {.gating = read_clamp(block, prefix + "swiglu_clamp_exp"),
+                      .scoring = Scoring::SqrtSoftplus,
+                      .scale = static_cast<float>(keys.real(prefix + "expert_weights_scale", 0)),
+                      .hashed_ids = hashed ? block.shape.vocabulary : 0,
+                      .shared = MoeConfig::Shared::Plain});
   if (const std::string key = prefix + "swiglu_clamp_shexp"; keys.has(key)) {
-    mixture.shared.gating = read_clamp(block, key);
+    moe.shared.gating = read_clamp(block, key);
   }
   block.loader.skip(block.name("exp_probs_b_vl."));  // it routes the tokens of images
-  return mixture;
+  return moe;
 }
 
 void refuse_variants(const Metadata& keys, const std::string& prefix) {
@@ -87,7 +86,7 @@ class DeepSeekStack final : public LayerStack {
     refuse_variants(keys, prefix);
     shape_.layers = layers;
     shape_.vocabulary = vocabulary;
-    const int width = shape_.width = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
+    const int width = shape_.hidden_size = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
     shape_.context = keys.integer(prefix + "context_length", 1, kMaxContext);
     const auto epsilon =
         static_cast<float>(keys.real(prefix + "attention.layer_norm_rms_epsilon", 0));
@@ -96,7 +95,7 @@ class DeepSeekStack final : public LayerStack {
 
     Block block{loader, prefix, 0, epsilon, shape_};
     for (; block.index < layers; ++block.index) {
-      const Norm ffn_norm = block.norm("ffn_norm");
+      const RmsNorm ffn_norm = block.norm("ffn_norm");
       layers_.push_back(
           {load_connection(block, block.name("hc_attn_"), iterations, block.norm("attn_norm")),
            LatentAttention(block, vocabulary == 0),
@@ -105,7 +104,7 @@ class DeepSeekStack final : public LayerStack {
     }
     last_ = load_connection(block, "output_hc_", 0, loader.norm("output_norm", width, epsilon));
 
-    streams_ = {loader.rows(kStreams * width), loader.buffer<Transfer>(kMaxRows),
+    streams_ = {loader.rows(kStreams * width), loader.buffer<MixingWeights>(kMaxRows),
                 loader.rows(width), loader.rows(width)};
     y_ = loader.rows(width);
     normed_ = loader.activations(width);
@@ -115,32 +114,33 @@ class DeepSeekStack final : public LayerStack {
   float epsilon() const override { return last_.norm.epsilon; }
 
   const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
-                             const Step& step, const int32_t* tokens,
-                             const Taps* taps) const override {
-    const Pass pass{ops, step, shape_, tokens, streams_.input, *normed_};
+                             const ForwardBatch& batch, const int32_t* tokens,
+                             const AuxHidden* aux_hidden) const override {
+    const Pass pass{ops, batch, shape_, tokens, streams_.input, *normed_};
     const int rows = pass.rows();
     ops.embed(embedding, tokens, rows, embedding_scale, y_);
     for (int depth = 0; depth < shape_.layers; ++depth) {
       const DeepSeekLayer& layer = layers_[depth];
-      connect_at(pass, depth, layer.before_attention, taps);
+      connect_at(pass, depth, layer.before_attention, aux_hidden);
       const Branch attention = layer.attention(pass, *normed_);
       ops.hyper().connect({.in = &attention.in, .weight = attention.linear.weight}, streams_,
                           layer.before_experts, rows, *normed_, nullptr);
-      ops.experts().mix(layer.experts, {streams_.input, *normed_, tokens, rows}, y_);
+      ops.moe().forward(layer.experts, {streams_.input, *normed_, tokens, rows}, y_);
     }
-    connect_at(pass, shape_.layers, last_, taps);
+    connect_at(pass, shape_.layers, last_, aux_hidden);
     return *normed_;
   }
 
   const Activations& select(Backend& ops, const int32_t* rows, int count) const override {
-    if (unnormed_) ops.normalize(streams_.input, rows, count, {}, *unnormed_);
-    ops.normalize(streams_.input, rows, count, last_.norm, *normed_);
+    if (unnormed_) ops.rms_norm(streams_.input, rows, count, {}, *unnormed_);
+    ops.rms_norm(streams_.input, rows, count, last_.norm, *normed_);
     return *normed_;
   }
   const Activations* unnormed() const override { return unnormed_; }
 
-  void cache_context(Backend& ops, const Activations& context, const Step& step) const override {
-    const Pass pass{ops, step, shape_, nullptr, streams_.input, *normed_};
+  void cache_context(Backend& ops, const Activations& context,
+                     const ForwardBatch& batch) const override {
+    const Pass pass{ops, batch, shape_, nullptr, streams_.input, *normed_};
     for (const DeepSeekLayer& layer : layers_) layer.attention.cache_context(pass, context);
   }
 
@@ -149,25 +149,26 @@ class DeepSeekStack final : public LayerStack {
     HyperConnection before_attention;
     LatentAttention attention;
     HyperConnection before_experts;
-    Mixture experts;
+    Moe experts;
   };
 
   // Joins y_ to the streams, which have then passed `depth` layers. A tap is their mean.
   void connect_at(const Pass& pass, int depth, const HyperConnection& next,
-                  const Taps* taps) const {
-    const bool tapped = taps && std::ranges::count(taps->depths, depth) > 0;
+                  const AuxHidden* aux_hidden) const {
+    const bool tapped = aux_hidden && std::ranges::count(aux_hidden->depths, depth) > 0;
     pass.ops.hyper().connect({.values = y_, .embedding = depth == 0}, streams_, next, pass.rows(),
                              *normed_, tapped ? y_ : nullptr);
-    for (int i = 0; tapped && i < std::ssize(taps->depths); ++i) {
-      if (taps->depths[i] != depth) continue;
-      pass.ops.tap(y_, pass.rows(), shape_.width, taps->scale, *taps->out, i * shape_.width);
+    for (int i = 0; tapped && i < std::ssize(aux_hidden->depths); ++i) {
+      if (aux_hidden->depths[i] != depth) continue;
+      pass.ops.store_activations(y_, pass.rows(), shape_.hidden_size, aux_hidden->scale,
+                                 *aux_hidden->out, i * shape_.hidden_size);
     }
   }
 
   std::vector<DeepSeekLayer> layers_;
   HyperConnection last_;
 
-  Streams streams_;
+  ResidualStreams streams_;
   float* y_;                         // [rows][width]: the embedding, or the experts' result
   Activations* normed_;              // [rows][width]
   Activations* unnormed_ = nullptr;  // [rows][width]

@@ -35,13 +35,14 @@ AttentionStyle load_gemma4_style(const Block& block, bool sliding) {
 }
 
 Gemma4Layer::Gemma4Layer(const Block& block, const AttentionStyle& style,
-                         std::optional<int> shared_cache, const std::optional<LayerInputs>& inputs)
+                         std::optional<int> shared_cache,
+                         const std::optional<PerLayerEmbeddings>& inputs)
     : attention_(block, style, shared_cache),
       ffn_norm_(block.norm("ffn_norm")),
       mlp_(block, kGelu),
       after_attention_{block.norm("post_attention_norm")},
       after_ffn_{block.norm("post_ffw_norm")} {
-  if (has_mixture(block.loader, block.name(""))) load_experts(block);
+  if (has_moe(block.loader, block.name(""))) load_experts(block);
   if (inputs) {
     input_.emplace(block, *inputs);
     after_input_.norm = block.norm("post_norm");
@@ -53,26 +54,26 @@ Gemma4Layer::Gemma4Layer(const Block& block, const AttentionStyle& style,
 
 void Gemma4Layer::load_experts(const Block& block) {
   Loader& loader = block.loader;
-  const int width = block.width();
-  // Other families do without these, so load_mixture would not miss them.
+  const int width = block.hidden_size();
+  // Other families do without these, so load_moe would not miss them.
   for (const char* scale : {"ffn_gate_inp.scale", "ffn_down_exps.scale"}) {
     loader.find(block.name(scale));
   }
-  const Norm norm = block.norm("pre_ffw_norm_2");
-  experts_ = {norm, load_mixture(loader, block.prefix, block.name(""), width, norm, {kGelu}),
+  const RmsNorm norm = block.norm("pre_ffw_norm_2");
+  experts_ = {norm, load_moe(loader, block.prefix, block.name(""), width, norm, {kGelu}),
               loader.shared_activations("expert input", width), loader.shared_rows("mixed", width)};
   after_ffn_.parallel = experts_->mixed;
   after_ffn_.own_norm = block.norm("post_ffw_norm_1");
   after_ffn_.parallel_norm = block.norm("post_ffw_norm_2");
 }
 
-void Gemma4Layer::run(const Pass& pass, const Norm& next) const {
+void Gemma4Layer::run(const Pass& pass, const RmsNorm& next) const {
   if (input_) input_->prepare(pass);
   pass.add(attention_(pass, pass.normed), after_attention_, ffn_norm_);
   if (experts_) {
-    const auto& [norm, mixture, normed, mixed] = *experts_;
-    pass.ops.normalize(pass.x, nullptr, pass.rows(), norm, *normed);
-    pass.ops.experts().mix(mixture, {pass.x, *normed, pass.tokens, pass.rows()}, mixed);
+    const auto& [norm, moe, normed, mixed] = *experts_;
+    pass.ops.rms_norm(pass.x, nullptr, pass.rows(), norm, *normed);
+    pass.ops.moe().forward(moe, {pass.x, *normed, pass.tokens, pass.rows()}, mixed);
   }
   pass.add(mlp_(pass, pass.normed), after_ffn_, next);
   if (input_) pass.add((*input_)(pass), after_input_, next);
@@ -90,7 +91,7 @@ std::unique_ptr<Target> load_gemma4(Loader& loader) {
     AttentionStyle style;
     std::optional<int> last_cache;
   } global{load_gemma4_style(first, false)}, sliding{load_gemma4_style(first, true)};
-  std::optional<LayerInputs> inputs;
+  std::optional<PerLayerEmbeddings> inputs;
   if (const int size = first.integer("embedding_length_per_layer_input", 0, kMaxLayerInput, 0)) {
     inputs.emplace(first, layers, size);
   }
@@ -102,7 +103,7 @@ std::unique_ptr<Target> load_gemma4(Loader& loader) {
     }
     if (i < owners) {
       decoder.add<Gemma4Layer>(loader, kind.style, std::nullopt, inputs);
-      kind.last_cache = decoder.shape().cache.back().layer;
+      kind.last_cache = decoder.shape().cache.back().table_column;
     } else if (kind.last_cache) {
       decoder.add<Gemma4Layer>(loader, kind.style, kind.last_cache, inputs);
     } else {
@@ -110,8 +111,8 @@ std::unique_ptr<Target> load_gemma4(Loader& loader) {
     }
   }
 
-  Ends ends(loader, first.width());
-  ends.embedding_scale = std::sqrt(static_cast<float>(first.width()));
+  Ends ends(loader, first.hidden_size());
+  ends.embedding_scale = std::sqrt(static_cast<float>(first.hidden_size()));
   ends.softcap = static_cast<float>(keys.real("gemma4.final_logit_softcapping", 0, 0));
   return make_target(std::move(decoder), ends);
 }

@@ -16,9 +16,9 @@ AttentionStyle load_gemma4_style(const Block& block, bool sliding);
 class Gemma4Layer final : public Layer {
  public:
   Gemma4Layer(const Block& block, const AttentionStyle& style, std::optional<int> shared_cache = {},
-              const std::optional<LayerInputs>& inputs = {});
+              const std::optional<PerLayerEmbeddings>& inputs = {});
 
-  void run(const Pass& pass, const Norm& next) const override;
+  void run(const Pass& pass, const RmsNorm& next) const override;
   void cache_context(const Pass& pass, const Activations& context) const override {
     attention_.cache_context(pass, context);
   }
@@ -26,8 +26,8 @@ class Gemma4Layer final : public Layer {
  private:
   // They run beside the MLP, from a norm of their own.
   struct Routed {
-    Norm norm;
-    Mixture mixture;
+    RmsNorm norm;
+    Moe moe;
     Activations* normed;  // [rows][width]
     float* mixed;         // [rows][width]
   };
@@ -35,11 +35,11 @@ class Gemma4Layer final : public Layer {
   void load_experts(const Block& block);
 
   SelfAttention attention_;
-  Norm ffn_norm_;
+  RmsNorm ffn_norm_;
   Mlp mlp_;
   std::optional<Routed> experts_;
-  std::optional<LayerInputGate> input_;
-  Sandwich after_attention_, after_ffn_, after_input_;
+  std::optional<PerLayerGate> input_;
+  SandwichNorm after_attention_, after_ffn_, after_input_;
 };
 
 std::unique_ptr<Target> load_gemma4(Loader& loader);

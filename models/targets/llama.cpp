@@ -8,7 +8,7 @@ namespace draftline {
 namespace {
 
 struct Family {
-  bool adjacent_rope = false;
+  bool interleaved_rope = false;
   bool qk_norm = false;
 };
 
@@ -16,17 +16,17 @@ std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Family f
   const Metadata& keys = loader.keys();
   const int layers = read_block_count(keys, prefix);
   Decoder decoder(loader, prefix);
-  AttentionStyle style = load_attention_style(decoder.next_block(loader), family.adjacent_rope);
+  AttentionStyle style = load_attention_style(decoder.next_block(loader), family.interleaved_rope);
   style.qk_norm = family.qk_norm;
   for (int i = 0; i < layers; ++i) decoder.add<LlamaLayer>(loader, style);
-  const Ends ends(loader, decoder.shape().width);
+  const Ends ends(loader, decoder.shape().hidden_size);
   return make_target(std::move(decoder), ends);
 }
 
 }  // namespace
 
 std::unique_ptr<Target> load_llama(Loader& loader) {
-  return load(loader, "llama.", {.adjacent_rope = true});
+  return load(loader, "llama.", {.interleaved_rope = true});
 }
 
 std::unique_ptr<Target> load_qwen2(Loader& loader) { return load(loader, "qwen2.", {}); }

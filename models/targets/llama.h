@@ -12,7 +12,7 @@ class LlamaLayer final : public Layer {
   LlamaLayer(const Block& block, const AttentionStyle& style)
       : attention_(block, style), ffn_norm_(block.norm("ffn_norm")), ffn_(block, ffn_norm_) {}
 
-  void run(const Pass& pass, const Norm& next) const override {
+  void run(const Pass& pass, const RmsNorm& next) const override {
     pass.add(attention_(pass, pass.normed), ffn_norm_);
     ffn_.add(pass, next);
   }
@@ -23,7 +23,7 @@ class LlamaLayer final : public Layer {
 
  private:
   SelfAttention attention_;
-  Norm ffn_norm_;
+  RmsNorm ffn_norm_;
   FeedForward ffn_;
 };
 

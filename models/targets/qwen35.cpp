@@ -17,16 +17,16 @@ class HybridLayer final : public Layer {
   explicit HybridLayer(const Block& block, const Style&... style)
       : mixer_(block, style...),
         ffn_norm_(block.norm("post_attention_norm")),
-        ffn_(block, ffn_norm_, {.shared = MixtureStyle::Shared::Gated}) {}
+        ffn_(block, ffn_norm_, {.shared = MoeConfig::Shared::Gated}) {}
 
-  void run(const Pass& pass, const Norm& next) const override {
+  void run(const Pass& pass, const RmsNorm& next) const override {
     pass.add(mixer_(pass, pass.normed), ffn_norm_);
     ffn_.add(pass, next);
   }
 
  private:
   Mixer mixer_;
-  Norm ffn_norm_;
+  RmsNorm ffn_norm_;
   FeedForward ffn_;
 };
 
@@ -72,7 +72,7 @@ std::unique_ptr<Target> load_hybrid(Loader& loader, const std::string& prefix) {
       decoder.add<HybridLayer<SelfAttention>>(loader, style);
     }
   }
-  const Ends ends(loader, decoder.shape().width);
+  const Ends ends(loader, decoder.shape().hidden_size);
   return make_target(std::move(decoder), ends);
 }
 

@@ -1,7 +1,8 @@
 // Qwen3.5 and its successors: gated attention in a few layers, and Gated DeltaNet in the rest.
 #pragma once
 
-#include "model/model.h"
+#include "model/loader.h"
+#include "model/target.h"
 
 namespace draftline {
 

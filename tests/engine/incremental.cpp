@@ -71,11 +71,13 @@ void check_history(Backend& backend, int vocabulary) {
   for (int round = 0; round < 2000; ++round) {
     history.rewind(text.change());
     if (text.below(40) == 0) prompt_length = std::max(text.length() + 2 - text.below(90), 0);
-    const std::span<const Seen> device = history.of(text.tokens, prompt_length);
-    const auto* host = static_cast<const Seen*>(backend.fetch(device.data(), device.size_bytes()));
+    const std::span<const TokenCount> device = history.of(text.tokens, prompt_length);
+    const auto* host =
+        static_cast<const TokenCount*>(backend.fetch(device.data(), device.size_bytes()));
 
     std::map<int32_t, int> found, wanted;
-    for (const Seen& seen : std::span(host, device.size())) found[seen.token] += seen.in_reply;
+    for (const TokenCount& seen : std::span(host, device.size()))
+      found[seen.token] += seen.in_reply;
     for (int i = 0; i < text.length(); ++i) wanted[text.tokens[i]] += i >= prompt_length ? 1 : 0;
     expect(found == wanted, "the counts are wrong after ", text.length(), " tokens");
     expect(std::ssize(device) <= 2 * vocabulary + 128, "it holds ", device.size(), " entries");

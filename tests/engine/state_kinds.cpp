@@ -25,47 +25,50 @@ std::vector<Word> hashes_of(const std::vector<int32_t>& tokens) {
 }
 
 // Returns the state after the segment, whose own rows are `tokens`.
-Word recur(const Recurrence& layer, const Segment& segment, const int32_t* tokens) {
-  const Carry& carry = segment.carry;
+Word recur(const RecurrentLayout& layer, const SequenceSlice& slice, const int32_t* tokens) {
+  const RecurrentView& state_view = slice.state_view;
   std::vector<Word> inputs;
-  for (int p = carry.from; p < segment.position; ++p) inputs.push_back(word(layer.input(carry, p)));
-  inputs.insert(inputs.end(), tokens, tokens + segment.rows);
-  Word state = carry.from > 0 ? word(layer.state(carry)) : 0;
-  int position = carry.from;
+  for (int p = state_view.from; p < slice.position; ++p)
+    inputs.push_back(word(layer.input(state_view, p)));
+  inputs.insert(inputs.end(), tokens, tokens + slice.rows);
+  Word state = state_view.from > 0 ? word(layer.state(state_view)) : 0;
+  int position = state_view.from;
   for (const Word input : inputs) {
-    if (position >= carry.to - layer.history) word(layer.input(carry, position)) = input;
+    if (position >= state_view.to - layer.history) word(layer.input(state_view, position)) = input;
     state = mix(state, input);
-    if (++position == carry.to) word(layer.state(carry)) = state;
+    if (++position == state_view.to) word(layer.state(state_view)) = state;
   }
   return state;
 }
 
-StateLayout layout_of(std::initializer_list<Track> tracks, bool recurrent) {
+StateLayout layout_of(std::initializer_list<AuxCache> aux_caches, bool recurrent) {
   StateLayout layout;
-  for (const Track& track : tracks) layout.declare(track);
+  for (const AuxCache& aux_cache : aux_caches) layout.declare(aux_cache);
   for (int i = 0; recurrent && i < 2; ++i) {
-    layout.declare({kWide, kWide, kHistory}, [](Backend&, const Recurrence& own, const Step& step) {
-      recur(own, step.segments[0], nullptr);
-    });
+    layout.declare({kWide, kWide, kHistory},
+                   [](Backend&, const RecurrentLayout& own, const ForwardBatch& batch) {
+                     recur(own, batch.slices[0], nullptr);
+                   });
   }
   return layout;
 }
 
 // Like a real pass, it writes all its rows before the first of them looks back.
-void run_tracks(const StateLayout& layout, const Segment& segment, const std::vector<Word>& hashes,
-                bool reads) {
-  for (const Track& track : layout.tracks) {
-    const int end = (segment.position + segment.rows) / track.ratio;
-    for (int index = segment.position / track.ratio; index < end; ++index) {
-      if (std::byte* row = track.row(segment.pages, index)) {
-        word(row) = hashes[(index + 1) * track.ratio];
+void run_aux_caches(const StateLayout& layout, const SequenceSlice& slice,
+                    const std::vector<Word>& hashes, bool reads) {
+  for (const AuxCache& aux_cache : layout.aux_caches) {
+    const int end = (slice.position + slice.rows) / aux_cache.ratio;
+    for (int index = slice.position / aux_cache.ratio; index < end; ++index) {
+      if (std::byte* row = aux_cache.row(slice.pages, index)) {
+        word(row) = hashes[(index + 1) * aux_cache.ratio];
       }
     }
-    const int first = PagedCache::first_visible(track.window, segment.position) / track.ratio;
+    const int first = PagedCache::first_visible(aux_cache.window, slice.position) / aux_cache.ratio;
     for (int index = first; reads && index < end; ++index) {
-      std::byte* row = track.row(segment.pages, index);
-      expect(row && word(row) == hashes[(index + 1) * track.ratio], "a pass at ", segment.position,
-             " finds row ", index, " of track ", track.layer, row ? " stale" : " missing");
+      std::byte* row = aux_cache.row(slice.pages, index);
+      expect(row && word(row) == hashes[(index + 1) * aux_cache.ratio], "a pass at ",
+             slice.position, " finds row ", index, " of track ", aux_cache.table_column,
+             row ? " stale" : " missing");
     }
   }
 }
@@ -95,16 +98,16 @@ struct Toy {
     const std::array runs{Run{&sequence, rows}};
     const PassGuard guard(runs);
     const std::vector<Word> hashes = hashes_of(sequence.tokens());
-    const Segment segment = sequence.stage(rows, kind);
-    run_tracks(target, segment, hashes, true);
-    for (const Recurrence& layer : target.recurrences) {
-      expect(recur(layer, segment, &sequence.tokens()[segment.position]) ==
-                 hashes[segment.position + rows],
-             "the recurrence is wrong in a pass at ", segment.position);
-      if (fails) word(layer.state(segment.carry)) = 0;
+    const SequenceSlice slice = sequence.stage(rows, kind);
+    run_aux_caches(target, slice, hashes, true);
+    for (const RecurrentLayout& layer : target.recurrent_layouts) {
+      expect(
+          recur(layer, slice, &sequence.tokens()[slice.position]) == hashes[slice.position + rows],
+          "the recurrence is wrong in a pass at ", slice.position);
+      if (fails) word(layer.state(slice.state_view)) = 0;
     }
     if (fails) throw Failure{};
-    run_tracks(draft, sequence.stage_draft(rows), hashes, false);
+    run_aux_caches(draft, sequence.stage_draft(rows), hashes, false);
     expect(sequence.target_bytes() <= target.target_bytes(sequence.extent(), kMostDrafts),
            "the target takes more memory than its layout says");
   }
@@ -202,7 +205,8 @@ void check(const DeviceOptions& /*device*/) {
   for (const StateLayout* layout : {&rings, &recurrent, &both}) {
     check_any_moves({*backend, *layout});
     check_checkpoints({*backend, *layout});
-    passed(layout->tracks.size(), " tracks and ", layout->recurrences.size(), " recurrences");
+    passed(layout->aux_caches.size(), " tracks and ", layout->recurrent_layouts.size(),
+           " recurrences");
   }
 }
 

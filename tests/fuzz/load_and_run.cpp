@@ -32,7 +32,7 @@ void parse_exactly(std::string_view header) try {
 // What `draftline inspect` does. It takes files of any size.
 Footprint check(const std::deque<MemoryFile>& files) {
   const GgufFile first(files.front().path());
-  Loader loader(first);
+  Loader loader(first, cpu::traits());
   if (is_drafter(first.metadata())) {
     load_drafter(loader, nullptr)->shape().draft_bytes(kMaxContext, kMaxDrafts + 1, true);
     return {.buffers = SIZE_MAX};
@@ -45,7 +45,7 @@ Footprint check(const std::deque<MemoryFile>& files) {
   footprint.buffers += shape.target_bytes(kMaxRows, kMaxDrafts);
   if (files.size() == 1) return footprint;
   const GgufFile second(files.back().path());
-  Loader draft_loader(second);
+  Loader draft_loader(second, cpu::traits());
   load_drafter(draft_loader, target.get());
   return footprint += draft_loader.footprint();
 }
@@ -100,7 +100,7 @@ bool test(std::string_view input) {
     }
     const Footprint footprint = check(files);
     length = files.front().parse().metadata.integer("fuzz.prompt", 1, 2 * kMaxRows, 3);
-    if (!filled || footprint.buffers > kMostBytes || footprint.cpu * length > kMostWork)
+    if (!filled || footprint.buffers > kMostBytes || footprint.weights * length > kMostWork)
       return true;
     engine = std::make_shared<Engine>(
         cpu::make_backend({.threads = 1, .isa = "portable"}), files.front().path(),

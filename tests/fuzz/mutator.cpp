@@ -8,8 +8,9 @@
 #include <iterator>
 #include <random>
 
+#include "cpu/backend.h"
 #include "input.h"
-#include "model/model.h"
+#include "models/registry.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
 
@@ -192,7 +193,7 @@ class Mutator {
 std::string complaint(const Header& header, const Target* target) try {
   const MemoryFile file(header.encode());
   const GgufFile gguf(file.path());
-  Loader loader(gguf);
+  Loader loader(gguf, cpu::traits());
   if (is_drafter(gguf.metadata())) {
     load_drafter(loader, target);
   } else {
@@ -268,7 +269,7 @@ std::string mutated(std::string_view input, Mutator& mutator) {
   if (repairs && complaint(headers.front(), nullptr).empty()) {
     const MemoryFile file(first);
     const GgufFile gguf(file.path());
-    Loader loader(gguf);
+    Loader loader(gguf, cpu::traits());
     repair_all(headers.back(), load_target(loader).get());
   }
   return first + headers.back().encode();

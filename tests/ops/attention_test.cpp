@@ -70,7 +70,7 @@ class Attender {
         backend.project_qkv(
             in.write(&problem.inputs[sequence][at * kInputs], rows),
             {.k = {keys.get()}, .v = {values.get()}, .rope = {no_turn.data(), pairs}},
-            problem.attention, caches_.step(std::span(places).subspan(at, rows)), {});
+            problem.attention, caches_.batch(std::span(places).subspan(at, rows)), {});
       }
       const Place first = *std::ranges::find(problem.places, sequence, &Place::sequence);
       caches_.drop_before(sequence, problem.attention.first_key(first.position));
@@ -79,13 +79,13 @@ class Attender {
   }
 
   // Under `key`, if there is one.
-  Floats attend(int first, int count, const PassKey& key = {}) {
+  Floats attend(int first, int count, const GraphKey& key = {}) {
     backend_.upload(q_.data(), &problem_.q[first * problem_.width],
                     sizeof(float) * count * problem_.width);
-    const Step step = caches_.step(std::span(problem_.places).subspan(first, count));
+    const ForwardBatch batch = caches_.batch(std::span(problem_.places).subspan(first, count));
     const auto ops = [&] {
       float* gates = gates_.data() ? gates_.data() + first * problem_.width : nullptr;
-      backend_.attend({q_.data(), gates}, problem_.attention, problem_.scale, step, *out_);
+      backend_.attend({q_.data(), gates}, problem_.attention, problem_.scale, batch, *out_);
     };
     key.empty() ? ops() : backend_.run(key, ops);
     return out_.read(count);

@@ -11,16 +11,16 @@ void test_max(const Device& device) {
   constexpr int kColumns = 777;
   Backend& backend = device.backend();
   Random random(1);
-  const TestChains test(backend, {9, 1, 2, 15});
+  const TestSequences test(backend, {9, 1, 2, 15});
   const Floats logits = awkward_rows(random, test.drafts, kColumns);
   const auto device_logits = to_device(backend, logits);
   const Buffer<float> out(backend, 4 * kColumns);
   for (const int from : {0, 1, 3}) {
-    backend.drafting().max_from_link(device_logits.data(), kColumns, {test.chains, from},
+    backend.drafting().max_from_step(device_logits.data(), kColumns, {test.sequences, from},
                                      out.data());
     Floats wanted(4 * kColumns, -kInfinity);
     for (size_t i = 0; i < wanted.size(); ++i) {
-      const Chain span = test.spans[i / kColumns];
+      const DraftSequence span = test.spans[i / kColumns];
       for (int j = from; j < span.drafts; ++j) {
         wanted[i] = std::fmax(wanted[i], logits[(span.first_draft + j) * kColumns + i % kColumns]);
       }
@@ -56,7 +56,7 @@ void test_top_k(const Device& device, int columns, int k) {
 void test_edges(const Device& device, int count, int rank) {
   Backend& backend = device.backend();
   Random random(3);
-  const TestChains test(backend, {2, 4, 1});
+  const TestSequences test(backend, {2, 4, 1});
   const Floats values = random.normals(test.drafts * count);
   const Floats hidden = random.normals(test.drafts * rank), anchors = random.normals(3 * rank);
   const Floats from = random.normals(values.size() * rank), to = random.normals(from.size());
@@ -67,7 +67,7 @@ void test_edges(const Device& device, int count, int rank) {
   const Buffer<float> scores(backend, wanted.size());
   backend.drafting().score_edges({count, rank, inputs[0].data(), inputs[1].data(), inputs[2].data(),
                                   inputs[3].data(), inputs[4].data()},
-                                 test.chains, {scores.data(), {3, 4, count, count}});
+                                 test.sequences, {scores.data(), {3, 4, count, count}});
 
   for (int i = 0; i < std::ssize(wanted); ++i) {
     const int b = i % count, a = i / count % count, j = i / count / count % 4;
@@ -86,14 +86,14 @@ void test_edges(const Device& device, int count, int rank) {
 void test_walk(const Device& device, int count, float temperature) {
   Backend& backend = device.backend();
   Random random(4);
-  const TestChains test(backend, {15, 1, 7, 15, 12, 15}, temperature);
+  const TestSequences test(backend, {15, 1, 7, 15, 12, 15}, temperature);
   const Floats scores = awkward_rows(random, 6 * 15 * count, count);
   Ids ids(test.drafts * count);
   for (int32_t& id : ids) id = random.below(150'000);
   const auto device_scores = to_device(backend, scores);
   const auto device_ids = to_device(backend, ids);
   backend.drafting().walk({device_scores.data(), {6, 15, count, count}}, device_ids.data(), count,
-                          test.chains, test.slots());
+                          test.sequences, test.slots());
 
   Ids wanted;
   for (int c = 0; c < 6; ++c) {
@@ -105,7 +105,7 @@ void test_walk(const Device& device, int count, float temperature) {
       wanted.push_back(ids[draft * count + taken]);
     }
   }
-  expect(test.drawn(backend) == wanted, "the paths differ");
+  expect(test.sampled(backend) == wanted, "the paths differ");
 }
 
 void expect_refusal(std::string_view message, const std::function<void()>& call) {
@@ -122,7 +122,7 @@ void expect_refusal(std::string_view message, const std::function<void()>& call)
 void test_guards(const Device& device) {
   Backend& backend = device.backend();
   DraftOps& ops = backend.drafting();
-  const TestChains test(backend, {3, 2});
+  const TestSequences test(backend, {3, 2});
   const Buffer<float> floats(backend, 4096);
   const Buffer<int32_t> ids(backend, 4096);
   float* f = floats.data();
@@ -135,11 +135,11 @@ void test_guards(const Device& device) {
                                           {3, 2, 4, 4},
                                           {2, 3, 2, 8}}) {
     expect_refusal("call for [2, 3, 4, 4]",
-                   [&] { ops.walk({f, shape}, ids.data(), 4, test.chains, test.slots()); });
+                   [&] { ops.walk({f, shape}, ids.data(), 4, test.sequences, test.slots()); });
     expect_refusal("call for [2, 3, 4, 4]",
-                   [&] { ops.score_edges({4, 32, f, f, f, f, f}, test.chains, {f, shape}); });
+                   [&] { ops.score_edges({4, 32, f, f, f, f, f}, test.sequences, {f, shape}); });
   }
-  expect(test.drawn(backend) == Ids(5, -1), "a refused walk wrote tokens");
+  expect(test.sampled(backend) == Ids(5, -1), "a refused walk wrote tokens");
   expect_refusal("top 0 of 9", [&] { ops.top_k(f, 1, 9, 0, ids.data(), f); });
   expect_refusal("top 10 of 9", [&] { ops.top_k(f, 1, 9, 10, ids.data(), f); });
 }

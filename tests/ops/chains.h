@@ -18,47 +18,47 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 // Chains of the given lengths, each with a seed of its own. Slots run backwards.
-struct TestChains {
-  TestChains(Backend& backend, const Ids& lengths, float temperature = 0) {
+struct TestSequences {
+  TestSequences(Backend& backend, const Ids& lengths, float temperature = 0) {
     for (const int32_t length : lengths) {
       spans.push_back({drafts, length});
       drafts += length;
     }
     for (size_t c = 0; c < spans.size(); ++c) {
       for (int j = 0; j < spans[c].drafts; ++j) {
-        const auto slot = static_cast<int32_t>(drafts - 1 - draws.size());
-        draws.push_back({{.temperature = temperature, .seed = 40 + c}, 100 + j, slot});
+        const auto slot = static_cast<int32_t>(drafts - 1 - sampling_rows.size());
+        sampling_rows.push_back({{.temperature = temperature, .seed = 40 + c}, 100 + j, slot});
       }
     }
     device_spans = to_device(backend, spans);
-    device_draws = to_device(backend, draws);
+    device_sampling_rows = to_device(backend, sampling_rows);
     tokens = to_device(backend, Ids(drafts, -1));
-    chains = {static_cast<int>(spans.size()), std::ranges::max(lengths), device_spans.data()};
+    sequences = {static_cast<int>(spans.size()), std::ranges::max(lengths), device_spans.data()};
   }
 
-  DraftSlots slots() const { return {device_draws.data(), tokens.data()}; }
+  DraftSlots slots() const { return {device_sampling_rows.data(), tokens.data()}; }
 
   // In the order of the drafts.
-  Ids drawn(Backend& backend) const {
+  Ids sampled(Backend& backend) const {
     const Ids slotted = to_host(backend, tokens, drafts);
     return {slotted.rbegin(), slotted.rend()};
   }
 
   // The score that a draw maximizes, as sampling.h defines it.
   double keyed(int draft, float logit, int32_t token) const {
-    const Draw& draw = draws[draft];
-    if (draw.sampling.temperature == 0) return logit;
-    const uint64_t key = noise_key(draw.sampling.seed, draw.position);
-    return double{logit} / draw.sampling.temperature + gumbel(noise_bits(key, token));
+    const SamplingRow& params = sampling_rows[draft];
+    if (params.sampling.temperature == 0) return logit;
+    const uint64_t key = noise_key(params.sampling.seed, params.position);
+    return double{logit} / params.sampling.temperature + gumbel(noise_bits(key, token));
   }
 
   int drafts = 0;
-  std::vector<Chain> spans;
-  std::vector<Draw> draws;
-  Buffer<Chain> device_spans;
-  Buffer<Draw> device_draws;
+  std::vector<DraftSequence> spans;
+  std::vector<SamplingRow> sampling_rows;
+  Buffer<DraftSequence> device_spans;
+  Buffer<SamplingRow> device_sampling_rows;
   Buffer<int32_t> tokens;
-  Chains chains{};
+  DraftSequences sequences{};
 };
 
 // Indices from best to worst: equal scores stay in order, and NaNs come last.

@@ -66,7 +66,7 @@ Estimates product(const Device& device, const Matrix& matrix, std::span<const fl
   return results;
 }
 
-void normalize(Estimates& x, const Floats& weight, double epsilon) {
+void rms_norm(Estimates& x, const Floats& weight, double epsilon) {
   const size_t width = weight.size();
   for (size_t at = 0; at < x.size(); at += width) {
     double squares = 0;

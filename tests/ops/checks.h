@@ -27,7 +27,7 @@ Estimates product(const Device& device, const Matrix& matrix, std::span<const fl
                   Input input, const Floats& bias = {});
 
 // Normalizes each weight.size() values in place.
-void normalize(Estimates& x, const Floats& weight, double epsilon);
+void rms_norm(Estimates& x, const Floats& weight, double epsilon);
 
 Estimates exactly(const Floats& values);
 

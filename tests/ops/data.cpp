@@ -177,7 +177,7 @@ Port::Port(Backend& backend, int width)
 
 Activations& Port::write(const float* host, int rows) {
   backend_.upload(floats_.data(), host, sizeof(float) * rows * width_);
-  backend_.tap(floats_.data(), rows, width_, 1, *activations_, 0);
+  backend_.store_activations(floats_.data(), rows, width_, 1, *activations_, 0);
   return *activations_;
 }
 

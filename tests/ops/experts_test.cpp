@@ -1,5 +1,5 @@
-// mix and mix_residual
-#include "ops/experts.h"
+// mix and forward_residual
+#include "ops/moe.h"
 
 #include <algorithm>
 #include <cmath>
@@ -33,13 +33,13 @@ enum class Rule {
 };
 
 struct Spec {
-  int rows = 40, width = 64, experts = 8, choices = 2, expert_width = 32;
+  int rows = 40, width = 64, experts = 8, top_k = 2, expert_width = 32;
   Types types;
   bool fused = false;  // gate and up in one stack
   int shared_width = 0;
   Types shared_types;
   bool shared_gate = false;
-  Gating gating;
+  GluActivation gating;
   Scoring scoring = Scoring::Softmax;
   Rule rule = Rule::Random;
   bool gains = false;
@@ -52,7 +52,8 @@ struct Expert {
         up(types.up, width, inputs, random),
         down(types.down, inputs, width, random) {}
 
-  Estimates apply(const Device& device, const Gating& gating, std::span<const float> rows) const {
+  Estimates apply(const Device& device, const GluActivation& gating,
+                  std::span<const float> rows) const {
     const Estimates gates = product(device, gate, rows, Input::Dense);
     const Estimates ups = product(device, up, rows, Input::Dense);
     Floats hidden;
@@ -104,12 +105,12 @@ struct Problem : Spec {
       for (int e = 0; e < experts; e += 2) router[e * width + e % width] = e % 4 ? NAN : -NAN;
     } else if (rule == Rule::Crowd) {
       bias.resize(experts);
-      std::fill_n(bias.rbegin(), choices, 16);
+      std::fill_n(bias.rbegin(), top_k, 16);
     } else if (rule == Rule::Biased) {
       bias = random.normals(experts, 0.3F, -1);
     } else if (rule == Rule::Table) {
-      for (int i = 0; i < kTableTokens * choices; ++i) table.push_back(random.below(experts));
-      std::fill_n(table.begin(), 6 * choices, experts - 1);
+      for (int i = 0; i < kTableTokens * top_k; ++i) table.push_back(random.below(experts));
+      std::fill_n(table.begin(), 6 * top_k, experts - 1);
     } else if (rule == Rule::Poisoned) {
       for (int row = 0; row < rows; row += 5) x[row * width + row % width] = NAN;
     }
@@ -118,7 +119,7 @@ struct Problem : Spec {
   // Each expert's weight for a row, and last the shared one's.
   std::vector<double> route(int row) const {
     Estimates input = exactly(Floats(&x[row * width], &x[row * width] + width));
-    normalize(input, router_norm, kEpsilon);
+    rms_norm(input, router_norm, kEpsilon);
     const auto logit = [&](int output) {
       double sum = 0;
       for (int i = 0; i < width; ++i) sum += router[output * width + i] * input[i].value;
@@ -135,12 +136,12 @@ struct Problem : Spec {
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(), [&](int e) { return merits[e]; });
     if (!table.empty()) {
-      order.assign(&table[tokens[row] * choices], &table[tokens[row] * choices] + choices);
-    } else if (choices < experts) {
-      const double margin = merits[order[choices - 1]] - merits[order[choices]];
+      order.assign(&table[tokens[row] * top_k], &table[tokens[row] * top_k] + top_k);
+    } else if (top_k < experts) {
+      const double margin = merits[order[top_k - 1]] - merits[order[top_k]];
       expect(!(margin > 0 && margin < 5e-6), "row ", row, " of the test is too close to call");
     }
-    order.resize(choices);
+    order.resize(top_k);
 
     double sum = 0;
     for (const int e : order) sum += scores[e];
@@ -185,37 +186,37 @@ class Runner {
  public:
   Runner(Backend& backend, const Problem& problem)
       : backend_(backend), p_(problem), normed_(backend, p_.width) {
-    weights_.push_back(backend.experts().load_router(p_.router, p_.width));
-    mixture_.router = {weights_.back().get(),
-                       {router_norm_.data(), kEpsilon},
-                       p_.choices,
-                       p_.scoring,
-                       bias_.data(),
-                       table_.data(),
-                       gains_.data()};
-    mixture_.routed = load(p_.routed);
-    if (!p_.shared.empty()) mixture_.shared = load(p_.shared);
+    weights_.push_back(backend.moe().load_router(p_.router, p_.width));
+    moe_.router = {weights_.back().get(),
+                   {router_norm_.data(), kEpsilon},
+                   p_.top_k,
+                   p_.scoring,
+                   bias_.data(),
+                   table_.data(),
+                   gains_.data()};
+    moe_.routed = load(p_.routed);
+    if (!p_.shared.empty()) moe_.shared = load(p_.shared);
   }
 
   Floats operator()(int first, int count) {
     const size_t start = static_cast<size_t>(first) * p_.width;
     const size_t size = static_cast<size_t>(count) * p_.width;
     backend_.upload(x_.data(), &p_.x[start], sizeof(float) * size);
-    const MixtureInput in{x_.data(), normed_.write(&p_.normed[start], count),
-                          tokens_.data() + first, count};
+    const MoeInput in{x_.data(), normed_.write(&p_.normed[start], count), tokens_.data() + first,
+                      count};
     if (!p_.residual) {
-      backend_.experts().mix(mixture_, in, sums_.data());
+      backend_.moe().forward(moe_, in, sums_.data());
       Floats sums = to_host(backend_, sums_, size);
       for (float& sum : sums) sum = std::isnan(sum) ? NAN : sum;  // whatever its payload
       return sums;
     }
-    backend_.experts().mix_residual(mixture_, in, x_.data(), {next_norm_.data(), kEpsilon},
-                                    *normed_);
+    backend_.moe().forward_residual(moe_, in, x_.data(), {next_norm_.data(), kEpsilon}, *normed_);
     return side_by_side({to_host(backend_, x_, size), normed_.read(count)}, count);
   }
 
  private:
-  Stack stack(const std::vector<Expert>& experts, std::initializer_list<Matrix Expert::*> roles) {
+  ExpertMatrix stack(const std::vector<Expert>& experts,
+                     std::initializer_list<Matrix Expert::*> roles) {
     std::vector<std::byte> bytes;
     for (const Expert& expert : experts) {
       for (const auto role : roles) {
@@ -253,10 +254,10 @@ class Runner {
   Buffer<float> bias_ = to_device(backend_, p_.bias), gains_ = to_device(backend_, p_.expert_gains);
   Buffer<int32_t> tokens_ = to_device(backend_, p_.tokens), table_ = to_device(backend_, p_.table);
   std::vector<std::unique_ptr<Weight>> weights_;
-  Mixture mixture_;
+  Moe moe_;
 };
 
-void test_mixture(const Device& device, const Spec& spec) {
+void test_moe(const Device& device, const Spec& spec) {
   const Problem problem(spec);
   const int width = spec.width;
   Floats got = expect_invariant(device, spec.rows, [&](Backend& backend) -> RowOp {
@@ -268,7 +269,7 @@ void test_mixture(const Device& device, const Spec& spec) {
     const Floats normed = columns(got, 2 * width, width, width);
     got = columns(got, 2 * width, 0, width);
     Estimates wanted = exactly(got);
-    normalize(wanted, problem.next_norm, kEpsilon);
+    rms_norm(wanted, problem.next_norm, kEpsilon);
     expect_near("norm", normed, wanted, width, 2 * device.epsilon());
   }
   Estimates wanted = problem.solve(device);
@@ -284,36 +285,37 @@ void test_mixture(const Device& device, const Spec& spec) {
 
 void add_expert_cases(Cases& cases) {
   const auto add = [&](std::string_view name, const Spec& spec) {
-    cases.push_back({concat("experts/", name), [=](const Device& d) { test_mixture(d, spec); }});
+    cases.push_back({concat("experts/", name), [=](const Device& d) { test_moe(d, spec); }});
   };
   constexpr Scoring kSoftplus = Scoring::SqrtSoftplus;
-  add("one", {.experts = 1, .choices = 1});
+  add("one", {.experts = 1, .top_k = 1});
   add("softmax", {});
-  add("all-chosen", {.experts = kMaxChoices, .choices = kMaxChoices, .shared_width = 32});
-  add("ties", {.experts = 70, .choices = 5, .rule = Rule::Ties});
-  add("nan-logits", {.experts = 40, .choices = 6, .rule = Rule::NaNs});
-  add("nan-rows", {.experts = 40, .choices = 6, .rule = Rule::Poisoned});
-  add("crowd", {.rows = 130, .experts = 200, .choices = 1, .rule = Rule::Crowd});
+  add("all-chosen",
+      {.experts = kMaxExpertsPerToken, .top_k = kMaxExpertsPerToken, .shared_width = 32});
+  add("ties", {.experts = 70, .top_k = 5, .rule = Rule::Ties});
+  add("nan-logits", {.experts = 40, .top_k = 6, .rule = Rule::NaNs});
+  add("nan-rows", {.experts = 40, .top_k = 6, .rule = Rule::Poisoned});
+  add("crowd", {.rows = 130, .experts = 200, .top_k = 1, .rule = Rule::Crowd});
   add("shared-gate", {.width = 288,
                       .experts = 32,
-                      .choices = 8,
+                      .top_k = 8,
                       .shared_width = 160,
                       .shared_gate = true,
                       .residual = true});
   add("fused-gelu",
       {.width = 96, .expert_width = 704, .fused = true, .gating = kGelu, .gains = true});
   add("biased-clamped", {.experts = 33,
-                         .choices = 6,
+                         .top_k = 6,
                          .shared_width = 32,
                          .gating = {.limit = 0.7F},
                          .scoring = kSoftplus,
                          .rule = Rule::Biased,
                          .gains = true});
-  add("table", {.choices = 6, .scoring = kSoftplus, .rule = Rule::Table, .gains = true});
+  add("table", {.top_k = 6, .scoring = kSoftplus, .rule = Rule::Table, .gains = true});
   add("most", {.rows = kMaxRows,
                .width = 32,
                .experts = kMaxExperts,
-               .choices = 10,
+               .top_k = 10,
                .shared_width = 32,
                .shared_gate = true,
                .residual = true});

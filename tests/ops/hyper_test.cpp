@@ -9,7 +9,7 @@
 namespace draftline::test {
 namespace {
 
-constexpr int kTransferFloats = sizeof(Transfer) / sizeof(float);
+constexpr int kMixingFloats = sizeof(MixingWeights) / sizeof(float);
 constexpr float kEpsilon = 1e-3F;  // large enough to be missed
 
 enum class Source { Embedding, Values, Product };
@@ -41,7 +41,7 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
   const int all = kStreams * width, count = iterations > 0 ? kHyperLogits : kStreams;
   Random random(1);
   const Floats x = random.normals(rows * all, 3), y = random.normals(rows * width);
-  const Floats transfers = random.normals(rows * kTransferFloats, 0.5F);
+  const Floats mixing = random.normals(rows * kMixingFloats, 0.5F);
   const Floats weights = random.normals(count * all, 1 / std::sqrt(all));
   const Floats scales{0.7F, 1.3F, 2.1F}, base = random.normals(count);
   const Floats norm = random.normals(width, 0.2F, 1), inner = random.normals(rows * kInner);
@@ -50,24 +50,24 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
   const Floats got = expect_invariant(device, rows, [&](Backend& backend) -> RowOp {
     struct State {
       std::unique_ptr<Weight> down;
-      Buffer<float> weights, scales, base, norm, x, transfers, y, input, work;
+      Buffer<float> weights, scales, base, norm, x, mixing, y, input, work;
       Port inner, out;
     };
     const auto put = [&](const Floats& values) { return to_device(backend, values); };
     const std::shared_ptr<State> s(new State{
-        down.load(backend), put(weights), put(scales), put(base), put(norm), put(x), put(transfers),
+        down.load(backend), put(weights), put(scales), put(base), put(norm), put(x), put(mixing),
         put(y), put(y), put(y), Port(backend, kInner), Port(backend, width)});
     return [&, s](int first, int n) {
       backend.upload(s->x.data(), &x[first * all], sizeof(float) * n * all);
       backend.upload(s->y.data(), &y[first * width], sizeof(float) * n * width);
-      backend.upload(s->transfers.data(), &transfers[first * kTransferFloats],
-                     sizeof(Transfer) * n);
-      const Outcome outcome =
+      backend.upload(s->mixing.data(), &mixing[first * kMixingFloats], sizeof(MixingWeights) * n);
+      const SublayerOutput output =
           source == Source::Product
-              ? Outcome{.in = &s->inner.write(&inner[first * kInner], n), .weight = s->down.get()}
-              : Outcome{.values = s->y.data(), .embedding = source == Source::Embedding};
-      backend.hyper().connect(outcome,
-                              {s->x.data(), reinterpret_cast<Transfer*>(s->transfers.data()),
+              ? SublayerOutput{.in = &s->inner.write(&inner[first * kInner], n),
+                               .weight = s->down.get()}
+              : SublayerOutput{.values = s->y.data(), .embedding = source == Source::Embedding};
+      backend.hyper().connect(output,
+                              {s->x.data(), reinterpret_cast<MixingWeights*>(s->mixing.data()),
                                s->input.data(), s->work.data()},
                               {s->weights.data(),
                                s->scales.data(),
@@ -78,12 +78,12 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
                               n, *s->out, s->y.data());
       return side_by_side({to_host(backend, s->x, n * all), to_host(backend, s->y, n * width),
                            to_host(backend, s->input, n * width), s->out.read(n),
-                           to_host(backend, s->transfers, n * kTransferFloats)},
+                           to_host(backend, s->mixing, n * kMixingFloats)},
                           n);
     };
   });
   const auto part = [&](int first, int size) {
-    return columns(got, all + 3 * width + kTransferFloats, first, size);
+    return columns(got, all + 3 * width + kMixingFloats, first, size);
   };
 
   const Estimates result =
@@ -91,13 +91,13 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
   Estimates streams;
   for (int i = 0; i < rows * all; ++i) {
     const int row = i / all, to = i % all / width, column = i % width;
-    const float* transfer = &transfers[row * kTransferFloats];
-    const double gain = source == Source::Embedding ? 1 : transfer[to];
+    const float* mixing_weights = &mixing[row * kMixingFloats];
+    const double gain = source == Source::Embedding ? 1 : mixing_weights[to];
     const auto [value, bound] = result[row * width + column];
     streams.push_back({gain * value, std::abs(gain) * bound + 1e-5});
     for (int from = 0; from < kStreams && source != Source::Embedding; ++from) {
       streams.back().value +=
-          double{transfer[4 + 4 * from + to]} * x[row * all + from * width + column];
+          double{mixing_weights[4 + 4 * from + to]} * x[row * all + from * width + column];
     }
   }
   const Floats moved = part(0, all);
@@ -124,10 +124,10 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
   }
   expect_near("mean", part(all, width), mean, width, 0);
   expect_near("input", part(all + width, width), input, width, 0);
-  normalize(input, norm, 0.1);
+  rms_norm(input, norm, 0.1);
   expect_near("normed input", part(all + 2 * width, width), input, width, device.epsilon());
-  expect_near("transfer", part(all + 3 * width, kTransferFloats),
-              iterations > 0 ? next : exactly(transfers), kTransferFloats, 0);
+  expect_near("transfer", part(all + 3 * width, kMixingFloats),
+              iterations > 0 ? next : exactly(mixing), kMixingFloats, 0);
 }
 
 }  // namespace

@@ -66,22 +66,22 @@ struct ProjectShape {
 };
 
 // A block's slots are the `ratio` rows up to `row`, and with overlap the ones before them.
-Estimates pooled(const Floats& frontier, int stride, int row, int position, int column, int size,
-                 int ratio, const Floats& norm) {
+Estimates pooled(const Floats& compressor_state, int stride, int row, int position, int column,
+                 int size, int ratio, const Floats& norm) {
   const bool overlap = ratio == 4;
   const int width = overlap ? 2 * size : size;
   Estimates result;
   for (int channel = 0; channel < size; ++channel) {
     double sum = 0, total = 0;
     for (int back = 0; back < (overlap ? 2 * ratio : ratio) && back <= position; ++back) {
-      const float* slot = &frontier[(row - back) * stride + column +
-                                    (overlap && back < ratio ? size : 0) + channel];
+      const float* slot = &compressor_state[(row - back) * stride + column +
+                                            (overlap && back < ratio ? size : 0) + channel];
       sum += std::exp(double{slot[width]}) * slot[0];
       total += std::exp(double{slot[width]});
     }
     result.push_back({sum / total, 1e-5});
   }
-  normalize(result, norm, kEpsilon);
+  rms_norm(result, norm, kEpsilon);
   rotate(result, size, position + 1 - ratio);
   return result;
 }
@@ -92,7 +92,8 @@ void test_project(const Device& device, const ProjectShape& shape) {
   const int index_heads = shape.index_heads, index_size = shape.index_size;
   const int q_width = shape.heads * size, index_width = index_heads * index_size;
   const int own_width = ratio == 0 ? 0 : ratio == 4 ? 4 * size : 2 * size;
-  const int frontier_width = own_width + 4 * index_size, extra = frontier_width + index_heads;
+  const int compressor_state_width = own_width + 4 * index_size,
+            extra = compressor_state_width + index_heads;
   const std::vector<Place> places = joined({run_of(1, 0, 9), run_of(0, 0, shape.positions)});
   const int rows = static_cast<int>(places.size());
 
@@ -101,7 +102,8 @@ void test_project(const Device& device, const ProjectShape& shape) {
   const Matrix up(DType::F16, q_width, rank, random);
   const Matrix compressing(DType::F16, std::max(extra, 1), kWidth, random);
   const Matrix index_up(DType::F16, std::max(index_width, 1), rank, random);
-  const Floats input = random.normals(rows * kWidth), bias = random.normals(ratio * frontier_width);
+  const Floats input = random.normals(rows * kWidth),
+               bias = random.normals(ratio * compressor_state_width);
   const auto norm = [&](int count) { return random.normals(count, 0.2F, 1); };
   const Floats latent_norm = norm(size), query_norm = norm(rank);
   const Floats own_norm = norm(size), index_norm = norm(index_size);
@@ -112,7 +114,7 @@ void test_project(const Device& device, const ProjectShape& shape) {
       std::vector<Buffer<float>> floats;
       Port in, low_rank, heads, index_heads;
       LatentLayer layer;
-      std::unique_ptr<Tracks> tracks;
+      std::unique_ptr<AuxCaches> aux_caches;
     };
     const std::shared_ptr<State> s(new State{{},
                                              {},
@@ -137,47 +139,48 @@ void test_project(const Device& device, const ProjectShape& shape) {
                     .query_up = load(up),
                     .compressing = load(compressing, ratio > 0),
                     .position_bias = put(bias),
-                    .frontier = {4 * frontier_width}};
+                    .compressor_state = {4 * compressor_state_width}};
     if (ratio > 0) layer.compressor = {{2 * size, ratio}, {put(own_norm), kEpsilon}, 0, ratio == 4};
     if (index_heads > 0) {
       layer.indexer = {.heads = index_heads,
                        .query_up = load(index_up),
                        .keys = {{2 * index_size, 4}, {put(index_norm), kEpsilon}, own_width, true}};
     }
-    const std::vector tracks{&layer.window, &layer.frontier, &layer.compressor.rows,
-                             &layer.indexer.keys.rows};
-    s->tracks = std::make_unique<Tracks>(backend, tracks, 2, shape.positions);
+    const std::vector aux_caches{&layer.window, &layer.compressor_state, &layer.compressor.rows,
+                                 &layer.indexer.keys.rows};
+    s->aux_caches = std::make_unique<AuxCaches>(backend, aux_caches, 2, shape.positions);
     put(Floats(rows * index_heads + 1));
     const LatentQueries q{&*s->low_rank, &*s->heads, &*s->index_heads, s->floats.back().data()};
 
-    auto op = [&, s, tracks, q](int first, int count) {
+    auto op = [&, s, aux_caches, q](int first, int count) {
       const std::span part = std::span(places).subspan(first, count);
-      const auto written = [&](const Track* track, Place place) {
-        const bool due = (place.position + 1) % track->ratio == 0;
-        return due ? s->tracks->row(*track, place.sequence, place.position / track->ratio)
+      const auto written = [&](const AuxCache* aux_cache, Place place) {
+        const bool due = (place.position + 1) % aux_cache->ratio == 0;
+        return due ? s->aux_caches->row(*aux_cache, place.sequence,
+                                        place.position / aux_cache->ratio)
                    : nullptr;
       };
       for (const Place place : part) {
-        for (const Track* track : tracks) {
-          if (std::byte* row = written(track, place))
-            std::fill_n(row, track->row_bytes, Tracks::kJunk);
+        for (const AuxCache* aux_cache : aux_caches) {
+          if (std::byte* row = written(aux_cache, place))
+            std::fill_n(row, aux_cache->row_bytes, AuxCaches::kJunk);
         }
       }
-      s->tracks->upload();
+      s->aux_caches->upload();
       backend.latent().project(s->in.write(&input[first * kWidth], count), s->layer,
-                               s->tracks->step(part), q);
-      s->tracks->download();
+                               s->aux_caches->batch(part), q);
+      s->aux_caches->download();
       Floats kept;
       for (const Place place : part) {
-        for (const Track* track : tracks) {
-          const std::byte* row = written(track, place);
-          if (track == tracks[1]) {
+        for (const AuxCache* aux_cache : aux_caches) {
+          const std::byte* row = written(aux_cache, place);
+          if (aux_cache == aux_caches[1]) {
             const auto* values = reinterpret_cast<const float*>(row);
-            kept.insert(kept.end(), values, values + frontier_width);
+            kept.insert(kept.end(), values, values + compressor_state_width);
           } else if (row) {
-            append_halves(row, track->row_bytes / 2, kept);
+            append_halves(row, aux_cache->row_bytes / 2, kept);
           } else {
-            kept.resize(kept.size() + track->row_bytes / 2);
+            kept.resize(kept.size() + aux_cache->row_bytes / 2);
           }
         }
       }
@@ -196,33 +199,34 @@ void test_project(const Device& device, const ProjectShape& shape) {
     return count > 0 ? columns(got, static_cast<int>(got.size()) / rows, column - count, count)
                      : Floats();
   };
-  const Floats window = take(size), frontier = take(frontier_width);
+  const Floats window = take(size), compressor_state = take(compressor_state_width);
   const Floats compressed = take(ratio > 0 ? size : 0), keys = take(index_size);
   const Floats low_rank = take(rank), queries = take(q_width), index_queries = take(index_width);
   const Floats weights = take(index_heads);
 
   Estimates wanted = product(device, latent, input, Input::Dense);
-  normalize(wanted, latent_norm, kEpsilon);
+  rms_norm(wanted, latent_norm, kEpsilon);
   rotate_rows(wanted, size, places);
   expect_near("window", window, wanted, size, 0x1p-11);
 
   wanted = product(device, down, input, Input::Dense);
-  normalize(wanted, query_norm, kEpsilon);
+  rms_norm(wanted, query_norm, kEpsilon);
   expect_near("low-rank query", low_rank, wanted, rank, device.epsilon());
 
   wanted = product(device, up, low_rank, Input::Dense);
-  normalize(wanted, Floats(size, 1), kEpsilon);
+  rms_norm(wanted, Floats(size, 1), kEpsilon);
   rotate_rows(wanted, size, places);
   expect_near("queries", queries, wanted, q_width, device.epsilon());
   if (ratio == 0) return;
 
   wanted = product(device, compressing, input, Input::Dense);
   for (int i = 0; i < rows * extra; ++i) {
-    if (i % extra >= frontier_width) continue;
-    wanted[i].value += bias[places[i / extra].position % ratio * frontier_width + i % extra];
+    if (i % extra >= compressor_state_width) continue;
+    wanted[i].value +=
+        bias[places[i / extra].position % ratio * compressor_state_width + i % extra];
   }
-  expect_near("frontier, then index weights", side_by_side({frontier, weights}, rows), wanted,
-              extra, 0x1p-23);
+  expect_near("frontier, then index weights", side_by_side({compressor_state, weights}, rows),
+              wanted, extra, 0x1p-23);
 
   const auto check_blocks = [&](const char* what, const Floats& blocks, int first,
                                 const Floats& own) {
@@ -230,10 +234,10 @@ void test_project(const Device& device, const ProjectShape& shape) {
     Estimates all;
     for (int row = 0; row < rows; ++row) {
       const int position = places[row].position;
-      const Estimates block =
-          (position + 1) % ratio == 0
-              ? pooled(frontier, frontier_width, row, position, first, width, ratio, own)
-              : Estimates(width);
+      const Estimates block = (position + 1) % ratio == 0
+                                  ? pooled(compressor_state, compressor_state_width, row, position,
+                                           first, width, ratio, own)
+                                  : Estimates(width);
       all.insert(all.end(), block.begin(), block.end());
     }
     expect_near(what, blocks, all, width, 0x1p-11);
@@ -267,29 +271,30 @@ void test_choose(const Device& device, int heads, int size, int top_k, int most_
       Buffer<float> weights;
       Buffer<int32_t> chosen;
       Indexer indexer;
-      Tracks tracks;
+      AuxCaches aux_caches;
       State(Backend& backend, const Indexer& shape, int width, int rows)
           : queries(backend, width),
             weights(backend, rows * shape.heads),
             chosen(backend, rows * shape.top_k),
             indexer(shape),
-            tracks(backend, {&indexer.keys.rows}, 2, 4 * shape.most_keys) {}
+            aux_caches(backend, {&indexer.keys.rows}, 2, 4 * shape.most_keys) {}
     };
     const auto s = std::make_shared<State>(
         backend, Indexer{heads, top_k, most_keys, nullptr, {{2 * size, 4}}}, width, rows);
     for (int i = 0; i < 2 * most_keys; ++i) {
       write_halves(&keys[i * size], size,
-                   s->tracks.row(s->indexer.keys.rows, i / most_keys, i % most_keys));
+                   s->aux_caches.row(s->indexer.keys.rows, i / most_keys, i % most_keys));
     }
-    s->tracks.upload();
+    s->aux_caches.upload();
     return [&, s](int first, int count) {
       const std::vector<int32_t> unset(count * top_k, -1);
       backend.upload(s->chosen.data(), unset.data(), std::span(unset).size_bytes());
       backend.upload(s->weights.data(), &weights[first * heads], sizeof(float) * count * heads);
-      backend.latent().choose(s->indexer, s->tracks.step(std::span(places).subspan(first, count)),
-                              {.index_heads = &s->queries.write(&queries[first * width], count),
-                               .index_weights = s->weights.data(),
-                               .chosen = s->chosen.data()});
+      backend.latent().select_top_k(
+          s->indexer, s->aux_caches.batch(std::span(places).subspan(first, count)),
+          {.index_heads = &s->queries.write(&queries[first * width], count),
+           .index_weights = s->weights.data(),
+           .chosen = s->chosen.data()});
       const std::vector<int32_t> chosen = to_host(backend, s->chosen, unset.size());
       return Floats(chosen.begin(), chosen.end());
     };
@@ -365,7 +370,7 @@ void test_attend(const Device& device, const AttendShape& shape) {
       std::unique_ptr<Weight> picker;
       Buffer<float> picked;
       LatentLayer layer;
-      std::unique_ptr<Tracks> tracks;
+      std::unique_ptr<AuxCaches> aux_caches;
     };
     const std::shared_ptr<State> s(
         new State{to_device(backend, kFrequencies), to_device(backend, sinks),
@@ -379,20 +384,21 @@ void test_attend(const Device& device, const AttendShape& shape) {
                     .causal = shape.block == 0};
     if (shape.ratio > 0) layer.compressor.rows = {2 * size, shape.ratio};
     if (top_k > 0) layer.indexer = {.heads = 4, .top_k = top_k, .keys = layer.compressor};
-    s->tracks = std::make_unique<Tracks>(
+    s->aux_caches = std::make_unique<AuxCaches>(
         backend, std::vector{&layer.window, &layer.compressor.rows}, 2, positions);
     for (int i = 0; i < 2 * positions; ++i) {
       write_halves(&recent[i * size], size,
-                   s->tracks->row(layer.window, i / positions, i % positions));
+                   s->aux_caches->row(layer.window, i / positions, i % positions));
     }
     for (int i = 0; i < 2 * blocks; ++i) {
       write_halves(&compressed[i * size], size,
-                   s->tracks->row(layer.compressor.rows, i / blocks, i % blocks));
+                   s->aux_caches->row(layer.compressor.rows, i / blocks, i % blocks));
     }
-    s->tracks->upload();
+    s->aux_caches->upload();
     return [&, s](int first, int count) {
       first *= unit, count *= unit;
-      backend.latent().attend(s->layer, s->tracks->step(std::span(places).subspan(first, count)),
+      backend.latent().attend(s->layer,
+                              s->aux_caches->batch(std::span(places).subspan(first, count)),
                               {.heads = &s->queries.write(&queries[first * width], count),
                                .chosen = s->chosen.data() + first * top_k},
                               *s->out);

@@ -1,4 +1,4 @@
-// project_cell, draw_link and draw_pooled
+// project_cell, sample_draft_step and sample_from_pool
 #include <cmath>
 #include <iterator>
 #include <tuple>
@@ -10,7 +10,7 @@
 namespace draftline::test {
 namespace {
 
-using Kind = Cell::Kind;
+using Kind = RnnCell::Kind;
 
 double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
@@ -36,48 +36,50 @@ double reference_cell(Kind kind, const double (&y)[3], const double (&g)[3], dou
 void test_cell(const Device& device, Kind kind, int width, int inputs) {
   Backend& backend = device.backend();
   Random random(1);
-  const TestChains test(backend, {2, 1, 3, 3, 1, 2, 2, 3, 1});
-  const int chains = test.chains.count, gates = kind == Kind::Rnn || kind == Kind::Gru ? 3 : 1;
+  const TestSequences test(backend, {2, 1, 3, 3, 1, 2, 2, 3, 1});
+  const int sequences = test.sequences.count,
+            gates = kind == Kind::Rnn || kind == Kind::Gru ? 3 : 1;
   const int outputs = gates * width;
   const Matrix matrix(outputs, inputs, random.normals(outputs * inputs, 1 / std::sqrt(inputs)));
   const auto weight = matrix.load(backend);
-  const Floats bias = random.normals(outputs), given = random.normals(test.drafts * outputs);
-  const auto device_bias = to_device(backend, bias), device_given = to_device(backend, given);
+  const Floats bias = random.normals(outputs), precomputed = random.normals(test.drafts * outputs);
+  const auto device_bias = to_device(backend, bias), device_given = to_device(backend, precomputed);
   Estimates state = exactly(random.normals(test.drafts * width));
   Floats start;
   for (const Estimate& each : state) start.push_back(static_cast<float>(each.value));
   const auto device_state = to_device(backend, start);
   Port in(backend, inputs), out(backend, std::max(width, 32));
-  Estimates wanted(chains * width);
+  Estimates wanted(sequences * width);
   // No cell's slope is much over 1, and its inputs are sums of rounded products near 1 in all.
   const double bound = 16 * device.epsilon() + 1e-5;
 
-  for (Link link{test.chains, 0}; link.index < 3; ++link.index) {
-    const Floats x = random.normals(chains * inputs);
-    const bool bare = link.index == 1;
-    const Cell cell{kind, width, bare ? nullptr : device_bias.data(),
-                    bare ? nullptr : device_given.data(), device_state.data()};
-    backend.drafting().project_cell(in.write(x.data(), chains), *weight, cell, link,
+  for (DraftStep step{test.sequences, 0}; step.index < 3; ++step.index) {
+    const Floats x = random.normals(sequences * inputs);
+    const bool bare = step.index == 1;
+    const RnnCell cell{kind, width, bare ? nullptr : device_bias.data(),
+                       bare ? nullptr : device_given.data(), device_state.data()};
+    backend.drafting().project_cell(in.write(x.data(), sequences), *weight, cell, step,
                                     width > 1 ? &*out : nullptr);
 
     const Estimates products = product(device, matrix, x, Input::Dense, bare ? Floats{} : bias);
-    for (int c = 0; c < chains; ++c) {
-      if (link.index >= test.spans[c].drafts) continue;
-      const int draft = test.spans[c].first_draft + link.index;
+    for (int c = 0; c < sequences; ++c) {
+      if (step.index >= test.spans[c].drafts) continue;
+      const int draft = test.spans[c].first_draft + step.index;
       for (int i = 0; i < width; ++i) {
         double y[3] = {}, g[3] = {};
         for (int gate = 0; gate < gates; ++gate) {
           y[gate] = products[c * outputs + gate * width + i].value;
-          if (!bare) g[gate] = given[(kind == Kind::Gru ? c : draft) * outputs + gate * width + i];
+          if (!bare)
+            g[gate] = precomputed[(kind == Kind::Gru ? c : draft) * outputs + gate * width + i];
         }
         Estimate& s = state[(kind == Kind::Sigmoid ? draft : c) * width + i];
-        if (gates == 3 && link.index == 0) s.value = 0;
+        if (gates == 3 && step.index == 0) s.value = 0;
         wanted[c * width + i] = {reference_cell(kind, y, g, s.value), bound};
         s.bound = bound;
       }
     }
     expect_near("state", to_host(backend, device_state, state.size()), state, width, 0);
-    if (width > 1) expect_near("out", out.read(chains), wanted, width, device.epsilon());
+    if (width > 1) expect_near("out", out.read(sequences), wanted, width, device.epsilon());
   }
 }
 
@@ -108,30 +110,31 @@ struct DrawCase {
 void test_draw(const Device& device, const DrawCase& shape, float temperature) {
   Backend& backend = device.backend();
   Random random(3);
-  const TestChains test(backend, {3, 1, 4, 2, 4}, temperature);
-  const int chains = test.chains.count, columns = shape.columns;
+  const TestSequences test(backend, {3, 1, 4, 2, 4}, temperature);
+  const int sequences = test.sequences.count, columns = shape.columns;
   const int vocabulary = columns + (shape.reduced ? 50 : 0);
   const int width = round_up(96, type_info(shape.table).block_values);
   const auto table = Matrix(shape.table, vocabulary, width, random).load(backend);
 
   Floats logits = awkward_rows(random, test.drafts, columns);
   const Ids ids = shape.reduced ? some_of(random, columns, vocabulary) : Ids{};
-  Floats addition(shape.adds ? chains * columns : 0);
+  Floats addition(shape.adds ? sequences * columns : 0);
   for (float& value : addition) value = static_cast<float>(random.below(3));  // ties survive
 
   const auto device_logits = to_device(backend, logits),
              device_addition = to_device(backend, addition);
   const auto device_ids = to_device(backend, ids);
-  const Buffer<float> floats(backend, chains * width), looked_up(backend, chains * width);
+  const Buffer<float> floats(backend, sequences * width), looked_up(backend, sequences * width);
   Port rows(backend, width);
-  for (Link link{test.chains, 0}; link.index < test.chains.longest; ++link.index) {
-    backend.drafting().draw_link(
-        {device_logits.data(), columns, device_ids.data(), device_addition.data()}, link,
-        test.slots(), shape.adds ? Feedback{table.get(), floats.data(), &*rows} : Feedback{});
+  for (DraftStep step{test.sequences, 0}; step.index < test.sequences.longest; ++step.index) {
+    backend.drafting().sample_draft_step(
+        {device_logits.data(), columns, device_ids.data(), device_addition.data()}, step,
+        test.slots(),
+        shape.adds ? PreviousEmbedding{table.get(), floats.data(), &*rows} : PreviousEmbedding{});
   }
 
   Ids wanted, last;
-  for (int c = 0; c < chains; ++c) {
+  for (int c = 0; c < sequences; ++c) {
     for (int j = 0; j < test.spans[c].drafts; ++j) {
       const int draft = test.spans[c].first_draft + j;
       Entries entries;
@@ -145,66 +148,71 @@ void test_draw(const Device& device, const DrawCase& shape, float temperature) {
     }
     last.push_back(wanted.back());
   }
-  expect(test.drawn(backend) == wanted, "the draws differ");
+  expect(test.sampled(backend) == wanted, "the draws differ");
   const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
   expect(std::ranges::equal(to_host(backend, device_logits, logits.size()), logits, same),
          "the logits were not added to in place");
   if (!shape.adds) return;
 
-  backend.embed(*table, to_device(backend, last).data(), chains, 1, looked_up.data());
-  const Floats embedded = to_host(backend, looked_up, chains * width);
-  expect_same_bits("fed floats", to_host(backend, floats, chains * width), embedded, width);
+  backend.embed(*table, to_device(backend, last).data(), sequences, 1, looked_up.data());
+  const Floats embedded = to_host(backend, looked_up, sequences * width);
+  expect_same_bits("fed floats", to_host(backend, floats, sequences * width), embedded, width);
   Estimates rounded = exactly(embedded);
   for (Estimate& each : rounded) each.bound = 0x1p-24;  // the spacing of the smallest halves
-  expect_near("fed rows", rows.read(chains), rounded, width, device.epsilon());
+  expect_near("fed rows", rows.read(sequences), rounded, width, device.epsilon());
 }
 
 // The second link of chains of two.
 struct Pooled {
-  static constexpr int kChains = 13, kInputs = 544, kAsides = 288, kColumns = 4200;
+  static constexpr int kDraftSequences = 13, kInputs = 544, kAsides = 288, kColumns = 4200;
 
   Pooled(int rank, int size, bool corrects)
-      : width(rank), count(size), rows(random.normals(kChains * count * width, corrects ? 1 : 0)) {
-    for (int c = 0; c < kChains; ++c)
+      : width(rank),
+        count(size),
+        rows(random.normals(kDraftSequences * count * width, corrects ? 1 : 0)) {
+    for (int c = 0; c < kDraftSequences; ++c)
       std::ranges::copy(some_of(random, count, kColumns), std::back_inserter(columns));
   }
 
   // Runs some of the chains. Returns their logits, the asides and the draws.
-  std::tuple<Floats, Floats, Ids> run(Backend& backend, const TestChains& test, int first,
+  std::tuple<Floats, Floats, Ids> run(Backend& backend, const TestSequences& test, int first,
                                       const Floats& base) const {
-    const int chains = test.chains.count;
+    const int sequences = test.sequences.count;
     const auto down_weight = down.load(backend), aside_weight = aside.load(backend);
-    const auto device_given = to_device(backend, given), device_rows = to_device(backend, rows);
+    const auto device_given = to_device(backend, precomputed),
+               device_rows = to_device(backend, rows);
     const auto device_columns = to_device(backend, columns);
     const auto logits = to_device(backend, base);
-    const Buffer<float> asides(backend, kChains * kAsides);
+    const Buffer<float> asides(backend, kDraftSequences * kAsides);
     Port in(backend, kInputs);
-    const Pool pool{down_weight.get(),
-                    device_given.data() + 2 * first * width,
-                    device_columns.data() + first * count,
-                    device_rows.data() + first * count * width,
-                    count,
-                    aside_weight.get(),
-                    asides.data()};
-    backend.drafting().draw_pooled(in.write(&x[first * kInputs], chains), pool, logits.data(),
-                                   kColumns, {test.chains, 1}, test.slots(), {});
-    return {to_host(backend, logits, base.size()), to_host(backend, asides, chains * kAsides),
-            test.drawn(backend)};
+    const CandidatePool pool{down_weight.get(),
+                             device_given.data() + 2 * first * width,
+                             device_columns.data() + first * count,
+                             device_rows.data() + first * count * width,
+                             count,
+                             aside_weight.get(),
+                             asides.data()};
+    backend.drafting().sample_from_pool(in.write(&x[first * kInputs], sequences), pool,
+                                        logits.data(), kColumns, {test.sequences, 1}, test.slots(),
+                                        {});
+    return {to_host(backend, logits, base.size()), to_host(backend, asides, sequences * kAsides),
+            test.sampled(backend)};
   }
 
   Random random{2};
   int width, count;
   Matrix down{width, kInputs, random.normals(width * kInputs, 1 / std::sqrt(kInputs))};
   Matrix aside{kAsides, kInputs, random.normals(kAsides * kInputs)};
-  Floats x = random.normals(kChains * kInputs), given = random.normals(2 * kChains * width), rows;
+  Floats x = random.normals(kDraftSequences * kInputs),
+         precomputed = random.normals(2 * kDraftSequences * width), rows;
   Ids columns;
 };
 
 void test_pool_products(const Device& device, int width) {
-  constexpr int kChains = Pooled::kChains, kColumns = Pooled::kColumns;
+  constexpr int kDraftSequences = Pooled::kDraftSequences, kColumns = Pooled::kColumns;
   const Pooled pooled(width, 37, true);
   const auto invariant = [&](bool asides) {
-    return expect_invariant(device, kChains, [&](Backend& backend) -> RowOp {
+    return expect_invariant(device, kDraftSequences, [&](Backend& backend) -> RowOp {
       return [&](int first, int count) {
         const auto results =
             pooled.run(backend, {backend, Ids(count, 2)}, first, Floats(2 * count * kColumns, 1));
@@ -216,11 +224,11 @@ void test_pool_products(const Device& device, int width) {
               Pooled::kAsides, 0);
 
   const Estimates products = product(device, pooled.down, pooled.x, Input::Dense, {});
-  Estimates wanted(2 * kChains * kColumns, {1, width * 1e-6});
+  Estimates wanted(2 * kDraftSequences * kColumns, {1, width * 1e-6});
   for (size_t i = 0; i < pooled.rows.size(); ++i) {
-    const size_t chain = i / width / pooled.count, draft = 2 * chain + 1;
-    const auto [y, bound] = products[chain * width + i % width];
-    const double u = y + pooled.given[draft * width + i % width];
+    const size_t sequence = i / width / pooled.count, draft = 2 * sequence + 1;
+    const auto [y, bound] = products[sequence * width + i % width];
+    const double u = y + pooled.precomputed[draft * width + i % width];
     Estimate& logit = wanted[draft * kColumns + pooled.columns[i / width]];
     logit.value += pooled.rows[i] * u * logistic(u);
     logit.bound += std::abs(pooled.rows[i]) * bound * 1.1;  // SiLU's greatest slope
@@ -231,15 +239,15 @@ void test_pool_products(const Device& device, int width) {
 // The last chain has ended. Without corrections, ties survive.
 void test_pool_draws(const Device& device, int count, bool corrects, float temperature) {
   Pooled pooled(32, count, corrects);
-  Ids lengths(Pooled::kChains, 2);
+  Ids lengths(Pooled::kDraftSequences, 2);
   lengths.back() = 1;
-  const TestChains test(device.backend(), lengths, temperature);
-  const Floats kinds = awkward_rows(pooled.random, Pooled::kChains, Pooled::kColumns);
+  const TestSequences test(device.backend(), lengths, temperature);
+  const Floats kinds = awkward_rows(pooled.random, Pooled::kDraftSequences, Pooled::kColumns);
   Floats base;
   for (int draft = 0; draft < test.drafts; ++draft) {
     std::copy_n(&kinds[draft / 2 * Pooled::kColumns], Pooled::kColumns, std::back_inserter(base));
   }
-  const auto [logits, asides, drawn] = pooled.run(device.backend(), test, 0, base);
+  const auto [logits, asides, sampled] = pooled.run(device.backend(), test, 0, base);
 
   Ids wanted(test.drafts, -1);
   for (int draft = 1; draft < test.drafts; draft += 2) {
@@ -250,7 +258,7 @@ void test_pool_draws(const Device& device, int count, bool corrects, float tempe
     }
     wanted[draft] = winner(entries);
   }
-  expect(drawn == wanted, "the draws differ");
+  expect(sampled == wanted, "the draws differ");
 }
 
 }  // namespace
@@ -279,16 +287,16 @@ void add_link_cases(Cases& cases) {
                      }});
   }
 
-  std::vector<std::pair<std::string, DrawCase>> draws = {
+  std::vector<std::pair<std::string, DrawCase>> sampling_rows = {
       {"2048", {2048}},
       {"2049", {2049}},
       {"wide", {20011}},
       {"reduced", {.columns = 2500, .reduced = true}},
       {"bare", {.columns = 2500, .adds = false}}};
   for (const DType type : kSupportedTypes) {
-    draws.push_back({std::string(type_info(type).name), {.columns = 75, .table = type}});
+    sampling_rows.push_back({std::string(type_info(type).name), {.columns = 75, .table = type}});
   }
-  for (const auto& [name, shape] : draws) {
+  for (const auto& [name, shape] : sampling_rows) {
     cases.push_back({"heads/draw/" + name, [shape = shape](const Device& d) {
                        for (const float temperature : {0.0F, 0.7F})
                          test_draw(d, shape, temperature);

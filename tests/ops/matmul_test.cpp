@@ -128,7 +128,7 @@ void test_residual(const Device& device, DType type, int outputs, int inputs, in
   }
   expect_near("x", x, wanted, outputs, kFloat);
   Estimates normed = exactly(x);
-  normalize(normed, gains, 1e-5F);
+  rms_norm(normed, gains, 1e-5F);
   expect_near("norm", columns(got, 2 * outputs, outputs, outputs), normed, outputs,
               2 * device.epsilon());
 }

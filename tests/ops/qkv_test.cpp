@@ -13,7 +13,8 @@ constexpr int kInputs = 256;
 constexpr float kNormEpsilon = 1e-4F;
 
 struct Options {
-  Attention attention{.heads = 4, .kv_heads = 2, .head_size = 32, .layer = 1, .layers = 3};
+  Attention attention{
+      .heads = 4, .kv_heads = 2, .head_size = 32, .table_column = 1, .table_columns = 3};
   DType types[3] = {DType::F16, DType::F16, DType::F16};
   int pairs = 16;
   bool adjacent = false;
@@ -79,7 +80,7 @@ class Projector {
   Floats project(const float* x, std::span<const Place> places) {
     const int rows = static_cast<int>(places.size());
     backend_.project_qkv(
-        in_.write(x, rows), projection_, problem_.attention, caches.step(places),
+        in_.write(x, rows), projection_, problem_.attention, caches.batch(places),
         {problem_.queries ? q_.data() : nullptr, problem_.gated ? gates_.data() : nullptr});
     if (!problem_.queries) return {};
     const Floats q = to_host(backend_, q_, rows * problem_.q_width());
@@ -169,7 +170,7 @@ void test_qkv(const Device& device, const Options& options) {
         product(device, matrix, std::span(x).first(kProbes * kInputs), Input::Probe, bias);
     const bool gated = i == 0 && options.gated;
     const Estimates gates = gated ? split_gates(wanted, options.attention.head_size) : Estimates();
-    if (!norm.empty()) normalize(wanted, norm, kNormEpsilon);
+    if (!norm.empty()) rms_norm(wanted, norm, kNormEpsilon);
     if (i < 2) rotate(wanted, problem, std::span(places).first(kProbes));
     expect_next(names[i], wanted, i == 0 ? device.epsilon() : 0x1p-11);
     if (gated) expect_next("gates", gates, device.epsilon());

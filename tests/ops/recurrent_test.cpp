@@ -18,9 +18,9 @@ struct Shape {
 };
 
 // Few enough bits that every back end's products are exact, which leaves the layer's own error.
-Floats coarse(Random& random, size_t count, float deviation, float step) {
+Floats coarse(Random& random, size_t count, float deviation, float batch) {
   Floats values = random.normals(count, deviation);
-  for (float& value : values) value = std::round(value / step) * step;
+  for (float& value : values) value = std::round(value / batch) * batch;
   return values;
 }
 
@@ -122,7 +122,7 @@ class Runner {
         rate_(to_device(backend, layer.rate)),
         bias_(to_device(backend, layer.bias)),
         norm_(to_device(backend, layer.norm)),
-        segments_(backend, kSequences),
+        slices_(backend, kSequences),
         in_(backend, layer.shape.width),
         out_(backend, layer.values) {
     const auto [key_heads, heads, size, width, fused] = layer.shape;
@@ -140,9 +140,9 @@ class Runner {
       first += outputs * width;
       ++projection;
     }
-    recurrence_ = net_.recurrence();
-    recurrence_.state_offset = 48;
-    recurrence_.input_offset = 32;
+    recurrent_layout_ = net_.recurrent_layout();
+    recurrent_layout_.state_offset = 48;
+    recurrent_layout_.input_offset = 32;
     for (Own& own : sequences_) {
       own.state = to_device(backend, Floats(state_floats(), NAN));
       own.log = to_device(backend, Floats(slots_ * slot_bytes() / sizeof(float), NAN));
@@ -154,13 +154,13 @@ class Runner {
 
   void run(const std::vector<Move>& moves) {
     const int width = layer_.shape.width;
-    std::vector<Segment> segments;
+    std::vector<SequenceSlice> slices;
     Floats input;
     int rows = 0;
     for (const Move& move : moves) {
       const int position = length(move.sequence);
-      segments.push_back({nullptr, rows, move.rows, position,
-                          carry(move.sequence, position + move.rows - move.undo)});
+      slices.push_back({nullptr, rows, move.rows, position,
+                        state_view(move.sequence, position + move.rows - move.undo)});
       const float* right = &layer_.input[(move.sequence * kLength + position) * width];
       input.insert(input.end(), right, right + move.kept * width);
       input.insert(input.end(), layer_.input.begin(),
@@ -168,23 +168,23 @@ class Runner {
       rows += move.rows;
     }
     const Activations& in = in_.write(input.data(), rows);
-    backend_.recurrent().delta_net(in, net_, recurrence_, step(segments, rows), *out_);
+    backend_.recurrent().delta_net(in, net_, recurrent_layout_, batch(slices, rows), *out_);
     const Floats out = out_.read(rows);
     for (size_t i = 0; i < moves.size(); ++i) {
       Own& own = sequences_[moves[i].sequence];
-      const auto first = out.begin() + segments[i].first_row * layer_.values;
+      const auto first = out.begin() + slices[i].first_row * layer_.values;
       own.outputs.insert(own.outputs.end(), first, first + moves[i].kept * layer_.values);
       own.length += moves[i].kept;
     }
   }
 
   // The matrices after all of a sequence's rows.
-  Floats fold(int sequence) {
+  Floats replay_log(int sequence) {
     const int end = length(sequence);
-    backend_.recurrent().fold(net_, recurrence_,
-                              step({{nullptr, 0, 0, end, carry(sequence, end)}}, 0));
+    backend_.recurrent().replay_log(net_, recurrent_layout_,
+                                    batch({{nullptr, 0, 0, end, state_view(sequence, end)}}, 0));
     const Floats state = to_host(backend_, sequences_[sequence].state, state_floats());
-    const auto matrices = state.begin() + recurrence_.state_offset / sizeof(float);
+    const auto matrices = state.begin() + recurrent_layout_.state_offset / sizeof(float);
     expect(std::all_of(state.begin(), matrices, [](float x) { return std::isnan(x); }),
            "another layer's state was written");
     return {matrices, state.end()};
@@ -198,11 +198,13 @@ class Runner {
   };
 
   size_t state_floats() const {
-    return (recurrence_.state_offset + recurrence_.state_bytes) / sizeof(float);
+    return (recurrent_layout_.state_offset + recurrent_layout_.state_bytes) / sizeof(float);
   }
-  size_t slot_bytes() const { return recurrence_.input_offset + recurrence_.input_bytes; }
+  size_t slot_bytes() const {
+    return recurrent_layout_.input_offset + recurrent_layout_.input_bytes;
+  }
 
-  Carry carry(int sequence, int to) {
+  RecurrentView state_view(int sequence, int to) {
     Own& own = sequences_[sequence];
     const int from = own.settled;
     own.settled = std::max(from, to);
@@ -214,9 +216,9 @@ class Runner {
             own.settled};
   }
 
-  Step step(const std::vector<Segment>& segments, int rows) {
-    backend_.upload(segments_.data(), segments.data(), std::span(segments).size_bytes());
-    return {rows, static_cast<int>(segments.size()), rows, nullptr, segments_.data()};
+  ForwardBatch batch(const std::vector<SequenceSlice>& slices, int rows) {
+    backend_.upload(slices_.data(), slices.data(), std::span(slices).size_bytes());
+    return {rows, static_cast<int>(slices.size()), rows, nullptr, slices_.data()};
   }
 
   Backend& backend_;
@@ -225,9 +227,9 @@ class Runner {
   std::vector<std::unique_ptr<Weight>> weights_;
   Buffer<float> convolution_, rate_, bias_, norm_;
   DeltaNet net_;
-  Recurrence recurrence_;
+  RecurrentLayout recurrent_layout_;
   Own sequences_[kSequences];
-  Buffer<Segment> segments_;
+  Buffer<SequenceSlice> slices_;
   Port in_, out_;
 };
 
@@ -270,7 +272,8 @@ void test_passes(const Device& device, const Shape& shape, int log_rows, int lon
       while (first < kSequences && runner.length(first) == kLength) ++first;
     }
     for (int s = 0; s < kSequences; ++s) {
-      expect_same_bits("folded state", runner.fold(s), whole.fold(s), shape.size * shape.size);
+      expect_same_bits("folded state", runner.replay_log(s), whole.replay_log(s),
+                       shape.size * shape.size);
     }
     if (device.brief) break;
   }

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "checks.h"
+#include "ops/gemma.h"
 
 namespace draftline::test {
 namespace {
@@ -31,7 +32,7 @@ class Folder {
   void expect_norm_of(const Device& device, const Floats& got, const Floats& x,
                       const Floats& gains) const {
     Estimates normed = exactly(x);
-    normalize(normed, gains, kEpsilon);
+    rms_norm(normed, gains, kEpsilon);
     Estimates sums(got.size());
     for (size_t i = 0; i < normed.size(); ++i) {
       Estimate& sum = sums[i / gains.size() * kSums + i % gains.size() % kSums];
@@ -99,7 +100,7 @@ void test_embed(const Device& device, DType type) {
   expect_near("x", got, wanted, width, device.epsilon());
 }
 
-void test_normalize(const Device& device, int width, int rows, bool selected) {
+void test_rms_norm(const Device& device, int width, int rows, bool selected) {
   Random random(2);
   Floats x = random.dense_rows(rows, width);
   std::fill_n(x.begin(), width, 0);
@@ -116,9 +117,9 @@ void test_normalize(const Device& device, int width, int rows, bool selected) {
     const std::shared_ptr<State> s(new State{to_device(backend, x), to_device(backend, gains),
                                              to_device(backend, select), Port(backend, width)});
     return [&, s](int first, int count) {
-      backend.normalize(s->x.data() + (selected ? 0 : first * width),
-                        selected ? s->select.data() + first : nullptr, count,
-                        {s->gains.data(), 1e-3F}, *s->out);
+      backend.rms_norm(s->x.data() + (selected ? 0 : first * width),
+                       selected ? s->select.data() + first : nullptr, count,
+                       {s->gains.data(), 1e-3F}, *s->out);
       return s->out.read(count);
     };
   });
@@ -126,7 +127,7 @@ void test_normalize(const Device& device, int width, int rows, bool selected) {
   Floats chosen;
   for (const int32_t r : select) chosen.insert(chosen.end(), &x[r * width], &x[r * width] + width);
   Estimates wanted = exactly(chosen);
-  normalize(wanted, gains, 1e-3F);
+  rms_norm(wanted, gains, 1e-3F);
   expect_near("norm", got, wanted, width, 2 * device.epsilon());
 }
 
@@ -137,12 +138,12 @@ void test_gather(const Device& device) {
   const auto rows = to_device(backend, x);
   const auto select = to_device(backend, std::vector<int32_t>{1, 2});
   Port out(backend, kWidth);
-  backend.normalize(rows.data(), select.data(), 2, {}, *out);
+  backend.rms_norm(rows.data(), select.data(), 2, {}, *out);
   expect_near("rows", out.read(2), exactly({x.begin() + kWidth, x.end()}), kWidth,
               device.epsilon());
 }
 
-enum class Joint { Residual, Sandwich, Parallel };
+enum class Joint { Residual, SandwichNorm, Parallel };
 
 // The ways to add a product to the stream, at widths that take each of CUDA's kernels.
 void test_joint(const Device& device, Joint joint, int width, int inputs) {
@@ -169,7 +170,9 @@ void test_joint(const Device& device, Joint joint, int width, int inputs) {
         new State{matrix.load(backend), to_device(backend, all_gains), to_device(backend, before),
                   to_device(backend, parallel), Port(backend, inputs), backend.activations(width)});
     return [&, s, read = folder.reader(backend)](int first, int count) {
-      const auto norm = [&](int which) { return Norm{s->gains.data() + which * width, kEpsilon}; };
+      const auto norm = [&](int which) {
+        return RmsNorm{s->gains.data() + which * width, kEpsilon};
+      };
       backend.upload(s->x.data(), &before[first * width], sizeof(float) * count * width);
       const Activations& rows = s->in.write(&in[first * inputs], count);
       if (joint == Joint::Residual) {
@@ -178,9 +181,9 @@ void test_joint(const Device& device, Joint joint, int width, int inputs) {
       } else {
         const float* beside =
             joint == Joint::Parallel ? s->parallel.data() + first * width : nullptr;
-        backend.project_sandwich(rows, {s->weight.get()}, count,
-                                 {norm(kPost), kScale, beside, norm(kOwn), norm(kParallel)},
-                                 s->x.data(), norm(kNext), *s->out);
+        backend.gemma().project_sandwich(rows, {s->weight.get()}, count,
+                                         {norm(kPost), kScale, beside, norm(kOwn), norm(kParallel)},
+                                         s->x.data(), norm(kNext), *s->out);
       }
       return side_by_side({to_host(backend, s->x, count * width), read(*s->out, count)}, count);
     };
@@ -189,11 +192,11 @@ void test_joint(const Device& device, Joint joint, int width, int inputs) {
   Estimates wanted = product(device, matrix, in, Input::Dense);
   if (joint == Joint::Parallel) {
     Estimates beside = exactly(parallel);
-    normalize(beside, gains(kParallel), kEpsilon);
-    normalize(wanted, gains(kOwn), kEpsilon);
+    rms_norm(beside, gains(kParallel), kEpsilon);
+    rms_norm(wanted, gains(kOwn), kEpsilon);
     add(wanted, beside);
   }
-  if (joint != Joint::Residual) normalize(wanted, gains(kPost), kEpsilon);
+  if (joint != Joint::Residual) rms_norm(wanted, gains(kPost), kEpsilon);
   add(wanted, exactly(before));
   for (Estimate& each : wanted) each.value *= joint == Joint::Residual ? 1 : kScale;
   const Floats x = columns(got, width + Folder::kSums, 0, width);
@@ -225,7 +228,7 @@ void test_layer_input(const Device& device, int size, int inputs) {
                   to_device(backend, gains), Port(backend, inputs), Port(backend, size)});
     return [&, s](int first, int count) {
       const int at = first * stride + size;
-      backend.gate_layer_input(
+      backend.gemma().gate_per_layer_embedding(
           s->in.write(&in[first * inputs], count), *s->gate, kScale,
           {s->projected.data() + at, {s->gains.data(), kEpsilon}, s->embedded.data() + at, stride},
           count, *s->out);
@@ -234,7 +237,7 @@ void test_layer_input(const Device& device, int size, int inputs) {
   });
 
   Estimates wanted = exactly(columns(projected, stride, size, size));
-  normalize(wanted, gains, kEpsilon);
+  rms_norm(wanted, gains, kEpsilon);
   add(wanted, exactly(columns(embedded, stride, size, size)));
   const Estimates gates = product(device, gate, in, Input::Dense);
   for (size_t i = 0; i < wanted.size(); ++i) {
@@ -265,7 +268,7 @@ void test_suppress(const Device& device) {
 }
 
 // A product between the taps must not leave a stale quantized copy behind.
-void test_tap(const Device& device) {
+void test_store_activations(const Device& device) {
   constexpr int kRows = 19;
   constexpr int kWidth = 96;
   Backend& backend = device.backend();
@@ -279,9 +282,9 @@ void test_tap(const Device& device) {
   const Buffer<float> logits(backend, kRows * 16);
   Port port(backend, kWidth);
 
-  backend.tap(right_device.data(), kRows, 64, 1, *port, 32);
+  backend.store_activations(right_device.data(), kRows, 64, 1, *port, 32);
   for (const float scale : {0.25F, -2.0F}) {
-    backend.tap(left_device.data(), kRows, 32, scale, *port, 0);
+    backend.store_activations(left_device.data(), kRows, 32, scale, *port, 0);
     Floats scaled = left;
     for (float& value : scaled) value *= scale;
     const Floats joined = side_by_side({scaled, right}, kRows);
@@ -293,7 +296,7 @@ void test_tap(const Device& device) {
   }
 }
 
-void test_project_and_tap(const Device& device, int width) {
+void test_project_residual_aux(const Device& device, int width) {
   constexpr int kRows = 19, kInputs = 288, kColumn = 96, kOutputs = 16;
   constexpr float kScale = 0.25F;
   Backend& backend = device.backend();
@@ -309,14 +312,14 @@ void test_project_and_tap(const Device& device, int width) {
   const auto run = [&](bool together) {
     const auto x = to_device(backend, start);
     const auto normed = backend.activations(width), tapped = backend.activations(kColumn + width);
-    const Norm norm{gains.data(), kEpsilon};
-    backend.tap(x.data(), kRows, kColumn, 1, *tapped, 0);
+    const RmsNorm norm{gains.data(), kEpsilon};
+    backend.store_activations(x.data(), kRows, kColumn, 1, *tapped, 0);
     if (together) {
-      backend.project_and_tap(*in, {weight.get()}, kRows, x.data(), norm, *normed,
-                              {tapped.get(), kColumn, kScale});
+      backend.project_residual_aux(*in, {weight.get()}, kRows, x.data(), norm, *normed,
+                                   {tapped.get(), kColumn, kScale});
     } else {
       backend.project_residual(*in, {weight.get()}, kRows, true, x.data(), norm, *normed);
-      backend.tap(x.data(), kRows, width, kScale, *tapped, kColumn);
+      backend.store_activations(x.data(), kRows, width, kScale, *tapped, kColumn);
     }
     const Buffer<float> mixed(backend, kRows * kOutputs);
     backend.project_logits(*tapped, *mixer, kRows, 1, 0, mixed.data());
@@ -332,14 +335,14 @@ void test_project_and_tap(const Device& device, int width) {
 void add_row_cases(Cases& cases) {
   cases.insert(cases.end(),
                {{"allocate", test_allocate},
-                {"tap", test_tap},
+                {"tap", test_store_activations},
                 {"suppress", test_suppress},
                 {"layer-input/32", [](const Device& d) { test_layer_input(d, 32, 96); }},
                 {"layer-input/256", [](const Device& d) { test_layer_input(d, 256, 1536); }},
                 {"normalize/no-weight", test_gather},
-                {"normalize/32", [](const Device& d) { test_normalize(d, 32, 130, false); }},
-                {"normalize/576", [](const Device& d) { test_normalize(d, 576, 35, false); }},
-                {"normalize/select", [](const Device& d) { test_normalize(d, 160, 130, true); }}});
+                {"normalize/32", [](const Device& d) { test_rms_norm(d, 32, 130, false); }},
+                {"normalize/576", [](const Device& d) { test_rms_norm(d, 576, 35, false); }},
+                {"normalize/select", [](const Device& d) { test_rms_norm(d, 160, 130, true); }}});
   const auto add_joints = [&](const char* name, Joint joint, std::initializer_list<int> widths) {
     for (const int width : widths) {
       // Enough inputs for several splits, without a large matrix.
@@ -350,10 +353,10 @@ void add_row_cases(Cases& cases) {
   };
   add_joints("residual", Joint::Residual, {4096, 5120, 8224});
   for (const int width : {576, 5120, 8224}) {
-    cases.push_back(
-        {concat("joint/tap-", width), [=](const Device& d) { test_project_and_tap(d, width); }});
+    cases.push_back({concat("joint/tap-", width),
+                     [=](const Device& d) { test_project_residual_aux(d, width); }});
   }
-  add_joints("sandwich", Joint::Sandwich, {96, 3072, 5376});
+  add_joints("sandwich", Joint::SandwichNorm, {96, 3072, 5376});
   add_joints("parallel", Joint::Parallel, {96, 2816, 3104});
   for (const DType type : kSupportedTypes) {
     cases.push_back(

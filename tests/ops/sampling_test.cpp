@@ -70,8 +70,8 @@ int32_t reference(const Request& request) {
 }
 
 // An entry for each run of equal tokens.
-std::vector<Seen> runs_in(const Tokens& tokens, int prompt_length) {
-  std::vector<Seen> runs;
+std::vector<TokenCount> runs_in(const Tokens& tokens, int prompt_length) {
+  std::vector<TokenCount> runs;
   for (int i = 0; i < std::ssize(tokens); ++i) {
     if (runs.empty() || runs.back().token != tokens[i]) runs.push_back({tokens[i], 0});
     runs.back().in_reply += i >= prompt_length;
@@ -83,26 +83,26 @@ std::vector<Seen> runs_in(const Tokens& tokens, int prompt_length) {
 Tokens sample(Backend& backend, std::span<const Request> requests) {
   const int rows = static_cast<int>(requests.size());
   Floats logits;
-  std::vector<Draw> draws;
-  std::vector<Buffer<Seen>> histories;
+  std::vector<SamplingRow> sampling_rows;
+  std::vector<Buffer<TokenCount>> histories;
   std::vector<Buffer<int32_t>> lists;
   std::vector<Buffer<uint32_t>> masks;
   for (const Request& request : requests) {
     logits.insert(logits.end(), request.logits.begin(), request.logits.end());
-    const std::vector<Seen> history = runs_in(request.history, request.prompt_length);
-    draws.push_back({request.sampling, request.position, rows - 1 - static_cast<int>(draws.size()),
-                     histories.emplace_back(to_device(backend, history)).data(),
-                     lists.emplace_back(to_device(backend, request.recent)).data(),
-                     static_cast<int32_t>(history.size()),
-                     static_cast<int32_t>(request.recent.size()),
-                     masks.emplace_back(to_device(backend, request.allowed)).data(),
-                     request.prompt_length - static_cast<int32_t>(request.history.size())});
+    const std::vector<TokenCount> history = runs_in(request.history, request.prompt_length);
+    sampling_rows.push_back(
+        {request.sampling, request.position, rows - 1 - static_cast<int>(sampling_rows.size()),
+         histories.emplace_back(to_device(backend, history)).data(),
+         lists.emplace_back(to_device(backend, request.recent)).data(),
+         static_cast<int32_t>(history.size()), static_cast<int32_t>(request.recent.size()),
+         masks.emplace_back(to_device(backend, request.allowed)).data(),
+         request.prompt_length - static_cast<int32_t>(request.history.size())});
   }
   const auto device_logits = to_device(backend, logits);
-  const auto device_draws = to_device(backend, draws);
+  const auto device_sampling_rows = to_device(backend, sampling_rows);
   const auto slots = to_device(backend, Tokens(rows, -1));
   backend.sample(device_logits.data(), rows, static_cast<int>(logits.size() / rows),
-                 device_draws.data(), slots.data());
+                 device_sampling_rows.data(), slots.data());
   Tokens tokens = to_host(backend, slots, rows);
   std::ranges::reverse(tokens);
   return tokens;
@@ -159,14 +159,14 @@ void test_sample(const Device& device, std::span<const Sampling> samplings) {
 
 void test_frequencies(const Device& device) {
   constexpr double kProbabilities[] = {0.1, 0.6, 0.3};
-  const int draws = device.brief ? 500 : 100'000;
+  const int sampling_rows = device.brief ? 500 : 100'000;
   constexpr int kRows = 125;
   std::vector<Request> requests(kRows, {.sampling = {.temperature = 0.5F, .seed = 7}});
   for (Request& request : requests) {
     for (const double p : kProbabilities) request.logits.push_back(0.5 * std::log(p));
   }
   int counts[3] = {};
-  for (int position = 0; position < draws;) {
+  for (int position = 0; position < sampling_rows;) {
     for (Request& request : requests) request.position = position++;
     for (const int32_t token : sample(device.backend(), requests)) {
       expect(token >= 0 && token < 3, "drew ", token);
@@ -175,38 +175,39 @@ void test_frequencies(const Device& device) {
   }
   for (int token = 0; token < 3; ++token) {
     const double p = kProbabilities[token];
-    expect(std::abs(counts[token] - p * draws) < 4 * std::sqrt(draws * p * (1 - p)), "token ",
-           token, " was drawn ", counts[token], " times in ", draws, ", at probability ", p);
+    expect(std::abs(counts[token] - p * sampling_rows) < 4 * std::sqrt(sampling_rows * p * (1 - p)),
+           "token ", token, " was drawn ", counts[token], " times in ", sampling_rows,
+           ", at probability ", p);
   }
 }
 
 // Returns each row's wanted entries. Row r's drawn token is tokens[r].
-std::vector<std::vector<Score>> score(Backend& backend, std::span<const Request> requests,
-                                      Tokens tokens, const std::vector<int>& wanted) {
+std::vector<std::vector<Logprob>> score(Backend& backend, std::span<const Request> requests,
+                                        Tokens tokens, const std::vector<int>& wanted) {
   const int rows = static_cast<int>(requests.size());
   Floats logits;
-  std::vector<Draw> draws;
+  std::vector<SamplingRow> sampling_rows;
   for (int row = 0; row < rows; ++row) {
     logits.insert(logits.end(), requests[row].logits.begin(), requests[row].logits.end());
-    draws.push_back({.slot = rows - 1 - row, .scores = wanted[row]});
+    sampling_rows.push_back({.slot = rows - 1 - row, .logprob_count = wanted[row]});
   }
   tokens.resize(rows);
   std::ranges::reverse(tokens);
   const auto device_logits = to_device(backend, logits);
-  const auto device_draws = to_device(backend, draws);
+  const auto device_sampling_rows = to_device(backend, sampling_rows);
   const auto device_tokens = to_device(backend, tokens);
-  const Buffer<Scores> out(backend, rows);
-  backend.score(device_logits.data(), rows, static_cast<int>(logits.size() / rows),
-                device_draws.data(), device_tokens.data(), out.data());
-  std::vector<std::vector<Score>> entries;
-  for (const Scores& row : to_host(backend, out, rows)) {
+  const Buffer<Logprobs> out(backend, rows);
+  backend.logprobs(device_logits.data(), rows, static_cast<int>(logits.size() / rows),
+                   device_sampling_rows.data(), device_tokens.data(), out.data());
+  std::vector<std::vector<Logprob>> entries;
+  for (const Logprobs& row : to_host(backend, out, rows)) {
     entries.emplace_back(row.entries, row.entries + wanted[entries.size()]);
   }
   return entries;
 }
 
 // The definition, with a full sort and a log-softmax in double precision.
-void expect_scores(const Floats& logits, int32_t drawn, const std::vector<Score>& got) {
+void expect_scores(const Floats& logits, int32_t sampled, const std::vector<Logprob>& got) {
   Tokens order;
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     if (!std::isnan(logits[token])) order.push_back(token);
@@ -214,12 +215,12 @@ void expect_scores(const Floats& logits, int32_t drawn, const std::vector<Score>
   std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
   double total = 0;
   for (const int32_t token : order) total += std::exp(double{logits[token]});
-  order.insert(order.begin(), drawn);
+  order.insert(order.begin(), sampled);
   order.resize(got.size(), -1);
   for (size_t i = 0; i < got.size(); ++i) {
     expect(got[i].token == order[i], "entry ", i, " is token ", got[i].token, ", not ", order[i]);
     if (order[i] < 0) continue;
-    const double value = got[i].log_probability;
+    const double value = got[i].logprob;
     const double wanted = logits[order[i]] - std::log(total);
     expect(value == wanted || std::abs(value - wanted) < 2e-5, "entry ", i, " has ", value,
            ", not ", wanted);
@@ -230,23 +231,24 @@ void test_score(const Device& device) {
   Random random(2);
   for (const auto& [vocabulary, rows] : {std::pair{1, 4}, {5, 128}, {1003, 44}, {50'021, 8}}) {
     std::vector<Request> requests;
-    Tokens drawn;
+    Tokens sampled;
     std::vector<int> wanted;
     for (int row = 0; row < rows; ++row) {
       // Of the kinds of row, the first eight have some ordinary logit.
       Floats& logits = requests.emplace_back(make_request(random, row % 8, vocabulary, {})).logits;
-      drawn.push_back(random.below(vocabulary));
-      logits[drawn.back()] = 0.5F;
-      wanted.push_back((1 + kMaxAlternatives + 7 * row) % (2 + kMaxAlternatives));
+      sampled.push_back(random.below(vocabulary));
+      logits[sampled.back()] = 0.5F;
+      wanted.push_back((1 + kMaxTopLogprobs + 7 * row) % (2 + kMaxTopLogprobs));
     }
-    const auto all = score(device.backend(), requests, drawn, wanted);
-    for (int row = 0; row < rows; ++row) expect_scores(requests[row].logits, drawn[row], all[row]);
-    const auto same = [](const Score& a, const Score& b) {
-      return a.token == b.token && bits_of(a.log_probability) == bits_of(b.log_probability);
+    const auto all = score(device.backend(), requests, sampled, wanted);
+    for (int row = 0; row < rows; ++row)
+      expect_scores(requests[row].logits, sampled[row], all[row]);
+    const auto same = [](const Logprob& a, const Logprob& b) {
+      return a.token == b.token && bits_of(a.logprob) == bits_of(b.logprob);
     };
     for (const auto& backend : device.backends) {
       for (const int count : {rows, 1, 3}) {
-        const auto some = score(*backend, std::span(requests).first(count), drawn, wanted);
+        const auto some = score(*backend, std::span(requests).first(count), sampled, wanted);
         for (int row = 0; row < count; ++row) {
           expect(std::ranges::equal(some[row], all[row], same), "vocabulary ", vocabulary, ", row ",
                  row, " of ", count, " has other bits");
@@ -262,20 +264,20 @@ void test_accept(const Device& device) {
   for (const int rows : {1, 2, 8, 17, 40}) {
     for (int right = 0; right < rows; ++right) {
       // A segment with no drafts follows, whose token happens to equal the last draw before it.
-      const std::vector<Segment> segments{
+      const std::vector<SequenceSlice> slices{
           {nullptr, 0, 3, 9}, {nullptr, 3, rows, 0}, {nullptr, 3 + rows, 1, 4}};
       Tokens tokens(rows + 4);
-      Tokens drawn(rows + 4);
-      for (int row = 0; row < rows + 4; ++row) drawn[row] = (tokens[row] = 100 + row) + 1;
-      if (right < rows - 1) drawn[3 + right] = 0;
+      Tokens sampled(rows + 4);
+      for (int row = 0; row < rows + 4; ++row) sampled[row] = (tokens[row] = 100 + row) + 1;
+      if (right < rows - 1) sampled[3 + right] = 0;
 
-      const auto device_segments = to_device(backend, segments);
+      const auto device_slices = to_device(backend, slices);
       const auto device_tokens = to_device(backend, tokens);
-      const auto device_drawn = to_device(backend, drawn);
+      const auto device_sampled = to_device(backend, sampled);
       const Buffer<Row> device_rows(backend, rows + 4);
       const auto accepted = to_device(backend, Tokens(3, -1));
-      backend.accept({rows + 4, 3, std::max(rows, 3), device_rows.data(), device_segments.data()},
-                     device_tokens.data(), device_drawn.data(), accepted.data());
+      backend.accept({rows + 4, 3, std::max(rows, 3), device_rows.data(), device_slices.data()},
+                     device_tokens.data(), device_sampled.data(), accepted.data());
       const Tokens got = to_host(backend, accepted, 3);
       expect(got == Tokens{2, right, 0}, "accepted ", got[0], ", ", got[1], ", ", got[2],
              ", not 2, ", right, ", 0");

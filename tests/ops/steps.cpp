@@ -12,23 +12,23 @@ std::vector<Place> places_from(const std::vector<int>& starts, int count) {
   return places;
 }
 
-Step upload_step(Backend& backend, std::span<const Place> places, PageTable tables,
-                 size_t table_size, Row* device_rows, Segment* device_segments) {
+ForwardBatch upload_batch(Backend& backend, std::span<const Place> places, PageTable tables,
+                          size_t table_size, Row* device_rows, SequenceSlice* device_slices) {
   std::vector<Row> rows;
-  std::vector<Segment> segments;
+  std::vector<SequenceSlice> slices;
   int longest = 0;
   for (const auto [sequence, position] : places) {
     const PageTable table = sequence < 0 ? nullptr : tables + sequence * table_size;
     if (rows.empty() || rows.back().pages != table || rows.back().position + 1 != position) {
-      segments.push_back({table, static_cast<int32_t>(rows.size()), 0, position});
+      slices.push_back({table, static_cast<int32_t>(rows.size()), 0, position});
     }
-    longest = std::max(longest, ++segments.back().rows);
+    longest = std::max(longest, ++slices.back().rows);
     rows.push_back({table, position});
   }
   backend.upload(device_rows, rows.data(), std::span(rows).size_bytes());
-  backend.upload(device_segments, segments.data(), std::span(segments).size_bytes());
-  return {static_cast<int>(rows.size()), static_cast<int>(segments.size()), longest, device_rows,
-          device_segments};
+  backend.upload(device_slices, slices.data(), std::span(slices).size_bytes());
+  return {static_cast<int>(rows.size()), static_cast<int>(slices.size()), longest, device_rows,
+          device_slices};
 }
 
 // Stale slots are finite in practice, which CUDA relies on. The CPU gets NaN, which shows up more.
@@ -40,11 +40,11 @@ Caches::Caches(const Device& device, Backend& backend, const Attention& attentio
       junk_(attention.page_bytes() / 2 * pages_ * sequences, device.cuda ? 0x7bff : 0xffff),
       memory_(to_device(backend, junk_)),
       rows_(backend, kMaxRows),
-      segments_(backend, kMaxRows) {
+      slices_(backend, kMaxRows) {
   std::vector<std::byte*> tables(entry(sequences, 0));
   for (int sequence = 0; sequence < sequences; ++sequence) {
     for (int index = 0; index < pages_; ++index) {
-      tables[entry(sequence, index) + attention.layer] = page(sequence, index);
+      tables[entry(sequence, index) + attention.table_column] = page(sequence, index);
     }
   }
   tables_ = to_device(backend, tables);
@@ -58,7 +58,7 @@ std::byte* Caches::page(int sequence, int index) const {
 
 // Each table ends with a null page.
 size_t Caches::entry(int sequence, int index) const {
-  return static_cast<size_t>(sequence * (pages_ + 1) + index) * attention_.layers;
+  return static_cast<size_t>(sequence * (pages_ + 1) + index) * attention_.table_columns;
 }
 
 void Caches::fill_with_junk() {
@@ -72,8 +72,8 @@ void Caches::drop_before(int sequence, int position) {
                   static_cast<const void*>(nulls.data()), std::span(nulls).size_bytes());
 }
 
-Step Caches::step(std::span<const Place> places) {
-  return upload_step(backend_, places, tables_.data(), entry(1, 0), rows_.data(), segments_.data());
+ForwardBatch Caches::batch(std::span<const Place> places) {
+  return upload_batch(backend_, places, tables_.data(), entry(1, 0), rows_.data(), slices_.data());
 }
 
 Floats Caches::read(Place place) {

@@ -19,8 +19,8 @@ struct Place {
 std::vector<Place> places_from(const std::vector<int>& starts, int count);
 
 // Adjacent rows of a sequence make a segment. The sequences' tables lie end to end.
-Step upload_step(Backend& backend, std::span<const Place> places, PageTable tables,
-                 size_t table_size, Row* device_rows, Segment* device_segments);
+ForwardBatch upload_batch(Backend& backend, std::span<const Place> places, PageTable tables,
+                          size_t table_size, Row* device_rows, SequenceSlice* device_slices);
 
 // One layer's pages for several sequences, and a step over them. Pages start out full of junk,
 // and other layers have none.
@@ -34,7 +34,7 @@ class Caches {
   void drop_before(int sequence, int position);
 
   // Overwrites the previous step's arrays.
-  Step step(std::span<const Place> places);
+  ForwardBatch batch(std::span<const Place> places);
 
   // [keys, values][kv_heads][head_size]
   Floats read(Place place);
@@ -50,7 +50,7 @@ class Caches {
   Buffer<uint16_t> memory_;
   Buffer<std::byte*> tables_;
   Buffer<Row> rows_;
-  Buffer<Segment> segments_;
+  Buffer<SequenceSlice> slices_;
 };
 
 }  // namespace draftline::test

@@ -10,19 +10,20 @@
 namespace draftline::test {
 
 // The host works on a copy of the pages, which start out full of junk.
-class Tracks {
+class AuxCaches {
  public:
   static constexpr std::byte kJunk{0xff};  // makes NaN
 
   // Gives each track its place in the page table.
-  Tracks(Backend& backend, const std::vector<Track*>& tracks, int sequences, int positions);
+  AuxCaches(Backend& backend, const std::vector<AuxCache*>& aux_caches, int sequences,
+            int positions);
 
-  std::byte* row(const Track& track, int sequence, int index);
+  std::byte* row(const AuxCache& aux_cache, int sequence, int index);
   void upload();
   void download();
 
   // Overwrites the previous step's arrays.
-  Step step(std::span<const Place> places) const;
+  ForwardBatch batch(std::span<const Place> places) const;
 
  private:
   Backend& backend_;
@@ -32,7 +33,7 @@ class Tracks {
   Buffer<std::byte> device_;
   Buffer<std::byte*> device_tables_;
   Buffer<Row> rows_;
-  Buffer<Segment> segments_;
+  Buffer<SequenceSlice> slices_;
 };
 
 }  // namespace draftline::test

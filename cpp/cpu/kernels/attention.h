@@ -108,7 +108,7 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
     return attention.page(tile.pages, origin + position) + offset * sizeof(uint16_t);
   };
 
-  alignas(kCacheLine) float queries[kMaxQueries * kLargestHead];
+  alignas(kCacheLine) float queries[kMaxQueries * kMaxHeadSize];
   for (int query = 0; query < tile.count; ++query) {
     for (int d = 0; d < size; d += kLanes) {
       store(queries + query * size + d, load<Floats>(tile.q[query] + d) * tile.scale);

@@ -73,19 +73,19 @@ class DeltaConvolution {
 // pass may need it.
 inline std::array<float, 2> take_inputs(const DeltaHead& job, int position,
                                         DeltaConvolution& convolution) {
-  const auto& [net, recurrence, segment, head, projected, out, scratch] = job;
+  const auto& [net, recurrent_layout, slice, head, projected, out, scratch] = job;
   const int size = net.head_size;
-  float* logged = net.logged(recurrence, segment.carry, head, position);
-  if (position < segment.position) {
+  float* logged = net.logged(recurrent_layout, slice.state_view, head, position);
+  if (position < slice.position) {
     for (int part = 0; part < 3; ++part) {
       std::memcpy(convolution.input(position, part), logged + part * size, sizeof(float) * size);
     }
     return {logged[3 * size], logged[3 * size + 1]};
   }
-  const size_t index = segment.first_row + position - segment.position;
+  const size_t index = slice.first_row + position - slice.position;
   const float* row = projected + index * net.projected_width();
   const std::array gates{row[net.gate_column(0, head)], row[net.gate_column(1, head)]};
-  const bool logs = position >= segment.carry.to - recurrence.history;
+  const bool logs = position >= slice.state_view.to - recurrent_layout.history;
   for (int part = 0; part < 3; ++part) {
     const float* values = row + net.column(part, head);
     std::memcpy(convolution.input(position, part), values, sizeof(float) * size);
@@ -143,33 +143,33 @@ DRAFTLINE_INLINE void advance_strip(const DeltaRow& row, int size, int column, c
 
 inline void run_delta_head(const DeltaHead& job) {
   const DeltaNet& net = job.net;
-  const Segment& segment = job.segment;
-  const Carry& carry = segment.carry;
+  const SequenceSlice& slice = job.slice;
+  const RecurrentView& state_view = slice.state_view;
   const int size = net.head_size;
   const auto index_of = [&](int position) -> size_t {
-    return segment.first_row + position - segment.position;
+    return slice.first_row + position - slice.position;
   };
   const auto out_of = [&](int position) {
     return job.out + index_of(position) * net.value_width() + job.head * size;
   };
 
   DeltaConvolution convolution(net, job.head);
-  for (int position = std::max(carry.from - job.recurrence.history, 0); position < carry.from;
-       ++position) {
+  for (int position = std::max(state_view.from - job.recurrent_layout.history, 0);
+       position < state_view.from; ++position) {
     take_inputs(job, position, convolution);
   }
   // Rows before carry.to update the stored matrix, and the rest a copy.
-  float* stored = net.matrix(job.recurrence, carry, job.head);
-  float* matrix = carry.to > 0 ? stored : job.scratch;
-  if (carry.from == 0) std::memset(matrix, 0, sizeof(float) * size * size);
+  float* stored = net.matrix(job.recurrent_layout, state_view, job.head);
+  float* matrix = state_view.to > 0 ? stored : job.scratch;
+  if (state_view.from == 0) std::memset(matrix, 0, sizeof(float) * size * size);
 
   DeltaRow rows[kDeltaRun];
-  for (int begin = carry.from, end; begin < segment.position + segment.rows; begin = end) {
-    end = end_of_run(segment, begin, kDeltaRun);
-    const bool fresh = begin >= segment.position;
+  for (int begin = state_view.from, end; begin < slice.position + slice.rows; begin = end) {
+    end = end_of_run(slice, begin, kDeltaRun);
+    const bool fresh = begin >= slice.position;
     for (int p = begin; p < end; ++p) prepare_row(job, p, convolution, rows[p - begin]);
 
-    float* next = begin < carry.to ? stored : job.scratch;
+    float* next = begin < state_view.to ? stored : job.scratch;
     for (int column = 0; column < size; column += kStrip) {
       for (int p = begin; p < end; ++p) {
         const float* from = (p == begin ? matrix : next) + column * size;
@@ -187,7 +187,7 @@ inline void run_delta_head(const DeltaHead& job) {
       float* out = out_of(p);
       const float* z =
           job.projected + index_of(p) * net.projected_width() + net.column(3, job.head);
-      normalize(out, size, net.norm, out);
+      rms_norm(out, size, net.norm, out);
       for (int i = 0; i < size; i += kLanes) {
         store(out + i, load<Floats>(out + i) * silu(load<Floats>(z + i)));
       }

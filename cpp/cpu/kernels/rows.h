@@ -6,7 +6,7 @@
 namespace draftline::cpu {
 namespace {
 
-inline void normalize(const float* x, int width, const Norm& norm, float* out) {
+inline void rms_norm(const float* x, int width, const RmsNorm& norm, float* out) {
   Floats squares[kParts] = {};
   for (int i = 0; i < width; i += kPanel) {
     DRAFTLINE_UNROLL

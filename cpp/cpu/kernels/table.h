@@ -13,7 +13,7 @@ namespace {
 constexpr Kernels kTable{
     .unsigned_weights = kUnsignedWeights,
     .for_type = for_type,
-    .normalize = normalize,
+    .rms_norm = rms_norm,
     .to_finite_halves = to_finite_halves,
     .attend_span = attend_span,
     .merge_spans = merge_spans,

@@ -116,7 +116,7 @@ DRAFTLINE_INLINE Floats exponential(Floats x) {
   return x < -60.0F ? Floats{} : series * power;
 }
 
-DRAFTLINE_INLINE Floats gated(const Gating& gating, Floats gate, Floats value) {
+DRAFTLINE_INLINE Floats gated(const GluActivation& gating, Floats gate, Floats value) {
   const Floats limit = splat(gating.limit);
   gate = smaller(limit, gate);
   const Floats turn = gate * fused(gate * gating.cubic, gate, splat(gating.slope));

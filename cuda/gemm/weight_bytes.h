@@ -1,33 +1,13 @@
-// The memory that a matrix takes once it is loaded, known without a device.
+// The memory that a repacked matrix takes, known without a device.
 #pragma once
 
 #include <cstddef>
 
-#include "core/dtype.h"
+#include "core/portable.h"
 #include "core/tensor.h"
+#include "quant/stored_type.h"
 
 namespace draftline {
-
-// The type whose blocks hold `type` in memory. The rarer types are rewritten at load, without loss,
-// as the smallest common one that fits their codes and scales; they keep their own levels.
-constexpr DType stored_as(DType type) {
-  using enum DType;
-  switch (type) {
-    case TQ1_0:
-    case TQ2_0:
-      return Q2_K;
-    case IQ1_S:
-    case IQ1_M:
-    case IQ2_XS:
-    case IQ2_S:
-      return Q3_K;
-    case IQ3_XXS:
-    case IQ3_S:
-      return IQ4_XS;
-    default:
-      return type;
-  }
-}
 
 // The size of 16 rows by 128 columns on a GPU. cuda/gemm/weights.cu holds its formats to these.
 constexpr int cuda_tile_bytes(DType type) {
@@ -67,8 +47,11 @@ constexpr int cuda_tile_bytes(DType type) {
   }
 }
 
-// Padding included. The matrix must be of a supported type.
-size_t cpu_bytes(const Tensor& matrix);
-size_t cuda_bytes(const Tensor& matrix);
+// Tiles come in fours, and every row has a scale.
+inline size_t cuda_bytes(const Tensor& matrix) {
+  const auto rows = round_up<size_t>(matrix.rows(), 64);
+  const size_t tiles = rows / 16 * ceil_div<size_t>(matrix.columns(), 128);
+  return tiles * cuda_tile_bytes(matrix.type) + rows * sizeof(float);
+}
 
 }  // namespace draftline

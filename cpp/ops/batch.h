@@ -13,7 +13,7 @@ inline constexpr int kMaxRows = 512;       // in one step
 inline constexpr int kMaxLogitRows = 128;  // of those, how many may have logits
 inline constexpr int kPageSize = 64;       // positions in one page of a cache
 
-// A sequence's cache, with a column for each Attention and Track: entry [page * layers + layer]
+// A sequence's cache, with a column for each Attention and AuxCache: entry [page * layers + layer]
 // points at that one's data for positions page * kPageSize onwards. An entry is null once a window
 // has dropped the page. The table itself is null for rows that are not to be cached.
 using PageTable = std::byte* const*;
@@ -22,7 +22,7 @@ using PageTable = std::byte* const*;
 // settled position, with a log of the inputs since. A pass takes it from `from` through the logged
 // rows and then through its own, stores it as it stands at `to`, and logs the rows that it will
 // take to go on from there. The state at position p is the one that row p starts from.
-struct Carry {
+struct RecurrentView {
   std::byte* state;  // undefined while `from` is 0
   std::byte* log;    // position p is in slot p % slots
   size_t slot_bytes;
@@ -32,12 +32,12 @@ struct Carry {
 };
 
 // The rows of one sequence: adjacent in the step, and at consecutive positions.
-struct Segment {
+struct SequenceSlice {
   PageTable pages;
   int32_t first_row;
   int32_t rows;
   int32_t position;  // of the first row
-  Carry carry;
+  RecurrentView state_view;
 };
 
 struct Row {
@@ -47,12 +47,12 @@ struct Row {
 
 // The counts are known to the host and fix launch shapes. The arrays are in device memory, so a
 // captured graph serves every step with the same counts. Only the host writes them.
-struct Step {
+struct ForwardBatch {
   int row_count;
-  int segment_count;
-  int longest_segment;  // or more
+  int slice_count;
+  int longest_slice;  // or more
   const Row* rows;
-  const Segment* segments;
+  const SequenceSlice* slices;
 };
 
 // One layer's attention: its shape, its place in the page table and what each row may see.
@@ -60,8 +60,8 @@ struct Attention {
   int heads;
   int kv_heads;
   int head_size;
-  int layer;
-  int layers;
+  int table_column;
+  int table_columns;
   int window = 0;      // a row sees keys less than this far away; 0 is unlimited
   bool causal = true;  // if not, a row also sees the later rows of its segment
 
@@ -70,25 +70,26 @@ struct Attention {
     return size_t{2} * kv_heads * kPageSize * head_size * sizeof(uint16_t);
   }
   DRAFTLINE_SHARED std::byte* page(PageTable pages, int position) const {
-    return pages ? pages[static_cast<size_t>(position / kPageSize) * layers + layer] : nullptr;
+    return pages ? pages[static_cast<size_t>(position / kPageSize) * table_columns + table_column]
+                 : nullptr;
   }
   DRAFTLINE_SHARED int first_key(int position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
   }
-  DRAFTLINE_SHARED int last_key(int position, const Segment& segment) const {
+  DRAFTLINE_SHARED int last_key(int position, const SequenceSlice& slice) const {
     if (causal) return position;
-    const int last = segment.position + segment.rows - 1;
+    const int last = slice.position + slice.rows - 1;
     return window > 0 && last - position >= window ? position + window - 1 : last;
   }
 };
 
 // Paged data other than keys and values: one row for every `ratio` positions, written by the last.
-struct Track {
-  int row_bytes;   // a multiple of 4
-  int ratio = 1;   // a power of two
-  int window = 0;  // a position sees rows written less than this far back; 0 is unlimited
-  int layer = 0;   // its place in the page table
-  int layers = 0;
+struct AuxCache {
+  int row_bytes;         // a multiple of 4
+  int ratio = 1;         // a power of two
+  int window = 0;        // a position sees rows written less than this far back; 0 is unlimited
+  int table_column = 0;  // its place in the page table
+  int table_columns = 0;
 
   DRAFTLINE_SHARED size_t page_bytes() const {
     return static_cast<size_t>(row_bytes) * (ratio < kPageSize ? kPageSize / ratio : 1);
@@ -97,22 +98,25 @@ struct Track {
   DRAFTLINE_SHARED std::byte* row(PageTable pages, int index) const {
     const int last = (index + 1) * ratio - 1;
     std::byte* page =
-        pages ? pages[static_cast<size_t>(last / kPageSize) * layers + layer] : nullptr;
+        pages ? pages[static_cast<size_t>(last / kPageSize) * table_columns + table_column]
+              : nullptr;
     return page ? page + static_cast<size_t>(last % kPageSize / ratio) * row_bytes : nullptr;
   }
 };
 
-// One layer's share of a Carry. Sizes are multiples of 16.
-struct Recurrence {
+// One layer's share of a RecurrentView. Sizes are multiples of 16.
+struct RecurrentLayout {
   size_t state_bytes;
   size_t input_bytes;  // logged for each position
   int history;         // how many inputs before its own a row reads
   size_t state_offset = 0;
   size_t input_offset = 0;
 
-  DRAFTLINE_SHARED std::byte* state(const Carry& carry) const { return carry.state + state_offset; }
-  DRAFTLINE_SHARED std::byte* input(const Carry& carry, int position) const {
-    return carry.log + position % carry.slots * carry.slot_bytes + input_offset;
+  DRAFTLINE_SHARED std::byte* state(const RecurrentView& state_view) const {
+    return state_view.state + state_offset;
+  }
+  DRAFTLINE_SHARED std::byte* input(const RecurrentView& state_view, int position) const {
+    return state_view.log + position % state_view.slots * state_view.slot_bytes + input_offset;
   }
 };
 

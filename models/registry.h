@@ -1,0 +1,19 @@
+// Loads whichever architecture a file's general.architecture names. This is the only header of
+// models/ that code outside it includes.
+#pragma once
+
+#include <memory>
+
+#include "model/draft_model.h"
+#include "model/loader.h"
+#include "model/target.h"
+
+namespace draftline {
+
+bool is_drafter(const Metadata& keys);
+std::unique_ptr<Target> load_target(Loader& loader);
+// A draft model with no target can be checked but not run.
+std::unique_ptr<DraftModel> load_drafter(Loader& loader, const Target* target,
+                                         const DraftOptions& options = {});
+
+}  // namespace draftline
