@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from draftline.convert.drafter import backbone_of
+from draftline.convert.recipes import tensor_types
 from draftline.convert.writer import Tensor, write_gguf
-from draftline.synth.shapes import SHAPES
+from draftline.synth.shapes import DRAFTERS, SHAPES
 
 WIDTH = 32
 VOCABULARY = 83
@@ -20,18 +22,22 @@ TARGET_OF = {"tiny-gemma4-": "tiny-gemma4-moe", "tiny-deepseek4-": "tiny-deepsee
 
 
 def narrowed(shape):
-    layout = replace(SHAPES[shape], width=WIDTH, ffn_width=WIDTH, vocabulary=VOCABULARY)
+    sizes = {"hidden_size": WIDTH, "ffn_size": WIDTH, "vocab_size": VOCABULARY}
+    layout = replace(backbone_of(SHAPES[shape]), **sizes)
     if layout.experts:
-        layout = replace(layout, experts=replace(layout.experts, width=WIDTH))
-    return replace(layout, mask_token=VOCABULARY - 1, block_size=4)
+        layout = replace(layout, experts=replace(layout.experts, ffn_size=WIDTH))
+    if shape not in DRAFTERS:
+        return layout
+    return replace(SHAPES[shape], backbone=layout, mask_token=VOCABULARY - 1, block_size=4)
 
 
 def header(layout, keys=None):
-    recipe, tensors = layout.recipe("Q8_0"), []
+    types, tensors = tensor_types("Q8_0", layout.shapes()), []
     for name, size in layout.shapes().items():
-        blank = Tensor(name, size, recipe.type_of(name, size), list)
+        blank = Tensor(name, size, types[name], list)
         tensors.append(replace(blank, chunks=lambda n=blank.nbytes: [np.zeros(n, np.uint8)]))
-    tensors += [Tensor.from_array(name, values) for name, values in layout.constants().items()]
+    constants = backbone_of(layout).constants()
+    tensors += [Tensor.from_array(name, values) for name, values in constants.items()]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "seed.gguf")
         write_gguf(path, keys or layout.metadata(), tensors)
@@ -41,7 +47,7 @@ def header(layout, keys=None):
 def seeds():
     tiny = {shape: narrowed(shape) for shape in SHAPES if shape.startswith("tiny-")}
     for shape, layout in tiny.items():
-        if layout.taps:
+        if shape in DRAFTERS:
             target = next((t for s, t in TARGET_OF.items() if shape.startswith(s)), "tiny-qwen2")
             yield shape, header(tiny[target]) + header(layout)
             yield f"{shape}-alone", header(layout)

@@ -99,11 +99,11 @@ def write_bigram(path, logits, keys=None):
     """
     vocabulary = len(logits)
     width = -(-vocabulary // 64) * 64
-    sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "head_size": 32, "ffn_width": 64}
+    sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "head_size": 32, "ffn_size": 64}
     layout = Layout(
         architecture="llama",
-        width=width,
-        vocabulary=vocabulary,
+        hidden_size=width,
+        vocab_size=vocabulary,
         context=1024,
         rope_base=1e4,
         norm_epsilon=1e-9,

@@ -26,7 +26,8 @@ SAMPLED = {"temperature": 3.0, "seed": 0, "ignore_eos": True}
 def write_model(path):
     """One narrow layer with a window, so that the model's own cost for a token is constant."""
     layout = SHAPES["tiny-gemma4"]
-    sizes = {"layers": 1, "width": 32, "ffn_width": 32, "heads": 1, "kv_heads": 1, "context": 2**20}
+    sizes = {"layers": 1, "hidden_size": 32, "ffn_size": 32, "heads": 1, "kv_heads": 1}
+    sizes["context"] = 2**20
     window = replace(layout.window, kv_heads=1)
     SHAPES["tiny-scaling"] = replace(layout, **sizes, window=window, sliding=[True])
     synthesize("tiny-scaling", "Q8_0", path)

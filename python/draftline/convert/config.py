@@ -9,8 +9,9 @@ from draftline.errors import FormatError, UnsupportedError
 
 T = TypeVar("T")
 
-MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header, and thrice a large tokenizer
+MAX_JSON_BYTES = 100_000_000  # thrice a large tokenizer.json
 MAX_NAME_BYTES = 255  # of a file
+MAX_COUNT = 2**31 - 1
 _MAX_MAGNITUDE = 1e30  # GGUF stores these numbers as float32
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -43,17 +44,13 @@ class Config:
             raise FileNotFoundError(f"{path.parent} has no {path.name}")
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             raise FormatError(f"{path} has {size} bytes, and the limit is {MAX_JSON_BYTES}")
-        return cls.parse(path.read_bytes(), path)
-
-    @classmethod
-    def parse(cls, text: bytes, source: Path) -> "Config":
         try:
-            values = json.loads(text)
+            values = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise FormatError(f"{source}: invalid JSON: {error}") from None
+            raise FormatError(f"{path}: invalid JSON: {error}") from None
         if not isinstance(values, dict):
-            raise FormatError(f"{source}: expected a JSON object")
-        return cls(values, source)
+            raise FormatError(f"{path}: expected a JSON object")
+        return cls(values, path)
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
@@ -83,13 +80,13 @@ class Config:
             raise self.fault(key, f"must be a list of {kind.__name__}")
         return values
 
-    def count(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
+    def count(self, key: str, default: int | None = None, *, most: int = MAX_COUNT) -> int:
         value = self.get(key, int, default)
         if not 0 < value <= most:
             raise self.fault(key, f"must be a positive integer up to {most}, got {_brief(value)}")
         return value
 
-    def natural(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
+    def natural(self, key: str, default: int | None = None, *, most: int = MAX_COUNT) -> int:
         """A count that may be zero."""
         value = self.get(key, int, default)
         if not 0 <= value <= most:

@@ -21,6 +21,8 @@ REFUSED_FILES = {
 
 def input_files(folder: Path) -> list[Path]:
     """Every file whose contents decide the conversion. Raises if the folder has a refused one."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no folder {folder}; name the folder of a checkpoint")
     for name, problem in REFUSED_FILES.items():
         if (folder / name).is_symlink() or (folder / name).exists():
             raise UnsupportedError(f"{folder / name}: {problem}")

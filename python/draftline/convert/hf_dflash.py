@@ -1,13 +1,18 @@
-"""The settings that a block drafter's config.json has beyond those of its stack of layers."""
+"""Reads a block drafter's config.json, in its trainers' dialects, and fits it to a target."""
 
 from dataclasses import replace
+from math import sqrt
+from pathlib import Path
 from typing import Any
 
+from draftline import _core
 from draftline.convert.config import Config
+from draftline.convert.drafter import DrafterLayout
 from draftline.convert.families import gemma4, llama
 from draftline.convert.heads import MARKOV_KINDS, DFlash2, Domino, DraftHead, DSpark
+from draftline.convert.hf_rope import with_rope
 from draftline.convert.layout import MAX_LAYERS, Layout
-from draftline.errors import UnsupportedError
+from draftline.errors import MismatchError, UnsupportedError
 
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _DSPARK_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head")
@@ -27,6 +32,7 @@ _SCALARS = {
     "output_multiplier": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
 }
+_SCALED_EMBEDDINGS = ("gemma4",)  # targets that multiply their embeddings by sqrt(hidden size)
 _SECTIONS = ("spec_config", "dflash_config")
 _KNOWN = {
     *_NEUTRAL,
@@ -44,24 +50,70 @@ def is_drafter(config: Config) -> bool:
     return named or any(section in config for section in _SECTIONS)
 
 
-def reads_raw_embedding(config: Config) -> bool:
-    """Speculators and SpecForge ignore a target's embedding scale. z-lab and DeepSpec apply it."""
-    named = {"DSparkDraftModel", "DominoDraftModel"} & set(_classes(config).split())
-    return (
-        bool(named) or "speculators_model_type" in config or "projector_type" in _settings(config)
+def read(config: Config) -> DrafterLayout:
+    _require_supported(config)
+    settings, kind, head = _settings(config), _kind(config), _draft_head(config)
+    backbone, sliding = _read_backbone(config)
+    drafted = settings.count("draft_vocab_size", backbone.vocab_size)
+    if drafted > backbone.vocab_size:
+        raise settings.fault("draft_vocab_size", f"is {drafted}, more than vocab_size")
+    if drafted < backbone.vocab_size and isinstance(head, DFlash2 | Domino):
+        raise settings.unsupported("draft_vocab_size", f"{kind} needs the whole vocabulary")
+    # DeepSpec's DFlash checkpoints are DSpark ones of rank 0, and sample from the anchor too.
+    from_anchor = settings.get("shift_label", bool, kind == "DSpark")
+    return DrafterLayout(
+        backbone=backbone,
+        target_layers=_target_layers(settings, backbone.layers),
+        block_size=settings.count("block_size", 16),
+        mask_token=settings.natural("mask_token_id"),
+        draft_head=head,
+        sample_from_anchor=settings.get("sample_from_anchor", bool, from_anchor),
+        draft_vocab_size=drafted if drafted < backbone.vocab_size else None,
+        settings=_keys(config, sliding),
     )
 
 
-def read(config: Config) -> Layout:
-    _require_supported(config)
-    if "Gemma4DSparkModel" in _classes(config):
-        stack: Layout = gemma4.read_backbone(config)
-        sliding = [False] * stack.layers
+def fit(config: Config, drafter: DrafterLayout, target: Path) -> DrafterLayout:
+    """Checks a drafter against its target's GGUF file, and adds what that target implies."""
+    model, backbone = _core.describe(target), drafter.backbone
+    if model.role != "target":
+        raise ValueError(f"{target} is a drafter, not a target")
+    if backbone.hidden_size != model.width:
+        problem = f"its width is {backbone.hidden_size} and the target's is {model.width}"
+    elif (deepest := max(drafter.target_layers)) > model.layers:
+        problem = f"it reads the output of {deepest} layers, of only {model.layers}"
+    elif drafter.draft_head and (tokens := backbone.vocab_size) != model.vocabulary:
+        problem = f"its head is for {tokens} tokens and the target has {model.vocabulary}"
+    elif drafter.mask_token >= model.vocabulary:
+        problem = f"its mask token {drafter.mask_token} is not among {model.vocabulary} tokens"
+    elif model.architecture in _SCALED_EMBEDDINGS and "embedding_scale" not in backbone.settings:
+        scale = 1.0 if _trained_on_unscaled_embeddings(config) else sqrt(backbone.hidden_size)
+        return replace(drafter, settings={"embedding_scale": scale, **drafter.settings})
     else:
-        config.require_neutral({"model_type": "qwen3"})
-        stack = llama.read_stack(config.with_defaults({"head_dim": 128}), "dflash")
-        sliding = llama.sliding_layers(config, stack.layers)
-    return replace(_with_head(config, stack), settings={**stack.settings, **_keys(config, sliding)})
+        return drafter
+    raise MismatchError(f"the drafter {config.source.parent} does not fit {target}: {problem}")
+
+
+def _trained_on_unscaled_embeddings(config: Config) -> bool:
+    """Speculators and SpecForge ignore a target's embedding scale. z-lab and DeepSpec apply it."""
+    named = bool({"DSparkDraftModel", "DominoDraftModel"} & set(_classes(config).split()))
+    return named or "speculators_model_type" in config or "projector_type" in _settings(config)
+
+
+def _read_backbone(config: Config) -> tuple[Layout, list[bool]]:
+    """The backbone, and which of its layers `layer_types` marks as sliding-window."""
+    if "Gemma4DSparkModel" in _classes(config):
+        gemma = gemma4.read_backbone(config)
+        return gemma, gemma.sliding
+    config.require_neutral({"model_type": "qwen3"})
+    qwen3 = with_rope(config, llama.ROWS["qwen3"].read_layers(config), _ignored_keys(config))
+    return qwen3, llama.sliding_layers(config, qwen3.layers)
+
+
+def _ignored_keys(config: Config) -> set[str]:
+    """Speculators and DeepSpec copy a target's partial RoPE factor, yet rotate the whole head."""
+    copied = "speculators_model_type" in config or "Qwen3DSparkModel" in _classes(config)
+    return {"partial_rotary_factor"} if copied else set()
 
 
 def _require_supported(config: Config) -> None:
@@ -69,34 +121,12 @@ def _require_supported(config: Config) -> None:
     if "Qwen35DSparkModel" in _classes(config):
         raise config.unsupported("architectures", "the backbone must be Qwen3's or Gemma 4's")
     settings = _settings(config)
-    settings.require_neutral({**_NEUTRAL, "target_hidden_size": config.count("hidden_size")})
+    neutral = {key: value for key, value in _NEUTRAL.items() if key not in _ignored_keys(config)}
+    settings.require_neutral(neutral | {"target_hidden_size": config.count("hidden_size")})
     if settings.get("attention_mode", str, "gqa") not in ("gqa", "mha"):
         raise settings.unsupported("attention_mode")
     for section in _SECTIONS:
         config.section(section).require_known(_KNOWN)
-    _draft_head(config)
-
-
-def _with_head(config: Config, stack: Layout) -> Layout:
-    settings = _settings(config)
-    kind, head = _kind(config), _draft_head(config)
-    # DeepSpec's DFlash checkpoints are DSpark ones of rank 0, and keep DSpark's layout.
-    from_anchor = settings.get("shift_label", bool, kind == "DSpark")
-    drafted = settings.count("draft_vocab_size", stack.vocabulary)
-    if drafted > stack.vocabulary:
-        raise settings.fault("draft_vocab_size", f"is {drafted}, more than vocab_size")
-    if drafted < stack.vocabulary and isinstance(head, DFlash2 | Domino):
-        raise settings.unsupported("draft_vocab_size", f"{kind} needs the whole vocabulary")
-    return replace(
-        stack,
-        taps=_taps(settings, stack.layers),
-        block_size=settings.count("block_size", 16),
-        mask_token=settings.natural("mask_token_id"),
-        draft_head=head,
-        sample_from_anchor=settings.get("sample_from_anchor", bool, from_anchor),
-        draft_vocabulary=drafted if drafted < stack.vocabulary else None,
-        head=drafted < stack.vocabulary,
-    )
 
 
 def _classes(config: Config) -> str:
@@ -130,8 +160,8 @@ def _draft_head(config: Config) -> DraftHead | None:
         return DFlash2(kernel_size=kernel_size, group_size=group_size, rank=rank, top_k=top_k)
     if kind == "Domino":
         prefix = settings.natural("pure_draft_prefix_len", 0)
-        gru_width, rank = settings.count("gru_hidden_dim"), settings.count("emb_dim")
-        return Domino(gru_width=gru_width, rank=rank, plain_prefix=prefix)
+        gru_size, rank = settings.count("gru_hidden_dim"), settings.count("emb_dim")
+        return Domino(gru_size=gru_size, rank=rank, plain_prefix=prefix)
     return _dspark_head(settings) if kind == "DSpark" else None
 
 
@@ -155,7 +185,7 @@ def _dspark_head(settings: Config) -> DSpark | None:
 
 
 def _keys(config: Config, sliding: list[bool]) -> dict[str, Any]:
-    """The keys for scalars and masks. `sliding` marks the layers that are typed so."""
+    """The GGUF keys for scalars and attention masks, less their prefix."""
     settings = _settings(config)
     keys: dict[str, Any] = {
         name: settings.positive(key)
@@ -186,8 +216,8 @@ def _settings(config: Config) -> Config:
     return Config(values, config.source)
 
 
-def _taps(settings: Config, layers: int) -> tuple[int, ...]:
-    """A checkpoint names the layers whose output it reads; GGUF counts the layers before a tap."""
+def _target_layers(settings: Config, layers: int) -> tuple[int, ...]:
+    """A checkpoint numbers the layers whose output it reads from 0, and GGUF from 1."""
     if "target_layer_ids" in settings:
         ids = settings.items("target_layer_ids", int)
     elif layers == 1:

@@ -1,110 +1,107 @@
-"""Reads a transformers checkpoint into GGUF's keys and tensor names."""
+"""Reads a transformers checkpoint: its config.json as a layout, and its tensors by GGUF name."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from draftline.convert import families, hf_dflash, hf_speculators
+from draftline.convert import hf_dflash, hf_speculators
 from draftline.convert.config import Config
-from draftline.convert.hf_weights import Source, Weights, checkpoint_name
-from draftline.convert.layout import D2T, Layout
-from draftline.convert.safetensors import StoredTensor
+from draftline.convert.drafter import D2T, DrafterLayout, backbone_of
+from draftline.convert.families import FAMILIES
+from draftline.convert.families.common import Family
+from draftline.convert.hf_weights import Source, Weights, standard_names
+from draftline.convert.layout import Layout
 from draftline.errors import FormatError
 
 _NEUTRAL = {
     "quantization_config": None,
     "rope_interleaved": False,
     "dual_chunk_attention_config": None,
+    "transformers_weights": None,  # names another weights file
 }
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    layout: Layout
-    metadata: dict[str, Any]  # what neither the layout nor the tokenizer gives
-    tensors: dict[str, Source]  # by GGUF name
-    raw_embedding: bool  # a drafter was trained on the rows of its target's table as stored
-
-
-def read_model(folder: Path) -> Checkpoint:
-    config = Config.read(folder / "config.json")
-    layout, weights = read_layout(config), Weights(folder)
-    stored, token_ids = weights.stored, {}
-    if layout.taps:
-        head = layout.head or "lm_head.weight" in stored
-        layout = replace(layout, embedding="embed_tokens.weight" in stored, head=head)
-        token_ids = _take_token_ids(folder, layout, stored)
-    elif not layout.head:
-        _drop_copied_head(stored)
-        layout = replace(layout, head="lm_head.weight" in stored)
-
-    tensors = {name: layout.source(name, shape, weights) for name, shape in layout.shapes().items()}
-    for name in layout.unused():
-        stored.pop(checkpoint_name(name, layout.names), None)
-    weights.require_all_taken(layout.architecture)
-    tensors |= token_ids
-    for name, values in layout.constants().items():
-        tensors[name] = Source.of(StoredTensor("F32", values))
-    raw_embedding = bool(layout.taps) and hf_dflash.reads_raw_embedding(config)
-    return Checkpoint(layout, _suppressed_tokens(config, layout), tensors, raw_embedding)
-
-
-def read_layout(config: Config) -> Layout:
+def read_layout(config: Config) -> Layout | DrafterLayout:
     """What a config.json describes, if it is something that can be converted."""
-    config = hf_speculators.flatten(_text_part(config))
+    config = _flattened(config)
     config.require_neutral(_NEUTRAL)
     if hf_dflash.is_drafter(config):
         return hf_dflash.read(config)
-    if (model_type := config.get("model_type", str).removesuffix("_text")) not in families.READERS:
-        raise config.unsupported("model_type", f"choose from {', '.join(families.READERS)}")
-    return families.READERS[model_type](config)
+    config.require_neutral({"is_causal": True})
+    return _family(config).read(config)
 
 
-def _text_part(config: Config) -> Config:
+def read_target(config: Config, layout: Layout) -> tuple[Layout, dict[str, Source]]:
+    """The tensors beside config.json, and the layout with what only they show."""
+    family, folder = _family(_flattened(config)), config.source.parent
+    weights = Weights(folder, family.names or standard_names(layout.architecture))
+    if not layout.lm_head:
+        _drop_copied_head(weights, layout)
+        layout = replace(layout, lm_head="lm_head.weight" in weights.stored)
+    for name in family.unused(layout):
+        weights.discard(name)
+    sources = _take_all(weights, layout).items()
+    return layout, {name: family.adapt(layout, name, source) for name, source in sources}
+
+
+def read_drafter(folder: Path, layout: DrafterLayout) -> tuple[DrafterLayout, dict[str, Source]]:
+    """Like `read_target`. A drafter may bring its own embedding and LM head."""
+    weights = Weights(folder, standard_names(layout.backbone.architecture))
+    backbone = replace(
+        layout.backbone,
+        embedding="embed_tokens.weight" in weights.stored,
+        lm_head="lm_head.weight" in weights.stored or layout.draft_vocab_size is not None,
+    )
+    layout, token_ids = replace(layout, backbone=backbone), _take_token_ids(weights, layout)
+    return layout, _take_all(weights, layout) | token_ids
+
+
+def _flattened(config: Config) -> Config:
     """A multimodal model nests the settings of its language model, and its drafter may too."""
-    text = config.section("text_config")
-    values = config.values | text.values
+    values = config.values | config.section("text_config").values
     if "architectures" in config:
         values["architectures"] = config.values["architectures"]
     if config.get("tie_word_embeddings", bool, False):
         values["tie_word_embeddings"] = True
-    return Config(values, config.source)
+    return hf_speculators.flatten(Config(values, config.source))
 
 
-def _suppressed_tokens(config: Config, layout: Layout) -> dict[str, Any]:
-    """A unified Gemma has tokens for images and sound, which it must not generate."""
-    if not config.get("model_type", str, "").startswith("gemma4_unified"):
-        return {}
-    generation = Config.read(config.source.with_name("generation_config.json"), optional=True)
-    ids = generation.items("suppress_tokens", int, [])
-    if not all(0 <= id < layout.vocabulary for id in ids):
-        raise generation.fault("suppress_tokens", f"must list tokens below {layout.vocabulary}")
-    return {"tokenizer.ggml.suppress_tokens": ids}
+def _family(config: Config) -> Family:
+    if (model_type := config.get("model_type", str).removesuffix("_text")) not in FAMILIES:
+        raise config.unsupported("model_type", f"choose from {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
 
 
-def _drop_copied_head(stored: dict[str, StoredTensor]) -> None:
-    """Some tied checkpoints store the table twice. A head that differs from it is a real one."""
-    head, embedding = stored.get("lm_head.weight"), stored.get("embed_tokens.weight")
-    if head and embedding and np.array_equal(head.raw, embedding.raw):
-        del stored["lm_head.weight"]
+def _take_all(weights: Weights, layout: Layout | DrafterLayout) -> dict[str, Source]:
+    sources = {name: weights.take(name, shape) for name, shape in layout.shapes().items()}
+    weights.require_all_taken(layout.architecture)
+    constants = backbone_of(layout).constants().items()
+    return sources | {name: Source.from_array("F32", values) for name, values in constants}
 
 
-def _take_token_ids(
-    folder: Path, layout: Layout, stored: dict[str, StoredTensor]
-) -> dict[str, Source]:
+def _drop_copied_head(weights: Weights, layout: Layout) -> None:
+    """Some tied checkpoints store the embedding twice. An LM head that differs from it is kept."""
+    head, table = weights.stored.get("lm_head.weight"), weights.stored.get("embed_tokens.weight")
+    shape = (layout.vocab_size, layout.hidden_size)
+    if not (head and table and head.shape == table.shape == shape):
+        return
+    if all(map(np.array_equal, head.chunks(), table.chunks())):
+        del weights.stored["lm_head.weight"]
+
+
+def _take_token_ids(weights: Weights, layout: DrafterLayout) -> dict[str, Source]:
     """A reduced vocabulary's table. A checkpoint holds each id less its index, and GGUF the id."""
-    stored.pop("t2d", None)  # the same set as a mask, for training
-    offsets = stored.pop(D2T, None)
-    size = layout.draft_vocabulary
+    weights.stored.pop("t2d", None)  # the same set as a mask, for training
+    folder, offsets = weights.folder, weights.stored.pop(D2T, None)
+    size, vocab_size = layout.draft_vocab_size, layout.backbone.vocab_size
     if size is None:
-        if offsets is not None and (offsets.raw.any() or offsets.shape != (layout.vocabulary,)):
+        if offsets and (offsets.shape != (vocab_size,) or offsets.data[:].any()):
             raise FormatError(f"{folder}: there is a tensor d2t, but no smaller draft_vocab_size")
         return {}
     if offsets is None or offsets.shape != (size,) or offsets.type not in ("I32", "I64"):
         raise FormatError(f"{folder}: draft_vocab_size calls for a tensor d2t of {size} integers")
-    ids = offsets.raw + np.arange(size, dtype="<i8")
-    if ids.min() < 0 or ids.max() >= layout.vocabulary or len(np.unique(ids)) < size:
-        raise FormatError(f"{folder}: d2t must map to distinct tokens below {layout.vocabulary}")
-    return {D2T: Source.of(StoredTensor("I64", ids))}
+    ids = offsets.data[:] + np.arange(size, dtype="<i8")
+    if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < size:
+        raise FormatError(f"{folder}: d2t must map to distinct tokens below {vocab_size}")
+    return {D2T: Source.from_array("I64", ids)}

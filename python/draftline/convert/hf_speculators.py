@@ -25,7 +25,6 @@ _CONSUMED = {
     "aux_hidden_state_layer_ids",
     "sliding_window_non_causal",
     "speculators_config",
-    "speculators_model_type",
     "transformer_layer_config",
 }
 
@@ -49,7 +48,7 @@ def flatten(config: Config) -> Config:
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",  # its layers are Qwen3's, whichever class holds their sizes
         "use_sliding_window": "sliding_attention" in stack.items("layer_types", str, []),
-        # These count the layers before a tap, where target_layer_ids names the last of them.
+        # Its ids count from the embedding's output, and target_layer_ids from layer 0's.
         "target_layer_ids": [id - 1 for id in own.items("aux_hidden_state_layer_ids", int)],
         "sample_from_anchor": _sample_from_anchor(own),
     }
@@ -59,7 +58,7 @@ def flatten(config: Config) -> Config:
 
 
 def _sample_from_anchor(config: Config) -> bool:
-    """Files without the key are older than it, and fill in. A wrong guess would raise no error."""
+    """Configs older than this key fill in masks. Checked, since a wrong value fails silently."""
     from_anchor = config.get("sample_from_anchor", bool, False)
     most = config.count("block_size") - (not from_anchor)
     for method in config.section("speculators_config").items("proposal_methods", dict, []):

@@ -1,42 +1,27 @@
-"""Finds each GGUF tensor among a checkpoint's, and checks that none is left over."""
+"""Finds each GGUF tensor among a checkpoint's tensors, and checks that none is left over."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.convert.safetensors import StoredTensor, read_checkpoint
+from draftline.convert.layout import Shape, role_of
+from draftline.convert.safetensors import StoredTensor, read_tensors
 from draftline.errors import FormatError, UnsupportedError
 
-Shape = tuple[int, ...]
+# By GGUF role, the modules or parameters that may hold it in a checkpoint, less "layers.N.".
+Names = Mapping[str, Sequence[str]]
 
-# Checkpoint names by GGUF name, less "layers.N." and "blk.N.". An entry is a module, whose weight
-# and bias keep their suffixes, or one whole parameter.
-NAMES = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_exps": "mlp.experts.gate_proj",
-    "ffn_up_exps": "mlp.experts.up_proj",
-    "ffn_down_exps": "mlp.experts.down_proj",
-    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-    "ffn_up_shexp": "mlp.shared_expert.up_proj",
-    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+# What gguf.TensorNameMap lacks: a few bare parameters, and the tensors of block drafters.
+_MORE_NAMES = {
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
     "fc": "fc",
     "enc.output_norm": "hidden_norm",
     "attn_conv_base": "attention_conv.base_kernel",
@@ -51,94 +36,70 @@ NAMES = {
     "markov_gate": "markov_head.gate_proj",
     "markov_joint": "markov_head.joint_proj",
     "conf_proj": "confidence_head.proj",
-    "domino_gru_input.weight": "prefix_gru.weight_ih_l0",
-    "domino_gru_state.weight": "prefix_gru.weight_hh_l0",
+    "domino_gru_input": "prefix_gru.weight_ih_l0",
+    "domino_gru_state": "prefix_gru.weight_hh_l0",
     "domino_down": "embed_proj.0",
     "domino_up": "embed_proj.2",
 }
-
-# One spelling for what checkpoints spell in several ways.
-_SPELLINGS = {
-    r"^(model\.|language_model\.)+": "",
-    r"_codebook$": "_codebook.weight",
-    r"^confidence_proj\.": "confidence_head.proj.",
-    r"\.block_sparse_moe\.": ".mlp.",
-    r"\.w1\.weight$": ".gate_proj.weight",
-    r"\.w2\.weight$": ".down_proj.weight",
-    r"\.w3\.weight$": ".up_proj.weight",
-    r"(\.experts\.[a-z_]+_proj)$": r"\1.weight",
-}
-# What text does not pass through: towers for images and sound, and a multi-token prediction block.
+# Rewrites that give one spelling to what checkpoints spell in several ways.
+_SPELLINGS = {r"^(model\.|language_model\.)+": "", r"^confidence_proj\.": "confidence_head.proj."}
+# Vision and audio towers, a multi-token prediction block, and a cache that old versions saved.
 _UNUSED = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|mtp)\..*"
-    r"|.*rotary_emb\.inv_freq"  # a cache that old versions saved
+    r"|.*rotary_emb\.inv_freq"
 )
+_WITH_UNIT_AXIS = ("ssm_conv1d", "ffn_gate_inp_shexp")  # stored as [..., 1, columns]
+
+
+def standard_names(architecture: str) -> Names:
+    """The checkpoint names that llama.cpp's converter accepts for this architecture."""
+    known = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], n_blocks=1)
+    names: dict[str, list[str]] = {}
+    for name, (_, ours) in known.mapping.items():
+        if name.startswith(("model.", "lm_head")):
+            names.setdefault(role_of(ours), []).append(re.sub(r"^model\.(layers\.0\.)?", "", name))
+    return names | {role: [name] for role, name in _MORE_NAMES.items()}
 
 
 @dataclass(frozen=True)
 class Source:
-    """How a GGUF tensor is made: from stored parts, one after another, each changed alike."""
+    """How a GGUF tensor is made: its parts are reordered and transformed, then concatenated."""
 
     shape: Shape
-    parts: tuple[StoredTensor, ...]
-    rows: NDArray[np.intp] | None = None  # the part's row for each row of the file
+    parts: tuple[StoredTensor, ...]  # one for each expert, or just one
+    rows: NDArray[np.intp] | None = None  # the part's row for each row of the GGUF tensor
     columns: NDArray[np.intp] | None = None
-    change: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None
+    transform: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None
 
     @classmethod
-    def of(cls, stored: StoredTensor) -> "Source":
-        return cls(stored.shape, (stored,))
-
-    @property
-    def type(self) -> str:
-        return self.parts[0].type
+    def from_array(cls, type: str, values: NDArray[Any]) -> "Source":
+        return cls(values.shape, (StoredTensor(type, values.shape, values),))
 
 
 class Weights:
-    """The tensors of a checkpoint that have not found their place yet."""
+    """The tensors of a checkpoint that have not been taken yet."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, names: Names) -> None:
+        self.folder, self._names = folder, names
         self.stored: dict[str, StoredTensor] = {}
-        for name, tensor in read_checkpoint(folder, skip=_UNUSED.fullmatch).items():
+        for name, tensor in read_tensors(folder, skip=_UNUSED.fullmatch):
             for pattern, replacement in _SPELLINGS.items():
                 name = re.sub(pattern, replacement, name)
             if name in self.stored:
-                raise FormatError(f"{folder}: tensor {name} is stored under two names")
+                raise FormatError(f"{folder}: tensor {name} is stored twice")
             self.stored[name] = tensor
 
-    def take(self, name: str, shape: Shape) -> StoredTensor:
-        if name not in self.stored:
-            raise FormatError(f"{self.folder}: tensor {name} is missing")
-        tensor = self.stored.pop(name)
-        if tensor.shape != shape:
-            raise FormatError(
-                f"{self.folder}: tensor {name} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}"
-            )
-        return tensor
+    def take(self, name: str, shape: Shape) -> Source:
+        """Removes the stored tensors that the GGUF tensor `name` is made from."""
+        role, spellings = role_of(name), self._spellings(name)
+        if role.endswith("_exps"):
+            return Source(shape, self._take_experts(name, spellings, shape))
+        stored = (*shape[:-1], 1, shape[-1]) if role in _WITH_UNIT_AXIS else shape
+        return Source(shape, (self._pop(name, spellings, stored),))
 
-    def take_experts(self, name: str, shape: Shape) -> tuple[StoredTensor, ...]:
-        """Each expert's matrix, for a name such as "experts.up_proj.weight".
-
-        They are stored one by one or stacked, and in a stack the gate's rows may precede the up's.
-        """
-        module, _, projection = name.partition("experts.")
-        gate, up, fused = (
-            f"{module}experts.{part}_proj.weight" for part in ("gate", "up", "gate_up")
-        )
-        count, rows, columns = shape
-        if name == gate and fused in self.stored and not self.stored.keys() & {gate, up}:
-            both = self.take(fused, (count, 2 * rows, columns))
-            self.stored[gate] = StoredTensor(both.type, both.raw[:, :rows])
-            self.stored[up] = StoredTensor(both.type, both.raw[:, rows:])
-        if name in self.stored or name == fused:
-            stack = self.take(name, shape)
-            return tuple(StoredTensor(stack.type, matrix) for matrix in stack.raw)
-        return tuple(
-            self.take(f"{module}experts.{expert}.{projection}", (rows, columns))
-            for expert in range(count)
-        )
+    def discard(self, name: str) -> None:
+        for spelling in self._spellings(name):
+            self.stored.pop(spelling, None)
 
     def require_all_taken(self, architecture: str) -> None:
         if extra := sorted(self.stored):
@@ -147,18 +108,38 @@ class Weights:
                 f"{self.folder}: {architecture} has no place for tensor {extra[0]}{others}"
             )
 
+    def _spellings(self, name: str) -> list[str]:
+        layer = f"layers.{name.split('.')[1]}." if name.startswith("blk.") else ""
+        role, suffixes = role_of(name), [".weight", ""]
+        if role not in self._names:
+            role, suffixes = role.removesuffix(".bias"), [".bias"]
+        return [layer + module + suffix for module in self._names[role] for suffix in suffixes]
 
-def role_of(name: str) -> str:
-    """A GGUF name less its layer and ".weight", such as "attn_q" or "attn_q.bias"."""
-    return re.sub(r"^blk\.\d+\.", "", name).removesuffix(".weight")
+    def _pop(self, name: str, spellings: Sequence[str], shape: Shape) -> StoredTensor:
+        found = next((each for each in spellings if each in self.stored), None)
+        if found is None:
+            problem = f"tensor {spellings[0]} is missing, as is every other name for GGUF's {name}"
+            raise FormatError(f"{self.folder}: {problem}")
+        if (tensor := self.stored.pop(found)).shape != shape:
+            raise FormatError(
+                f"{self.folder}: tensor {found} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
+        return tensor
 
-
-def checkpoint_name(name: str, names: Mapping[str, str]) -> str:
-    prefix = ""
-    if name.startswith("blk."):
-        _, layer, name = name.split(".", 2)
-        prefix = f"layers.{layer}."
-    if name in names:
-        return prefix + names[name]
-    module, _, suffix = name.rpartition(".")
-    return f"{prefix}{names[module]}.{suffix}"
+    def _take_experts(
+        self, name: str, spellings: Sequence[str], shape: Shape
+    ) -> tuple[StoredTensor, ...]:
+        """Experts are stored one by one or stacked, and a stack may fuse gate with up."""
+        count, rows, columns = shape
+        for spelling in spellings:
+            if spelling.replace("experts.", "experts.0.") in self.stored:
+                each = (spelling.replace("experts.", f"experts.{e}.") for e in range(count))
+                return tuple(self._pop(name, [expert], (rows, columns)) for expert in each)
+            fused, up = (spelling.replace("gate_proj", x) for x in ("gate_up_proj", "up_proj"))
+            if fused in self.stored and not self.stored.keys() & {spelling, up}:
+                both = self._pop(name, [fused], (count, 2 * rows, columns))
+                self.stored[spelling] = replace(both, shape=shape)
+                self.stored[up] = replace(both, shape=shape, first_row=rows)
+        stack = self._pop(name, spellings, shape)
+        return tuple(replace(stack, shape=(rows, columns), expert=(e,)) for e in range(count))

@@ -72,10 +72,11 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
             partial.unlink()
 
 
-def is_private(folder: Path, files: Sequence[Path]) -> bool:
-    """Whether other users are kept out of a folder, or from reading one of these files."""
+def is_private(folder: Path, files: Sequence[Path], output: Path) -> bool:
+    """Whether other users are kept from these files by a mode that does not also cover `output`."""
+    folders = {folder.resolve(), *folder.resolve().parents} - set(output.resolve().parents)
     readable = all(file.stat().st_mode & stat.S_IROTH for file in files)
-    return not (readable and folder.stat().st_mode & stat.S_IXOTH)
+    return not (readable and all(each.stat().st_mode & stat.S_IXOTH for each in folders))
 
 
 def _check_destination(path: Path) -> None:

@@ -1,92 +1,61 @@
-"""A bounds-checked, memory-mapped reader of safetensors checkpoints."""
+"""A checkpoint's tensors, opened with the safetensors library and read a few rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (registers bfloat16 with NumPy)
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
-from draftline.convert.config import MAX_JSON_BYTES, Config
 from draftline.convert.files import weight_files
+from draftline.convert.layout import Shape
 from draftline.errors import FormatError, UnsupportedError
 
-# NumPy has no bfloat16, so its bits are held as integers.
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_TABLE_DTYPES = {"I64": "<i8", "I32": "<i4", "BOOL": "?"}
-# A reduced draft vocabulary, and routing by token: the only tensors that are not weights.
-_TABLES = ("d2t", "t2d", "tid2eid")
-
-Skip = Callable[[str], object]  # true for the name of a tensor that is not wanted
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+_TABLE_TYPES = ("I64", "I32", "BOOL")
+_TABLES = ("d2t", "t2d", "tid2eid")  # a reduced draft vocabulary, and MoE routing by token id
+_CHUNK_VALUES = 1 << 17  # few enough that the quantizers' temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a file or in memory, or a range of one expert's rows in a stack of experts."""
+
     type: str  # such as "BF16", spelled as in GGUF
-    raw: NDArray[Any]
+    shape: Shape
+    data: Any  # a safetensors slice or an array, which are indexed alike
+    expert: tuple[int, ...] = ()
+    first_row: int = 0
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.raw.shape
-
-    def floats(self) -> NDArray[np.float32]:
-        if self.type == "BF16":
-            return (self.raw.astype(np.uint32) << 16).view(np.float32)
-        return self.raw.astype(np.float32)
-
-
-def read_checkpoint(folder: Path, skip: Skip = lambda _: False) -> dict[str, StoredTensor]:
-    """The tensors of a folder's one weight file, or of the shards that its index lists."""
-    tensors: dict[str, StoredTensor] = {}
-    for shard in weight_files(folder):
-        for name, tensor in read_file(shard, skip).items():
-            if name in tensors:
-                raise FormatError(f"{folder}: tensor {name} is in two shards")
-            tensors[name] = tensor
-    return tensors
+    def chunks(self, rows: NDArray[np.intp] | None = None) -> Iterator[NDArray[Any]]:
+        """Reads all rows, or these in this order, a few at a time."""
+        order = self.first_row + (np.arange(self.shape[0]) if rows is None else rows)
+        step = max(1, _CHUNK_VALUES // prod(self.shape[1:]))
+        for start in range(0, len(order), step):
+            chunk = order[start : start + step]
+            runs = np.split(chunk, np.flatnonzero(np.diff(chunk) != 1) + 1)
+            spans = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
+            yield np.concatenate([self.data[(*self.expert, span)] for span in spans])
 
 
-def read_file(path: Path, skip: Skip = lambda _: False) -> dict[str, StoredTensor]:
-    if path.stat().st_size < 8:
-        raise FormatError(f"{path}: too short to be a safetensors file")
-    file = np.asarray(np.memmap(path, dtype=np.uint8, mode="r"))
-    length = int.from_bytes(file[:8].tobytes(), "little")
-    if length > min(len(file) - 8, MAX_JSON_BYTES):
-        raise FormatError(f"{path}: a header of {length} bytes is too long for a safetensors file")
-    header = Config.parse(file[8 : 8 + length].tobytes(), path)
-    data = file[8 + length :]
-    tensors = {
-        name: _read_tensor(header.section(name), name, data)
-        for name in header.values
-        if name != "__metadata__" and not skip(name)
-    }
-    # Otherwise a small file could describe a model of any size.
-    spans = sorted((*header.values[name]["data_offsets"], name) for name in tensors)
-    for (_, end, first), (begin, _, second) in pairwise(spans):
-        if begin < end:
-            raise FormatError(f"{path}: tensors {first} and {second} overlap")
-    return tensors
-
-
-def _read_tensor(entry: Config, name: str, data: NDArray[np.uint8]) -> StoredTensor:
-    type = entry.get("dtype", str)
-    dtypes = _TABLE_DTYPES if name.rpartition(".")[2] in _TABLES else _DTYPES
-    if type not in dtypes:
-        raise UnsupportedError(
-            f"{entry.source}: tensor {name} has type {type}; supported: {', '.join(dtypes)}"
-        )
-    shape, offsets = entry.items("shape", int), entry.items("data_offsets", int)
-    if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1] <= len(data):
-        raise entry.fault(
-            "data_offsets", f"{offsets!s:.80} lie outside the {len(data)} bytes of data"
-        )
-    begin, end = offsets
-    valid = len(shape) <= 8 and all(size > 0 for size in shape)
-    if not valid or prod(shape) * np.dtype(dtypes[type]).itemsize != end - begin:
-        raise entry.fault(
-            "shape", f"{shape!s:.80} does not match its {end - begin} bytes of {type}"
-        )
-    return StoredTensor(type, data[begin:end].view(dtypes[type]).reshape(shape))
+def read_tensors(folder: Path, skip: Callable[[str], object]) -> Iterator[tuple[str, StoredTensor]]:
+    """The name and the tensor of everything in a checkpoint for whose name `skip` is false."""
+    for path in weight_files(folder):
+        try:
+            file = safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise FormatError(f"{path}: damaged or incomplete safetensors file: {error}") from None
+        for name in file.offset_keys():
+            if skip(name):
+                continue
+            data = file.get_slice(name)
+            types = _TABLE_TYPES if name.rpartition(".")[2] in _TABLES else _FLOAT_TYPES
+            if (type := data.get_dtype()) not in types:
+                raise UnsupportedError(
+                    f"{path}: tensor {name} has type {type}; supported: {', '.join(types)}"
+                )
+            yield name, StoredTensor(type, tuple(data.get_shape()), data)

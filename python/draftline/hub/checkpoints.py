@@ -8,6 +8,7 @@ from pathlib import Path
 
 from draftline.convert.checkpoint import convert
 from draftline.convert.config import MAX_NAME_BYTES, Config
+from draftline.convert.drafter import DrafterLayout
 from draftline.convert.files import input_files
 from draftline.convert.hf_model import read_layout
 from draftline.convert.output import is_private
@@ -26,7 +27,7 @@ def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path
         label = label[1:]
     folder, name = cache.cache_root() / "converted" / label, _conversion_name(inputs)
     if cache.is_whole(output := folder / name):
-        if is_private(source, inputs):  # perhaps only since it was converted
+        if is_private(source, inputs, output):  # perhaps only since it was converted
             with suppress(OSError):
                 output.chmod(0o600)
         return output
@@ -44,7 +45,7 @@ def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path
 
 def is_block_drafter(source: Path) -> bool:
     """Also raises for a config.json that cannot be converted."""
-    return bool(read_layout(Config.read(source / "config.json")).taps)
+    return isinstance(read_layout(Config.read(source / "config.json")), DrafterLayout)
 
 
 def convert_once(

@@ -1,1 +1,1 @@
-"""Random-weight models, for tests and timing."""
+"""Random-weight GGUF models, for tests and timing. Builds on `convert`'s layouts and writer."""

@@ -1,4 +1,4 @@
-"""Random-weight models: tiny ones for tests, and full-size ones for timing."""
+"""Draws the weights of a random model and writes its GGUF file."""
 
 import zlib
 from collections.abc import Iterator
@@ -10,20 +10,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.convert import quants
-from draftline.convert.hf_weights import role_of
+from draftline.convert import quants, recipes
+from draftline.convert.drafter import DrafterLayout, backbone_of
 from draftline.convert.layout import MAX_LAYERS, Layout
 from draftline.convert.output import SYNTH_SUFFIX, check_output
 from draftline.convert.quant_names import RANDOM_QUANTS, parse_quant
-from draftline.convert.recipes import is_matrix
 from draftline.convert.writer import Tensor, write_gguf
-from draftline.synth import tiny_vocabulary
+from draftline.synth import blocks, tiny_vocabulary, tuning
 from draftline.synth.shapes import SHAPES
 
 # A large matrix repeats this many rows. A prime never lines up with a tile or a head.
 _DISTINCT_ROWS = 127
 _CHUNK_BYTES = 1 << 20
-_LOGIT_SPREAD = 2.0
 
 
 def synthesize(
@@ -37,8 +35,9 @@ def synthesize(
 ) -> None:
     """Writes a model of one of SHAPES in one of RANDOM_QUANTS.
 
-    A seed gives the same weights, before rounding, in every type that has an encoder. `layers`
-    sets the depth of a target, or that of the target which a drafter is to fit.
+    A seed gives the same weights, before rounding, in every type that has a quantizer. `layers`
+    sets the depth of a target, or that of the target which a drafter is to fit. `force` replaces a
+    file that this function did not write.
     """
     if shape not in SHAPES:
         raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
@@ -48,54 +47,42 @@ def synthesize(
     layout, tiny = SHAPES[shape], shape.startswith("tiny-")
     if layers is not None:
         layout = _at_depth(layout, layers)
-    recipe = layout.recipe(parse_quant(quant, RANDOM_QUANTS))
+    quant, backbone = parse_quant(quant, RANDOM_QUANTS), backbone_of(layout)
+    types = tuning.tensor_types(layout, quant)
     weights = _RandomWeights(shape, seed)
 
     tensors = []
     for name, size in layout.shapes().items():
-        type = recipe.type_of(name, size)
-        gain = _gain(layout, name, size)
-        if name == "output_norm.weight" and layout.embedding and not layout.head:
-            gain = _LOGIT_SPREAD / _gain(layout, "token_embd.weight", (1, layout.width))
+        type, gain = types[name], tuning.gain(backbone, name, size[-1])
+        if name == "output_norm.weight" and backbone.embedding and not backbone.lm_head:
+            gain = tuning.LOGIT_SPREAD / tuning.gain(backbone, "token_embd.weight", size[-1])
             tensors.append(Tensor.from_array(name, gain * weights.signed_vector(name, *size)))
         elif len(size) == 1:
             tensors.append(Tensor.from_array(name, gain * weights.vector(name, *size)))
         elif name.endswith("_conv_base"):
             tensors.append(Tensor.from_array(name, weights.convolution(name, size)))
-        elif type == "I32" and layout.experts:
-            choices = partial(weights.choices, name, size, layout.experts.count)
+        elif type == "I32" and backbone.experts:
+            choices = partial(weights.choices, name, size, backbone.experts.count)
             tensors.append(Tensor(name, size, type, choices))
         else:
-            repeats = is_matrix(name, size) and not tiny  # routers never do
+            repeats = recipes.is_matrix(name, size) and not tiny  # routers never do
             rows = weights.repeated_rows if repeats else weights.distinct_rows
             tensors.append(Tensor(name, size, type, partial(rows, name, size, gain, type)))
-    tensors += [Tensor.from_array(name, values) for name, values in layout.constants().items()]
+    tensors += [Tensor.from_array(name, values) for name, values in backbone.constants().items()]
 
-    metadata = layout.metadata() | recipe.metadata() | {"general.name": shape + SYNTH_SUFFIX}
+    metadata = layout.metadata() | recipes.quant_metadata(quant)
+    metadata["general.name"] = shape + SYNTH_SUFFIX
     metadata |= tiny_vocabulary.metadata() if tiny else {"tokenizer.ggml.model": "none"}
     write_gguf(Path(path), metadata, tensors, progress=not tiny)
 
 
-def _at_depth(layout: Layout, layers: int) -> Layout:
-    taps = len(layout.taps)
-    if not max(1, taps) <= layers <= MAX_LAYERS:
-        raise ValueError(f"layers must be from {max(1, taps)} to {MAX_LAYERS}, got {layers}")
-    if not taps:
-        return layout.with_layers(layers)
-    return replace(layout, taps=tuple(1 + tap * layers // taps for tap in range(taps)))
-
-
-def _gain(layout: Layout, name: str, shape: tuple[int, ...]) -> float:
-    """How much a weight enlarges its input.
-
-    Attention with unit gains adds nearly the same average to every position, and greedy decoding
-    soon repeats one token. Sharp, quiet attention and a loud embedding keep the output varied.
-    """
-    columns = shape[-1]
-    gains = {"token_embd": sqrt(columns), "attn_q": 2, "attn_output": 0.5, "output": _LOGIT_SPREAD}
-    gains |= dict.fromkeys(("markov_w1", "selector_predecessor"), sqrt(columns))
-    gains |= dict.fromkeys(("attn_conv_proj", "ffn_conv_proj"), 0.2)
-    return (gains | layout.gains()).get(role_of(name), 1.0)
+def _at_depth(layout: Layout | DrafterLayout, layers: int) -> Layout | DrafterLayout:
+    least = len(layout.target_layers) if isinstance(layout, DrafterLayout) else 1
+    if not least <= layers <= MAX_LAYERS:
+        raise ValueError(f"layers must be from {least} to {MAX_LAYERS}, got {layers}")
+    if isinstance(layout, DrafterLayout):
+        return replace(layout, target_layers=tuple(1 + i * layers // least for i in range(least)))
+    return tuning.with_layers(layout, layers)
 
 
 class _RandomWeights:
@@ -110,7 +97,7 @@ class _RandomWeights:
         return centre + self._generator(name).uniform(-0.5, 0.5, size)
 
     def convolution(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """[side][tap][channel]. A row's own tap outweighs those of the rows before it."""
+        """[side][offset][channel]. A row's own weight exceeds those of the rows before it."""
         kernel = self._generator(name).uniform(-0.3, 0.3, shape)
         kernel[:, 0] += 1
         return kernel
@@ -140,11 +127,11 @@ class _RandomWeights:
         self, name: str, shape: tuple[int, ...], gain: float, type: str
     ) -> Iterator[NDArray[np.uint8]]:
         """An encoded matrix, in one piece."""
-        if type in quants.ENCODABLE:
+        if type in blocks.ENCODABLE:
             yield quants.encode(self.matrix(name, shape, gain), type)
         else:
             size = (prod(shape[:-1]), shape[-1])
-            yield quants.random_rows(type, size, gain / sqrt(shape[-1]), self._generator(name))
+            yield blocks.random_rows(type, size, gain / sqrt(shape[-1]), self._generator(name))
 
     def repeated_rows(
         self, name: str, shape: tuple[int, ...], gain: float, type: str

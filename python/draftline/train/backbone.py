@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from draftline.convert.drafter import DrafterLayout
 from draftline.convert.heads import DFlash2
-from draftline.convert.layout import Layout
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
 from draftline.train.ops import Backend, attend, attention_bias, rms_norm, rope_table
@@ -30,7 +30,7 @@ def add_backbone(drafter: Drafter, target: Target, features: Tensor) -> None:
     residual_gain = 8 * target.embedding.float().square().mean().sqrt()
     writers = ("attn_output.weight", "ffn_down.weight")
     gains = {name: residual_gain for name in shapes if name.endswith(writers)}
-    gains["fc.weight"] = _feature_gains(features, len(layout.taps))
+    gains["fc.weight"] = _feature_gains(features, len(layout.target_layers))
     # The logits start with a standard deviation of about 2.
     gains["output_norm.weight"] = 2 / target.head.float().norm(dim=-1).mean()
     for name, shape in shapes.items():
@@ -55,7 +55,7 @@ def _feature_gains(features: Tensor, taps: int) -> Tensor:
 
 
 def block_states(
-    layout: Layout,
+    layout: DrafterLayout,
     weights: Weights,
     features: Tensor,
     batch: Batch,
@@ -69,8 +69,8 @@ def block_states(
     sequences, length = batch.tokens.shape
     groups = len(batch.owners)
     cast = {name: weight.to(backend.dtype) for name, weight in weights.items()}
-    pairs = torch.arange(layout.head_size // 2, device=backend.device)
-    frequencies = layout.rope_base ** (-2 * pairs / layout.head_size)
+    pairs = torch.arange(layout.backbone.head_size // 2, device=backend.device)
+    frequencies = layout.backbone.rope_base ** (-2 * pairs / layout.backbone.head_size)
     row = torch.arange(layout.block_size, device=backend.device)
     context_positions = torch.arange(length, device=backend.device).repeat(sequences)
     context_rope = rope_table(context_positions[:, None] * frequencies, backend.dtype)
@@ -82,15 +82,17 @@ def block_states(
         return functional.linear(x, cast[f"{name}.weight"])
 
     def norm(x: Tensor, name: str) -> Tensor:
-        return rms_norm(x, cast[f"{name}.weight"], layout.norm_epsilon)
+        return rms_norm(x, cast[f"{name}.weight"], layout.backbone.norm_epsilon)
 
     def rotated(x: Tensor, rope: Tensor, name: str) -> Tensor:
-        heads = linear(x, name).view(len(x), -1, layout.head_size)
-        return backend.rotate(heads, rope, cast[f"{name}_norm.weight"], layout.norm_epsilon)
+        heads = linear(x, name).view(len(x), -1, layout.backbone.head_size)
+        return backend.rotate(
+            heads, rope, cast[f"{name}_norm.weight"], layout.backbone.norm_epsilon
+        )
 
     def joined(of_context: Tensor, of_blocks: Tensor) -> Tensor:
         """A group's keys or values: those of its sequence, then those of its own blocks."""
-        size = (-1, layout.kv_heads, layout.head_size)
+        size = (-1, layout.backbone.kv_heads, layout.backbone.head_size)
         owned = of_context.reshape(sequences, *size).index_select(0, batch.owners)
         return torch.cat([owned, of_blocks.reshape(groups, *size)], dim=1).transpose(1, 2)
 
@@ -113,7 +115,7 @@ def block_states(
             -1,
             layout.block_size,
             *base.shape[:2],
-            layout.width // layout.draft_head.group_size,
+            layout.backbone.hidden_size // layout.draft_head.group_size,
         )
         before, after = linear(u, f"{name}_conv_proj").view(size).unbind(2)
         return x + _convolve(function(_convolve(u, base[0], before), name), base[1], after)
@@ -121,7 +123,7 @@ def block_states(
     context = norm(linear(features.flatten(0, 1), "fc"), "enc.output_norm")
     tokens = torch.where(row == 0, batch.previous[..., :1], layout.mask_token)
     x = functional.embedding(tokens.flatten(), table)
-    for index in range(layout.layers):
+    for index in range(layout.backbone.layers):
         x = sublayer(x, attention, f"blk.{index}.attn")
         x = sublayer(x, mlp, f"blk.{index}.ffn")
     return norm(x, "output_norm").view(*tokens.shape, -1)
@@ -150,7 +152,7 @@ def _convolve(x: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
     return y.reshape(x.shape)
 
 
-def _block_bias(layout: Layout, anchors: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+def _block_bias(layout: DrafterLayout, anchors: Tensor, length: int, dtype: torch.dtype) -> Tensor:
     """A block sees itself, and the context strictly below its anchor: the rest holds its answer."""
     groups, blocks = anchors.shape
     context = torch.arange(length, device=anchors.device) < anchors[..., None]
@@ -159,5 +161,5 @@ def _block_bias(layout: Layout, anchors: Tensor, length: int, dtype: torch.dtype
     )
     own = block_of_key == torch.arange(blocks, device=anchors.device)[:, None]
     bias = attention_bias(torch.cat([context, own.expand(groups, -1, -1)], dim=-1), dtype)
-    rows = layout.block_size * (layout.heads // layout.kv_heads)
+    rows = layout.block_size * (layout.backbone.heads // layout.backbone.kv_heads)
     return bias[:, :, None].expand(-1, -1, rows, -1).reshape(groups, 1, blocks * rows, -1)

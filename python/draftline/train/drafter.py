@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from draftline.convert.layout import Layout
+from draftline.convert.drafter import DrafterLayout
 from draftline.train.target import Target
 
 Weights = Mapping[str, Tensor]
@@ -21,7 +21,7 @@ class Drafter:
     dictates, so one learning rate suits every parameter and the file needs no extra key.
     """
 
-    def __init__(self, layout: Layout, target: Target, seed: int, given: Weights) -> None:
+    def __init__(self, layout: DrafterLayout, target: Target, seed: int, given: Weights) -> None:
         """The weights named in `given` start at those values."""
         self.layout = layout
         self.parameters: dict[str, Tensor] = {}
@@ -80,4 +80,4 @@ class Drafter:
     def input_gains(self, columns: int, gain: float = 1.0) -> Tensor:
         """The gains of a matrix that reads a hidden state and then `columns` further values."""
         further = torch.full((columns,), gain, device=self._device)
-        return torch.cat([self.state_gain().expand(self.layout.width), further])
+        return torch.cat([self.state_gain().expand(self.layout.backbone.hidden_size), further])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftline.convert.layout import Layout
+from draftline.convert.drafter import DrafterLayout
 from draftline.train.backbone import block_states, slot_states
 from draftline.train.batches import GROUP_BLOCKS, Batch, anchor_positions, by_length, make_batch
 from draftline.train.drafter import Weights
@@ -39,10 +39,10 @@ def count_passes(accepted: Sequence[int]) -> int:
 
 
 @torch.no_grad()
-def greedy_drafts(layout: Layout, weights: Weights, target: Target, batch: Batch) -> Tensor:
+def greedy_drafts(layout: DrafterLayout, weights: Weights, target: Target, batch: Batch) -> Tensor:
     """What decoding would propose at each anchor: [groups, blocks, slots]."""
     backend, head = target.backend, head_of(layout, target)
-    features = target.features(batch.tokens, layout.taps, backend)
+    features = target.features(batch.tokens, layout.target_layers, backend)
     states = slot_states(block_states(layout, weights, features, batch, target.embedding, backend))
     chunks = (torch.split(x.flatten(0, 1), _HEAD_BLOCKS) for x in (states, batch.previous[..., 0]))
     drafts = [head.draft(weights, *chunk) for chunk in zip(*chunks, strict=True)]
@@ -50,7 +50,7 @@ def greedy_drafts(layout: Layout, weights: Weights, target: Target, batch: Batch
 
 
 def acceptance(
-    layout: Layout, weights: Weights, target: Target, answers: Sequence[Answer]
+    layout: DrafterLayout, weights: Weights, target: Target, answers: Sequence[Answer]
 ) -> Acceptance:
     """Drafts from every position of greedy answers, then follows the anchors decoding would use."""
     tokens = passes = 0

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from draftline import _core
-from draftline.convert.layout import FORMAT_VERSION, Layout
+from draftline.convert import recipes
+from draftline.convert.drafter import FORMAT_VERSION, DrafterLayout
 from draftline.convert.writer import Tensor, tokenizer_metadata, write_gguf
 from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.train.drafter import Weights
@@ -25,24 +26,23 @@ def commonest_tokens(answers: Sequence[Answer], vocabulary: int, count: int) -> 
 
 def write_drafter(
     path: Path,
-    layout: Layout,
+    layout: DrafterLayout,
     weights: Weights,
     target: Path,
     quant: str,
     shortlist: Sequence[int] = (),
 ) -> None:
     """Writes a drafter that carries its target's tokenizer and fingerprint."""
-    recipe = layout.recipe(quant)
     metadata = {
         **tokenizer_metadata(target),
         **layout.metadata(),
-        **recipe.metadata(),
+        **recipes.quant_metadata(quant),
         FINGERPRINT_KEY: fingerprint(_core.GgufFile(str(target))),
         "draftline.format_version": FORMAT_VERSION,
         SHORTLIST_KEY: list(shortlist),  # left out if empty
     }
     arrays = {name: weight.detach().cpu().numpy() for name, weight in weights.items()}
-    types = {name: recipe.type_of(name, values.shape) for name, values in arrays.items()}
+    types = recipes.tensor_types(quant, layout.shapes())
     # The taps' factors make neighbouring columns of fc differ too much in size for fewer bits.
     if types["fc.weight"].startswith("Q"):
         types["fc.weight"] = "Q8_0"
@@ -50,7 +50,7 @@ def write_drafter(
     write_gguf(path, metadata, tensors)
 
 
-def read_drafter(path: Path, layout: Layout, backend: Backend) -> Weights:
+def read_drafter(path: Path, layout: DrafterLayout, backend: Backend) -> Weights:
     """The weights as the file has rounded them."""
     reader = WeightReader(_core.GgufFile(str(path)), backend)
     return {name: reader.exact(name) for name in layout.shapes()}

@@ -10,6 +10,7 @@ import numpy as np
 
 from draftline import _core
 from draftline.convert import heads
+from draftline.convert.drafter import DrafterLayout
 from draftline.convert.layout import Layout
 from draftline.errors import FormatError, MismatchError, UnsupportedError
 from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
@@ -22,43 +23,47 @@ from draftline.train.target import Target
 
 _TAP_DEPTHS = (0.07, 0.35, 0.68, 0.87, 1.0)
 
-# The key, after "dflash.", of each field of Layout that an earlier drafter decides.
+# The key, after "dflash.", of each field that an earlier drafter decides.
 _INHERITED = {
     "layers": "block_count",
     "heads": "attention.head_count",
     "kv_heads": "attention.head_count_kv",
     "head_size": "attention.key_length",
-    "ffn_width": "feed_forward_length",
+    "ffn_size": "feed_forward_length",
     "context": "context_length",
     "rope_base": "rope.freq_base",
     "norm_epsilon": "attention.layer_norm_rms_epsilon",
-    "taps": "target_layers",
+    "target_layers": "target_layers",
     "block_size": "block_size",
 }
 
 
-def new_layout(target: Target, settings: Settings, mask_token: int) -> Layout:
+def new_layout(target: Target, settings: Settings, mask_token: int) -> DrafterLayout:
     """Layers of the target's own shape, and taps spread over its depth."""
     if mask_token >= len(target.embedding):
         raise ValueError(f"mask_token must be below {len(target.embedding)}, got {mask_token}")
     depth = len(target.layers)
     # llama.cpp can tap the input of any layer, but not the output of the last.
     taps = {min(max(1, round(share * depth)), depth - 1) for share in _TAP_DEPTHS}
-    return Layout(
-        architecture="dflash",
+    backbone = Layout(
+        architecture="qwen3",
+        qk_norm=True,
         layers=settings.layers or DEFAULT_LAYERS,
-        width=target.width,
+        hidden_size=target.width,
         heads=target.heads,
         kv_heads=target.kv_heads,
         head_size=target.head_size,
-        ffn_width=target.ffn_width,
-        vocabulary=len(target.embedding),
+        ffn_size=target.ffn_width,
+        vocab_size=len(target.embedding),
         context=target.context_length,
         rope_base=target.rope_base,
         norm_epsilon=1e-6,
         embedding=False,
-        head=False,
-        taps=tuple(sorted(taps)),
+        lm_head=False,
+    )
+    return DrafterLayout(
+        backbone=backbone,
+        target_layers=tuple(sorted(taps)),
         block_size=settings.block_size or DEFAULT_BLOCK_SIZE,
         mask_token=mask_token,
         draft_head=_draft_head(settings, target.width),
@@ -72,7 +77,7 @@ def _draft_head(settings: Settings, width: int) -> heads.DraftHead | None:
         "dflash": None,
         "dflash2": heads.DFlash2(rank=rank, group_size=math.gcd(16, width)),
         "dspark": heads.DSpark(rank=rank),
-        "domino": heads.Domino(rank=rank, gru_width=4 * rank),
+        "domino": heads.Domino(rank=rank, gru_size=4 * rank),
     }[settings.kind]
 
 
@@ -95,7 +100,7 @@ def spare_token(
 
 def inherit(
     path: Path, target: Target, target_file: _core.GgufFile, settings: Settings
-) -> tuple[Layout, Weights]:
+) -> tuple[DrafterLayout, Weights]:
     """The layout of the drafter in `path` under the head that `settings` names, and its weights.
 
     A weight or a setting that training would drop is an error, since the drafts would change.
@@ -106,7 +111,7 @@ def inherit(
         raise FormatError(f"cannot start from {path}: it is not a dflash drafter")
     layout = _inherited_layout(path, keys, target, settings)
     ours = fingerprint(target_file)
-    if keys.get(FINGERPRINT_KEY, ours) != ours or max(layout.taps) > len(target.layers):
+    if keys.get(FINGERPRINT_KEY, ours) != ours or max(layout.target_layers) > len(target.layers):
         raise MismatchError(f"cannot start from {path}: it was trained for another target")
 
     refusal = f"cannot start a {settings.kind} drafter from {path}"
@@ -128,7 +133,7 @@ def inherit(
 
 def _inherited_layout(
     path: Path, keys: Mapping[str, Any], target: Target, settings: Settings
-) -> Layout:
+) -> DrafterLayout:
     try:
         fields = {field: keys[f"dflash.{key}"] for field, key in _INHERITED.items()}
         mask_token = keys["tokenizer.ggml.mask_token_id"]
@@ -137,6 +142,11 @@ def _inherited_layout(
     for name, theirs in (("layers", fields["layers"]), ("mask_token", mask_token)):
         if getattr(settings, name) not in (None, theirs):
             raise ValueError(f"{name} is {theirs} in {path}, and cannot be changed")
-    fields["taps"] = tuple(fields["taps"])
-    fields["block_size"] = settings.block_size or fields["block_size"]
-    return replace(new_layout(target, settings, mask_token), **fields)
+    layout = new_layout(target, settings, mask_token)
+    target_layers, block_size = tuple(fields.pop("target_layers")), fields.pop("block_size")
+    return replace(
+        layout,
+        backbone=replace(layout.backbone, **fields),
+        target_layers=target_layers,
+        block_size=settings.block_size or block_size,
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from draftline import _core
-from draftline.convert.layout import Layout
+from draftline.convert.drafter import DrafterLayout
 from draftline.convert.output import check_output
 from draftline.convert.quant_names import parse_quant
 from draftline.errors import ContextError, DeviceError
@@ -87,7 +87,7 @@ def train(
             layout, given = new_layout(target, settings, mask_token), {}
         say(
             f"drafter: {settings.kind}, {sum(map(prod, layout.shapes().values())):,} weights, "
-            f"taps {list(layout.taps)}, mask token {layout.mask_token}"
+            f"taps {list(layout.target_layers)}, mask token {layout.mask_token}"
         )
 
         identity = asdict(settings) | {
@@ -122,7 +122,7 @@ def train(
 def _score_file(
     path: Path,
     quant: str,
-    layout: Layout,
+    layout: DrafterLayout,
     weights: Weights,
     target: Target,
     held_out: Sequence[Answer],

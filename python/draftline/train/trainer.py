@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftline.convert.layout import Layout
+from draftline.convert.drafter import DrafterLayout
 from draftline.errors import Error
 from draftline.train.backbone import add_backbone, block_states, slot_states
 from draftline.train.batches import Batch, training_batches
@@ -41,7 +41,7 @@ class Trainer:
     def __init__(
         self,
         target: Target,
-        layout: Layout,
+        layout: DrafterLayout,
         given: Weights,
         corpus: Corpus,
         settings: Settings,
@@ -75,13 +75,13 @@ class Trainer:
                 "start again with more minutes"
             )
 
-    def _sample_features(self, layout: Layout) -> Tensor:
+    def _sample_features(self, layout: DrafterLayout) -> Tensor:
         """The taps of answer tokens only: a sequence's first token is hundreds of times larger."""
         target, answers = self._target, self._corpus.training
         rows = []
         for answer in answers[:: max(1, len(answers) // _SAMPLE_ANSWERS)]:
             tokens = target.backend.upload(np.concatenate([answer.prompt, answer.tokens]))
-            features = target.features(tokens[None], layout.taps, target.backend)
+            features = target.features(tokens[None], layout.target_layers, target.backend)
             rows.append(features[0, len(answer.prompt) :])
         return torch.cat(rows)
 
@@ -125,7 +125,7 @@ class Trainer:
     def _learn(self, batch: Batch, done: float, backend: Backend) -> Tensor:
         target, layout = self._target, self.drafter.layout
         with torch.no_grad():
-            features = target.features(batch.tokens, layout.taps, backend)
+            features = target.features(batch.tokens, layout.target_layers, backend)
         weights = self.drafter.weights()
         states = block_states(layout, weights, features, batch, target.embedding, backend)
         objective, loss = self._head.loss(weights, slot_states(states), batch)

@@ -22,8 +22,8 @@ from draftline.synth.shapes import SHAPES
 from support import batches, drafters, models
 
 TINY = {name.removeprefix("tiny-"): s for name, s in SHAPES.items() if name.startswith("tiny-")}
-TARGETS = [name for name, layout in TINY.items() if not layout.taps]
-DRAFTERS = [name for name, layout in TINY.items() if layout.taps]
+TARGETS = [name for name, layout in TINY.items() if layout.architecture != "dflash"]
+DRAFTERS = [name for name, layout in TINY.items() if layout.architecture == "dflash"]
 DRAFTERS += ["model", "foreign", "ngram", "function"]
 if settings().derandomize:
     PAIRS = list(zip(cycle(reversed(TARGETS)), DRAFTERS + DRAFTERS[::-3], strict=False))

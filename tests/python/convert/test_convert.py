@@ -10,7 +10,6 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2_PATTERN
 
 from draftline.convert.checkpoint import convert
-from draftline.convert.safetensors import read_file
 from draftline.errors import FormatError, MismatchError, UnsupportedError
 from draftline.text.tokenizer import Tokenizer
 from support import checkpoints, gguf_files, models, vocabularies
@@ -188,22 +187,20 @@ def safetensors_file(entry):
 
 
 @pytest.mark.parametrize(
-    ("contents", "message"),
+    "contents",
     [
-        (b"", "too short"),
-        (b"\xff" * 16, "header of 18446744073709551615 bytes is too long"),
-        (b"\1\0\0\0\0\0\0\0{", "invalid JSON"),
-        (safetensors_file({})[:-1], r"w.data_offsets \[0, 8\] lie outside the 7 bytes"),
-        (safetensors_file({"data_offsets": [-8, 0]}), "lie outside"),
-        (safetensors_file({"shape": [2**40]}), "does not match its 8 bytes of F32"),
-        (safetensors_file({"shape": [-1, -2]}), "does not match"),
-        (safetensors_file({"shape": [2.0]}), "w.shape must be a list of int"),
+        b"",
+        b"\xff" * 16,
+        b"\1\0\0\0\0\0\0\0{",
+        safetensors_file({})[:-1],
+        safetensors_file({"data_offsets": [-8, 0]}),
+        *(safetensors_file({"shape": shape}) for shape in ([2**40], [-1, -2], [2.0])),
     ],
 )
-def test_a_malformed_safetensors_file_is_named(tmp_path, contents, message):
-    (tmp_path / "bad.safetensors").write_bytes(contents)
-    with pytest.raises(FormatError, match=rf"bad\.safetensors: .*{message}"):
-        read_file(tmp_path / "bad.safetensors")
+def test_a_malformed_safetensors_file_is_named(llama, contents):
+    (llama / "model.safetensors").write_bytes(contents)
+    with pytest.raises(FormatError, match=r"model\.safetensors: damaged or incomplete"):
+        converted(llama)
 
 
 def test_shards_give_the_same_file_and_must_all_be_there(tmp_path, target):

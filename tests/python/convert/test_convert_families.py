@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from draftline.convert.families import FAMILIES, llama
+from draftline.convert.families.common import Family
 from draftline.errors import FormatError, UnsupportedError
 from support import checkpoints, gguf_files, models
 from support.checkpoints import (
@@ -168,3 +170,13 @@ def test_dsparks_gemma_backbone(tmp_path, gemma):
     for ours, theirs in [("ffn", "pre_feedforward"), ("post_attention", "post_attention")]:
         norm = stored[f"layers.1.{theirs}_layernorm.weight"]
         assert np.array_equal(written[f"blk.1.{ours}_norm.weight"], norm)
+
+
+def test_another_llama_like_family_is_one_row(tmp_path, monkeypatch, load, tolerance):
+    row = llama.Row("llama", interleaved_rope=True, always_slides=True)
+    monkeypatch.setitem(FAMILIES, "mistral", Family(row.read, row.adapt))
+    monkeypatch.setitem(checkpoints.VARIANTS, "mistral", ("mistral", {}))
+    model, ids = build_target("mistral"), models.random_ids(20, checkpoints.VOCABULARY)
+    expected = model(torch.tensor([list(ids)])).logits[0].detach().numpy()
+    logits = load(converted(save(model, tmp_path / "model"))).session().eval(ids)
+    assert models.error(logits, expected) < tolerance

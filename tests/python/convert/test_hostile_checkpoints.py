@@ -186,7 +186,7 @@ def test_tensors_may_not_share_bytes(llama):
     entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
     header = json.dumps({"a": entry, "b": entry | {"data_offsets": [4, 12]}})
     (llama / SINGLE_FILE).write_bytes(with_header(header.encode(), bytes(12)))
-    with pytest.raises(FormatError, match="tensors a and b overlap"):
+    with pytest.raises(FormatError, match="invalid offset for tensor `b`"):
         converted(llama)
 
 

@@ -25,12 +25,12 @@ def folder(tmp_path):
     matrices = ["embed_tokens", *(f"layers.0.{name}_proj" for name in projections)]
     norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
     shapes = dict.fromkeys(matrices, (32, 32)) | dict.fromkeys(norms, 32)
-    folder = tmp_path / "checkpoint"
-    folder.mkdir()
+    folder = tmp_path / "runs" / "checkpoint"
+    folder.mkdir(parents=True)
     weights = {f"{name}.weight": np.ones(shape, np.float32) for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    for path in (folder, *folder.iterdir()):
+    for path in (folder.parent, folder, *folder.iterdir()):
         path.chmod(0o755)
     return folder
 
@@ -81,7 +81,7 @@ def test_force_does_not_replace_an_input(write, folder, capsys):
     assert "it is one of the inputs" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("private", [None, ".", "model.safetensors"])
+@pytest.mark.parametrize("private", [None, ".", "..", "model.safetensors"])
 def test_a_private_checkpoint_gives_a_private_file(write, folder, tmp_path, private):
     if private:
         (folder / private).chmod(0o700)

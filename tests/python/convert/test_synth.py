@@ -10,7 +10,10 @@ import pytest
 
 from draftline import _core
 from draftline.convert import quants
+from draftline.convert.drafter import backbone_of
+from draftline.convert.recipes import tensor_types
 from draftline.convert.writer import Tensor, tokenizer_metadata, write_gguf
+from draftline.synth.blocks import TYPES
 from draftline.synth.shapes import SHAPES
 from draftline.synth.weights import synthesize
 from draftline.text.tokenizer import Tokenizer, has_tokenizer
@@ -62,8 +65,8 @@ def test_k_types_encode_constant_blocks(type):
     ],
 )
 def test_recipes_mix_types_as_llama_cpp_does(shape, quant, counts, size):
-    recipe, shapes = SHAPES[shape].recipe(quant), SHAPES[shape].shapes()
-    types = {name: recipe.type_of(name, shapes[name]) for name in shapes}
+    shapes = SHAPES[shape].shapes()
+    types = tensor_types(quant, shapes)
     assert Counter(types.values()) == counts
     assert sum(quants.byte_size(shapes[name], types[name]) for name in shapes) == size
 
@@ -76,20 +79,20 @@ def test_recipes_mix_types_as_llama_cpp_does(shape, quant, counts, size):
     }.items(),
 )
 def test_shapes_have_as_many_tensors_as_the_published_files(shape, count):
-    assert len(SHAPES[shape].shapes() | SHAPES[shape].constants()) == count
+    assert len(SHAPES[shape].shapes() | backbone_of(SHAPES[shape]).constants()) == count
 
 
 def test_the_27b_has_as_many_weights_as_the_published_file():
     layout = SHAPES["qwen3.5-27b"]
-    width = layout.width
+    width = layout.hidden_size
     # That file adds a block for multi-token prediction: an attention layer, a matrix and 3 norms.
     block = [*layout.layer_shapes(3).values(), (width, 2 * width), (3, width)]
     assert sum(map(prod, [*layout.shapes().values(), *block])) == 27_320_697_856
 
 
 def test_the_mixed_recipes_choose_the_same_layers_as_llama_cpp():
-    recipe = SHAPES["qwen3-8b"].recipe("Q5_K_M")
-    chosen = [n for n in range(36) if recipe.type_of(f"blk.{n}.attn_v.weight", (1, 256)) == "Q6_K"]
+    types = tensor_types("Q5_K_M", SHAPES["qwen3-8b"].shapes())
+    chosen = [n for n in range(36) if types[f"blk.{n}.attn_v.weight"] == "Q6_K"]
     assert chosen == [0, 1, 2, 3, *range(6, 30, 3), *range(30, 36)]
 
 
@@ -118,7 +121,7 @@ def test_every_type_holds_the_same_model(tmp_path, exact, quant, tolerance):
         assert (values - exact[name]).std() < tolerance * exact[name].std(), name
 
 
-@pytest.mark.parametrize("type", quants.TYPES)
+@pytest.mark.parametrize("type", TYPES)
 def test_every_type_gives_weights_of_the_right_size(tmp_path, type):
     synthesize("tiny-qwen2", type, tmp_path / "model.gguf", layers=1)
     assert gguf_files.types(tmp_path / "model.gguf")["blk.0.ffn_up.weight"] == type
@@ -172,7 +175,9 @@ def test_a_published_shape_repeats_rows_and_has_no_tokenizer(tmp_path):
 
 def test_a_published_shape_has_routers_whose_rows_all_differ(tmp_path, monkeypatch):
     full = SHAPES["qwen3.5-35b-a3b"]
-    narrow = replace(full, width=256, vocabulary=512, experts=replace(full.experts, width=32))
+    narrow = replace(
+        full, hidden_size=256, vocab_size=512, experts=replace(full.experts, ffn_size=32)
+    )
     monkeypatch.setitem(SHAPES, "narrow", narrow)
     synthesize("narrow", "Q8_0", tmp_path / "model.gguf", layers=1)
     router = gguf_files.weights(tmp_path / "model.gguf")["blk.0.ffn_gate_inp.weight"]

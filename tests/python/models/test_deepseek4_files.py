@@ -8,6 +8,7 @@ import pytest
 from draftline import DraftOptions, FormatError, MismatchError, UnsupportedError, _core
 from draftline.convert.writer import Tensor, write_gguf
 from draftline.synth.shapes import SHAPES
+from draftline.synth.tuning import tensor_types
 from support import gguf_files, models
 
 IDS = models.random_ids(70)
@@ -25,7 +26,7 @@ DS4_NAMES = {
 
 
 def table(expert):
-    ids = np.full((SHAPES["tiny-deepseek4"].vocabulary, 3), expert, "<i4")
+    ids = np.full((SHAPES["tiny-deepseek4"].vocab_size, 3), expert, "<i4")
     return Tensor(TABLE, ids.shape, "I32", lambda: [ids])
 
 
@@ -72,11 +73,9 @@ def test_the_compressors_matrices_may_differ_in_type(load, tiny, edited, toleran
 
 def test_the_two_bit_mix_is_that_of_ds4():
     layout = SHAPES["deepseek-v4-flash"]
-    recipe, shapes = layout.recipe("IQ2_XXS"), layout.shapes()
+    types, shapes = tensor_types(layout, "IQ2_XXS"), layout.shapes()
     assert len(shapes) == 1328
-    tensors = [
-        Tensor(name, shape, recipe.type_of(name, shape), list) for name, shape in shapes.items()
-    ]
+    tensors = [Tensor(name, shape, types[name], list) for name, shape in shapes.items()]
     assert sum(tensor.nbytes for tensor in tensors) / 2**30 == pytest.approx(81, abs=0.5)
 
 

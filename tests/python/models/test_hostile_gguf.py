@@ -22,14 +22,18 @@ def write_sparse(path, layout, extra=None):
 
 
 def test_a_buffer_too_long_for_an_int_index_is_refused(tmp_path):
-    layout = replace(SHAPES["tiny-dflash"], layers=1, width=2**16, taps=(1,) * 64)
+    backbone = replace(SHAPES["tiny-dflash"].backbone, layers=1, hidden_size=2**16)
+    layout = replace(SHAPES["tiny-dflash"], backbone=backbone, target_layers=(1,) * 64)
     with pytest.raises(UnsupportedError, match="buffer of 2147483648 values; the limit is"):
         _core.describe(write_sparse(tmp_path / "wide.gguf", layout))
 
 
 def test_checking_a_file_copies_none_of_its_matrices(tmp_path):
     layout, rank = replace(SHAPES["tiny-dspark"], draft_head=DSpark(rank=2**14)), 2**14
-    gate = {"markov_gate.weight": (rank, layout.width + rank), "markov_gate.bias": (rank,)}
+    gate = {
+        "markov_gate.weight": (rank, layout.backbone.hidden_size + rank),
+        "markov_gate.bias": (rank,),
+    }
     path = write_sparse(tmp_path / "gated.gguf", layout, gate)
     faults = memory.page_faults()
     assert _core.describe(path).role == "drafter"

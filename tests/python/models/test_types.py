@@ -7,9 +7,10 @@ import pytest
 from draftline.convert import quants
 from draftline.convert.layout import Layout
 from draftline.convert.writer import Tensor, write_gguf
+from draftline.synth.blocks import TYPES, random_rows
 
 WIDTH = 512  # a square matrix of this size uses every entry of the largest codebook
-QUANTIZED = [type for type in quants.TYPES if quants.block_size(type)[0] > 1]
+QUANTIZED = [type for type in TYPES if quants.block_size(type)[0] > 1]
 
 
 def decode(rows, type):
@@ -19,7 +20,7 @@ def decode(rows, type):
 def random_matrix(type):
     """Random bytes wherever the format allows them, and their values."""
     random = np.random.default_rng(1)
-    rows = quants.random_rows(type, (WIDTH, WIDTH), 0.1, random)
+    rows = random_rows(type, (WIDTH, WIDTH), 0.1, random)
     blocks = rows.reshape(-1, quants.block_size(type)[1])
     if type.startswith("TQ"):  # an encoder never writes some of their bytes
         blocks[:, :-2] = random.integers(256, size=blocks[:, :-2].shape)
@@ -33,11 +34,11 @@ def write_model(path, name, type, rows):
 
     The tensor `name` holds `rows`, and the other of the two is the identity.
     """
-    sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "head_size": 32, "ffn_width": 32}
+    sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "head_size": 32, "ffn_size": 32}
     layout = Layout(
         architecture="llama",
-        width=WIDTH,
-        vocabulary=WIDTH,
+        hidden_size=WIDTH,
+        vocab_size=WIDTH,
         context=WIDTH,
         rope_base=1e4,
         norm_epsilon=1e-12,
@@ -67,7 +68,7 @@ def test_the_list_is_everything_that_the_package_can_dequantize():
             return False
         return True
 
-    assert sorted(quants.TYPES) == sorted(filter(known, gguf.GGMLQuantizationType.__members__))
+    assert sorted(TYPES) == sorted(filter(known, gguf.GGMLQuantizationType.__members__))
 
 
 @pytest.mark.parametrize("type", QUANTIZED)
@@ -85,9 +86,9 @@ def test_an_embedding(load, tmp_path, type):
     assert_close(logits, values / np.linalg.norm(values, axis=1, keepdims=True))
 
 
-@pytest.mark.parametrize("type", quants.TYPES)
+@pytest.mark.parametrize("type", TYPES)
 def test_random_rows_have_the_spread_asked_for(type):
-    values = decode(quants.random_rows(type, (64, 1024), 0.02, np.random.default_rng(0)), type)
+    values = decode(random_rows(type, (64, 1024), 0.02, np.random.default_rng(0)), type)
     assert values.shape == (64, 1024)
     assert abs(values.mean()) < 0.002
     assert values.std() == pytest.approx(0.02, rel=0.3)

@@ -92,7 +92,11 @@ def answers(target, prompts):
 def start_drafter(target, layout, given, seed=0):
     random = torch.Generator().manual_seed(seed)
     drafter = Drafter(layout, target, seed, given)
-    add_backbone(drafter, target, torch.randn(2, len(layout.taps) * layout.width, generator=random))
+    add_backbone(
+        drafter,
+        target,
+        torch.randn(2, len(layout.target_layers) * layout.backbone.hidden_size, generator=random),
+    )
     head_of(layout, target).add_parameters(drafter)
     return drafter
 
@@ -120,7 +124,7 @@ def drafter(target, kind):
 
 def states_of(drafter, weights, target, batch):
     backend, layout = target.backend, drafter.layout
-    features = target.features(batch.tokens, layout.taps, backend)
+    features = target.features(batch.tokens, layout.target_layers, backend)
     return slot_states(block_states(layout, weights, features, batch, target.embedding, backend))
 
 
@@ -337,7 +341,7 @@ def test_a_block_sees_only_the_context_below_its_anchor(target, drafter, answers
     batch = whole_batch(answers)
     group = int(batch.anchors.count_nonzero(dim=1).argmax())
     owner, anchor = int(batch.owners[group]), int(batch.anchors[group, 5])
-    features = target.features(batch.tokens, drafter.layout.taps, CPU).requires_grad_()
+    features = target.features(batch.tokens, drafter.layout.target_layers, CPU).requires_grad_()
     # Numbering the tokens gives each an embedding row of its own, whose gradient shows its use.
     numbered = 4 + torch.arange(batch.tokens.numel()).view_as(batch.tokens)
     table = torch.randn(4 + numbered.numel(), target.width, requires_grad=True)
@@ -505,7 +509,7 @@ def test_acceptance_is_that_of_decoding_block_by_block(target, drafter, answers)
 
     def draft(answer, anchor):
         batch = make_batch([answer], [np.array([anchor])], BLOCK, CPU)
-        features = target.features(batch.tokens, layout.taps, CPU)
+        features = target.features(batch.tokens, layout.target_layers, CPU)
         states = block_states(layout, weights, features, batch, target.embedding, CPU)
         return (states[0, 0, 1:] @ target.head.T).argmax(-1).numpy()
 
@@ -518,7 +522,7 @@ def test_acceptance_is_that_of_decoding_block_by_block(target, drafter, answers)
         while done < len(tokens) - 1:
             drafts = np.append(draft(answer, len(answer.prompt) + done), 0)
             taken = passes % BLOCK
-            drafts[taken] = (drafts[taken] + 1) % layout.vocabulary
+            drafts[taken] = (drafts[taken] + 1) % layout.backbone.vocab_size
             committed = drafts[: min(taken + 1, len(tokens) - 1 - done)]
             tokens[done + 1 : done + 1 + len(committed)] = committed
             done, passes = done + len(committed), passes + 1

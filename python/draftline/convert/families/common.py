@@ -1,49 +1,43 @@
-"""What the configs and the tiny shapes of all families have in common."""
+"""The `Family` record, and readers for the config.json keys that all architectures share."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from draftline.convert.config import Config
-from draftline.convert.layout import MAX_LAYERS, Experts
-from draftline.synth import tiny_vocabulary
+from draftline.convert.hf_weights import Names, Source
+from draftline.convert.layout import MAX_LAYERS, Experts, Layout
 
 MAX_HEAD_SIZE = 4096
 
-# Rows are multiples of 256 long, so the K types apply. Sizes that are equal in most models differ
-# here, so code that confuses two of them fails.
-TINY: dict[str, Any] = {
-    "layers": 4,
-    "width": 256,
-    "heads": 8,
-    "kv_heads": 2,
-    "head_size": 64,
-    "ffn_width": 768,
-    "vocabulary": tiny_vocabulary.SIZE,
-    "context": 2048,
-    "rope_base": 1e4,
-    "norm_epsilon": 1e-5,
-}
-TINY_EXPERTS = Experts(count=7, used=3, width=256)
 
+@dataclass(frozen=True)
+class Family:
+    """How checkpoints of one `model_type` map to GGUF. The hooks get the layout from `read`."""
 
-def tiny(**changes: float) -> dict[str, Any]:
-    return TINY | changes
+    read: Callable[[Config], Layout]
+    # Reorders or transforms the GGUF tensor of this name, where the two formats differ.
+    adapt: Callable[[Any, str, Source], Source] = lambda layout, name, source: source
+    # The GGUF names of tensors that a checkpoint may hold although nothing reads them.
+    unused: Callable[[Any], Iterable[str]] = lambda layout: ()
+    names: Names | None = None  # for an architecture that the gguf package does not know
 
 
 def read_sizes(config: Config) -> dict[str, Any]:
-    """Fields of a Layout. A family first adds the defaults in which its class differs."""
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    """Fields of a Layout. The caller first adds its own defaults to `config`."""
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     return {
         "layers": config.count("num_hidden_layers", most=MAX_LAYERS),
-        "width": width,
+        "hidden_size": hidden_size,
         "heads": heads,
         "kv_heads": read_kv_heads(config, "num_key_value_heads", heads, heads),
-        "head_size": read_head_size(config, "head_dim", width // heads),
-        "ffn_width": config.count("intermediate_size"),
-        "vocabulary": config.count("vocab_size"),
+        "head_size": read_head_size(config, "head_dim", hidden_size // heads),
+        "ffn_size": config.count("intermediate_size"),
+        "vocab_size": config.count("vocab_size"),
         "context": config.count("max_position_embeddings", 32768),
         "rope_base": config.positive("rope_theta", 1e4),
         "norm_epsilon": config.positive("rms_norm_eps", 1e-6),
-        "head": not config.get("tie_word_embeddings", bool, False),
+        "lm_head": not config.get("tie_word_embeddings", bool, False),
     }
 
 
@@ -60,10 +54,12 @@ def read_head_size(config: Config, key: str, default: int) -> int:
 
 
 def read_experts(
-    config: Config, used: str = "num_experts_per_tok", width: str = "moe_intermediate_size"
+    config: Config, top_k: str = "num_experts_per_tok", ffn_size: str = "moe_intermediate_size"
 ) -> Experts:
     count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
-    return Experts(count=count, used=config.count(used, most=count), width=config.count(width))
+    return Experts(
+        count=count, top_k=config.count(top_k, most=count), ffn_size=config.count(ffn_size)
+    )
 
 
 def marked_layers(config: Config, kind: str, default: list[bool]) -> list[bool]:

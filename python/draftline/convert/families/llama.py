@@ -1,26 +1,93 @@
-"""Llama and the models that differ from it only in details: Mixtral, Qwen2, Qwen3, Qwen3-MoE."""
+"""Llama and the architectures that differ from it only in options, as rows of one table."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from draftline.convert.config import Config
 from draftline.convert.families import common
-from draftline.convert.families.common import TINY, TINY_EXPERTS
 from draftline.convert.hf_rope import with_rope
-from draftline.convert.layout import QKV, Experts, Layout
+from draftline.convert.hf_weights import Source
+from draftline.convert.layout import QKV, Layout
 from draftline.errors import UnsupportedError
 
 
-def read_stack(config: Config, architecture: str) -> Layout:
-    config.require_neutral({"hidden_act": "silu", "partial_rotary_factor": 1})
-    biases: tuple[str, ...] = ()
-    if architecture == "qwen2":
-        biases = QKV
-    elif config.get("attention_bias", bool, False):
-        biases = (*QKV, "attn_output")
-    if architecture == "llama" and config.get("mlp_bias", bool, False):
-        biases += ("ffn_gate", "ffn_up", "ffn_down")
-    layout = Layout(architecture=architecture, biases=biases, **common.read_sizes(config))
-    return with_rope(config, layout)
+@dataclass(frozen=True)
+class Row:
+    architecture: str  # GGUF's
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the class in transformers
+    required: Mapping[str, Any] = field(default_factory=dict)  # the only values that are supported
+    interleaved_rope: bool = False  # in GGUF, RoPE rotates adjacent elements of a head
+    qk_norm: bool = False
+    biases: tuple[str, ...] = ()  # if set, `attention_bias` is ignored
+    reads_mlp_bias: bool = False
+    always_slides: bool = False  # `sliding_window` applies without `use_sliding_window`
+    expert_size_key: str = ""  # if set, the FFN is a mixture of experts
+
+    def read(self, config: Config) -> Layout:
+        layout = with_rope(config, self.read_layers(config))
+        window = config.count("sliding_window", layout.context) if self.always_slides else None
+        if window and window < layout.context:
+            raise config.unsupported("sliding_window")
+        if any(sliding_layers(config, layout.layers)):
+            raise UnsupportedError(
+                f"{config.source}: a {self.architecture} target with sliding-window layers "
+                "(use_sliding_window, layer_types) is not supported"
+            )
+        config.require_neutral({"partial_rotary_factor": 1})
+        return layout
+
+    def read_layers(self, config: Config) -> Layout:
+        """All but RoPE scaling and windows, which a drafter's backbone reads in its own way."""
+        config = config.with_defaults(self.defaults)
+        config.require_neutral({"hidden_act": "silu", **self.required})
+        biases = self.biases
+        if not biases and config.get("attention_bias", bool, False):
+            biases = (*QKV, "attn_output")
+        if self.reads_mlp_bias and config.get("mlp_bias", bool, False):
+            biases += ("ffn_gate", "ffn_up", "ffn_down")
+        key = self.expert_size_key
+        return Layout(
+            architecture=self.architecture,
+            qk_norm=self.qk_norm,
+            biases=biases,
+            experts=common.read_experts(config, ffn_size=key) if key else None,
+            **common.read_sizes(config),
+        )
+
+    def adapt(self, layout: Layout, name: str, source: Source) -> Source:
+        """transformers rotates element j of a head with j + D/2, so the halves are interleaved."""
+        if not self.interleaved_rope or not (".attn_q." in name or ".attn_k." in name):
+            return source
+        halves = np.arange(source.shape[0]).reshape(-1, 2, layout.head_size // 2)
+        return replace(source, rows=halves.swapaxes(1, 2).ravel())
+
+
+ROWS = {
+    "llama": Row(
+        "llama", {"max_position_embeddings": 2048}, interleaved_rope=True, reads_mlp_bias=True
+    ),
+    "mixtral": Row(
+        "llama",
+        {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072},
+        interleaved_rope=True,
+        always_slides=True,
+        expert_size_key="intermediate_size",
+    ),
+    "qwen2": Row("qwen2", biases=QKV),
+    "qwen3": Row("qwen3", {"head_dim": 128}, qk_norm=True),
+    "qwen3_moe": Row(
+        "qwen3moe",
+        {"norm_topk_prob": False},
+        {"norm_topk_prob": True, "use_sliding_window": False}
+        | {"decoder_sparse_step": 1, "mlp_only_layers": []},
+        qk_norm=True,
+        expert_size_key="moe_intermediate_size",
+    ),
+}
+FAMILIES = {name: common.Family(row.read, row.adapt) for name, row in ROWS.items()}
 
 
 def sliding_layers(config: Config, layers: int) -> list[bool]:
@@ -28,91 +95,3 @@ def sliding_layers(config: Config, layers: int) -> list[bool]:
     first = config.get("max_window_layers", int, 28)
     default = [sliding and layer >= first for layer in range(layers)]
     return common.marked_layers(config, "sliding_attention", default)
-
-
-def _read(config: Config, architecture: str, **defaults: float) -> Layout:
-    layout = read_stack(config.with_defaults(defaults), architecture)
-    if any(sliding_layers(config, layout.layers)):
-        raise UnsupportedError(
-            f"{config.source}: a {architecture} target with sliding-window layers "
-            "(use_sliding_window, layer_types) is not supported"
-        )
-    return layout
-
-
-def _read_mixtral(config: Config) -> Layout:
-    layout = _read(
-        config, "llama", rope_theta=1e6, rms_norm_eps=1e-5, max_position_embeddings=131072
-    )
-    if config.count("sliding_window", layout.context) < layout.context:
-        raise config.unsupported("sliding_window")
-    return replace(layout, experts=common.read_experts(config, width="intermediate_size"))
-
-
-def _read_qwen3moe(config: Config) -> Layout:
-    config = config.with_defaults({"norm_topk_prob": False})
-    neutral = {"norm_topk_prob": True, "use_sliding_window": False}
-    config.require_neutral(neutral | {"decoder_sparse_step": 1, "mlp_only_layers": []})
-    return replace(_read(config, "qwen3moe"), experts=common.read_experts(config))
-
-
-READERS = {
-    "llama": lambda config: _read(config, "llama", max_position_embeddings=2048),
-    "mixtral": _read_mixtral,
-    "qwen2": lambda config: _read(config, "qwen2"),
-    "qwen3": lambda config: _read(config, "qwen3", head_dim=128),
-    "qwen3_moe": _read_qwen3moe,
-}
-
-_SMOLLM2_135M = Layout(
-    architecture="llama",
-    layers=30,
-    width=576,
-    heads=9,
-    kv_heads=3,
-    head_size=64,
-    ffn_width=1536,
-    vocabulary=49152,
-    context=8192,
-    rope_base=1e5,
-    norm_epsilon=1e-5,
-    head=False,
-)
-_QWEN3_8B = Layout(
-    architecture="qwen3",
-    layers=36,
-    width=4096,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    ffn_width=12288,
-    vocabulary=151936,
-    context=40960,
-    rope_base=1e6,
-    norm_epsilon=1e-6,
-)
-_TINY = Layout(architecture="llama", **TINY)
-
-SHAPES = {
-    "smollm2-135m": _SMOLLM2_135M,
-    "smollm2-360m": replace(
-        _SMOLLM2_135M, layers=32, width=960, heads=15, kv_heads=5, ffn_width=2560
-    ),
-    "qwen3-0.6b": replace(_QWEN3_8B, layers=28, width=1024, heads=16, ffn_width=3072, head=False),
-    "qwen3-4b": replace(_QWEN3_8B, width=2560, ffn_width=9728, head=False),
-    "qwen3-8b": _QWEN3_8B,
-    "qwen3-30b-a3b": replace(
-        _QWEN3_8B,
-        architecture="qwen3moe",
-        layers=48,
-        width=2048,
-        kv_heads=4,
-        ffn_width=6144,
-        experts=Experts(count=128, used=8, width=768),
-    ),
-    "tiny-llama": replace(_TINY, heads=12, kv_heads=4, ffn_width=512),
-    "tiny-mixtral": replace(_TINY, ffn_width=512, experts=Experts(count=4, used=2, width=512)),
-    "tiny-qwen2": replace(_TINY, architecture="qwen2", head=False, biases=QKV),
-    "tiny-qwen3": replace(_TINY, architecture="qwen3", kv_heads=4, rope_base=1e6),
-    "tiny-qwen3moe": replace(_TINY, architecture="qwen3moe", experts=TINY_EXPERTS),
-}

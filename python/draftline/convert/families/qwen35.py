@@ -1,8 +1,7 @@
 """Qwen3.5 and its successors: gated attention in a few layers, and Gated DeltaNet in the rest."""
 
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,120 +9,85 @@ from numpy.typing import NDArray
 from draftline.convert import hf_rope
 from draftline.convert.config import Config
 from draftline.convert.families import common
-from draftline.convert.families.common import TINY_EXPERTS, all_but_every
-from draftline.convert.hf_weights import NAMES, Shape, Source, Weights, checkpoint_name, role_of
-from draftline.convert.layout import Experts, Layout, Shapes
-from draftline.convert.safetensors import StoredTensor
+from draftline.convert.hf_weights import Source
+from draftline.convert.layout import Layout, Shapes, role_of
 
 _BY_VALUE_HEAD = ("attn_gate", "ssm_beta", "ssm_alpha", "ssm_dt.bias", "ssm_a")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen35(Layout):
-    names: ClassVar[dict[str, str]] = NAMES | {
-        "post_attention_norm": "post_attention_layernorm",
-        "attn_qkv": "linear_attn.in_proj_qkv",
-        "attn_gate": "linear_attn.in_proj_z",
-        "ssm_beta": "linear_attn.in_proj_b",
-        "ssm_alpha": "linear_attn.in_proj_a",
-        "ssm_conv1d": "linear_attn.conv1d",
-        "ssm_dt.bias": "linear_attn.dt_bias",
-        "ssm_a": "linear_attn.A_log",
-        "ssm_norm": "linear_attn.norm",
-        "ssm_out": "linear_attn.out_proj",
-        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    }
+    """With experts, `ffn_size` is the shared expert's."""
 
-    recurrent: list[bool]  # for each layer
-    key_heads: int
-    value_heads: int
-    state_size: int  # of both kinds of head
-    rotated: int  # how many elements of an attention head RoPE turns
-    kernel_size: int = 4
-    rope_sections: tuple[int, ...] = (11, 11, 10)  # pairs that follow time, height and width
-    shared_width: int = 0  # of the expert that every token uses
-
-    def with_layers(self, layers: int) -> "Qwen35":
-        return replace(self, layers=layers, recurrent=list(islice(cycle(self.recurrent), layers)))
+    recurrent: Annotated[list[bool], "attention.recurrent_layers"]  # which layers are DeltaNet
+    key_heads: Annotated[int, "ssm.group_count"] = 16
+    value_heads: Annotated[int, "ssm.time_step_rank"] = 32
+    state_size: Annotated[int, "ssm.state_size"] = 128  # the size of both kinds of head
+    kernel_size: Annotated[int, "ssm.conv_kernel"] = 4
+    rotary_dim: Annotated[int, "rope.dimension_count"] = 64
+    rope_sections: tuple[int, ...] = (11, 11, 10)  # M-RoPE's pairs for time, height and width
 
     def keys(self) -> dict[str, Any]:
         keys = super().keys() | {
-            "rope.dimension_count": self.rotated,
             "rope.dimension_sections": [*self.rope_sections, 0],
-            "attention.recurrent_layers": self.recurrent,
-            # For readers that predate the list.
+            # For readers that predate `attention.recurrent_layers`.
             "full_attention_interval": [*self.recurrent, False].index(False) + 1,
-            "ssm.conv_kernel": self.kernel_size,
-            "ssm.state_size": self.state_size,
-            "ssm.group_count": self.key_heads,
-            "ssm.time_step_rank": self.value_heads,
             "ssm.inner_size": self.value_heads * self.state_size,
         }
         if self.experts:
-            del keys["feed_forward_length"]
-            keys["expert_shared_feed_forward_length"] = self.shared_width
+            keys["expert_shared_feed_forward_length"] = keys.pop("feed_forward_length")
         return keys
 
     def layer_shapes(self, layer: int) -> Shapes:
-        shapes: Shapes = {"attn_norm.weight": (self.width,)}
+        shapes: Shapes = {"attn_norm.weight": (self.hidden_size,)}
         shapes |= self._delta_net_shapes() if self.recurrent[layer] else self._gated_shapes()
-        shapes["post_attention_norm.weight"] = (self.width,)
+        shapes["post_attention_norm.weight"] = (self.hidden_size,)
         if not self.experts:
-            return shapes | self.mlp_shapes(self.ffn_width)
-        shapes["ffn_gate_inp_shexp.weight"] = (self.width,)
-        return shapes | self.expert_shapes() | self.mlp_shapes(self.shared_width, "_shexp")
+            return shapes | self.mlp_shapes(self.ffn_size)
+        shapes["ffn_gate_inp_shexp.weight"] = (self.hidden_size,)
+        return shapes | self.moe_shapes() | self.mlp_shapes(self.ffn_size, "_shexp")
 
     def _gated_shapes(self) -> Shapes:
         shapes = self.attention_shapes(self.kv_heads, self.head_size)
-        shapes["attn_q.weight"] = (2 * self.heads * self.head_size, self.width)  # query, gate
-        return shapes | self.head_norm_shapes(self.head_size)
+        shapes["attn_q.weight"] = (2 * self.heads * self.head_size, self.hidden_size)  # query, gate
+        return shapes | self.qk_norm_shapes(self.head_size)
 
     def _delta_net_shapes(self) -> Shapes:
         values = self.value_heads * self.state_size
         channels = 2 * self.key_heads * self.state_size + values
         return {
-            "attn_qkv.weight": (channels, self.width),
-            "attn_gate.weight": (values, self.width),
-            "ssm_beta.weight": (self.value_heads, self.width),
-            "ssm_alpha.weight": (self.value_heads, self.width),
+            "attn_qkv.weight": (channels, self.hidden_size),
+            "attn_gate.weight": (values, self.hidden_size),
+            "ssm_beta.weight": (self.value_heads, self.hidden_size),
+            "ssm_alpha.weight": (self.value_heads, self.hidden_size),
             "ssm_conv1d.weight": (channels, self.kernel_size),
             "ssm_dt.bias": (self.value_heads,),
             "ssm_a": (self.value_heads,),
             "ssm_norm.weight": (self.state_size,),
-            "ssm_out.weight": (self.width, values),
+            "ssm_out.weight": (self.hidden_size, values),
         }
 
-    def source(self, name: str, shape: Shape, weights: Weights) -> Source:
-        role = role_of(name)
-        if role in ("ssm_conv1d", "ffn_gate_inp_shexp"):  # stored with one more dimension, of 1
-            padded = (*shape[:-1], 1, shape[-1])
-            stored = weights.take(checkpoint_name(name, self.names), padded)
-            source = Source.of(StoredTensor(stored.type, stored.raw.reshape(shape)))
-        else:
-            source = super().source(name, shape, weights)
 
-        if role in _BY_VALUE_HEAD:
-            source = replace(source, rows=self._value_order(shape[0]))
-        elif role in ("attn_qkv", "ssm_conv1d"):
-            first = 2 * self.key_heads * self.state_size
-            rows = np.concatenate([np.arange(first), first + self._value_order(shape[0] - first)])
-            source = replace(source, rows=rows)
-        elif role == "ssm_out":
-            source = replace(source, columns=self._value_order(shape[1]))
+def _adapt(layout: Qwen35, name: str, source: Source) -> Source:
+    def value_order(size: int) -> NDArray[np.intp]:
+        """A checkpoint groups the value heads by their key head, and GGUF interleaves them."""
+        group = layout.value_heads // layout.key_heads
+        return np.arange(size).reshape(layout.key_heads, group, -1).swapaxes(0, 1).ravel()
 
-        if role == "ssm_a":
-            return replace(source, change=lambda logarithm: -np.exp(logarithm))
-        if role.endswith("_norm") and role != "ssm_norm":
-            return replace(source, change=lambda offset: offset + 1)
-        return source
+    role, rows = role_of(name), source.shape[0]
+    if role in _BY_VALUE_HEAD:
+        source = replace(source, rows=value_order(rows))
+    elif role in ("attn_qkv", "ssm_conv1d"):
+        qk = 2 * layout.key_heads * layout.state_size
+        source = replace(source, rows=np.concatenate([np.arange(qk), qk + value_order(rows - qk)]))
+    elif role == "ssm_out":
+        source = replace(source, columns=value_order(source.shape[1]))
 
-    def _value_order(self, size: int) -> NDArray[np.intp]:
-        """A checkpoint groups value heads by their key head. GGUF deals them out in turn."""
-        heads = np.arange(size).reshape(self.key_heads, self.value_heads // self.key_heads, -1)
-        return heads.swapaxes(0, 1).ravel()
-
-    def gains(self) -> dict[str, float]:
-        return {"ssm_a": -0.1}  # a state then remembers about a dozen tokens
+    if role == "ssm_a":
+        return replace(source, transform=lambda a_log: -np.exp(a_log))
+    if role.endswith("_norm") and role != "ssm_norm":  # RMSNorm weights are stored less 1
+        return replace(source, transform=lambda weight: weight + 1)
+    return source
 
 
 def _read_dense(config: Config) -> Qwen35:
@@ -143,95 +107,39 @@ def _read_dense(config: Config) -> Qwen35:
         raise config.fault("linear_num_key_heads", f"must divide the {value_heads} value heads")
 
     rope = hf_rope.section(config)
-    share = rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 0.25))
-    rotated = int(sizes["head_size"] * share)
-    if share > 1 or rotated == 0 or rotated % 2:
-        raise rope.fault("partial_rotary_factor", f"must give whole pairs of a head, got {share}")
+    partial = rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 0.25))
+    rotary_dim = int(sizes["head_size"] * partial)
+    if partial > 1 or rotary_dim == 0 or rotary_dim % 2:
+        raise rope.fault("partial_rotary_factor", f"must give whole pairs of a head, got {partial}")
     sections = rope.items("mrope_section", int, [11, 11, 10])
     if len(sections) != 3 or not all(0 <= pairs <= common.MAX_HEAD_SIZE for pairs in sections):
         raise rope.fault("mrope_section", "must list three numbers of pairs")
     if rope.get("rope_type", str, rope.get("type", str, "")) == "llama3":
         raise rope.unsupported("rope_type")
 
-    recurrent = all_but_every(config.count("full_attention_interval", 4), sizes["layers"])
+    recurrent = common.all_but_every(config.count("full_attention_interval", 4), sizes["layers"])
     layout = Qwen35(
         architecture="qwen35",
         recurrent=common.marked_layers(config, "linear_attention", recurrent),
         key_heads=key_heads,
         value_heads=value_heads,
         state_size=state_size,
-        rotated=rotated,
+        rotary_dim=rotary_dim,
         kernel_size=config.count("linear_conv_kernel_dim", 4),
         rope_sections=tuple(sections),
         **sizes,
     )
-    own_keys = {"partial_rotary_factor", "mrope_section", "mrope_interleaved"}
-    return hf_rope.with_rope(config, layout, own_keys)
+    return hf_rope.with_rope(config, layout, {"partial_rotary_factor"})
 
 
-def _read_sparse(config: Config) -> Qwen35:
+def _read_moe(config: Config) -> Qwen35:
     config.require_neutral({"norm_topk_prob": True})
-    experts = common.read_experts(config)
-    return replace(
-        _read_dense(config.with_defaults({"intermediate_size": experts.width})),
-        architecture="qwen35moe",
-        experts=experts,
-        shared_width=config.count("shared_expert_intermediate_size"),
-    )
+    shared = {"intermediate_size": config.count("shared_expert_intermediate_size")}
+    dense = _read_dense(Config(config.values | shared, config.source))
+    return replace(dense, architecture="qwen35moe", experts=common.read_experts(config))
 
 
-READERS = {"qwen3_5": _read_dense, "qwen3_5_moe": _read_sparse}
-
-_27B = Qwen35(
-    architecture="qwen35",
-    layers=64,
-    width=5120,
-    heads=24,
-    kv_heads=4,
-    head_size=256,
-    ffn_width=17408,
-    vocabulary=248320,
-    context=262144,
-    rope_base=1e7,
-    norm_epsilon=1e-6,
-    recurrent=all_but_every(4, 64),
-    key_heads=16,
-    value_heads=48,
-    state_size=128,
-    rotated=64,
-)
-_9B = replace(_27B.with_layers(32), width=4096, heads=16, value_heads=32, ffn_width=12288)
-_TINY = Qwen35(
-    architecture="qwen35",
-    recurrent=all_but_every(3, 6),
-    key_heads=2,
-    value_heads=6,
-    state_size=128,
-    rotated=16,
-    rope_sections=(3, 3, 2),
-    **common.tiny(layers=6, ffn_width=512),
-)
-
-SHAPES = {
-    "qwen3.5-4b": replace(_9B, width=2560, ffn_width=9216, head=False),
-    "qwen3.5-9b": _9B,
-    "qwen3.5-27b": _27B,
-    "qwen3.5-35b-a3b": replace(
-        _9B.with_layers(40),
-        architecture="qwen35moe",
-        width=2048,
-        kv_heads=2,
-        experts=Experts(count=256, used=8, width=512),
-        shared_width=512,
-    ),
-    "tiny-qwen35": _TINY,
-    "tiny-qwen35moe": replace(
-        _TINY.with_layers(4),
-        architecture="qwen35moe",
-        value_heads=4,
-        state_size=64,
-        head=False,
-        experts=TINY_EXPERTS,
-        shared_width=512,
-    ),
+FAMILIES = {
+    "qwen3_5": common.Family(_read_dense, _adapt),
+    "qwen3_5_moe": common.Family(_read_moe, _adapt),
 }

@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from draftline.convert import heads as specs
-from draftline.convert.layout import Layout
+from draftline.convert.drafter import DrafterLayout
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
 from draftline.train.heads.dflash import DFlash
@@ -27,7 +27,7 @@ class Head(Protocol):
         """The greedy drafts [blocks, slots] after the tokens `anchors`, each fed to the next."""
 
 
-def head_of(layout: Layout, target: Target) -> Head:
+def head_of(layout: DrafterLayout, target: Target) -> Head:
     match layout.draft_head:
         case None:
             return DFlash(target)

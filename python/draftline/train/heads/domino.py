@@ -25,7 +25,7 @@ class Domino:
         drafter.add_matrix("domino_gru_input.weight", 1.0, embedding_gain)
         drafter.add_matrix("domino_gru_state.weight", 0.5)
         # The GRU's state and the output of SiLU each have an RMS of about a half.
-        drafter.add_matrix("domino_down.weight", 1.0, drafter.input_gains(self.spec.gru_width, 2.0))
+        drafter.add_matrix("domino_down.weight", 1.0, drafter.input_gains(self.spec.gru_size, 2.0))
         drafter.add_table("domino_up.weight", self.target.head, 0.0, 2 * self.spec.rank**-0.5)
 
     def loss(self, weights: Weights, states: Tensor, batch: Batch) -> Loss:
