@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from typing import Any, Literal, NoReturn
 
@@ -16,7 +17,6 @@ from draftline.task import Prompt, Task
 BatchDraft = bool | Literal["ngram", "none"] | None
 
 CONCURRENCY = 32
-LEAST_DEFAULT_CACHE_TOKENS = 32768
 
 _BAR_DELAY_SECONDS = 2
 
@@ -35,14 +35,12 @@ class Batch:
     ) -> None:
         if callable(draft):
             arguments.refuse_type("a batch's draft", "True, False or 'ngram'", draft)
-        if cache_tokens is None:
-            cache_tokens = max(2 * runtime.context, LEAST_DEFAULT_CACHE_TOKENS)
         self._runtime = runtime
         self._guard = Guard("batch")
         self._native: _core.Scheduler | None = _core.Scheduler(
             runtime.engine,
             arguments.integer("concurrency", concurrency),
-            arguments.integer("cache_tokens", cache_tokens),
+            arguments.optional_integer("cache_tokens", cache_tokens),
             arguments.optional_integer("context", context, least=1),
             runtime.draft_source(draft),
             arguments.optional_integer("draft_tokens", draft_tokens),
@@ -83,8 +81,8 @@ class Batch:
     def submit_task(self, task: Task) -> int:
         """Queues a prompt that has been encoded already, perhaps in another thread."""
         with self._guard.hold():
-            submit = self._scheduler.submit
-            generation = Generation(self._runtime, task, lambda *args: submit(*args))
+            start = partial(self._scheduler.submit, scope=task.cache_scope)
+            generation = Generation(self._runtime, task, start)
             assert generation.native is not None
             ticket = self._submitted
             self._submitted += 1

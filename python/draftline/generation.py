@@ -25,6 +25,7 @@ _SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function"]] = {
 _FINISH_REASONS: dict[_core.Finish, Literal["stop", "length", "error"]] = {
     _core.Finish.STOP: "stop",
     _core.Finish.LENGTH: "length",
+    _core.Finish.NOT_FINITE: "error",
 }
 
 

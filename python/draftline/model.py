@@ -87,11 +87,11 @@ class Model:
         )
         pin(engine, self.path, drafter)
         self.runtime = Runtime(engine, display_name(self.path), self.draft, options.lookup)
-        self.runtime.file = _core.GgufFile(self.path)
+        self.runtime.file = engine.file
         self.vocabulary, self.context = engine.vocabulary, engine.context
-        self.device = "cuda" if engine.device.startswith("cuda") else "cpu"
+        self.device = "cuda" if engine.is_gpu else "cpu"
         self.description = engine.device
-        self.fallback_reason = None
+        self.fallback_reason = engine.passed_over or None
         if self.fallback_reason:
             warnings.warn(f"running on the CPU: {self.fallback_reason}", DeviceWarning, 2)
 
