@@ -50,7 +50,7 @@ class Runtime:
     def tokenizer_or_reason(self) -> Tokenizer | str:
         """The tokenizer, or why there is none."""
         try:
-            tokenizer = Tokenizer(self.file, name=self.name)
+            tokenizer = Tokenizer(self.file.metadata(), name=self.name)
         except UnsupportedError as error:
             return str(error)
         if len(tokenizer) < self.vocabulary:

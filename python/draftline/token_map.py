@@ -1,7 +1,9 @@
 """Which tokens a drafting model has in common with its target."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from draftline import _core
 from draftline.errors import MismatchError
@@ -23,8 +25,10 @@ class TokenMap:
 
 def map_tokens(target: Path, drafter: Path) -> TokenMap:
     """By id if the two files have one tokenizer, and otherwise by the bytes that tokens spell."""
-    size, own_size = (_core.describe(path).vocabulary for path in (target, drafter))
-    tokens, own_tokens = _tokens(target), _tokens(drafter)
+    files = _core.GgufFile(target), _core.GgufFile(drafter)  # once, as a path may change files
+    size, own_size = (_core.describe(file).vocabulary for file in files)
+    metadata, own_metadata = (file.metadata() for file in files)
+    tokens, own_tokens = _tokens(metadata), _tokens(own_metadata)
     if tokens is None or own_tokens is None:
         if size != own_size:
             raise MismatchError(
@@ -32,7 +36,8 @@ def map_tokens(target: Path, drafter: Path) -> TokenMap:
                 f"{target if tokens is None else drafter} has no tokenizer to match them by"
             )
     elif tokens[: len(own_tokens)] != own_tokens[: len(tokens)]:
-        mapped = intersect(Tokenizer(target), Tokenizer(drafter), size, own_size)
+        pair = Tokenizer(metadata, name=target.name), Tokenizer(own_metadata, name=drafter.name)
+        mapped = intersect(*pair, size, own_size)
         if max(mapped.to_target) < 0:
             raise MismatchError(f"the drafter {drafter} has no token in common with {target}")
         return mapped
@@ -59,8 +64,7 @@ def intersect(target: Tokenizer, drafter: Tokenizer, size: int, own_size: int) -
     return TokenMap([own.stand_in(key) if id < 0 else id for id, key in pairs], to_target)
 
 
-def _tokens(path: Path) -> list[str] | None:
-    metadata = _core.GgufFile(path).metadata()
+def _tokens(metadata: Mapping[str, Any]) -> list[str] | None:
     tokens = metadata.get("tokenizer.ggml.tokens")
     return tokens if has_tokenizer(metadata) and isinstance(tokens, list) else None
 

@@ -1,20 +1,19 @@
 """A checkpoint's tokenizer.json and chat template as GGUF keys.
 
 GGUF names a splitting scheme where tokenizer.json spells it out, so the scheme is recognized by
-its patterns. Anything else is refused, since a near miss would give plausible but wrong ids.
+its patterns. Settings that llama.cpp's keys cannot hold go under draftline's own (see `full_key`).
+Anything else is refused, since a near miss would give plausible but wrong ids.
 """
 
-import re
 from pathlib import Path
 from typing import Any
 
-from draftline.convert.config import Config
+from draftline.convert.config import Config, check_file
 from draftline.errors import FormatError, UnsupportedError
 from draftline.text.bpe import DIGIT_PATTERN, GPT2_PATTERN, SPLIT_PATTERNS
-from draftline.text.sentencepiece import SPACE
 from draftline.text.thoughts import VISIBLE_TOKENS
 from draftline.text.tokenizer import fallback_template
-from draftline.text.vocabulary import MORE_ENDS_KEY, TokenType
+from draftline.text.vocabulary import BYTE_ALPHABET, BYTE_TOKEN, MORE_ENDS_KEY, TokenType, full_key
 
 FILES = (
     "tokenizer.json",
@@ -30,11 +29,25 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SHOWN = VISIBLE_TOKENS | {
     *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 }
+_DECODERS = ["Replace", "ByteFallback", "Fuse", "Strip"]
+_BYTE_FALLBACK_STEPS: dict[str, list[dict[str, Any]]] = {
+    "normalizer": [
+        {"type": "NFC"},
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ],
+    "decoder": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ],
+}
 
 
 def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     """The tokenizer keys for a model whose embedding has `size` rows."""
-    if not (folder / "tokenizer.json").is_file():
+    if not check_file(folder / "tokenizer.json"):
         for name in UNREADABLE_FILES:
             if (folder / name).exists():
                 raise UnsupportedError(
@@ -47,20 +60,28 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     settings = Config.read(folder / "tokenizer_config.json", optional=True)
     model = spec.section("model")
     model.require_neutral(
-        {"type": "BPE", "continuing_subword_prefix": "", "end_of_word_suffix": ""}
+        {"type": "BPE", "continuing_subword_prefix": "", "end_of_word_suffix": "", "dropout": 0}
     )
-    tokens, types = _tokens(spec, settings, size)
+    settings.require_neutral({"split_special_tokens": False})
+    if "added_tokens_decoder" not in settings:  # only then does transformers read the older file
+        older = Config.read(folder / "special_tokens_map.json", optional=True)
+        settings = older.with_defaults(settings.values)
+    named = _named_tokens(settings)
+    keys = _token_keys(spec, settings, named, size)
+    merges = _merges(model)
     if model.get("byte_fallback", bool, False):
-        keys = _byte_fallback_keys(spec, tokens, types)
+        keys |= _byte_fallback_keys(spec, settings, keys["tokens"], merges)
     else:
-        keys = _byte_level_keys(spec)
-    keys |= {"tokens": tokens, "token_type": [int(type) for type in types]}
-    keys |= _special_ids(folder, settings, tokens)
-    keys.setdefault("add_bos_token", settings.get("add_bos_token", bool, _prepends_token(spec)))
-    if "clean_up_tokenization_spaces" in settings:  # for llama.cpp; draftline never alters text
+        keys |= _byte_level_keys(spec)
+    keys |= _special_ids(folder, named, keys["tokens"])
+    keys |= _post_processor_keys(spec, keys.get("bos_token_id"))
+    keys["merges"] = [" ".join(pair) for pair in merges]
+    keys["hf.ignore_merges"] = model.get("ignore_merges", bool, False)
+    keys["hf.named_tokens"] = [f"{name}={token}" for name, token in named.items()]
+    if "clean_up_tokenization_spaces" in settings:  # for llama.cpp; it does not apply to BPE
         keys["clean_spaces"] = settings.get("clean_up_tokenization_spaces", bool)
 
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    metadata = {full_key(key): value for key, value in keys.items()}
     others = [id for id in reversed(_end_ids(folder, size)) if id != keys.get("eos_token_id")]
     metadata |= _end_keys(others, ["eot", "eom"])
     if template := _chat_template(folder, settings):
@@ -68,42 +89,82 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     return metadata
 
 
-def _tokens(spec: Config, settings: Config, size: int) -> tuple[list[str], list[TokenType]]:
-    vocabulary = spec.section("model").get("vocab", dict)
-    entries = [(id, text, TokenType.NORMAL) for text, id in vocabulary.items()]
-    for values in spec.items("added_tokens", dict, []):
-        added = Config(values, spec.source, "added_tokens.")
-        entries.append((added.get("id", int), added.get("content", str), _added_type(added)))
-    # transformers also adds those that only the settings list.
-    taken, listed = {str(id) for id, *_ in entries}, settings.section("added_tokens_decoder")
-    for key in listed.values:
-        if key not in taken and re.fullmatch("[0-9]{1,9}", key) and int(key) < size:
-            added = listed.section(key)
-            entries.append((int(key), added.get("content", str), _added_type(added)))
+def _named_tokens(settings: Config) -> dict[str, str]:
+    """The tokens with a name such as `pad_token`, which templates get as variables."""
+    extra = settings.values.get("extra_special_tokens")
+    values = {name: value for name, value in settings.values.items() if name.endswith("_token")}
+    values |= extra if isinstance(extra, dict) else {}
+    return {name: text for name, value in values.items() if (text := _content(value))}
 
+
+def _content(token: object) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""
+
+
+def _token_keys(spec: Config, settings: Config, named: dict[str, str], size: int) -> dict[str, Any]:
+    vocabulary = spec.section("model").get("vocab", dict)
+    falls_back = spec.section("model").get("byte_fallback", bool, False)
+    listed = [
+        Config(each, spec.source, "added_tokens.") for each in spec.items("added_tokens", dict, [])
+    ]
+    added = {token.get("content", str): token for token in listed}
+    ids = vocabulary | {text: token.get("id", int) for text, token in added.items()}
     tokens, types = [f"[PAD{id}]" for id in range(size)], [TokenType.UNUSED] * size
-    for id, text, kind in entries:
+    for text, id in ids.items():
         if type(id) is not int or not 0 <= id < size:
             problem = f"{text!r:.60} has id {id!r:.60}, but vocab_size is {size}"
             raise FormatError(f"{spec.source}: {problem}")
-        tokens[id], types[id] = text, kind
-    return tokens, types
+        byte = falls_back and BYTE_TOKEN.fullmatch(text)
+        tokens[id], types[id] = text, TokenType.BYTE if byte else TokenType.NORMAL
 
+    # tokenizer_config.json overrides the flags of added tokens, and may add more.
+    decoder = settings.section("added_tokens_decoder")
+    for key in decoder.values:
+        text = decoder.section(key).get("content", str)
+        added[text] = decoder.section(key)
+        if key.isdecimal() and len(key) < 10 and TokenType.UNUSED in types[int(key) : int(key) + 1]:
+            ids.setdefault(text, int(key))
+    extra = settings.values.get("extra_special_tokens") or settings.values.get(
+        "additional_special_tokens"
+    )
+    for token in [
+        *(settings.values.get(name, text) for name, text in named.items()),
+        *(extra if isinstance(extra, list) else []),
+    ]:
+        values = token if isinstance(token, dict) else {}
+        added.setdefault(_content(token), Config(values | {"special": True}, settings.source))
 
-def _added_type(added: Config) -> TokenType:
-    text = added.get("content", str)
-    # Qwen leaves markers such as <|fim_pad|> unflagged; llama.cpp goes by the spelling too.
-    control = added.get("special", bool, False) or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", text)
-    return TokenType.CONTROL if control and text not in _SHOWN else TokenType.USER_DEFINED
+    flags: dict[str, list[int]] = {"lstrip": [], "rstrip": [], "single_word": [], "normalized": []}
+    added = {text: token for text, token in added.items() if text in ids}
+    for text, token in added.items():
+        id, special = ids[text], token.get("special", bool, False)
+        if types[id] != TokenType.BYTE:
+            hidden = (special or text in named.values()) and text not in _SHOWN
+            tokens[id], types[id] = text, TokenType.CONTROL if hidden else TokenType.USER_DEFINED
+        for flag, flagged in flags.items():
+            flagged += [id] * token.get(flag, bool, flag == "normalized" and not special)
+    return {f"hf.{flag}_ids": flagged for flag, flagged in flags.items()} | {
+        "tokens": tokens,
+        "token_type": [int(type) for type in types],
+        "hf.added_ids": [ids[text] for text in added],
+        "hf.model_size": max(vocabulary.values(), default=-1) + 1,
+    }
 
 
 def _byte_level_keys(spec: Config) -> dict[str, Any]:
-    # NFC is let through: GGUF cannot record it, and it leaves nearly all text as it is.
-    if any(step.get("type", str) != "NFC" for step in _steps(spec, "normalizer")):
+    model, normalizers = spec.section("model"), _types(spec, "normalizer")
+    if set(normalizers) - {"NFC"}:
         raise spec.unsupported("normalizer")
-    patterns = []
-    for step in _steps(spec, "pre_tokenizer"):
+    if _types(spec, "decoder") not in ([], ["ByteLevel"]):
+        raise spec.unsupported("decoder")
+    if "unk_token" in model and not model.get("vocab", dict).keys() >= set(BYTE_ALPHABET):
+        raise model.unsupported("unk_token", "some bytes have no token")
+    steps, patterns = _steps(spec, "pre_tokenizer"), []
+    for step in steps:
         match step.values:
+            case {"type": type} if (type == "ByteLevel") != (step is steps[-1]):
+                raise spec.unsupported("pre_tokenizer", "ByteLevel must be its last step")
             case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
                 if step.get("invert", bool, False):
                     raise spec.unsupported("pre_tokenizer")
@@ -116,53 +177,61 @@ def _byte_level_keys(spec: Config) -> dict[str, Any]:
                 raise spec.unsupported("pre_tokenizer")
     for name, known in SPLIT_PATTERNS.items():
         if tuple(patterns) == known:
-            merges = [" ".join(pair) for pair in _merges(spec)]
-            return {"model": "gpt2", "pre": name, "merges": merges, "add_space_prefix": False}
+            keys = {"model": "gpt2", "pre": name, "add_space_prefix": False}
+            return keys | {"hf.normalizers": normalizers}
     raise spec.unsupported("pre_tokenizer", f"it is none of {', '.join(SPLIT_PATTERNS)}")
 
 
-def _byte_fallback_keys(spec: Config, tokens: list[str], types: list[TokenType]) -> dict[str, Any]:
-    """For SentencePiece or Gemma 4. Also corrects `types`."""
-    prefix, gemma = False, "<turn|>" in tokens
-    for key in ("normalizer", "pre_tokenizer"):
-        for step in _steps(spec, key):
-            match step.values:
-                case {"type": "Prepend", "prepend": "▁"}:
-                    prefix = True
-                case {"type": "Metaspace", "replacement": "▁"}:
-                    prefix = step.get("prepend_scheme", str, "always") != "never"
-                case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
-                    pass
-                # Gemma's does nothing, since the normalizer has replaced every space.
-                case {"type": "Split", "pattern": {"String": " "}}:
-                    gemma = True
-                case _:
-                    raise spec.unsupported(key)
-    for id, token in enumerate(tokens):
-        if re.fullmatch("<0x[0-9A-F]{2}>", token):
-            types[id] = TokenType.BYTE
+def _byte_fallback_keys(
+    spec: Config, settings: Config, tokens: list[str], merges: list[tuple[str, str]]
+) -> dict[str, Any]:
+    """For SentencePiece's BPE, as in Llama 2, and for Gemma 4."""
+    normalizers, decoders = _types(spec, "normalizer"), _types(spec, "decoder")
+    for key, known in _BYTE_FALLBACK_STEPS.items():
+        if any(step.values not in known for step in _steps(spec, key)):
+            raise spec.unsupported(key)
+    if decoders not in ([], _DECODERS[:3], _DECODERS):
+        raise spec.unsupported("decoder")
+    if len(set(normalizers)) < len(normalizers):
+        raise spec.unsupported("normalizer")
+    scheme, split, gemma = "never", False, "<turn|>" in tokens
+    match [step.values for step in _steps(spec, "pre_tokenizer")]:
+        case [{"type": "Metaspace", "replacement": "▁"} as step]:
+            scheme = step.get(
+                "prepend_scheme", "always" if step.get("add_prefix_space", True) else "never"
+            )
+            split = bool(step.get("split", True))
+        # Gemma's Split does nothing, since the normalizer has replaced every space.
+        case [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if (
+            "Replace" in normalizers
+        ):
+            pass
+        case _:
+            raise spec.unsupported("pre_tokenizer")
+    if scheme not in ("always", "first", "never"):
+        raise spec.unsupported("pre_tokenizer")
+    prefix = scheme != "never" or "Prepend" in normalizers
+    strip = "Strip" in decoders if decoders else prefix
+    if settings.get("tokenizer_class", str, "").removesuffix("Fast") == "LlamaTokenizer":
+        # This class ignores the steps in tokenizer.json, and builds its own from these settings.
+        prefix = strip = settings.get("add_prefix_space", bool, True)
+        scheme = "always" if settings.get("legacy", bool, False) else "first"
+        normalizers, scheme, split = [], scheme if prefix else "never", False
+    keys = {"hf.normalizers": normalizers, "hf.prepend_scheme": scheme, "hf.split_words": split}
+    keys |= {"hf.strip": strip, "add_space_prefix": prefix}
     if gemma and not prefix:
-        for id, token in enumerate(tokens):
-            if types[id] == TokenType.USER_DEFINED and SPACE in token:  # it stands for spaces
-                types[id] = TokenType.NORMAL
-        merges = [" ".join(pair) for pair in _merges(spec)]
-        return {
-            "model": "gemma4",
-            "merges": merges,
-            "add_space_prefix": False,
-            "add_bos_token": True,
-        }
+        return keys | {"model": "gemma4"}
 
-    # The merges were derived from SentencePiece's scores, so their order gives the scores back.
+    # llama.cpp needs SentencePiece's scores. The merges were sorted by them, and so give them back.
     ranks: dict[str, int] = {}
-    for left, right in _merges(spec):
+    for left, right in merges:
         ranks.setdefault(left + right, len(ranks))
     scores = [-float(ranks.get(token, len(ranks))) for token in tokens]
-    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefix}
+    return keys | {"model": "llama", "pre": "default", "scores": scores}
 
 
-def _merges(spec: Config) -> list[tuple[str, str]]:
-    model, pairs = spec.section("model"), []
+def _merges(model: Config) -> list[tuple[str, str]]:
+    pairs = []
     for merge in model.get("merges", list):
         match merge.split(" ") if isinstance(merge, str) else merge:
             case [str(left), str(right)]:
@@ -175,30 +244,40 @@ def _merges(spec: Config) -> list[tuple[str, str]]:
 def _steps(spec: Config, key: str) -> list[Config]:
     """A stage of the pipeline, which is nothing, one step, or a sequence of steps."""
     stage = spec.section(key)
-    for plural in ("normalizers", "pretokenizers", "processors"):
+    for plural in ("normalizers", "pretokenizers", "processors", "decoders"):
         if plural in stage:
             return [Config(step, spec.source, f"{key}.") for step in stage.items(plural, dict)]
     return [stage] if stage.values else []
 
 
-def _prepends_token(spec: Config) -> bool:
+def _types(spec: Config, key: str) -> list[str]:
+    return [step.get("type", str) for step in _steps(spec, key)]
+
+
+def _post_processor_keys(spec: Config, bos: int | None) -> dict[str, Any]:
+    """The tokens that go around a plain prompt."""
+    before: list[int] = []
+    after: list[int] = []
     for step in _steps(spec, "post_processor"):
-        match step.values:
-            case {"type": "TemplateProcessing", "single": [{"SpecialToken": _}, *_]}:
-                return True
-    return False
+        if step.get("type", str) == "TemplateProcessing":
+            side = before
+            for piece in step.items("single", dict):
+                match piece:
+                    case {"SpecialToken": {"id": str(name)}}:
+                        side += step.section("special_tokens").section(name).items("ids", int)
+                    case _:
+                        side = after
+        elif step.get("type", str) != "ByteLevel":
+            raise spec.unsupported("post_processor")
+    if before not in ([], [bos]):
+        raise spec.unsupported("post_processor", "only the bos_token may precede a text")
+    return {"add_bos_token": bool(before), "hf.suffix_ids": after}
 
 
-def _special_ids(folder: Path, settings: Config, tokens: list[str]) -> dict[str, int]:
-    config = _model_config(folder)
-    spellings = Config.read(folder / "special_tokens_map.json", optional=True).values
-    spellings |= settings.values
-    ids = {}
+def _special_ids(folder: Path, named: dict[str, str], tokens: list[str]) -> dict[str, int]:
+    config, ids = _model_config(folder), {}
     for short, role in _ROLES.items():
-        spelling = spellings.get(f"{short}_token")
-        if isinstance(spelling, dict):
-            spelling = spelling.get("content")
-        if spelling in tokens:
+        if (spelling := named.get(f"{short}_token")) in tokens:
             ids[f"{role}_token_id"] = tokens.index(spelling)
         elif listed := _listed_ids(config, f"{short}_token_id", len(tokens)):
             ids[f"{role}_token_id"] = listed[0]
@@ -232,7 +311,7 @@ def _listed_ids(config: Config, key: str, size: int) -> list[int]:
 
 
 def _chat_template(folder: Path, settings: Config) -> str | None:
-    if (file := folder / "chat_template.jinja").is_file():
+    if check_file(file := folder / "chat_template.jinja"):
         try:
             return file.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:

@@ -1,45 +1,55 @@
-"""Carries messages through a chat template so that nothing in them becomes a special token.
+"""Escapes messages and template options so that nothing in them becomes a special token.
 
 Each character with which a special token could begin is replaced by two lone surrogates, which
-valid text never holds. Hiding only whole spellings would not do, since a template may cut a
-message up and join the rest.
+valid text never holds. Escaping only whole tokens would not do, since a template may cut a piece
+out of a message and join the rest.
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from draftline.text.thoughts import VISIBLE_TOKENS
 
 _SURROGATE = 0xD800
-_HIDDEN = re.compile("[\ud800-\udc3f][\ud800-\udbff]")
+_ESCAPED = re.compile("[\ud800-\udc3f][\ud800-\udbff]")
+# The same pair after a template has printed it through `repr` or as ASCII JSON.
+_QUOTED = re.compile(r"\\u(d[89abc][0-9a-f]{2})\\u(d[89ab][0-9a-f]{2})")
 
 
-class Disguise:
-    def __init__(self, spellings: Collection[str]) -> None:
-        # Templates compare words and trim spaces, so those are hidden only in a whole spelling.
-        wordy = {each for each in spellings if each[0].isalnum() or each[0].isspace()}
-        starts = [re.escape(first) for first in {each[0] for each in set(spellings) - wordy}]
-        starts += [f"(?={re.escape(each)})." for each in wordy if not each.isspace()]
-        start = "|".join(starts) or "(?!)"
+class Escaper:
+    def __init__(self, tokens: Collection[str]) -> None:
+        # Templates compare words and trim spaces, so those are escaped only in a whole token.
+        wordy = {token for token in tokens if token[0].isalnum() or token[0].isspace()}
+        starts = [re.escape(first) for first in {token[0] for token in set(tokens) - wordy}]
+        starts += [f"(?={re.escape(token)})." for token in wordy if not token.isspace()]
+        start = "|".join([*starts, f"(?={_QUOTED.pattern})."])
         self._anywhere = re.compile(start, re.DOTALL)
-        # A template finds the thinking in an earlier answer by its marks.
         marks = "|".join(map(re.escape, VISIBLE_TOKENS))
         self._in_answers = re.compile(f"(?!{marks})(?:{start})", re.DOTALL)
 
-    def hide(self, messages: Sequence[Mapping[str, Any]]) -> list[Any]:
-        return [
-            _hide(message, self._in_answers if message["role"] == "assistant" else self._anywhere)
-            for message in messages
-        ]
+    def escape(self, value: Any) -> Any:
+        return _escape(value, self._anywhere)
+
+    def escape_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        escaped: dict[str, Any] = self.escape(variables)
+        for turn, copy in zip(variables["messages"], escaped["messages"], strict=True):
+            # A template finds the reasoning that an earlier answer holds inline by its marks.
+            if turn["role"] == "assistant" and "reasoning_content" not in turn:
+                copy["content"] = _escape(turn["content"], self._in_answers)
+        return escaped
 
 
-def reveal(text: str) -> str:
+def unquote(text: str) -> str:
+    return _QUOTED.sub(lambda pair: chr(int(pair[1], 16)) + chr(int(pair[2], 16)), text)
+
+
+def unescape(text: str) -> str:
     def character(match: re.Match[str]) -> str:
         high, low = (ord(half) - _SURROGATE for half in match[0])
         return chr(high << 10 | low)
 
-    return _HIDDEN.sub(character, text)
+    return _ESCAPED.sub(character, text)
 
 
 def check_text(text: str) -> None:
@@ -51,15 +61,13 @@ def check_text(text: str) -> None:
         raise ValueError(f"text has a lone surrogate at index {error.start}") from None
 
 
-def _hide(value: Any, start: re.Pattern[str]) -> Any:
+def _escape(value: Any, start: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         check_text(value)
         return start.sub(_surrogates, value)
     if isinstance(value, Mapping):
-        return {_hide(key, start): _hide(item, start) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_hide(item, start) for item in value]
-    return value
+        return {_escape(key, start): _escape(item, start) for key, item in value.items()}
+    return [_escape(item, start) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _surrogates(match: re.Match[str]) -> str:

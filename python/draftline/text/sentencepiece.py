@@ -1,4 +1,4 @@
-"""SentencePiece's BPE, which GGUF calls "llama".
+"""SentencePiece's BPE, which GGUF calls "llama", for files that have scores and no merges.
 
 It ranks merges by the score of their result and breaks ties by position. The tokenizers package
 ranks pairs and has no ties, so it would split some runs of one character differently.
@@ -7,22 +7,11 @@ ranks pairs and has no ties, so it would split some runs of one character differ
 import heapq
 import math
 
-from draftline.text.vocabulary import TokenType, Vocabulary
-
-SPACE = "▁"
+from draftline.text.vocabulary import SPACE, TokenType, Vocabulary
 
 
-def spell(token: str) -> bytes:
-    """The text of a normal token."""
-    return token.replace(SPACE, " ").encode("utf-8", "surrogateescape")
-
-
-class SentencePieceCodec:
-    adds_bos_by_default = True
-    spell = staticmethod(spell)
-
+class SentencePiece:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.adds_space_prefix = vocabulary.value("add_space_prefix", bool, True)
         self._scores = vocabulary.per_token("scores", float, default=0.0)
         if any(map(math.isnan, self._scores)):
             raise vocabulary.fault("scores", "holds NaN")
@@ -34,9 +23,8 @@ class SentencePieceCodec:
         self._byte_ids = vocabulary.byte_ids()
 
     def encode(self, text: str) -> list[int]:
-        prefix = " " if self.adds_space_prefix else ""
         ids = []
-        for piece in self._merge((prefix + text).replace(" ", SPACE)):
+        for piece in self._merge(text.replace(" ", SPACE)):
             if piece in self._ids:
                 ids.append(self._ids[piece])
             else:
@@ -46,22 +34,22 @@ class SentencePieceCodec:
     def _merge(self, text: str) -> list[str]:
         """Joins the best pair of neighbours until none forms a token, in O(n log n)."""
         size = len(text)
-        # The pieces are a linked list, indexed by where each starts. An absorbed one ends at 0.
+        # The pieces are a linked list, indexed by where each starts. A merged one ends at 0.
         ends, previous = list(range(1, size + 1)), list(range(-1, size))
         queue: list[tuple[float, int, int, int]] = []
 
-        def offer(start: int) -> None:
+        def push_pair(start: int) -> None:
             if start >= 0 and (middle := ends[start]) < size:
                 id = self._ids.get(text[start : ends[middle]])
                 if id is not None:
                     heapq.heappush(queue, (-self._scores[id], start, middle, ends[middle]))
 
         for start in range(size):
-            offer(start)
+            push_pair(start)
         while queue:
             _, start, middle, end = heapq.heappop(queue)
             if ends[start] == middle and ends[middle] == end:  # neither side has changed since
                 ends[start], ends[middle], previous[end] = end, 0, start
-                offer(previous[start])
-                offer(start)
+                push_pair(previous[start])
+                push_pair(start)
         return [text[start:end] for start, end in enumerate(ends) if end]

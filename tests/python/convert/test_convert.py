@@ -243,7 +243,7 @@ def test_the_template_and_every_end_token_are_carried_over(llama):
     (llama / "chat_template.jinja").write_text("{{ messages[0].content + eos_token }}")
     tokenizer = Tokenizer(converted(llama))
     assert tokenizer.end_tokens == {1, 2}
-    assert tokenizer.encode_chat([{"role": "user", "content": "<turn>"}]) == [2, 1]
+    assert tokenizer.encode_chat([{"role": "user", "content": ""}]) == [1]
 
 
 @pytest.mark.parametrize("tokenizer", [True, False])

@@ -1,12 +1,29 @@
-import tracemalloc
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from draftline.errors import TemplateError
-from draftline.text import budget
-from draftline.text.template import ChatTemplate
+from draftline.text import sandbox
+from draftline.text.template import ChatTemplate, tidy
+from draftline.text.thoughts import THINK
 
 HELLO = [{"role": "user", "content": "<é>"}]
+TRANSCRIPT = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+
+
+def compiled(source):
+    return ChatTemplate(source, THINK, {"bos_token": "<s>", "eos_token": "</s>"})
+
+
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
 
 
 @pytest.mark.parametrize(
@@ -37,22 +54,16 @@ HELLO = [{"role": "user", "content": "<é>"}]
         ("{% generation %}A{% endgeneration %}B", "AB"),
         ("{% block a %}{{ 'a'.upper() }}{% endblock %}{{ self.a() }}", "AA"),
         ("{% if false %}{% include 'other' %}{% endif %}{{ (5).bit_length() }}", "3"),
-        ("{{ lipsum(2, false, 3, 4) | wordcount }}", "6"),
-        ("{{ messages | pprint }}", "[{'content': '<é>', 'role': 'user'}]"),
-        ("{{ '<b>a</b>  b c' | striptags | wordwrap(3) }}{{ {'k': 1} | xmlattr }}", 'a b\nc k="1"'),
-        ("{{ 'a@b.org' | urlize }}", '<a href="mailto:a@b.org">a@b.org</a>'),
-        ("{{ 'é'.encode() | length }}{{ 'é'.encode()[:1].decode(errors='replace') }}", "2\ufffd"),
-        ("{{ 'a\tb'.expandtabs(2).translate(''.maketrans('a', 'c')) }}", "c b"),
     ],
 )
 def test_templates_get_the_dialect_of_transformers(source, expected):
-    assert ChatTemplate(source, bos_token="<s>", eos_token="</s>").render(HELLO) == expected
+    assert compiled(source).render(HELLO) == expected
 
 
 def test_an_option_is_accepted_only_if_the_template_reads_it():
-    template = ChatTemplate(
+    template = compiled(
         "{% if think is not defined %}{% set think = 'yes' %}{% endif %}"
-        "{% for message in messages %}{{ think }}{% endfor %}{{ bos_token }}"
+        "{% for message in messages %}{{ think }}{% endfor %}{{ bos_token[:0] }}"
     )
     assert template.render(HELLO) == "yes"
     assert template.render(HELLO, think="no") == "no"
@@ -69,18 +80,14 @@ def test_an_option_is_accepted_only_if_the_template_reads_it():
         ("{{ messages | shout }}", "is not valid: No filter named 'shout'"),
         ("{{ 1 + messages[0].content }}", "failed: unsupported operand"),
         ("{{ messages.__class__.__name__ }}", "failed: access to attribute '__class__'"),
-        ("{% include 'other' %}", "failed: it may not load other templates"),
+        ("{% include 'other' %}", "failed: no loader"),
         ("{{ " + "(" * 5000 + " }}", "is not valid"),
-        ("{{ 'a' | wordwrap('nan' | float) }}", "failed: cannot wrap at a width of nan"),
-        ("{{ (1).to_bytes(10 ** 9, 'big') }}", "failed: access to attribute 'to_bytes'"),
-        ("{{ '{:{}}'.format(1, 10 ** 9) }}", "failed: a format field may not hold"),
-        ("{{ strftime_now('%999999999d') }}", "failed: the format of a date is too long"),
         ("{{ messages.clear() }}", "failed: access to attribute 'clear'"),
     ],
 )
 def test_a_failing_template_raises_template_error(source, message):
     with pytest.raises(TemplateError, match=message):
-        ChatTemplate(source).render(list(HELLO))
+        compiled(source).render(list(HELLO))
 
 
 @pytest.mark.parametrize(
@@ -93,127 +100,149 @@ def test_a_failing_template_raises_template_error(source, message):
         ([*HELLO, {"content": "a"}], ValueError, "message 1 has no 'role'"),
         ([{"role": "user"}], ValueError, "message 0 has no 'content'"),
         ([{"role": "user", "content": 1}], TypeError, "content of message 0 must be a string"),
+        (chat(("user", [{"type": "image_url"}])), ValueError, "0 has content other than text"),
     ],
 )
 def test_messages_are_checked(messages, error, message):
     with pytest.raises(error, match=message):
-        ChatTemplate("").render(messages)
+        compiled("").render(messages)
 
 
 def test_a_turn_of_tool_calls_needs_no_content():
     turn = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
-    assert ChatTemplate("{{ messages[0].tool_calls[0].name }}").render([turn]) == "add"
+    assert compiled("{{ messages[0].tool_calls[0].name }}").render([turn]) == "add"
+
+
+def test_text_parts_are_joined_by_line_breaks_and_an_answer_may_be_null():
+    parts = [{"type": "text", "text": "Say one"}, {"type": "text", "text": "two"}]
+    messages = chat(("user", parts), ("assistant", None))
+    assert compiled(TRANSCRIPT).render(messages) == "user:Say one\ntwo;assistant:;"
+    assert messages == chat(("user", parts), ("assistant", None))
+
+
+@pytest.mark.parametrize("role", ["developer", "system"])
+@pytest.mark.parametrize("roles", ["['system']", "['system', 'developer']"])
+def test_instructions_are_merged_for_a_template_with_one_system_turn(role, roles):
+    check = f"{{% for m in messages[1:] if m.role in {roles} %}}"
+    template = compiled(check + "{{ raise_exception('not first') }}{% endfor %}" + TRANSCRIPT)
+    messages = chat(("system", "A"), (role, "B"), ("user", "C"))
+    assert template.render(messages) == "system:A\n\nB;user:C;"
+
+
+def test_the_developer_role_is_kept_only_if_the_template_knows_it():
+    assert compiled(TRANSCRIPT).render(chat(("developer", "A"))) == "system:A;"
+    knowing = compiled("{{ messages[0].role == 'developer' }}")
+    assert knowing.render(chat(("developer", "A"))) == "True"
+
+
+@pytest.mark.parametrize("read", ["reasoning_content", "thinking", "reasoning"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": "B", "reasoning_content": "A"},
+        {"content": "B", "reasoning": "A", "reasoning_content": None},
+        {"content": "B", "thinking": "A"},
+        {"content": "<think>\nA\n</think>\n\nB"},
+        {"content": "A</think>B"},
+    ],
+)
+def test_past_thinking_reaches_the_template_under_its_name(read, answer):
+    template = compiled(f"{{{{ messages[0].{read} }}}}|{{{{ messages[0].content }}}}")
+    assert template.render([{"role": "assistant", **answer}]) == "A|B"
+
+
+def test_thinking_can_always_be_turned_off():
+    assert compiled("A").render(HELLO, enable_thinking=False, tools=[]) == "A"
+    with pytest.raises(ValueError, match="has no option enable_thinking"):
+        compiled("A").render(HELLO, enable_thinking=True)
+    assert compiled("{{ thinking }}").render(HELLO, enable_thinking=False) == "False"
+    assert compiled("{{ enable_thinking }}").render(HELLO, reasoning_effort="none") == "False"
+    assert compiled("<think>").render(HELLO, enable_thinking=False) == "<think>\n</think>\n\n"
+
+
+def test_a_tool_calls_arguments_reach_the_template_as_a_dict():
+    turn = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": 2}'}}]}
+    assert compiled("{{ messages[0].tool_calls[0].function.arguments.a }}").render([turn]) == "2"
 
 
 @pytest.mark.parametrize("before", ["", "\ufeff", "\ufeff\r\n\r\n"])
 def test_a_template_may_be_saved_with_a_bom_crlf_and_blank_lines(before):
     source = "{% if true %}\r\nA\r\n{{ 'B\r\n' }}{% endif %}\r\n\r\n\r\n"
-    assert ChatTemplate(before + source).render(HELLO) == "A\nB\n"
-
-
-def repeat(step, first="'a'", times=99):
-    """A template that sets `s.x` to `step` again and again."""
-    loop = f"{{% for _ in range({times}) %}}{{% set s.x = {step} %}}{{% endfor %}}"
-    return f"{{% set s = namespace(x={first}) %}}{loop}"
-
-
-BIG = "{% set big = 'a' * 10 ** 6 %}"
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{{ 'a' * 10 ** 9 }}",
-        "{{ 10 ** 8 * [0] }}",
-        "{{ 'a' | center(10 ** 9) }}",
-        "{{ 'a'.zfill(10 ** 9) }}",
-        "{{ ['a'] | map('center', 10 ** 9) | list }}",
-        "{{ ('\\n' * 1000) | indent(10 ** 6, blank=true) }}",
-        "{{ '%999999999d' % 1 }}",
-        "{{ '%.*f' | format(10 ** 9, 1.0) }}",
-        "{{ '{:999999999}'.format(1) }}",
-        "{{ range(1000) | list | tojson(indent=10 ** 6) }}",
-        "{{ [1] | batch(10 ** 8, 0) | list }}",
-        "{{ lipsum(10 ** 9) }}",
-        "{{ '\t'.expandtabs(10 ** 9) }}",
-        "{{ 'a'.encode() * 10 ** 9 }}",
-        "{{ 'a'.encode().zfill(10 ** 9) }}",
-        "{{ '%999999999d'.encode() % 1 }}",
-        "{{ ('é' * 10 ** 4).encode('punycode') }}",
-        "{{ ('a ' * 1000) | wordwrap(1, wrapstring='b' * 10 ** 6) }}",
-        "{{ ('www.a.org ' * 1000) | urlize(target='b' * 10 ** 6) }}",
-        "{{ ('.' * 10 ** 5 ~ 'a.') | urlize }}",
-        "{{ ('<>' * 10 ** 6) | striptags }}",
-        BIG + "{{ {big: [0] * 1000} | pprint }}",
-        BIG + "{{ big.translate({97: 'b' * 1000}) }}",
-        BIG + "{{ big.encode().replace('a'.encode(), 'b'.encode() * 1000) }}",
-        "{% if false %}{% block a %}{% for _ in range(200) %}{{ 'a' * 10 ** 6 }}"
-        "{% endfor %}{% endblock %}{% endif %}{{ self.a() }}",
-        BIG + "{{ ('{0}' * 1000).format(big) }}",
-        BIG + "{{ big.replace('a', 'b' * 1000) }}",
-        BIG + "{{ big | replace('', 'b' * 1000) }}",
-        BIG + "{{ big.join('b' * 1000) }}",
-        BIG + "{{ range(1000) | join(big) }}",
-        BIG + "{{ ([namespace(x=big)] * 1000) | join(attribute='x') }}",
-        BIG + "{{ (big * 10) | list }}",
-        BIG + "{{ big.rfind('b' ~ big[:500000]) }}",
-        BIG + "{{ big" + " ~ big" * 1000 + " }}",
-        BIG + "{% for _ in range(1000) %}{{ big }}{% endfor %}",
-        BIG + "{% set all %}{% for _ in range(200) %}{{ big }}{% endfor %}{% endset %}",
-        repeat("s.x + s.x"),
-        repeat("[s.x, s.x]", times=30) + "{{ s.x }}",
-    ],
-    ids=lambda source: source[-50:],
-)
-def test_a_huge_value_is_refused_before_it_is_made(source):
-    template = ChatTemplate(source)
-    tracemalloc.start()
-    try:
-        with pytest.raises(TemplateError, match="limit of 16,777,216 characters in one value"):
-            template.render(HELLO)
-        assert tracemalloc.get_traced_memory()[1] < 100 << 20
-    finally:
-        tracemalloc.stop()
+    assert compiled(tidy(before + source)).render(HELLO) == "A\nB\n"
 
 
 @pytest.mark.parametrize(
     ("source", "limit"),
     [
-        ("{{ 9 ** (9 ** 9) }}", "256 bits in an integer"),
-        ("{{ 1 | round(-(10 ** 9)) }}", "256 bits in an integer"),
-        (repeat("s.x * s.x", first=3), "256 bits in an integer"),
-        (repeat("(s.x,)"), "64 nested lists or dicts"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "64 nested calls"),
-        ("{% block a %}{{ self.a() }}{% endblock %}", "64 nested calls"),
-        ("{% for _ in [1] recursive %}{{ loop([1]) }}{% endfor %}", "64 nested calls"),
-        (BIG + repeat("big + '.'", times=1000), "512 MiB of memory"),
-        ("".join(f"{{{{ v{n} }}}}" for n in range(501)), "500 variables"),
-        ("a" * 2**18 + "a", "262,144 characters of source"),
-        ("{{ [" + "1," * 20_000 + "] }}", "20,000 expressions and statements"),
+        ("{{ 'a' * 10 ** 9 }}", "512 MiB of memory"),
+        ("{{ '%999999999d' % 1 }}", "512 MiB of memory"),
+        ("{{ messages * 10 ** 9 }}", "512 MiB of memory"),
+        ("{{ messages[0].content * 6 * 10 ** 6 }}", "16,777,216 characters"),
     ],
-    ids=lambda value: value[-30:],
 )
-def test_each_limit_is_named(source, limit):
+def test_memory_runs_out(source, limit):
     with pytest.raises(TemplateError, match=f"went over its limit of {limit}"):
-        ChatTemplate(source).render(HELLO)
+        compiled(source).render(HELLO)
+    assert compiled("A").render(HELLO) == "A"
 
 
 @pytest.mark.parametrize(
-    "body",
+    "source",
     [
-        "{% for _ in all %}{% for _ in all %}{% endfor %}{% endfor %}",
-        "{% for _ in big * 16 if false %}{% endfor %}",
-        "{{ all | select('in', all | map('string') | list) | list }}",
-        "{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(60) }}",
+        "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",  # one call into C, made while compiling
     ],
 )
-def test_time_runs_out(monkeypatch, body):
-    monkeypatch.setattr(budget, "MAX_SECONDS", 0.1)
-    with pytest.raises(TemplateError, match=r"limit of 0\.1 seconds"):
-        ChatTemplate(BIG + "{% set all = range(20000) %}" + body).render(HELLO)
+def test_time_runs_out(monkeypatch, source):
+    with monkeypatch.context() as patch:
+        patch.setattr(sandbox, "MAX_SECONDS", 0.1)
+        with pytest.raises(TemplateError, match=r"limit of 0\.1 seconds"):
+            compiled(source).render(HELLO)
+    assert compiled("A").render(HELLO) == "A"
+
+
+def echoes(name):
+    template, texts = compiled("{{ messages[0].content }}"), [f"{name}{n}" for n in range(50)]
+    return [template.render(chat(("user", text))) for text in texts] == texts
+
+
+def test_threads_share_one_worker_and_get_their_own_prompts():
+    compiled("")
+    worker = sandbox._child
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(echoes, "abcd"))
+    assert sandbox._child is worker
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_during_a_render_gets_its_own_worker():
+    compiled("")
+    with sandbox._lock:
+        if not (pid := os.fork()):
+            status = 1
+            try:
+                signal.alarm(60)
+                status = int(not echoes("child"))
+            finally:
+                os._exit(status)
+    assert echoes("parent")
+    assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_the_worker_ends_with_a_killed_parent():
+    program = (
+        "import os; from draftline.text import sandbox; sandbox.run('');"
+        "print(sandbox._child.pid, flush=True); os.kill(os.getpid(), 9)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    status, deadline = Path(f"/proc/{int(done.stdout)}/status"), time.monotonic() + 60
+    with suppress(FileNotFoundError, ProcessLookupError):
+        while "zombie" not in status.read_text():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 def test_a_long_conversation_is_within_the_limits():
-    template = ChatTemplate("{% for m in messages %}{{ messages|length ~ m.content }}.{% endfor %}")
+    template = compiled("{% for m in messages %}{{ messages|length ~ m.content }}.{% endfor %}")
     messages = [{"role": "user", "content": "é" * 2000}] * 2000
     assert template.render(messages) == ("2000" + "é" * 2000 + ".") * 2000
