@@ -67,27 +67,22 @@ class Model:
         self.draft = choose_draft(draft, self.path)
         drafter = self.draft if isinstance(self.draft, Path) else None
         options = self.draft_options = draft_options or DraftOptions()
-        overrides = options != DraftOptions(lookup=options.lookup)
-        if drafter is None and overrides:
-            raise ValueError(f"draft options need a block drafter, but the draft is {self.draft}")
-        if drafter is None and options.lookup is not None:
+        ordinary = drafter is not None and not _core.is_block_drafter(drafter)
+        if options != DraftOptions(lookup=options.lookup) and (ordinary or drafter is None):
+            found = f"{drafter} is an ordinary model" if ordinary else f"the draft is {self.draft}"
+            raise ValueError(f"draft options other than lookup need a block drafter, but {found}")
+        if options.lookup is not None and drafter is None:
             raise ValueError(
                 f"lookup needs a drafter to stand in for, but the draft is {self.draft}"
             )
-        token_map = None
-        if drafter is not None and not _core.is_block_drafter(drafter):
-            if overrides:
-                raise ValueError(
-                    f"draft options other than lookup need a block drafter, "
-                    f"but {drafter} is an ordinary model"
-                )
-            token_map = map_tokens(self.path, drafter).native()
+        token_map = map_tokens(self.path, drafter).native() if drafter and ordinary else None
+        file = _core.GgufFile(self.path)
         engine = _core.Engine(
-            self.path, drafter, device, threads or 0, kernels or "", options.native(), token_map
+            file, drafter, device, threads or 0, kernels or "", options.native(), token_map
         )
         pin(engine, self.path, drafter)
-        self.runtime = Runtime(engine, display_name(self.path), self.draft, options.lookup)
-        self.runtime.file = engine.file
+        name = display_name(self.path)
+        self.runtime = Runtime(engine, file.metadata(), name, self.draft, options.lookup)
         self.vocabulary, self.context = engine.vocabulary, engine.context
         self.device = "cuda" if engine.is_gpu else "cpu"
         self.description = engine.device

@@ -4,7 +4,7 @@ import threading
 import weakref
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from draftline import _core, arguments
 from draftline.errors import StateError, UnsupportedError
@@ -19,17 +19,21 @@ class _Closable(Protocol):
 
 
 class Runtime:
-    """Reads only the file that the engine mapped, since its path may name another file by now."""
-
-    file: _core.GgufFile
+    """Works from a copy of the file's metadata, since the file may be overwritten after loading."""
 
     def __init__(
-        self, engine: _core.Engine, name: str, draft: Path | str | None, lookup: bool | None
+        self,
+        engine: _core.Engine,
+        metadata: dict[str, Any],
+        name: str,
+        draft: Path | str | None,
+        lookup: bool | None,
     ) -> None:
         self.name = name  # for messages; never a path, since a server shows them to its clients
         self.lookup = lookup is not False  # whether an n-gram match may replace a draft
-        self.vocabulary, self.context = engine.vocabulary, engine.context
+        self.vocabulary = engine.vocabulary
         self._engine: _core.Engine | None = engine
+        self._metadata = metadata
         self._draft = draft  # the model's own: a drafter's file, "ngram" or None
         self._users: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._lock = threading.Lock()  # so that nothing is registered while the model closes
@@ -50,7 +54,7 @@ class Runtime:
     def tokenizer_or_reason(self) -> Tokenizer | str:
         """The tokenizer, or why there is none."""
         try:
-            tokenizer = Tokenizer(self.file.metadata(), name=self.name)
+            tokenizer = Tokenizer(self._metadata, name=self.name)
         except UnsupportedError as error:
             return str(error)
         if len(tokenizer) < self.vocabulary:
@@ -61,10 +65,9 @@ class Runtime:
     def end_tokens(self) -> frozenset[int]:
         if isinstance(self.tokenizer_or_reason, Tokenizer):
             return self.tokenizer.end_tokens
-        metadata = self.file.metadata()
-        eos = metadata.get("tokenizer.ggml.eos_token_id")
+        eos = self._metadata.get("tokenizer.ggml.eos_token_id")
         ends = [eos] if isinstance(eos, int) and 0 <= eos < self.vocabulary else []
-        return frozenset(ends + more_ends(metadata, self.vocabulary, self.name))
+        return frozenset(ends + more_ends(self._metadata, self.vocabulary, self.name))
 
     def draft_source(self, draft: object) -> _core.DraftSource:
         """What the `draft` argument of a session or a batch stands for."""
@@ -86,7 +89,6 @@ class Runtime:
     def close(self) -> None:
         with self._lock:
             self._engine = None
-            vars(self).pop("file", None)
             users = list(self._users)
         for user in users:
             user.close()

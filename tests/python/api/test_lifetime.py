@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -116,11 +117,12 @@ def test_a_copy_of_a_session_is_independent(load, tiny, duplicate):
 
 
 @pytest.mark.parametrize("with_tokenizer", [True, False])
-def test_a_model_ignores_a_file_that_takes_its_path(load, tiny, tmp_path, with_tokenizer):
+@pytest.mark.parametrize("replace", [shutil.move, shutil.copy], ids=["renamed", "in place"])
+def test_a_model_ignores_what_replaces_its_file(load, tiny, tmp_path, with_tokenizer, replace):
     write = models.rewrite if with_tokenizer else models.strip_tokenizer
     keys = {"tokenizer.ggml.eos_token_id": 7, "tokenizer.chat_template": "old"}
     model = load(write(tiny(), tmp_path / "m.gguf", keys))
-    models.rewrite(tiny(), tmp_path / "new.gguf").replace(model.path)
+    replace(models.rewrite(tiny(), tmp_path / "new.gguf"), model.path)
     assert 7 in model.end_tokens
     assert model.has_tokenizer == with_tokenizer
     if with_tokenizer:
