@@ -159,6 +159,14 @@ def test_other_spellings_of_a_models_draft(load, tiny, draft, meaning):
     assert load(tiny(), draft).draft == meaning
 
 
+def test_a_model_says_why_it_passed_a_gpu_over(load, tiny, monkeypatch):
+    assert load(tiny()).fallback_reason is None
+    monkeypatch.setattr(_core.Engine, "passed_over", "the driver is too old")
+    with pytest.warns(draftline.DeviceWarning, match="on the CPU: the driver is too old"):
+        model = load(tiny(), device="cpu", kernels=None)
+    assert (model.device, model.fallback_reason) == ("cpu", "the driver is too old")
+
+
 def test_a_seed_of_minus_one_is_random(model):
     session, options = model.session(), {"max_tokens": 8, "temperature": 6.0, "ignore_eos": True}
     first, second = (session.generate([1], seed=-1, **options) for _ in range(2))

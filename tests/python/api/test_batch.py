@@ -90,6 +90,20 @@ def test_a_later_request_reuses_the_conversation_that_it_continues(load, tiny):
     assert list(map(essence, replies)) == solo(model, requests)
 
 
+@pytest.mark.parametrize("target", ["qwen3", "qwen35"])
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_prefix_is_reused_only_within_its_cache_scope(load, tiny, target, concurrency):
+    prompt = models.random_ids(200)
+    with load(tiny(target)).batch(concurrency=concurrency) as batch:
+
+        def reused(scope):
+            (reply,) = drain(batch, [(prompt, {"max_tokens": 1, "cache_scope": scope})])
+            return reply.stats.reused_tokens
+
+        assert [reused(scope) for scope in ("alice", "", "mallory")] == [0, 0, 0]
+        assert reused("mallory") > 100
+
+
 def test_cancelling_frees_the_place(load, tiny):
     model, requests = load(tiny()), [([3], {"max_tokens": 5})]
     batch = model.batch(concurrency=1)
@@ -154,6 +168,7 @@ def test_ctrl_c_keeps_the_finished_replies(load, tiny, monkeypatch):
         ([[1], [1] * 64], {"context": 64}, ContextError, "prompt 1: a prompt of 64 tokens"),
         ([[1]], {"top_p": 2}, ValueError, "top_p must be above 0"),
         ([[1], [2]], {"seed": "1"}, TypeError, "prompt 0: seed must be an integer"),
+        ([[1]], {"cache_scope": 1}, TypeError, "cache_scope must be a string, not int"),
         ([[1]], {"topk": 2}, TypeError, "unexpected keyword argument 'topk'"),
         ([[1]], {"concurrency": 129}, ValueError, "concurrency must be from 1 to 128, not 129"),
         ([[1]], {"cache_tokens": 63}, ValueError, "cache_tokens must be at least 64, not 63"),
