@@ -30,7 +30,7 @@ _FINISH_REASONS: dict[_core.Finish, Literal["stop", "length", "error"]] = {
 
 
 class Generation:
-    """Calls `start` last, so that a refused task leaves its session as it was."""
+    """Wraps the engine's generation. It starts last, so a refused task changes no session."""
 
     def __init__(self, runtime: Runtime, task: Task, start: Start) -> None:
         self._task, self._name, options = task, runtime.name, task.options

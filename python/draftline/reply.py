@@ -62,6 +62,8 @@ class Logprob:
 
 
 class Text(NamedTuple):
+    """A reply's text, or a piece of it, and its split into thinking and answer."""
+
     whole: str = ""
     reasoning: str = ""
     content: str = ""

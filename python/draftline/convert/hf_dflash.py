@@ -79,7 +79,7 @@ def fit(config: Config, drafter: DrafterLayout, target: Path) -> DrafterLayout:
     if model.role != "target":
         raise ValueError(f"{target} is a drafter, not a target")
     if backbone.hidden_size != model.width:
-        problem = f"its width is {backbone.hidden_size} and the target's is {model.width}"
+        problem = f"its hidden size is {backbone.hidden_size} and the target's is {model.width}"
     elif (deepest := max(drafter.target_layers)) > model.layers:
         problem = f"it reads the output of {deepest} layers, of only {model.layers}"
     elif drafter.draft_head and (tokens := backbone.vocab_size) != model.vocabulary:

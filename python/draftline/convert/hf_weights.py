@@ -43,7 +43,7 @@ _MORE_NAMES = {
 }
 # Rewrites that give one spelling to what checkpoints spell in several ways.
 _SPELLINGS = {r"^(model\.|language_model\.)+": "", r"^confidence_proj\.": "confidence_head.proj."}
-# Vision and audio towers, a multi-token prediction block, and a cache that old versions saved.
+# Vision and audio towers, a multi-token prediction block, and RoPE's stored frequencies.
 _UNUSED = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|mtp)\..*"
     r"|.*rotary_emb\.inv_freq"

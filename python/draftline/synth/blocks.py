@@ -18,20 +18,20 @@ ENCODABLE = set(TYPES) - {*_SCALE_AT, "IQ1_M", "NVFP4"}
 
 
 def random_rows(
-    type: str, shape: tuple[int, int], spread: float, generator: np.random.Generator
+    type: str, shape: tuple[int, int], std: float, generator: np.random.Generator
 ) -> NDArray[np.uint8]:
-    """Rows of any of TYPES, whose values have a mean near 0 and a deviation near `spread`.
+    """Rows of any of TYPES, with a mean near 0 and a standard deviation near `std`.
 
     NVFP4's scales end at 2^-9, so its deviation is never below about 0.005.
     """
     if type in ENCODABLE:
-        return encode(generator.standard_normal(shape, dtype=np.float32) * np.float32(spread), type)
+        return encode(generator.standard_normal(shape, dtype=np.float32) * np.float32(std), type)
     values, size = block_size(type)
     blocks = generator.integers(256, size=(prod(shape) // values, size), dtype=np.uint8)
     scales = generator.uniform(0.5, 1.0, (len(blocks), 4 if type == "NVFP4" else 1))
     _set_scales(blocks, type, scales)
     deviation = gguf.dequantize(blocks[:1024], gguf.GGMLQuantizationType[type]).std()
-    _set_scales(blocks, type, scales * (spread / deviation))
+    _set_scales(blocks, type, scales * (std / deviation))
     return blocks.reshape(shape[0], -1)
 
 

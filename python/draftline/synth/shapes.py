@@ -15,14 +15,14 @@ _FROM_TARGET = ("hidden_size", "ffn_size", "vocab_size", "context", "rope_base",
 
 
 def _dflash(target: str, reads: tuple[int, ...], mask_token: int, **sizes: int) -> DrafterLayout:
-    """Unless `sizes` say otherwise, five of Qwen3-8B's attention layers at the target's sizes."""
+    """A drafter of five Qwen3 layers, with the target's sizes and Qwen3-8B's attention heads."""
     fields = {name: getattr(TARGETS[target], name) for name in _FROM_TARGET} | {"layers": 5} | sizes
     backbone = replace(TARGETS["qwen3-8b"], embedding=False, lm_head=False, **fields)
     return DrafterLayout(backbone=backbone, target_layers=reads, mask_token=mask_token)
 
 
 def _deepseek4_dspark(target: DeepSeek4, layers: int, mask: int, rank: int) -> DrafterLayout:
-    """Layers like the target's own, which read its last three."""
+    """A drafter with DeepSeek-V4's layers, fed by the target's last three hidden states."""
     backbone = replace(target, layers=layers, compress_ratios=(0,) * layers, hash_layers=0)
     return DrafterLayout(
         backbone=replace(backbone, embedding=False, lm_head=False),

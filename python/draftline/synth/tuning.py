@@ -14,7 +14,7 @@ from draftline.convert.layout import Layout, role_of
 
 L = TypeVar("L", bound=Layout)
 
-LOGIT_SPREAD = 2.0
+LOGIT_STD = 2.0
 
 
 def gain(layout: Layout, name: str, columns: int) -> float:
@@ -23,7 +23,7 @@ def gain(layout: Layout, name: str, columns: int) -> float:
     With unit gains, attention adds nearly the same average to every position, and greedy decoding
     soon repeats one token. Large queries and embeddings, and a small attention output, prevent it.
     """
-    gains = {"attn_q": 2, "attn_output": 0.5, "output": LOGIT_SPREAD}
+    gains = {"attn_q": 2, "attn_output": 0.5, "output": LOGIT_STD}
     gains |= dict.fromkeys(("token_embd", "markov_w1", "selector_predecessor"), sqrt(columns))
     gains |= dict.fromkeys(("attn_conv_proj", "ffn_conv_proj"), 0.2)
     # Over many layers, attention makes the rows so alike that they would all share experts.
@@ -31,7 +31,7 @@ def gain(layout: Layout, name: str, columns: int) -> float:
     match layout:
         case Qwen35():
             gains["ssm_a"] = -0.1  # the recurrent state then spans about a dozen tokens
-        case Gemma4():  # it scales embeddings up and the router's input down, and scores not at all
+        case Gemma4():  # scales embeddings up and the router's input down, and has no 1/sqrt(d)
             gains |= {"token_embd": 1, "per_layer_token_embd": sqrt(layout.layers)}
             gains["attn_q_norm"] = 2 / sqrt(layout.head_size)
             gains["ffn_gate_inp.scale"] = sqrt(layout.hidden_size)
@@ -50,7 +50,7 @@ def with_layers(layout: L, layers: int) -> L:
     pattern: dict[str, Any] = {}
     if isinstance(layout, Qwen35):
         pattern["recurrent"] = list(islice(cycle(layout.recurrent), layers))
-    elif isinstance(layout, Gemma4):  # both the model and its unshared layers end with a global one
+    elif isinstance(layout, Gemma4):  # the model, and the layers that own a KV cache, end global
         period, owners = layout.sliding.index(False) + 1, layout.layers - layout.shared_kv_layers
         owners = period * max(1, layers * owners // layout.layers // period)
         pattern["shared_kv_layers"] = max(0, layers - owners) if layout.shared_kv_layers else 0

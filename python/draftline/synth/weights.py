@@ -55,7 +55,7 @@ def synthesize(
     for name, size in layout.shapes().items():
         type, gain = types[name], tuning.gain(backbone, name, size[-1])
         if name == "output_norm.weight" and backbone.embedding and not backbone.lm_head:
-            gain = tuning.LOGIT_SPREAD / tuning.gain(backbone, "token_embd.weight", size[-1])
+            gain = tuning.LOGIT_STD / tuning.gain(backbone, "token_embd.weight", size[-1])
             tensors.append(Tensor.from_array(name, gain * weights.signed_vector(name, *size)))
         elif len(size) == 1:
             tensors.append(Tensor.from_array(name, gain * weights.vector(name, *size)))

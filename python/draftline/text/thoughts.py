@@ -26,7 +26,7 @@ _PROMPT_TAIL = 32  # tokens: enough to spell an opening mark byte by byte
 
 
 class ThoughtSplitter:
-    """Only a thought that begins the reply counts, or one that the prompt leaves open."""
+    """Splits streamed text. Thinking counts only if it begins the reply, or the prompt opens it."""
 
     def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
         self.marks = tokenizer.thought_marks
@@ -43,7 +43,7 @@ class ThoughtSplitter:
         self._held = ""  # may turn out to be part of a mark
 
     def push(self, text: str, token: int | None, final: bool) -> tuple[str, str, str]:
-        """What has become certain: the text before the answer, the thinking in it, the answer."""
+        """The newly final text: all that precedes the answer, the thinking in that, the answer."""
         if self._answering and not self._after_mark:
             return "", "", text
         given = rest = self._held + (_TAG if token in self._tags else "") + text

@@ -365,7 +365,7 @@ def test_a_drafters_windows_and_causality(tmp_path, target, overrides, pattern, 
         ({"dflash_config": {"mask_token_id": None}}, FormatError, "mask_token_id is missing"),
         ({"dflash_config": {"mask_token_id": 400}}, MismatchError, "mask token 400"),
         ({"dflash_config": {"target_layer_ids": [4]}}, MismatchError, "5 layers, of only 4"),
-        ({"hidden_size": 64}, MismatchError, "its width is 64 and the target's is 96"),
+        ({"hidden_size": 64}, MismatchError, "its hidden size is 64 and the target's is 96"),
     ],
 )
 def test_a_drafter_that_cannot_be_honoured_is_refused(tmp_path, target, overrides, error, message):
