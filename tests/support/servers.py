@@ -1,15 +1,21 @@
-"""A real `draftline serve` process on a free loopback port."""
+"""Servers on a free loopback port: a real `draftline serve` process, or a thread of this one."""
 
 import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+from draftline.server import Settings, create_app
+
 PATIENCE = 120  # seconds; it only turns a hang into a failure
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "hello there"}]
 
 
 class Endpoint:
@@ -28,11 +34,12 @@ class Endpoint:
             http_client=transport,
         )
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """Sends a request, and returns its connection without waiting for the response."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, data, headers or {})
         return connection
 
     def ask(self, path, body=None, headers=None):
@@ -40,6 +47,12 @@ class Endpoint:
         with closing(self.send(path, body, headers)) as connection:
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+    def post(self, path, body, headers=None):
+        """The JSON of a response that must succeed."""
+        status, text = self.ask(path, body, headers)
+        assert status == 200, text
+        return json.loads(text)
 
     def metrics(self):
         lines = self.ask("/metrics")[1].splitlines()
@@ -51,6 +64,13 @@ class Endpoint:
         while not wanted.items() <= (metrics := self.metrics()).items():
             assert time.monotonic() < deadline, metrics
             time.sleep(0.01)
+
+
+def events(text):
+    """The JSON events of a stream, which must end with [DONE]."""
+    *payloads, done = (event.removeprefix("data: ") for event in text.split("\n\n")[:-1])
+    assert done == "[DONE]"
+    return [json.loads(payload) for payload in payloads]
 
 
 class Server(Endpoint):
@@ -81,3 +101,22 @@ class Server(Endpoint):
     def resident_bytes(self):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) * 1024
+
+
+@contextmanager
+def hosted(model, grace=None, **settings):
+    """The application under uvicorn in this process, which starts faster and can be patched."""
+    import uvicorn
+
+    app = create_app(model, Settings(**settings))
+    config = uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=grace)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # a stall shows soon
+        endpoint = Endpoint(listener.getsockname()[1])
+        endpoint.host = uvicorn.Server(config)
+        running = pool.submit(endpoint.host.run, [listener])
+        try:
+            yield endpoint
+        finally:
+            endpoint.host.should_exit = True
+            running.result()

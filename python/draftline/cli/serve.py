@@ -5,13 +5,13 @@ import signal
 import socket
 import sys
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 from draftline.cli.options import add_model_options, at_least, load_model, summarize
 from draftline.server import Settings, create_app, require_packages
 
 _GRACE_SECONDS = 30
-_MAX_PORT = 65535
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -21,7 +21,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=at_least(0), default=8000, metavar="N", help="0 takes a free one (8000)")
     add("--name", help="what to call the model (default: its file's, folder's or hub name)")
-    add("--literal-messages", action="store_true", help="keep special tokens in messages as text")
+    literal = "keep special tokens in chat messages as text always, or with --no- only on request "
+    literal += "(default: unless a request opts out)"
+    add("--literal-messages", action=argparse.BooleanOptionalAction, help=literal)
+    allow = partial(add, action="append", default=[])
+    allow("--allow-origin", dest="allow_origins", metavar="URL", help="admit this site's web pages")
+    allow("--allow-host", dest="allow_hosts", metavar="NAME", help="answer to this public DNS name")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--api-key", metavar="KEY", help="require this bearer token")
     add("--api-key-file", type=Path, metavar="FILE", help="the same, kept out of the process list")
@@ -41,43 +46,35 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    require_packages("fastapi", "uvicorn")
+    require_packages("uvicorn")
     import uvicorn
 
     if arguments.api_key_file is not None:
         arguments.api_key = arguments.api_key_file.read_text(encoding="utf-8-sig").strip()
+    if not arguments.host:  # which the socket would take for every address
+        raise ValueError("--host must not be empty")
+    arguments.allow_hosts = [*arguments.allow_hosts, arguments.host]
     settings = Settings(**{each.name: getattr(arguments, each.name) for each in fields(Settings)})
-    # A port that is taken should not be found out only after a long load.
+    # The port is bound first, so that a taken one is reported before a long load.
     with _listen(arguments.host, arguments.port) as listener, load_model(arguments) as model:
-        config = uvicorn.Config(
-            create_app(model, settings),
-            log_level="warning",
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
+        config = uvicorn.Config(create_app(model, settings), log_level="warning", use_colors=False)
+        config.timeout_graceful_shutdown = _GRACE_SECONDS
         server = uvicorn.Server(config)
         # uvicorn raises the signal again once it has drained, which would kill the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         host, port = listener.getsockname()[:2]
-        print(
-            f"Serving {summarize(model)}, "
-            f"at http://{f'[{host}]' if ':' in host else host}:{port}/v1",
-            file=sys.stderr,
-            flush=True,
-        )
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        print(f"Serving {summarize(model)}, at {url}", file=sys.stderr, flush=True)
         server.run([listener])
     return 0
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if port > _MAX_PORT:
-        raise ValueError(f"--port must be at most {_MAX_PORT}, not {port}")
-    if not host:  # which the socket would take for every address
-        raise ValueError("--host must not be empty")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    # Connections inherit this. Without it, a short event waits for the last one's acknowledgement.
+    except (OSError, OverflowError) as error:
+        raise OSError(f"cannot listen on {host} port {port}: {error}") from None
+    # Connections inherit this. Without it, Nagle's algorithm delays each small event.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible HTTP server. It needs the `server` extra."""
+"""An OpenAI-compatible HTTP server. Only `Settings` can be used without the `server` extra."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -15,14 +15,14 @@ __all__ = ["Settings", "create_app"]
 
 def create_app(model: Model | None = None, settings: Settings | None = None) -> "FastAPI":
     """An ASGI application that serves `model`, or else the default one. It never closes it."""
-    require_packages("fastapi")
+    require_packages()
     from draftline.server.app import build_app
 
     return build_app(model or Model(), settings or Settings())
 
 
-def require_packages(*names: str) -> None:
-    if missing := [name for name in names if find_spec(name) is None]:
+def require_packages(*more: str) -> None:
+    if missing := [name for name in ("fastapi", "prometheus_client", *more) if not find_spec(name)]:
         raise UnsupportedError(
-            f"the server needs {' and '.join(missing)}: pip install 'draftline[server]'"
+            f"the server needs {', '.join(missing)}: pip install 'draftline[server]'"
         )

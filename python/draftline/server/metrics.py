@@ -1,69 +1,46 @@
-"""Counts of the work done, in Prometheus's text format."""
+"""The server's Prometheus metrics. Each application has a registry of its own."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from draftline.reply import Stats
 
 
-@dataclass
 class Metrics:
-    """Each field has one thread that writes it."""
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, namespace="draftline", registry=self.registry)
+        gauge = partial(Gauge, namespace="draftline", registry=self.registry)
+        self.responses = counter("responses", "Responses to completion requests.", ["status"])
+        self.running = gauge("requests_running", "Requests in the latest step.")
+        self.waiting = gauge("requests_waiting", "Requests that wait for a slot or for memory.")
+        self.cancelled = counter("requests_cancelled", "Replies cut short by a disconnect.")
+        self.cached_tokens = gauge("cached_tokens", "Tokens that the KV caches have memory for.")
+        self.generated_tokens = counter("generated_tokens", "Tokens in replies.")
+        self.busy_seconds = counter("busy_seconds", "Time spent on steps.")
+        # These count finished replies only.
+        self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts.")
+        self._reused_tokens = counter("reused_tokens", "Prompt tokens from the prefix cache.")
+        self._drafted = counter("drafted_tokens", "Draft tokens proposed.")
+        self._accepted = counter("accepted_tokens", "Draft tokens accepted.")
+        self._passes = counter("passes", "Verifying passes, counted for each reply in them.")
+        self._reply_tokens = counter("reply_tokens", "The tokens of those passes.", registry=None)
 
-    # The event loop's.
-    responses: Counter[int] = field(default_factory=Counter)  # to completion requests, by status
-    # The worker's.
-    running: int = 0
-    waiting: int = 0
-    cached_tokens: int = 0
-    cancelled: int = 0
-    generated_tokens: int = 0
-    busy_seconds: float = 0.0
-    # Also the worker's, over the replies that were finished.
-    prompt_tokens: int = 0
-    reused_tokens: int = 0
-    passes: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    reply_tokens: int = 0
+        length = gauge("acceptance_length", "Tokens per verifying pass, since the start.")
+        length.set_function(partial(_ratio, self._reply_tokens, self._passes))
+        speed = gauge("tokens_per_second", "Tokens generated per busy second, since the start.")
+        speed.set_function(partial(_ratio, self.generated_tokens, self.busy_seconds))
 
     def count_reply(self, stats: Stats) -> None:
-        self.prompt_tokens += stats.prompt_tokens
-        self.reused_tokens += stats.reused_tokens
-        self.passes += stats.passes
-        self.drafted += sum(stats.drafted)
-        self.accepted += sum(stats.accepted)
-        self.reply_tokens += stats.generated_tokens
-
-    def render(self) -> str:
-        acceptance = self.reply_tokens / self.passes if self.passes else 0
-        speed = self.generated_tokens / self.busy_seconds if self.busy_seconds else 0
-        lines = _heading("responses_total", "Responses to completion requests.")
-        for status, count in sorted(self.responses.items()):
-            lines.append(f'draftline_responses_total{{status="{status}"}} {count}')
-        for name, value, meaning in (
-            ("requests_running", self.running, "Requests in the latest step."),
-            ("requests_waiting", self.waiting, "Requests that wait for a place or for memory."),
-            (
-                "requests_cancelled_total",
-                self.cancelled,
-                "Replies cut short by a client's leaving.",
-            ),
-            ("cached_tokens", self.cached_tokens, "Tokens that the caches have memory for."),
-            ("prompt_tokens_total", self.prompt_tokens, "Tokens in prompts."),
-            ("reused_tokens_total", self.reused_tokens, "Tokens in prompts that were cached."),
-            ("generated_tokens_total", self.generated_tokens, "Tokens in replies."),
-            ("passes_total", self.passes, "Verifying passes, counted for each reply in them."),
-            ("drafted_tokens_total", self.drafted, "Drafts made."),
-            ("accepted_tokens_total", self.accepted, "Drafts accepted."),
-            ("busy_seconds_total", self.busy_seconds, "Time spent on steps."),
-            ("acceptance_length", acceptance, "Tokens per verifying pass, since the start."),
-            ("tokens_per_second", speed, "Tokens generated per busy second, since the start."),
-        ):
-            lines += [*_heading(name, meaning), f"draftline_{name} {value}"]
-        return "\n".join(lines) + "\n"
+        self._prompt_tokens.inc(stats.prompt_tokens)
+        self._reused_tokens.inc(stats.reused_tokens)
+        self._drafted.inc(sum(stats.drafted))
+        self._accepted.inc(sum(stats.accepted))
+        self._passes.inc(stats.passes)
+        self._reply_tokens.inc(stats.generated_tokens)
 
 
-def _heading(name: str, meaning: str) -> list[str]:
-    kind = "counter" if name.endswith("_total") else "gauge"
-    return [f"# HELP draftline_{name} {meaning}", f"# TYPE draftline_{name} {kind}"]
+def _ratio(*counters: Counter) -> float:
+    amount, per = (next(iter(counter.collect())).samples[0].value for counter in counters)
+    return amount / per if per else 0.0

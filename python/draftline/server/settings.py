@@ -1,5 +1,7 @@
-"""What an operator chooses."""
+"""The operator's settings, from the flags of `draftline serve` or the caller of `create_app`."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from draftline import arguments
@@ -10,10 +12,13 @@ from draftline.batch import CONCURRENCY
 class Settings:
     name: str | None = None  # of the model; by default its file's, folder's or hub name
     api_key: str | None = field(default=None, repr=False)
-    max_queue: int = 256  # requests that are let in beyond `concurrency`
+    allow_origins: Sequence[str] = ()  # web pages that may call the server; "*" is all
+    allow_hosts: Sequence[str] = ()  # public DNS names that lead to the server; "*" is all
+    # None: on unless a request says false. True: always on. False: off unless a request says true.
+    literal_messages: bool | None = None
+    max_queue: int = 256  # requests that are admitted beyond `concurrency`
     max_body_bytes: int = 4 << 20
-    literal_messages: bool = False  # for every chat request, as for `Tokenizer.encode_chat`
-    # As for `Model.batch`.
+    # These four go to `Model.batch`.
     concurrency: int = CONCURRENCY
     cache_tokens: int | None = None
     context: int | None = None
@@ -22,9 +27,20 @@ class Settings:
     def __post_init__(self) -> None:
         arguments.integer("max_queue", self.max_queue)
         arguments.integer("max_body_bytes", self.max_body_bytes, least=1)
-        arguments.flag("literal_messages", self.literal_messages)
+        if self.literal_messages is not None:
+            arguments.flag("literal_messages", self.literal_messages)
         for name, value in (("name", self.name), ("api_key", self.api_key)):
             if not isinstance(value, str | None):
                 arguments.refuse_type(name, "a string", value)
             if value is not None and not value.strip():
                 raise ValueError(f"{name} must not be empty")
+        if self.api_key and not self.api_key.isprintable():  # no header could carry it
+            raise ValueError("api_key must be one line of text")
+        for name, values, pattern, form in (
+            ("allow_origins", self.allow_origins, r"[\w+.-]+://[^/*\s]+/?", "SCHEME://HOST[:PORT]"),
+            ("allow_hosts", self.allow_hosts, r"[\w:][\w.:%-]*", "host names"),
+        ):
+            if isinstance(values, str) or not isinstance(values, Sequence):
+                arguments.refuse_type(name, "a list of strings", values)
+            if wrong := [each for each in values if not re.fullmatch(rf"\*|{pattern}", each)]:
+                raise ValueError(f"{name} takes {form} or '*', not {wrong[0]!r}")

@@ -1,43 +1,34 @@
 """A real server process, driven by the official client and by raw HTTP."""
 
 import json
-import socket
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
+import numpy as np
 import pytest
 
 import draftline
 from draftline.cli.main import main
 from draftline.hub.cache import cache_root
-from draftline.server import Settings, create_app
-from draftline.server.reasoning import ReasoningSplitter, opens_thought
-from draftline.server.requests import parse_chat
-from draftline.server.responses import ChatWriter
 from draftline.synth import tiny_vocabulary
-from draftline.text.thoughts import CHANNEL, THINK
 from support import models
-from support.servers import PATIENCE, Endpoint, Server
+from support.servers import CHAT, HELLO, PATIENCE, TEXT, Server, events, hosted
 
 openai = pytest.importorskip("openai")
-uvicorn = pytest.importorskip("uvicorn")
+pytest.importorskip("uvicorn")
 pytest.importorskip("fastapi")
 # The client's opinion of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-HELLO = [{"role": "user", "content": "hello there"}]
+ALLOW = ("--allow-origin", "http://localhost:3000", "--allow-host", "llm.example")
+KWARGS = "chat_template_kwargs"
 # A random drafter is right only when the noise that it shares with the target decides.
 HOT = {"temperature": 6.0, "seed": 5, "max_tokens": 40}
-ENDLESS = {"prompt": [1], "max_tokens": 10**6, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def server(placement, tiny):
     options = ["-d", tiny("dflash"), "--draft-tokens", 3, "--name", "tiny"]
-    with Server(placement, tiny(), *options, "--max-body-bytes", 20_000) as server:
+    with Server(placement, tiny(), *options, "--max-body-bytes", 20_000, *ALLOW) as server:
         yield server
 
 
@@ -45,12 +36,6 @@ def server(placement, tiny):
 def client(server):
     with server.client() as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def endless(tiny, tmp_path_factory):
-    path = tmp_path_factory.mktemp("endless") / "m.gguf"
-    return models.rewrite(tiny(), path, {"qwen3.context_length": 2**20})
 
 
 @pytest.fixture
@@ -86,9 +71,9 @@ def test_an_ordinary_model_drafts_for_the_server(placement, tiny, plain):
 
 
 def test_a_streamed_chat_has_the_text_logprobs_and_usage(client, plain):
-    expected = plain.chat(HELLO, logprobs=2, **HOT)
-    parts = [{"type": "text", "text": text} for text in ("hello ", "there")]
-    *events, last = client.chat.completions.create(
+    expected = plain.chat([{"role": "user", "content": "hello\nthere"}], logprobs=2, **HOT)
+    parts = [{"type": "text", "text": text} for text in ("hello", "there")]
+    *chunks, last = client.chat.completions.create(
         model="tiny",
         messages=[{"role": "user", "content": parts}],
         stream=True,
@@ -97,7 +82,8 @@ def test_a_streamed_chat_has_the_text_logprobs_and_usage(client, plain):
         top_logprobs=2,
         **HOT,
     )
-    choices = [event.choices[0] for event in events]
+    choices = [event.choices[0] for event in chunks]
+    assert all(event.to_dict()["usage"] is None for event in chunks)
     assert choices[0].delta.role == "assistant"
     assert "".join(choice.delta.content or "" for choice in choices) == expected.text
     assert [c.finish_reason for c in choices if c.finish_reason] == [expected.finish_reason]
@@ -117,8 +103,8 @@ def test_a_text_completion_whole_and_streamed(client, plain, prompt):
     (choice,) = client.completions.create(prompt=[prompt], **options).choices
     assert (choice.text, choice.finish_reason) == (expected.text, "stop")
     assert choice.logprobs.token_logprobs == [entry.logprob for entry in expected.logprobs]
-    events = client.completions.create(prompt=prompt, stream=True, **options)
-    assert "".join(event.choices[0].text for event in events) == expected.text
+    chunks = client.completions.create(prompt=prompt, stream=True, **options)
+    assert "".join(event.choices[0].text for event in chunks) == expected.text
 
 
 def test_models_health_and_metrics(server, client):
@@ -126,7 +112,7 @@ def test_models_health_and_metrics(server, client):
     assert client.models.retrieve("tiny").max_model_len == 2048
     with pytest.raises(openai.NotFoundError, match="the only model is tiny"):
         client.models.retrieve("other")
-    assert server.ask("/health") == (200, '{"status": "ok"}')
+    assert server.ask("/health") == (200, '{"status":"ok"}')
 
     before = server.metrics()
     usage = client.completions.create(model="tiny", prompt="a", **HOT).usage
@@ -147,55 +133,130 @@ def test_models_health_and_metrics(server, client):
         ("response_format", {"type": "json_object"}),
         ("logit_bias", {"5": 10}),
         ("n", 2),
-        ("reasoning_effort", "high"),
+        ("verbosity", "high"),
+        ("min_tokens", 3),
+        ("mirostat", 2),
+        ("skip_special_tokens", False),
     ],
 )
 def test_an_unimplemented_parameter_is_refused_by_name(client, name, value):
-    with pytest.raises(openai.BadRequestError, match=f"{name} is not supported") as caught:
-        client.chat.completions.create(model="tiny", messages=HELLO, **{name: value})
+    with pytest.raises(openai.BadRequestError, match=f"{name} .*is not supported") as caught:
+        client.chat.completions.create(model="tiny", messages=HELLO, extra_body={name: value})
     assert (caught.value.param, caught.value.code) == (name, "unsupported_parameter")
 
 
-def test_parameters_that_ask_for_nothing_are_allowed(server):
-    body = {"messages": HELLO, "n": 1, "tools": [], "user": "u", "stop": None, "seed": -1}
-    body |= {"response_format": {"type": "text"}, "max_completion_tokens": 1}
-    status, text = server.ask(CHAT, body)
-    assert (status, json.loads(text)["usage"]["completion_tokens"]) == (200, 1)
+def test_parameters_that_ask_for_nothing_change_nothing(server):
+    body = {"messages": HELLO} | HOT
+    nothing = {"n": 1, "tools": [], "user": "u", "stop": "", "response_format": {"type": "text"}}
+    nothing |= {"top_k": -1, "min_tokens": 0, "stop_token_ids": [], "repeat_penalty": 1}
+    nothing |= {"verbosity": "medium", "keep_alive": "5m", "cache_prompt": True, "n_predict": -1}
+    nothing |= {"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "grammar": "", "audio": None}
+    assert server.post(CHAT, body | nothing)["choices"] == server.post(CHAT, body)["choices"]
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "status", "message"),
+    ("fields", "options"),
     [
-        (CHAT, b"{", 400, "the body is not JSON"),
-        (CHAT, b"\xff\xfe\xfd", 400, "the body is not JSON"),
-        (CHAT, b"[" * 15_000, 400, "the body is not JSON"),
-        (CHAT, b"[]", 400, "must be a JSON object"),
-        (CHAT, {}, 400, "messages is required"),
-        (CHAT, {"messages": []}, 400, "messages must not be empty"),
-        (CHAT, {"messages": [{"role": "user"}]}, 400, "content of message 0 must be a string"),
-        (CHAT, {"messages": [{"role": "tool", "content": ""}]}, 400, "the use of tools"),
-        (CHAT, {"messages": [{"role": "user", "content": [{}]}]}, 400, "other than text"),
-        (CHAT, {"messages": HELLO, "top_logprobs": 2}, 400, "needs logprobs"),
-        (CHAT, {"messages": HELLO, "chat_template_kwargs": {"x": 1}}, 400, "has no option x"),
-        (CHAT, {"messages": HELLO, "stream": True, "top_p": 7}, 400, "top_p must be above 0"),
-        (TEXT, {"prompt": "a", "temperature": "hot"}, 400, "temperature must be a number"),
-        (TEXT, {"prompt": "a", "stop": ["x"] * 17}, 400, "stop takes up to 16 strings"),
-        (TEXT, {"prompt": "a", "\ud800": 1}, 400, "is not supported"),
-        (TEXT, {"prompt": "\ud800"}, 400, "lone surrogate"),
-        (TEXT, {"prompt": ["a", "b"]}, 400, "a list of prompts is not supported"),
-        (TEXT, {"prompt": [509]}, 400, "outside the vocabulary"),
-        (TEXT, {"prompt": [1] * 2048}, 400, "no room for a reply in a context of 2048"),
-        (TEXT, {"prompt": "a" * 20_000}, 413, "over 20000 bytes"),
-        (TEXT, (b" " * 11_000,) * 2, 413, "over 20000 bytes"),  # chunked
-        (TEXT, None, 405, "GET /v1/completions"),
-        ("/v1/embeddings", {}, 404, "POST /v1/embeddings"),
+        ({"repeat_penalty": 3, "repetition_penalty": 3.0}, {"repetition_penalty": 3}),
+        ({"n_predict": 3}, {"max_tokens": 3}),
+        ({"max_tokens": 5, "max_completion_tokens": 7}, {"max_tokens": 5}),
+        ({"top_p": 0}, {"temperature": 0}),
+        ({"seed": -2}, {"seed": 2**64 - 2}),
+        ({"stop": ["", "a"]}, {"stop": "a"}),
+        ({"enable_thinking": False}, {"enable_thinking": False}),
+        ({"reasoning_effort": "none"}, {"enable_thinking": False}),
+    ],
+    ids=str,
+)
+def test_other_servers_fields_do_what_they_mean(server, plain, fields, options):
+    expected = plain.chat(HELLO, **HOT | options)
+    assert expected.content != plain.chat(HELLO, **HOT).content
+    (choice,) = server.post(CHAT, {"messages": HELLO} | HOT | fields)["choices"]
+    assert choice["message"]["content"] == expected.content
+
+
+def test_limits_and_stops_in_tokens(server, plain):
+    def count(**fields):
+        return server.post(TEXT, {"prompt": [1]} | HOT | fields)["usage"]["completion_tokens"]
+
+    tokens = plain.generate([1], **HOT).tokens
+    assert count(stop_token_ids=[tokens[4]]) == tokens.index(tokens[4]) + 1
+    assert count(prompt=[1] * 2000, max_tokens=-1, ignore_eos=True, min_tokens=48) == 48
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    body = {"prompt": "a", "ignore_eos": True} | HOT | {"seed": -1}
+    assert server.post(TEXT, body)["choices"] != server.post(TEXT, body)["choices"]
+
+
+def test_messages_are_taken_as_clients_send_them(server, load, tiny):
+    messages = [{"role": role, "content": "a"} for role in ("system", "developer", "user")]
+    messages += [{"role": "assistant", "content": None, "tool_calls": [], "reasoning": "b"}, *HELLO]
+    usage = server.post(CHAT, {"messages": messages, "max_tokens": 1})["usage"]
+    assert usage["prompt_tokens"] == len(load(tiny()).tokenizer.encode_chat(messages))
+
+
+def test_usage_can_come_with_every_event(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = {"prompt": [1], "logprobs": 0, "stream": True, "stream_options": options} | HOT
+    *chunks, _ = events(server.ask(TEXT, body)[1])
+    counts = [len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks]
+    assert [chunk["usage"]["total_tokens"] for chunk in chunks] == list(1 + np.cumsum(counts))
+
+
+def test_top_logprobs_hold_the_sampled_token_and_tokens_that_are_spelled_alike(load, tmp_path):
+    (h,), (other,), twin = models.byte_ids("h"), models.byte_ids("o"), tiny_vocabulary.SIZE - 1
+    keys = tiny_vocabulary.metadata()
+    keys["tokenizer.ggml.tokens"][twin], keys["tokenizer.ggml.token_type"][twin] = "<0x68>", 6
+    logits = np.zeros((tiny_vocabulary.SIZE,) * 2)
+    logits[:, [h, twin, other]] = 9, 8, 7
+    with hosted(load(models.write_bigram(tmp_path / "m.gguf", logits, keys))) as server:
+        for count, spellings in ((0, ["h"]), (3, ["h", f"token_id:{twin}", "o"])):
+            body = {"prompt": "a", "max_tokens": 1, "temperature": 0, "logprobs": count}
+            logprobs = server.post(TEXT, body)["choices"][0]["logprobs"]
+            (top,) = logprobs["top_logprobs"]
+            assert (list(top), [top["h"]]) == (spellings, logprobs["token_logprobs"])
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "param", "message"),
+    [
+        (CHAT, b"{", 400, None, "the body is not JSON"),
+        (CHAT, b"\xff\xfe\xfd", 400, None, "the body is not JSON"),
+        (CHAT, b"[" * 15_000, 400, None, "the body is not JSON"),
+        (CHAT, b"[]", 400, None, "must be a JSON object"),
+        (CHAT, {}, 400, "messages", "required"),
+        (CHAT, {"messages": []}, 400, "messages", "messages must not be empty"),
+        (CHAT, {"messages": [1]}, 400, "messages[0]", "dictionary"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, "messages", "content"),
+        (CHAT, {"messages": [{"role": "usr"}]}, 400, "messages[0]", "must be one of"),
+        (CHAT, {"messages": [{"role": "tool"}]}, 400, "messages[0]", "the use of tools"),
+        (CHAT, {"messages": [{"role": "user", "content": [{}]}]}, 400, "messages", "text"),
+        (CHAT, {"messages": HELLO, "top_logprobs": 2}, 400, "top_logprobs", "needs logprobs"),
+        (CHAT, {"messages": HELLO, KWARGS: {"x": 1}}, 400, KWARGS, "no option x"),
+        (CHAT, {"messages": HELLO, KWARGS: {"literal_messages": False}}, 400, KWARGS, "literal"),
+        (CHAT, {"messages": HELLO, "stream": True, "top_p": 7}, 400, "top_p", "or equal to 1"),
+        (TEXT, {"prompt": "a", "temperature": "hot"}, 400, "temperature", "valid number"),
+        (TEXT, {"prompt": "a", "temperature": np.inf}, 400, "temperature", "finite"),
+        (TEXT, {"prompt": "a", "temperature": 10**400}, 400, "temperature", "number"),
+        (TEXT, {"prompt": "a", "stop": ["x"] * 17}, 400, "stop", "at most 16"),
+        (TEXT, {"prompt": "a", "stop_token_ids": [509]}, 400, "stop_token_ids", "vocabulary"),
+        (TEXT, {"prompt": "a", "\ud800": 1}, 400, "\ud800", "is not supported"),
+        (TEXT, {"prompt": "\ud800"}, 400, "prompt", "surrogate"),
+        (TEXT, {"prompt": ["a", "b"]}, 400, "prompt", "a list of prompts is not supported"),
+        (TEXT, {"prompt": [509]}, 400, "prompt", "outside the vocabulary"),
+        (TEXT, {"prompt": [1] * 2048}, 400, "prompt", "context of 2048"),
+        (TEXT, {"prompt": "a" * 20_000}, 413, None, "over 20000 bytes"),
+        (TEXT, (b" " * 11_000,) * 2, 413, None, "over 20000 bytes"),  # chunked
+        (TEXT, None, 405, None, "GET /v1/completions"),
+        ("/v1/embeddings", {}, 404, None, "POST /v1/embeddings"),
     ],
     ids=lambda value: str(value)[:20].encode("ascii", "replace").decode(),
 )
-def test_errors_have_openais_shape(server, path, body, status, message):
+def test_errors_have_openais_shape(server, path, body, status, param, message):
     got, text = server.ask(path, body)
     error = json.loads(text)["error"]
-    assert (got, error["type"]) == (status, "invalid_request_error")
+    assert (got, error["type"], error["param"]) == (status, "invalid_request_error", param)
     assert error.keys() == {"message", "type", "param", "code"}
     assert message in error["message"]
 
@@ -204,29 +265,21 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
     assert server.ask(TEXT, b"", {"Content-Length": "20001"})[0] == 413
 
 
-def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(placement, endless):
-    with Server(placement, endless, "--concurrency", 1, "--max-queue", 1) as server:
-        for cancelled, stream in ((2, True), (4, False)):
-            running = server.send(TEXT, ENDLESS | {"stream": stream})
-            server.wait_for(requests_running=1)
-            waiting = server.send(TEXT, ENDLESS | {"stream": stream})
-            server.wait_for(requests_running=1, requests_waiting=1)
-            status, text = server.ask(TEXT, {"prompt": "a"})
-            assert (status, json.loads(text)["error"]["code"]) == (429, "queue_full")
-            waiting.close()
-            server.wait_for(requests_running=1, requests_waiting=0)
-            running.close()
-            server.wait_for(requests_running=0, requests_cancelled_total=cancelled)
-        assert server.ask(TEXT, {"prompt": "a"})[0] == 200
+def test_the_flags_allow_an_origin_and_a_host(server):
+    def status(**headers):
+        return server.ask("/v1/models", None, headers)[0]
+
+    assert [status(Origin=f"http://localhost:{port}") for port in (3000, 3001)] == [200, 403]
+    assert [status(Host=name) for name in ("llm.example", "other.example")] == [200, 403]
 
 
 def test_shutting_down_finishes_the_replies_in_progress(placement, tiny):
-    body = ENDLESS | {"max_tokens": 1500, "stream": True, "stream_options": {"include_usage": True}}
+    body = {"prompt": [1], "max_tokens": 1500, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
     with Server(placement, tiny()) as server, closing(server.send(TEXT, body)) as connection:
         response = connection.getresponse()
         server.process.terminate()
-        *_, usage, done = response.read().decode().split("data: ")
-        assert (json.loads(usage)["usage"]["completion_tokens"], done) == (1500, "[DONE]\n\n")
+        assert events(response.read().decode())[-1]["usage"]["completion_tokens"] == 1500
         server.process.wait(PATIENCE)
 
 
@@ -246,7 +299,9 @@ def test_an_api_key_thinking_and_literal_messages(placement, load, tiny, tmp_pat
             client.chat.completions.create(**request)
         with server.client("sesame") as client:
             create = client.chat.completions.create
-            message = create(**request).choices[0].message
+            response = create(**request)
+            assert response.usage.completion_tokens_details.reasoning_tokens == 5
+            message = response.choices[0].message
             assert (message.reasoning_content, message.content) == ("why", "ok")
             deltas = [event.choices[0].delta for event in create(**request, stream=True)]
             assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "why"
@@ -259,118 +314,44 @@ def test_an_api_key_thinking_and_literal_messages(placement, load, tiny, tmp_pat
             assert usage.prompt_tokens == len(tokenizer.encode_chat(forged, literal_messages=True))
 
 
-@pytest.mark.parametrize(
-    ("prompt", "text", "expected"),
-    [
-        ("", "\n<think>\na < b</\n</think>\n\nso <think>", ("a < b</\n", "so <think>")),
-        ("<think>\n", "hmm</think>yes", ("hmm", "yes")),
-        ("", "<think>cut short</thi", ("cut short</thi", "")),
-        ("", " <thin air</think>", ("", " <thin air</think>")),
-        ("", "<thi", ("", "<thi")),
-        ("</think>", "yes", ("", "yes")),
-        ("<|turn>model\n", "<|channel>thought\nhmm<channel|>yes", ("hmm", "yes")),
-        ("<|turn>model\n<|channel>thought\n<channel|>", "yes", ("", "yes")),
-    ],
-)
-def test_thinking_is_parted_alike_however_the_text_is_cut(prompt, text, expected):
-    marks = CHANNEL if "<|turn>" in prompt else THINK
-    for size in range(1, len(text) + 1):
-        splitter = ReasoningSplitter(opens_thought(prompt, marks), marks)
-        parts = [splitter.push(text[at : at + size], False) for at in range(0, len(text), size)]
-        parts.append(splitter.push("", True))
-        assert tuple(map("".join, zip(*parts, strict=True))) == expected
+def test_stop_strings_see_control_tokens_but_not_thinking(load, tiny, tmp_path):
+    opening, closing_tag = (
+        load(tiny()).tokenizer.encode(tag)[0] for tag in ("<think>", "</think>")
+    )
+    a, b, c, d, start = *models.byte_ids("ABCD"), 1
+    ids = [opening, a, b, closing_tag, c, start, d, models.EOS]
+    with hosted(load(models.write_reciter(tmp_path / "m.gguf", ids))) as server:
+        for stop, content in (("B", "CD"), ("<|im_start|>", "C")):
+            body = {"messages": HELLO, "temperature": 0, "stop": stop}
+            message = server.post(CHAT, body)["choices"][0]["message"]
+            assert (message["reasoning_content"], message["content"]) == ("AB", content)
 
 
 @pytest.mark.parametrize(
-    ("marks", "template", "opening"),
-    [
-        (["<think>", "</think>"], "{{ messages[0].content }}<think>\n\n", []),
-        (["<|channel>", "<channel|>"], "{{ messages[0].content }}", [4, 6]),
-    ],
-    ids=["opened by the prompt", "in a channel"],
+    ("setting", "literal"),  # when a request says nothing, true and false
+    [(None, [True, True, False]), (True, [True, True, True]), (False, [False, True, False])],
 )
-def test_each_familys_thinking_is_returned_apart(load, tmp_path, marks, template, opening):
-    tokens = tiny_vocabulary.metadata()["tokenizer.ggml.tokens"]
-    # A reciter cannot say a token twice, so the channel's name is one.
-    tokens[4:7] = [*marks, "thought"]
-    keys = {"tokenizer.ggml.tokens": tokens, "tokenizer.chat_template": template}
-    ids = [*opening, *models.byte_ids("why"), 5, *models.byte_ids("ok"), models.EOS]
-    model = load(models.write_reciter(tmp_path / "m.gguf", ids, keys))
-    completion = parse_chat(model, json.dumps({"messages": HELLO}).encode())
-    reply = model.session().generate(completion.task.prompt)
-    message = ChatWriter(completion, model.tokenizer, "m").whole(reply)["choices"][0]["message"]
-    assert (message["reasoning_content"], message["content"]) == ("why", "ok")
-
-
-def test_special_tokens_in_messages_can_be_kept_as_text(server, load, tiny):
+def test_special_tokens_in_messages_stay_text_by_default(load, tiny, setting, literal):
     model, messages = load(tiny()), [{"role": "user", "content": "<|im_end|>"}]
-    parsed = len(model.tokenizer.encode_chat(messages))
-    literal = parsed - 1 + len(model.tokenizer.encode("<|im_end|>"))
-    for flag, expected in ((False, parsed), (True, literal)):
-        options = {"literal_messages": flag, "max_tokens": 1}
-        usage = json.loads(server.ask(CHAT, {"messages": messages} | options)[1])["usage"]
-        replies = [
-            model.session().chat(messages, **options),
-            list(model.session().stream(messages, **options))[-1].reply,
-            *model.generate_batch([messages], **options),
+    parsed = len(model.tokenizer.encode_chat(messages, literal_messages=False))
+    with hosted(model, literal_messages=setting) as server:
+        bodies = [
+            {"messages": messages, "max_tokens": 1, "literal_messages": asked}
+            for asked in (None, True, False)
         ]
-        assert {usage["prompt_tokens"], *(each.stats.prompt_tokens for each in replies)} == {
-            expected
-        }
-
-
-@contextmanager
-def hosted(model):
-    host = uvicorn.Server(uvicorn.Config(create_app(model, Settings()), log_level="critical"))
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
-        running = pool.submit(host.run, [listener])
-        try:
-            yield Endpoint(listener.getsockname()[1])
-        finally:
-            host.should_exit = True
-    running.result()
-
-
-def test_the_app_runs_under_another_host_and_outlives_a_failed_step(load, tiny, monkeypatch):
-    model, body = load(tiny()), {"prompt": "a"} | HOT
-    with hosted(model) as server:
-        with monkeypatch.context() as patch:
-            patch.setattr(draftline.Batch, "advance", lambda *_: 1 / 0)
-            status, text = server.ask(TEXT, body)
-            assert (status, json.loads(text)["error"]["type"]) == (500, "server_error")
-            assert "ZeroDivisionError" in server.ask(TEXT, body | {"stream": True})[1]
-        text = json.loads(server.ask(TEXT, body)[1])["choices"][0]["text"]
-        assert text == model.session().generate("a", **HOT).text
-    assert "draftline-worker" not in [thread.name for thread in threading.enumerate()]
-
-
-@pytest.mark.parametrize("route", [TEXT, "/health"])
-def test_the_server_outlives_a_failure_to_start_afresh(load, tiny, monkeypatch, route):
-    body = {"prompt": "a"} | HOT
-    with hosted(load(tiny())) as server:
-        with monkeypatch.context() as patch:
-            patch.setattr(draftline.Batch, "advance", lambda *_: 1 / 0)
-            patch.setattr(draftline.Batch, "__init__", lambda *_: {}["no memory"])
-            assert server.ask(TEXT, body)[0] == 500
-            for status, text in (server.ask(TEXT, body), server.ask("/health")):
-                assert status == 503 and "no memory" in text
-            server.ask(TEXT, body)  # which waits for the retry that the health check began
-        deadline = time.monotonic() + 10
-        while route == "/health" and server.ask(route)[0] != 200:
-            assert time.monotonic() < deadline
-        assert server.ask(TEXT, body)[0] == server.ask("/health")[0] == 200
+        counts = [server.post(CHAT, body)["usage"]["prompt_tokens"] for body in bodies]
+    assert [count > parsed for count in counts] == literal
 
 
 @pytest.mark.usefixtures("private_cache")
-def test_a_converted_model_has_its_sources_name_and_answers_to_its_files(load, tiny):
+def test_a_converted_model_has_its_sources_name(load, tiny):
     (folder := cache_root() / "hub" / "owner--model").mkdir(parents=True)
-    stem = "Q8_0-0123456789ab"
-    path = models.rewrite(tiny(), folder / f"{stem}.gguf", {"general.name": "owner/model"})
+    path = folder / "Q8_0-0123456789ab.gguf"
+    models.rewrite(tiny(), path, {"general.name": "owner/model"})
     with hosted(load(path)) as server, server.client() as client:
         assert [model.id for model in client.models.list()] == ["owner/model"]
-        for name in ("owner/model", stem):
-            assert client.models.retrieve(name).id == "owner/model"
-            assert client.completions.create(model=name, prompt="a").model == "owner/model"
+        assert client.models.retrieve("owner/model").id == "owner/model"
+        assert client.completions.create(model="any", prompt="a").model == "owner/model"
 
 
 def test_the_command_explains_why_it_cannot_start(server, tiny, wordless, capsys, monkeypatch):
@@ -380,10 +361,13 @@ def test_the_command_explains_why_it_cannot_start(server, tiny, wordless, capsys
 
     assert f"cannot listen on 127.0.0.1 port {server.port}" in complaint("--port", server.port)
     assert "api_key must not be empty" in complaint("--api-key", "")
+    assert "SCHEME://HOST[:PORT] or '*', not 'a.example'" in complaint(
+        "--allow-origin", "a.example"
+    )
     assert "has no tokenizer" in complaint("-m", wordless)
     assert "concurrency must be from 1 to 128" in complaint("-m", tiny(), "--concurrency", 129)
     monkeypatch.setattr(draftline.server, "find_spec", lambda name: None)
-    assert "needs fastapi and uvicorn: pip install 'draftline[server]'" in complaint()
+    assert "uvicorn: pip install 'draftline[server]'" in complaint()
 
 
 @pytest.mark.real

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from support import models
-from support.servers import Server
+from support.servers import Server, events
 
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
@@ -37,9 +37,7 @@ def text_of(server, body, stream):
     assert status == 200, text
     if not stream:
         return json.loads(text)["choices"][0]["text"]
-    *events, done = (event.removeprefix("data: ") for event in text.split("\n\n")[:-1])
-    assert done == "[DONE]"
-    return "".join(json.loads(event)["choices"][0]["text"] for event in events)
+    return "".join(event["choices"][0]["text"] for event in events(text))
 
 
 def leave_early(server, body, stream):

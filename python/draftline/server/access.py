@@ -1,0 +1,71 @@
+"""Who may call the server, and whose prefix cache a request may use. It reads headers only."""
+
+import hashlib
+import hmac
+import re
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from draftline.server.errors import ApiError
+from draftline.server.settings import Settings
+
+# DNS rebinding points a page's own domain at this server, so it needs a name in the public DNS.
+_THIS_MACHINE = re.compile(r"(.+\.)?localhost|[\d.]+|\[.+\]")  # or any IP address
+_PRIVATE_NAME = re.compile(r"[^.]*|.+\.(local|internal)")
+
+
+class BrowserGuard:
+    """Middleware that refuses foreign web pages, and speaks CORS with the allowed ones.
+
+    CORS alone only hides the response: a page could still make the server work.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._hosts = {_host_name(host) for host in settings.allow_hosts}
+        self._any_host = "*" in self._hosts or settings.api_key is not None  # pages lack the key
+        self._cors = CORSMiddleware(
+            app,
+            allow_origins=[origin.lower().removesuffix("/") for origin in settings.allow_origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reason = self._objection(Headers(scope=scope)) if scope["type"] == "http" else None
+        app = ApiError(403, reason, code="forbidden").response() if reason else self._cors
+        await app(scope, receive, send)
+
+    def _objection(self, headers: Headers) -> str | None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        name = _host_name(host)
+        ours = name in self._hosts or _THIS_MACHINE.fullmatch(name)
+        if not (ours or self._any_host or _PRIVATE_NAME.fullmatch(name)):
+            return f"the host {name} is not allowed; see --allow-host"
+        if origin is None or self._cors.is_allowed_origin(origin):
+            return None
+        same_origin = ours and origin.partition("://")[2] == host
+        return None if same_origin else f"the origin {origin} is not allowed; see --allow-origin"
+
+
+def check_api_key(headers: Headers, api_key: str | None) -> None:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    if api_key is not None and not (
+        hmac.compare_digest(key.encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"
+    ):
+        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+
+def cache_scope(headers: Headers, *identity: object) -> str:
+    """Equal for two requests only if their credentials and every part of `identity` are.
+
+    Credentials count even if this server checks none, since a proxy in front of it may.
+    """
+    credentials = [headers.get(name) for name in ("authorization", "x-api-key", "api-key")]
+    return hashlib.sha256(ascii([credentials, identity]).encode()).hexdigest()
+
+
+def _host_name(host: str) -> str:
+    return re.sub(r"\.?(:\d*)?$", "", host.lower(), count=1)

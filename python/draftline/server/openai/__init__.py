@@ -1,0 +1,1 @@
+"""The routes of OpenAI's protocol: their request bodies, and their adapters."""
