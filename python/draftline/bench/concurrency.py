@@ -1,4 +1,4 @@
-"""Throughput and latency when several requests are in progress at once."""
+"""Measures throughput and latency when several requests are in progress at once."""
 
 import math
 import time
@@ -10,16 +10,15 @@ from statistics import median
 from tqdm import tqdm
 
 from draftline.batch import Batch
-from draftline.bench.decoding import encode
+from draftline.bench.decoding import CPU_WARM_UP_TOKENS
 from draftline.model import Model
 from draftline.reply import Reply
 from draftline.task import Options, Task
 from draftline.text.prompts import Prompt
 
-# Each client sends at least this many requests, so that the thinning tail does not set the figure.
+# Each client sends at least this many requests, so that the batch is full for most of the run.
 _ROUNDS = 4
 _SLICE_SECONDS = 0.01  # how often replies in progress are read, as a server would
-_CPU_WARM_UP_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,14 @@ class _Request:
 
 
 class _Clients:
-    """Each sends its next request as soon as its last is answered.
+    """Closed-loop clients: each sends its next request as soon as its last is answered.
 
     Their clock stands still between turns, so that several batches can share the machine.
     """
 
     def __init__(self, batch: Batch, work: list[Task], count: int) -> None:
         self._batch, self._work, self._count = batch, work, count
-        self.requests: list[_Request] = []  # by ticket
+        self.requests: list[_Request] = []  # by request id
         self.tokens = 0
         self.seconds = 0.0
 
@@ -68,8 +67,8 @@ class _Clients:
             self._batch.submit_task(task)
         chunks = self._batch.advance(0 if starting else _SLICE_SECONDS)
         self.seconds += time.perf_counter() - start
-        for ticket, chunk in chunks.items():
-            request = self.requests[ticket]
+        for id, chunk in chunks.items():
+            request = self.requests[id]
             request.ended, request.reply = self.seconds - request.sent, chunk.reply
             request.first_token = min(request.first_token, request.ended)
             self.tokens += len(chunk.tokens)
@@ -79,19 +78,11 @@ def measure_concurrency(
     model: Model,
     prompts: Sequence[Prompt],
     levels: Sequence[int],
-    *,
-    max_tokens: int,
+    options: Options,
     draft_tokens: int | None,
-    temperature: float,
 ) -> list[Load]:
-    tasks = [
-        Task(
-            encode(model, prompt),
-            Options(max_tokens=max_tokens, temperature=temperature, seed=seed),
-            continuation=False,
-        )
-        for seed, prompt in enumerate(prompts)
-    ]
+    ids = (model.tokenizer.encode_chat(prompt.messages) for prompt in prompts)
+    tasks = [Task(each, replace(options, seed=seed), False) for seed, each in enumerate(ids)]
     with model.session(draft=False) as session:
         expected = [
             session.generate(task.prompt, **vars(task.options)).tokens
@@ -116,10 +107,10 @@ def measure_concurrency(
     loads = []
     for level in tqdm(levels, unit="level", leave=False, disable=None):
         work = tasks * math.ceil(_ROUNDS * level / len(tasks))
-        if model.device == "cuda":
-            serve(work[: _ROUNDS * level], level)  # a server has long since captured its graphs
+        if model.device == "cuda":  # a server has long since captured its CUDA graphs
+            serve(work[: _ROUNDS * level], level)
         else:
-            serve([replace(tasks[0], options=Options(max_tokens=_CPU_WARM_UP_TOKENS))], level)
+            serve([replace(tasks[0], options=Options(max_tokens=CPU_WARM_UP_TOKENS))], level)
         loads += [_load(level, *each, expected) for each in serve(work, level).items()]
     return loads
 

@@ -1,18 +1,19 @@
-"""Acceptance and speed on real prompts."""
+"""Measures acceptance length and decoding speed on prompts, one request at a time."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
 from tqdm import tqdm
 
-from draftline.bench.peer import Peer
+from draftline.bench.baseline import Baseline
 from draftline.model import Model
 from draftline.reply import Reply, Stats
 from draftline.session import Session, Stream
+from draftline.task import Options
 from draftline.text.prompts import Prompt
 
 BUILT_IN_PROMPTS = (
@@ -25,22 +26,23 @@ BUILT_IN_PROMPTS = (
 )
 
 WRONG: Final = "wrong"
-
-_CPU_WARM_UP_TOKENS = 16
+CPU_WARM_UP_TOKENS = 16
 _TURN_SECONDS = 0.1
 _WRONG_DRAFTS = 15
 
 
 @dataclass(frozen=True)
-class Contender:
+class Setup:
+    """One way of decoding."""
+
     model: Model
     draft: bool | Literal["ngram", "wrong"]
     draft_tokens: int | None = None
 
     def session(self, answer: list[int]) -> Session:
-        """`answer` is to hold the prompt and its plain reply, so that WRONG can avoid them."""
+        """`answer` is to hold the prompt and its plain reply, which WRONG's drafts avoid."""
         if self.draft == WRONG:
-            return self.model.session(None, partial(_mislead, answer), self.draft_tokens)
+            return self.model.session(None, partial(_wrong_drafts, answer), self.draft_tokens)
         return self.model.session(None, self.draft, self.draft_tokens)
 
 
@@ -64,80 +66,56 @@ class Decoding:
     draft_tokens: int | None
     modes: dict[str, Mode]
     peer_tokens_per_second: float | None
-
-    @property
-    def identical(self) -> bool:
-        return not any(mode.differing_prompts for mode in self.modes.values())
-
-
-def encode(model: Model, prompt: Prompt) -> list[int]:
-    return model.tokenizer.encode_chat(prompt.messages)
+    identical: bool  # whether every mode gave the tokens of plain decoding
 
 
 def measure_decoding(
-    contenders: Mapping[str, Contender],
-    peer: Peer | None,
+    setups: Mapping[str, Setup],
     prompts: Sequence[Prompt],
-    *,
-    max_tokens: int,
+    options: Options,
     draft_tokens: int | None,
-    temperature: float,
-    ignore_eos: bool,
+    baseline: Baseline | None,
 ) -> Decoding:
-    """Runs every mode on one prompt before the next, so that all see the same noise.
-
-    The first is "plain".
-    """
-    model = contenders["plain"].model
+    """Runs every setup on one prompt before the next, so that all see the same noise."""
+    model = setups["plain"].model
     answer: list[int] = []
 
-    def run(sessions: dict[str, Session], ids: list[int], seed: int, count: int) -> list[Reply]:
-        options: dict[str, Any] = {
-            "max_tokens": count,
-            "temperature": temperature,
-            "seed": seed,
-            "ignore_eos": ignore_eos,
-        }
-        if any(each.draft == WRONG for each in contenders.values()):
-            with model.session(draft=False) as session:
-                answer[:] = ids + session.generate(ids, **options).tokens
-        if model.device == "cuda":
-            return [session.generate(ids, **options) for session in sessions.values()]
-        return _take_turns([session.stream(ids, **options) for session in sessions.values()])
-
-    @contextmanager
-    def opened() -> Iterator[dict[str, Session]]:
+    def run(chosen: Sequence[Prompt], options: Options) -> Iterator[list[Reply]]:
+        """For each prompt, every setup's reply. Sessions learn draft lengths, so they are new."""
         with ExitStack() as stack:
-            yield {
-                name: stack.enter_context(each.session(answer)) for name, each in contenders.items()
-            }
+            sessions = [stack.enter_context(setup.session(answer)) for setup in setups.values()]
+            for seed, prompt in enumerate(tqdm(chosen, unit="prompt", leave=False, disable=None)):
+                ids = model.tokenizer.encode_chat(prompt.messages)
+                keywords = vars(replace(options, seed=seed))
+                if any(setup.draft == WRONG for setup in setups.values()):
+                    with model.session(draft=False) as session:
+                        answer[:] = ids + session.generate(ids, **keywords).tokens
+                if model.device == "cuda":
+                    yield [session.generate(ids, **keywords) for session in sessions]
+                else:
+                    yield _take_turns([session.stream(ids, **keywords) for session in sessions])
 
-    # This records the graphs. What its sessions learn about draft lengths is thrown away.
-    warm_up = max_tokens if model.device == "cuda" else _CPU_WARM_UP_TOKENS
-    with opened() as sessions:
-        run(sessions, encode(model, prompts[0]), 0, warm_up)
+    # On CUDA the warm-up is a whole reply, so that it captures every CUDA graph.
+    brief = replace(options, max_tokens=CPU_WARM_UP_TOKENS)
+    list(run(prompts[:1], options if model.device == "cuda" else brief))
 
-    with opened() as sessions:
-        replies: dict[str, list[Reply]] = {name: [] for name in sessions}
-        peer_seconds = 0.0
-        for seed, prompt in enumerate(tqdm(prompts, unit="prompt", leave=False, disable=None)):
-            ids = encode(model, prompt)
-            for name, reply in zip(sessions, run(sessions, ids, seed, max_tokens), strict=True):
-                replies[name].append(reply)
-            if peer:
-                peer_seconds += peer.decode(ids, len(replies["plain"][-1].tokens))
+    by_prompt, baseline_seconds = [], 0.0
+    for replies, prompt in zip(run(prompts, options), prompts, strict=True):
+        by_prompt.append(replies)
+        if baseline:
+            ids = model.tokenizer.encode_chat(prompt.messages)
+            baseline_seconds += baseline.call("decode", ids, len(replies[0].tokens))
 
-    tokens = sum(len(reply.tokens) for reply in replies["plain"])
-    peer_speed = tokens / peer_seconds if peer else None
-    modes = {
-        name: _summarize(own, replies["plain"], prompts, peer_speed)
-        for name, own in replies.items()
-    }
-    return Decoding(len(prompts), tokens, temperature, draft_tokens, modes, peer_speed)
+    by_setup = {name: [each[at] for each in by_prompt] for at, name in enumerate(setups)}
+    tokens = sum(len(reply.tokens) for reply in by_setup["plain"])
+    speed = tokens / baseline_seconds if baseline else None
+    modes = {name: _summarize(by_setup[name], by_setup["plain"], prompts, speed) for name in setups}
+    same = not any(mode.differing_prompts for mode in modes.values())
+    return Decoding(len(prompts), tokens, options.temperature, draft_tokens, modes, speed, same)
 
 
 def _take_turns(streams: list[Stream]) -> list[Reply]:
-    """A CPU's speed changes within a reply, so the stream that is behind runs for a moment."""
+    """Interleaves the streams, since a CPU's speed drifts even within one reply."""
     made = dict.fromkeys(streams, 0)
     while behind := [stream for stream in streams if stream.reply is None]:
         stream, start = min(behind, key=made.__getitem__), time.perf_counter()
@@ -148,12 +126,15 @@ def _take_turns(streams: list[Stream]) -> list[Reply]:
     return [stream.reply for stream in streams if stream.reply]
 
 
-def _mislead(answer: list[int], tokens: list[int]) -> list[int]:
+def _wrong_drafts(answer: list[int], tokens: list[int]) -> list[int]:
     return [0 if answer[len(tokens) : len(tokens) + 1] != [0] else 1] * _WRONG_DRAFTS
 
 
 def _summarize(
-    replies: list[Reply], plain: list[Reply], prompts: Sequence[Prompt], peer_speed: float | None
+    replies: list[Reply],
+    plain: list[Reply],
+    prompts: Sequence[Prompt],
+    baseline_speed: float | None,
 ) -> Mode:
     by_task: dict[str, list[Stats]] = {}
     for prompt, reply in zip(prompts, replies, strict=True):
@@ -165,7 +146,7 @@ def _summarize(
     return Mode(
         tokens_per_second=speed,
         speed_up=speed / _speed(plain),
-        peer_speed_up=peer_speed and speed / peer_speed,
+        peer_speed_up=baseline_speed and speed / baseline_speed,
         acceptance_length=_acceptance(stats),
         acceptance_length_by_task={task: _acceptance(each) for task, each in by_task.items()},
         draft_share=sum(s.draft_seconds for s in stats) / sum(s.decode_seconds for s in stats),

@@ -1,4 +1,4 @@
-"""What the machine can do, and what this process has used of it."""
+"""Memory bandwidth, the bytes that a forward pass reads, and this process's use of the machine."""
 
 import resource
 import subprocess
@@ -6,12 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-from draftline import _core
+import numpy as np
+
 from draftline.errors import DeviceError
 from draftline.model import Model
 
-_SETTLE_SECONDS = 0.02
-_SETTLE_TRIES = 50
+_IDLE_SECONDS = 0.02
+_IDLE_TRIES = 50
 _LOOKED_UP = ("per_layer_token_embd.weight", "ffn_gate_tid2eid.weight")  # a row per token
 
 
@@ -29,27 +30,21 @@ def measure_bandwidth(device: str, threads: int | None) -> float:
 
 
 def pass_bytes(model: Model, context: int, rows: int = 1) -> int:
-    """What a pass after `context` tokens must read: the weights that it uses and the state in view.
+    """What a pass after `context` tokens must read: its weights, KV cache and recurrent state.
 
     Of the routed experts, that is as many as `rows` rows touch on average if they choose at random.
     """
-    file = _core.GgufFile(model.path)
+    file = model.native.file
     keys, sizes = file.metadata(), {tensor.name: tensor.nbytes for tensor in file.tensors()}
     if "output.weight" in sizes:  # the embedding is then only looked up, a row per token
         del sizes["token_embd.weight"]
     total = sum(size for name, size in sizes.items() if not name.endswith(_LOOKED_UP))
     if routed := sum(size for name, size in sizes.items() if name.endswith("_exps.weight")):
         prefix = keys["general.architecture"]
-        missed = 1 - _first(keys[f"{prefix}.expert_used_count"]) / _first(
-            keys[f"{prefix}.expert_count"]
-        )
-        total -= round(routed * missed**rows)
+        # Either key may repeat its value for each layer.
+        used, count = (np.max(keys[f"{prefix}.expert_{key}"]) for key in ("used_count", "count"))
+        total -= round(routed * (1 - used / count) ** rows)
     return total + sum(count * size for *_, count, size in model.native.state_parts(context))
-
-
-def _first(value: int | list[int]) -> int:
-    """A key may repeat its value for each layer."""
-    return value[0] if isinstance(value, list) else value
 
 
 def peak_resident_bytes() -> int:
@@ -61,10 +56,10 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def settle() -> None:
+def wait_until_idle() -> None:
     """Waits until this process's threads stop spinning, so that they take no time from another."""
-    for _ in range(_SETTLE_TRIES):
+    for _ in range(_IDLE_TRIES):
         used = time.process_time()
-        time.sleep(_SETTLE_SECONDS)
-        if time.process_time() - used < _SETTLE_SECONDS / 10:
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - used < _IDLE_SECONDS / 10:
             return

@@ -1,4 +1,4 @@
-"""Step time against rows, as a picture."""
+"""Plots the time of a forward pass against its rows, with matplotlib."""
 
 from pathlib import Path
 

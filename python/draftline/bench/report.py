@@ -1,4 +1,4 @@
-"""Results as text."""
+"""Formats the benchmark's results as lines of text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -34,7 +34,7 @@ def steps_lines(steps: Steps) -> Iterator[str]:
     beside = "" if theirs is None else f" (llama.cpp {theirs:,.0f}, {ours / theirs:.2f}x)"
     yield f"Prefill: {ours:,.0f} tokens/s{beside}"
     if cycle := steps.cycle:
-        yield f"Whole cycle with {cycle.drafts} drafts: {cycle.ms:.2f} ms"
+        yield f"Speculative step with {cycle.drafts} drafts: {cycle.ms:.2f} ms"
         even = f"breaks even at {cycle.break_even:.2f} tokens a pass"
         yield f"  against {cycle.plain_ms:.2f} ms with no drafts, it {even}"
         even = _cell(cycle.replay_break_even, "breaks even at {:.2f}") or "never breaks even"

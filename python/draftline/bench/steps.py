@@ -1,4 +1,4 @@
-"""The time of single passes. It depends on a model's shape and not on its weights."""
+"""Times single forward passes and speculative steps, which depend on shapes and not on weights."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,38 +7,36 @@ from functools import partial
 from statistics import median
 
 from draftline import _core
+from draftline.bench.baseline import Baseline
 from draftline.bench.machine import pass_bytes
-from draftline.bench.peer import Peer
 from draftline.model import Model
 from draftline.session import Session
 from draftline.task import Options
 
-_WARM_UP = 2  # untimed passes before each burst: they wake the threads and capture the graphs
-_BURST = 5  # timed passes before the other side has its turn
-# So hot that the shared noise alone decides, and the target accepts whatever was drafted.
-_ALWAYS_RIGHT = Options(temperature=1e6)
+_WARM_UP = 2  # untimed passes before each burst: they wake the threads and capture CUDA graphs
+_BURST = 5  # timed passes before the other runtime has its turn
 _PREFILL_RUNS = 5
 _PREFILL_SECONDS = 5.0  # no further run begins after this long
 
 
 @dataclass(frozen=True)
-class Step:
-    rows: int
+class ForwardPass:
+    rows: int  # tokens in the pass
     ms: float  # with the logits left on the device
     delivered_ms: float  # with the logits on the host
-    floor_ms: float  # more rows touch more experts
+    floor_ms: float  # the memory-bandwidth bound; in an MoE, more rows touch more experts
     gb_per_second: float
     share_of_floor: float
     peer_ms: float | None  # with the logits on the host
 
 
 @dataclass(frozen=True)
-class Cycle:
+class SpeculativeStep:
     drafts: int
     ms: float  # with direct commit, whose cost does not depend on what is accepted
     plain_ms: float  # with no drafts
-    replay_ms: float  # with replay, in its best case
-    replay_tokens: float  # that such a cycle commits
+    replay_ms: float  # with replay commit and every draft accepted
+    replay_tokens: int  # that such a step commits
     break_even: float  # the acceptance length at which direct commit matches plain decoding
     replay_break_even: float | None  # None if replay never does
 
@@ -51,8 +49,8 @@ class Steps:
     floor_ms: float
     prefill_tokens_per_second: float
     peer_prefill_tokens_per_second: float | None
-    by_rows: list[Step]
-    cycle: Cycle | None
+    by_rows: list[ForwardPass]
+    cycle: SpeculativeStep | None
 
 
 def arbitrary_ids(count: int, vocabulary: int) -> list[int]:
@@ -62,7 +60,7 @@ def arbitrary_ids(count: int, vocabulary: int) -> list[int]:
 
 def measure_steps(
     model: Model,
-    peer: Peer | None,
+    baseline: Baseline | None,
     *,
     rows: Sequence[int],
     context: int,
@@ -73,27 +71,26 @@ def measure_steps(
     ids = arbitrary_ids(context + max(rows), model.vocabulary)
     by_rows = []
     with model.session(draft=False) as session:
-        prefill, peer_prefill = _time_prefill(session.native, peer, ids[:context])
+        prefill, their_prefill = _time_prefill(session.native, baseline, ids[:context])
+        session.eval(ids[context:])  # raises NumericError; the timed passes never read the logits
         for count in rows:
             block = ids[context : context + count]
-            sides = [
-                partial(_time_steps, session.native, context, block, deliver)
-                for deliver in (False, True)
-            ]
-            if peer:
-                sides.append(partial(peer.steps, context, block))
-            kept, delivered, *theirs = _alternate(sides, repeats)
+            ours = partial(_time_passes, session.native, context, block)
+            sides = [partial(ours, False), partial(ours, True)]
+            if baseline:
+                sides.append(partial(baseline.call, "steps", context, block))
+            on_device, delivered, *theirs = _alternate(sides, repeats)
             size = pass_bytes(model, context, count)
-            step = Step(
+            timed = ForwardPass(
                 rows=count,
-                ms=kept * 1e3,
+                ms=on_device * 1e3,
                 delivered_ms=delivered * 1e3,
                 floor_ms=size / bandwidth * 1e3,
-                gb_per_second=size / kept / 1e9,
-                share_of_floor=size / bandwidth / kept,
+                gb_per_second=size / on_device / 1e9,
+                share_of_floor=size / bandwidth / on_device,
                 peer_ms=theirs[0] * 1e3 if theirs else None,
             )
-            by_rows.append(step)
+            by_rows.append(timed)
     size = pass_bytes(model, context)
     return Steps(
         context=context,
@@ -101,9 +98,9 @@ def measure_steps(
         bandwidth_gb_per_second=bandwidth / 1e9,
         floor_ms=size / bandwidth * 1e3,
         prefill_tokens_per_second=context / prefill,
-        peer_prefill_tokens_per_second=peer_prefill and context / peer_prefill,
+        peer_prefill_tokens_per_second=their_prefill and context / their_prefill,
         by_rows=by_rows,
-        cycle=_measure_cycle(model, ids[: context + 1], repeats),
+        cycle=_measure_speculation(model, ids[: min(context + 1, model.context - 1)], repeats),
     )
 
 
@@ -117,9 +114,9 @@ def _alternate(sides: Sequence[Callable[[int], list[float]]], repeats: int) -> l
 
 
 def _time_prefill(
-    session: _core.Session, peer: Peer | None, ids: list[int]
+    session: _core.Session, baseline: Baseline | None, ids: list[int]
 ) -> tuple[float, float | None]:
-    """The best of a few runs for each side, since the first also allocates the cache."""
+    """The best of a few runs for each side, since the first also allocates the KV cache."""
     ours: list[float] = []
     theirs: list[float] = []
     while len(ours) < _PREFILL_RUNS and sum(ours) < _PREFILL_SECONDS:
@@ -129,12 +126,12 @@ def _time_prefill(
         while session.prefill():
             pass
         ours.append(time.perf_counter() - start)
-        if peer:
-            theirs.append(peer.prefill(ids))
+        if baseline:
+            theirs.append(baseline.call("prefill", ids))
     return min(ours), min(theirs, default=None)
 
 
-def _time_steps(
+def _time_passes(
     session: _core.Session, position: int, ids: list[int], deliver: bool, repeats: int
 ) -> list[float]:
     seconds = []
@@ -146,31 +143,24 @@ def _time_steps(
     return seconds
 
 
-def _measure_cycle(model: Model, prompt: list[int], repeats: int) -> Cycle | None:
-    """Draft, verify, accept and commit, with a whole block of drafts."""
-    drafts = model.native.max_drafts
-    if drafts == 0:
+def _measure_speculation(model: Model, prompt: list[int], repeats: int) -> SpeculativeStep | None:
+    """Times propose, verify, accept and commit, with a block drafter's whole block."""
+    if (drafts := model.native.max_drafts) == 0:
         return None
+    with model.session(draft=False) as session:
+        right = session.generate(prompt, max_tokens=drafts + 1, ignore_eos=True).tokens
+        plain, *_ = _time_step(session, prompt, 1, repeats)
     with model.session(draft_tokens=drafts) as session:
-        session.native.append(prompt)
-        while session.native.prefill():
-            pass
-        seconds = []
-        for _ in range(_WARM_UP + repeats):
-            generation = _core.Generation(
-                session.native, prompt, drafts + 1, Options().sampling(0), []
-            )
-            start = time.perf_counter()
-            generation.advance(0)
-            seconds.append(time.perf_counter() - start)
-    direct = median(seconds[_WARM_UP:]) * 1e3
-    plain, _ = _time_reply(model.session(draft=False), prompt, Options(), 1, repeats)
-    replaying = model.session(draft_tokens=drafts, commit="replay")
-    replay, tokens = _time_reply(replaying, prompt, _ALWAYS_RIGHT, drafts + 1, repeats)
-    # Replay adds to the direct cycle the same time for each token that it commits.
+        direct, drafting, _ = _time_step(session, prompt, drafts + 1, repeats)
+    # No real drafter is always right. Replay gets plain decoding's own tokens as its drafts, and is
+    # charged the time that the real drafter took.
+    with model.session(None, lambda _: right[:-1], drafts, "replay") as session:
+        replay, _, tokens = _time_step(session, prompt, drafts + 1, repeats)
+    replay += drafting
+    # Replay adds to the direct step the same time for each token that it commits.
     saved = plain - (replay - direct) / tokens
-    return Cycle(
-        drafts=sum(generation.stats.drafted),  # the end of the context may have left room for fewer
+    return SpeculativeStep(
+        drafts=len(right) - 1,  # the end of the context may have left room for fewer
         ms=direct,
         plain_ms=plain,
         replay_ms=replay,
@@ -180,21 +170,16 @@ def _measure_cycle(model: Model, prompt: list[int], repeats: int) -> Cycle | Non
     )
 
 
-def _time_reply(
-    session: Session, prompt: list[int], options: Options, most: int, repeats: int
-) -> tuple[float, float]:
-    """The median milliseconds and tokens of a reply's cycles, which commit up to `most` each."""
-    with session:
-        room = most * (_WARM_UP + repeats)
-        prompt = prompt[: max(1, session.context - room)]
-        generation = _core.Generation(session.native, prompt, room, options.sampling(0), [])
-        seconds: list[float] = []
-        tokens: list[int] = []
-        while len(seconds) < _WARM_UP + repeats and len(session.tokens) < session.context:
-            before, start = len(session.tokens), time.perf_counter()
+def _time_step(
+    session: Session, prompt: list[int], most: int, repeats: int
+) -> tuple[float, float, int]:
+    """The first step after `prompt`: its median ms, the ms of that spent drafting, its tokens."""
+    seconds, drafting, running = [], [], _core.Finish.RUNNING
+    for _ in range(_WARM_UP + repeats):
+        generation = _core.Generation(session.native, prompt, most, Options().sampling(0), [])
+        start = time.perf_counter()
+        while not (tokens := generation.take_tokens()) and generation.finish == running:
             generation.advance(0)
-            elapsed = time.perf_counter() - start
-            if committed := len(session.tokens) - before:  # or else it was part of the prefill
-                seconds.append(elapsed)
-                tokens.append(committed)
-    return median(seconds[-repeats:]) * 1e3, median(tokens[-repeats:])
+        seconds.append(time.perf_counter() - start - generation.stats.prefill_seconds)
+        drafting.append(generation.stats.draft_seconds)
+    return median(seconds[_WARM_UP:]) * 1e3, median(drafting[_WARM_UP:]) * 1e3, len(tokens)

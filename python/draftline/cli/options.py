@@ -1,6 +1,7 @@
-"""The options that several commands share."""
+"""What several commands share: the model's options, loading and naming it, and warnings."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -9,6 +10,10 @@ from draftline.draft_options import DraftOptions
 from draftline.hub.cache import display_name
 from draftline.hub.resolve import DEFAULT_MODEL
 from draftline.model import DEVICES, Model
+
+
+def warn(message: object, *_: object, **__: object) -> None:
+    print(f"draftline: warning: {message}", file=sys.stderr)
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -24,33 +29,18 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add(
-        "-m",
-        "--model",
-        metavar="TARGET",
-        help=f"a GGUF file, a safetensors folder or a hub name (default: {DEFAULT_MODEL})",
-    )
-    add(
-        "-d",
-        "--draft",
-        type=lambda text: None if text == "none" else text,
-        default="auto",
-        help="the file, folder or hub name of a block drafter or a smaller model, or ngram or none "
-        "(default: the bundled drafter if it is this target's, else ngram)",
-    )
+    target = f"a GGUF file, a safetensors folder or a hub name (default: {DEFAULT_MODEL})"
+    add("-m", "--model", metavar="TARGET", help=target)
+    draft = "a block drafter or a smaller model, ngram or none (default: bundled, else ngram)"
+    add("-d", "--draft", type=lambda s: None if s == "none" else s, default="auto", help=draft)
     add("--draft-tokens", type=at_least(0), metavar="N", help="fix the draft length")
-    add(
-        "--draft-lookup",
-        action=argparse.BooleanOptionalAction,
-        help="let an n-gram match take the drafter's place where it does better (default: on)",
-    )
+    lookup = "let an n-gram match take the drafter's place where it does better (default: on)"
+    add("--draft-lookup", action=argparse.BooleanOptionalAction, help=lookup)
     add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
     add("-t", "--threads", type=at_least(1), metavar="N", help="default: one for each CPU core")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
 
-    add = parser.add_argument_group(
-        "block drafter", "these replace what its file says"
-    ).add_argument
+    add = parser.add_argument_group("block drafter", "these override its file").add_argument
     add("--draft-window", type=at_least(0), metavar="N", help="for every layer; 0 is unlimited")
     add("--draft-causal", action=argparse.BooleanOptionalAction, help="attention within a block")
     add("--draft-embedding-scale", type=float, metavar="X", help="multiplies its input tokens")
@@ -75,7 +65,7 @@ def place_model(
     draft: str | Path | None,
     options: DraftOptions,
 ) -> Model:
-    """Loads these files where the arguments say."""
+    """Loads these files on the device that the arguments name."""
     device, threads, kernels = arguments.device, arguments.threads, arguments.kernels
     return Model(target, draft, device, threads, kernels=kernels, draft_options=options)
 

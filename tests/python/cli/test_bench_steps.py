@@ -1,14 +1,14 @@
-"""What `draftline bench` says of a mixture's floor and of both commit modes."""
+"""What `draftline bench` says of a mixture of experts' floor, and of both commit modes."""
 
 import pytest
 
+from draftline import DraftOptions
 from draftline.bench.report import steps_lines
 from draftline.bench.steps import measure_steps
 from support import models
 
 
 def test_the_plot_has_a_floor_for_each_row_count(load, tiny, tmp_path, monkeypatch):
-    pytest.importorskip("matplotlib")
     from draftline.bench import plot
 
     model, figures = load(tiny("mixtral")), []
@@ -36,3 +36,23 @@ def test_the_floor_counts_the_experts_touched_and_replay_runs_at_its_best(load, 
     text = "\n".join(steps_lines(steps))
     assert "floor ms" in text
     assert f"with replay: {cycle.replay_ms:.2f} ms for 6 tokens" in text
+
+
+@pytest.mark.parametrize("target", ["qwen3", "qwen35"])
+def test_replay_accepts_every_draft_even_if_the_drafter_has_a_shortlist(
+    load, tiny, tmp_path, target
+):
+    drafter = models.rewrite(
+        tiny("dflash"), tmp_path / "d.gguf", {"draftline.shortlist": list(range(32))}
+    )
+    model = load(tiny(target), drafter, draft_options=DraftOptions(shortlist=True))
+    step = measure_steps(model, None, rows=[1], context=8, repeats=1, bandwidth=1e9).cycle
+    assert (step.drafts, step.replay_tokens) == (15, 16)
+
+
+def test_a_speculative_step_at_the_end_of_the_context_has_fewer_drafts(load, tiny, tmp_path):
+    short = models.rewrite(tiny(), tmp_path / "m.gguf", {"qwen3.context_length": 24})
+    model = load(short, tiny("dflash"))
+    for context, drafts in ((16, 6), (23, 0)):
+        step = measure_steps(model, None, rows=[1], context=context, repeats=1, bandwidth=1).cycle
+        assert (step.drafts, step.replay_tokens) == (drafts, drafts + 1)
