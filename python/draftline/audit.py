@@ -1,14 +1,20 @@
-"""Checks on a loaded model that drafting, batching, chunking and reuse change no bit."""
+"""The checks of `draftline verify`, on a loaded model.
+
+`audit` checks that drafting, batching, chunked prefill and prefix reuse change no bit.
+`compare_with_cpu` checks that CUDA's logits are right, which agreeing with itself cannot show.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, zip_longest
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftline import _core
+from draftline.convert.output import SYNTH_SUFFIX
+from draftline.errors import DeviceError
 from draftline.model import Model
 from draftline.reply import Reply
 from draftline.session import Draft, DraftFunction, Session
@@ -16,6 +22,11 @@ from draftline.session import Draft, DraftFunction, Session
 _CHUNKINGS = {"2 to 33 rows": (2, 3, 5, 8, 16, 33), "whole": (_core.MAX_LOGIT_ROWS,)}
 _SCRIPTED_DRAFTS = 7
 _CHANGED_TOKENS = 4  # at a prompt's end: few enough that its checkpoint lies before them
+_CPU_TOKENS = 64  # few, so that the CPU needs only one short prefill
+# As a share of the logits' standard deviation. The CPU rounds activations to 8 bits, which alone
+# moves them by a few hundredths (docs/cli.md has the figures). Unrelated logits are 1.4 apart.
+_TOLERANCE = 0.2
+_STABLE_RANDOM_LAYERS = 8  # deeper stacks of random weights amplify rounding past any tolerance
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,7 @@ class Check:
     name: str
     mismatch: str | None  # where the first difference is
     note: str = ""
+    outcome: Literal["same", "close", "skipped"] = "same"  # if there is no mismatch
 
 
 def audit(
@@ -35,8 +47,8 @@ def audit(
     draft_tokens: int | None = None,
 ) -> Iterator[Check]:
     """Compares other ways of computing a reply with plain decoding, on the same threads."""
-    for label, heat in (("greedy", 0.0), ("sampled", temperature)):
-        options = {"max_tokens": max_tokens, "temperature": heat, "seed": seed, "ignore_eos": True}
+    for label, t in (("greedy", 0.0), ("sampled", temperature)):
+        options = {"max_tokens": max_tokens, "temperature": t, "seed": seed, "ignore_eos": True}
         yield from _audit_drafting(model, prompt, label, options, draft_tokens)
     with model.session(draft=False) as session:
         reply = session.generate(prompt, max_tokens=max_tokens, ignore_eos=True)
@@ -47,15 +59,41 @@ def audit(
     yield _audit_batch(model, prompt, scored, draft_tokens)
 
 
+def compare_with_cpu(model: Model, prompt: list[int], threads: int | None) -> Check:
+    """Compares the logits of a prompt and its reply with those of the same file on the CPU."""
+    name, prompt = "logits, CUDA against CPU", prompt[-_CPU_TOKENS // 2 :]
+    if model.device == "cpu":
+        return Check(name, None, "the model runs on the CPU", "skipped")
+    with model.session(draft=False) as session:
+        reply = session.generate(prompt, max_tokens=_CPU_TOKENS - len(prompt), ignore_eos=True)
+        session.reset()
+        actual = session.eval(prompt + reply.tokens)
+    try:
+        with Model(model.path, None, "cpu", threads) as cpu:
+            expected = cpu.session().eval(prompt + reply.tokens)
+    except (DeviceError, MemoryError) as reason:  # the host's memory is too small
+        return Check(name, None, str(reason) or "out of host memory", "skipped")
+    live = np.isfinite(expected).all(axis=0)  # suppressed tokens are -inf
+    # The median row, since a rounding difference can route a few tokens to other experts.
+    error = np.median((actual[:, live] - expected[:, live]).std(1) / expected[:, live].std(1))
+    note = f"{error:.1%} apart over {len(actual)} rows, where {_TOLERANCE:.0%} is allowed"
+    if error <= _TOLERANCE:
+        return Check(name, None, note, "close")
+    random = str(model.native.file.metadata().get("general.name")).endswith(SYNTH_SUFFIX)
+    if random and _core.describe(model.path).layers > _STABLE_RANDOM_LAYERS:
+        return Check(name, None, f"{note}, but deep random weights amplify rounding", "skipped")
+    return Check(name, note)
+
+
 def _audit_drafting(
     model: Model, prompt: list[int], label: str, options: dict[str, Any], draft_tokens: int | None
 ) -> Iterator[Check]:
     with model.session(draft=False) as session:
-        plain = session.generate(prompt, **options).tokens
+        plain = session.generate(prompt, **options)
         plain_state = session.native.target_state()
 
     # A real drafter may be right too seldom, or too often, to reach every accepted count.
-    scripted = _scripted(prompt + plain, model.vocabulary)
+    scripted = _scripted(prompt + plain.tokens, model.vocabulary)
     drafters: dict[str, tuple[Draft, int | None]] = {"scripted": (scripted, _SCRIPTED_DRAFTS)}
     if model.draft is not None or draft_tokens is not None:
         own = (True, _draft_length(model, draft_tokens))
@@ -70,12 +108,12 @@ def _audit_drafting(
                 state = session.native.draft_state()
                 draft_state = state if draft_state is None else draft_state
                 mismatch = (
-                    _token_mismatch(plain, reply.tokens)
+                    _reply_mismatch(plain, reply)
                     or _state_mismatch(model, plain_state, session)
                     or (None if state == draft_state else "the draft cache differs from direct's")
                 )
-            stats = reply.stats
-            note = f"{len(plain)} tokens, {sum(stats.accepted)} of {sum(stats.drafted)} drafts kept"
+            kept, drafted = sum(reply.stats.accepted), sum(reply.stats.drafted)
+            note = f"{len(plain.tokens)} tokens, {kept} of {drafted} drafts kept"
             yield Check(f"{label}, {name}, {commit}", mismatch, note)
 
 
@@ -137,7 +175,7 @@ def _others(tokens: list[int], vocabulary: int) -> list[int]:
 
 
 def _scripted(text: list[int], vocabulary: int) -> DraftFunction:
-    """Drafts `text`, wrong at each place in turn, and then not at all."""
+    """Drafts `text` with one wrong token, whose place cycles, so that 0 to 7 are accepted."""
     wrong_places = cycle(range(_SCRIPTED_DRAFTS + 1))
 
     def draft(tokens: list[int]) -> list[int]:
@@ -156,16 +194,10 @@ def _logits(session: Session, tokens: list[int], sizes: Sequence[int]) -> NDArra
     return np.concatenate(chunks)
 
 
-def _token_mismatch(plain: list[int], tokens: list[int]) -> str | None:
-    for index, (expected, actual) in enumerate(zip(plain, tokens, strict=False)):
-        if expected != actual:
-            return f"token {index} of the reply is {actual}, but {expected} in plain decoding"
-    return None if len(plain) == len(tokens) else f"{len(tokens)} tokens, not {len(plain)}"
-
-
 def _reply_mismatch(plain: Reply, reply: Reply) -> str | None:
-    if mismatch := _token_mismatch(plain.tokens, reply.tokens):
-        return mismatch
+    for index, (wanted, got) in enumerate(zip_longest(plain.tokens, reply.tokens)):
+        if wanted != got:
+            return f"token {index} of the reply is {got}, but {wanted} in plain decoding"
     pairs = zip(plain.logprobs or (), reply.logprobs or (), strict=True)
     for index, (expected, actual) in enumerate(pairs):
         if expected.logprob.hex() != actual.logprob.hex():

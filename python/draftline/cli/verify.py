@@ -1,4 +1,4 @@
-"""`draftline verify`: checks the promise on the user's own model, drafter and device."""
+"""`draftline verify`: runs the checks of `audit` on the user's own model, drafter and device."""
 
 import argparse
 
@@ -11,7 +11,7 @@ _PROMPT_IDS = 24
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "check that drafting, batching and reuse change no bit of a model's output"
+    summary = "check that drafting, batching and reuse change no bit, and CUDA against the CPU"
     parser = commands.add_parser("verify", help=summary, description=summary)
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="default: a built-in one")
@@ -23,23 +23,19 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from draftline.audit import audit
+    from draftline.audit import Check, audit, compare_with_cpu  # which imports NumPy
 
+    def fails(check: Check) -> bool:
+        result = check.mismatch and f"MISMATCH: {check.mismatch}"
+        print(f"  {check.name:27} {result or f'{check.outcome}  ({check.note})'}", flush=True)
+        return check.mismatch is not None
+
+    names = ("max_tokens", "temperature", "seed", "draft_tokens")
     with load_model(arguments) as model:
         prompt = _prompt(model, arguments.prompt)
         print(summarize(model))
-        failures = 0
-        for check in audit(
-            model,
-            prompt,
-            max_tokens=arguments.max_tokens,
-            temperature=arguments.temperature,
-            seed=arguments.seed,
-            draft_tokens=arguments.draft_tokens,
-        ):
-            failures += check.mismatch is not None
-            verdict = f"MISMATCH: {check.mismatch}" if check.mismatch else f"same  ({check.note})"
-            print(f"  {check.name:27} {verdict}", flush=True)
+        failures = sum(map(fails, audit(model, prompt, **{n: vars(arguments)[n] for n in names})))
+        failures += fails(compare_with_cpu(model, prompt, arguments.threads))
     print(f"FAILED {failures} of the checks." if failures else "All identical, bit for bit.")
     return 1 if failures else 0
 
