@@ -9,6 +9,7 @@ from typing import Any
 
 from draftline import _core
 from draftline.errors import FormatError, UnsupportedError
+from draftline.hub.resolve import local_path, resolve_target
 
 Rows = Iterator[tuple[str, str]]
 
@@ -18,7 +19,7 @@ _USUAL_CONTEXT = 4096
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what a GGUF file is, whether it is supported, and the memory it needs"
     parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("file", type=Path, help="a GGUF file, or the first part of a split one")
+    parser.add_argument("file", help="a GGUF file, the first part of a split one, or a hub name")
     parser.add_argument("--keys", action="store_true", help="list every metadata key")
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.set_defaults(handler=_inspect)
@@ -26,10 +27,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _inspect(arguments: argparse.Namespace) -> int:
     """Exits with 1 if the file cannot be loaded, after showing all that can be read from it."""
-    path: Path = arguments.file
-    if path.is_dir():
+    if (path := local_path(arguments.file)).is_dir():
         raise ValueError(f"{path} is a folder; `draftline convert` makes a GGUF file from one")
-    file = _core.GgufFile(path)
+    file = _core.GgufFile(path := resolve_target(arguments.file))
     metadata, tensors = file.metadata(), file.tensors()
 
     rows = [("file", str(path))]
@@ -121,7 +121,7 @@ def _text_rows(path: Path, metadata: dict[str, Any]) -> Rows:
 def _print_table(rows: Sequence[tuple[str, str]]) -> None:
     width = max((len(label) for label, _ in rows), default=0)
     for label, value in rows:
-        # The file chose these strings, and must not send control codes to the terminal.
+        # Each row stays one line, with its invisible characters spelled out.
         line = f"{label:{width}}  {value}"
         print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
 

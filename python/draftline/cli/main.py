@@ -1,21 +1,29 @@
-"""The entry point of the `draftline` command."""
+"""The entry point of the `draftline` command: parsing, error messages and the exit status."""
 
 import argparse
 import os
+import re
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
+from itertools import takewhile
 
 import draftline
 from draftline import _core
 from draftline.cli import bench, convert, inspect, run, serve, smoke, synth, train, verify
+from draftline.cli.options import warn
+from draftline.text.terminal import escape_output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. Wrong usage exits with 2, as in argparse."""
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    escape_output()
     try:
-        status: int = arguments.handler(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = warn  # such as Model's, when it passes over a GPU
+            status: int = arguments.handler(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -42,7 +50,7 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="draftline", description=draftline.__doc__)
     parser.add_argument(
         "--version", action=_Version, nargs=0, help="show the version and the usable devices"
@@ -50,4 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (run, serve, verify, smoke, bench, convert, synth, inspect, train):
         command.register(commands)
-    return parser
+    # argparse would read llama.cpp's -md as `-m d`, and then blame a later word.
+    for word in takewhile("--".__ne__, words):
+        if re.fullmatch("-[a-z]{2,3}", word):
+            parser.error(f"unknown option {word}" + "; name the drafter with -d" * (word == "-md"))
+    arguments, extra = parser.parse_known_args(words)
+    if extra and extra[0].startswith("-"):
+        parser.error(f"unknown option {extra[0]}")
+    elif extra:
+        parser.error(f"unexpected {extra[0]!r}; quote several words, and name a model with -m")
+    return arguments

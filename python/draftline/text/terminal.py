@@ -33,7 +33,8 @@ class _Escaping:
 
 def escape_output() -> None:
     """Escapes all that this process prints from now on, since pipes too end at terminals."""
-    sys.stdout, sys.stderr = _Escaping(sys.stdout, False), _Escaping(sys.stderr, True)
+    sys.stdout = _Escaping(sys.stdout, progress_bars=False)
+    sys.stderr = sys.stderr and _Escaping(sys.stderr, progress_bars=True)
 
 
 def unescaped(stream: TextIO) -> TextIO:
