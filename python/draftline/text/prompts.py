@@ -88,7 +88,7 @@ def _prompt(record: object, where: str) -> Prompt:
     turns = given.get("messages") or given.get("conversations") or []
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise FormatError(f"{where}: a conversation must be a list of objects")
-    messages = [_from_sharegpt(turn) if "from" in turn else turn for turn in turns]
+    messages = [_message(turn) for turn in turns]
     while messages and messages[-1].get("role") == "assistant":
         messages.pop()
     if "system" in given and {"role": "system", "content": given["system"]} not in messages:
@@ -104,6 +104,9 @@ def _prompt(record: object, where: str) -> Prompt:
     return Prompt(text, given.get("task"), tuple(messages))
 
 
-def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
-    role = str(turn["from"]).lower()
-    return {"role": _SHAREGPT_ROLES.get(role, role), "content": turn.get("value")}
+def _message(turn: dict[str, Any]) -> dict[str, Any]:
+    """An OpenAI or ShareGPT turn, in OpenAI's form."""
+    if "from" in turn:
+        turn = {"role": turn["from"], "content": turn.get("value")}
+    role = str(turn.get("role", "")).strip().lower()
+    return turn | {"role": _SHAREGPT_ROLES.get(role, role)}

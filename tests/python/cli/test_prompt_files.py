@@ -33,6 +33,7 @@ def read(tmp_path):
         {"System": "Be brief.", "PROMPT": USER["content"], "input": "", "id": 7},
         {"system": "Be brief.", "instruction": "Translate.", "input": "Été", "output": "Summer"},
         {"messages": [SYSTEM, USER, ANSWER]},
+        {"messages": [turn | {"role": turn["role"].title()} for turn in (SYSTEM, USER, ANSWER)]},
         {"system": "Be brief.", "prompt": USER["content"], "messages": [USER, ANSWER]},
         {"conversations": SHAREGPT},
     ],
