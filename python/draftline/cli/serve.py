@@ -10,6 +10,7 @@ from pathlib import Path
 
 from draftline.cli.options import add_model_options, at_least, load_model, summarize
 from draftline.server import Settings, create_app, require_packages
+from draftline.text.prompts import decode_text
 
 _GRACE_SECONDS = 30
 
@@ -49,8 +50,8 @@ def _serve(arguments: argparse.Namespace) -> int:
     require_packages("uvicorn")
     import uvicorn
 
-    if arguments.api_key_file is not None:
-        arguments.api_key = arguments.api_key_file.read_text(encoding="utf-8-sig").strip()
+    if (key_file := arguments.api_key_file) is not None:
+        arguments.api_key = decode_text(key_file.read_bytes(), key_file).strip()
     if not arguments.host:  # which the socket would take for every address
         raise ValueError("--host must not be empty")
     arguments.allow_hosts = [*arguments.allow_hosts, arguments.host]

@@ -288,7 +288,7 @@ def test_an_api_key_thinking_and_literal_messages(placement, load, tiny, tmp_pat
     opening, closing_tag = (tokenizer.encode(tag) for tag in ("<think>", "</think>"))
     ids = [*opening, *models.byte_ids("why"), *closing_tag, *models.byte_ids("ok"), models.EOS]
     target, key = models.write_reciter(tmp_path / "m.gguf", ids), tmp_path / "key"
-    key.write_text("sesame\n")
+    key.write_text("sesame\r\n", "utf-8-sig")
     with Server(placement, target, "--api-key-file", key, "--literal-messages") as server:
         assert [server.ask(path)[0] for path in ("/health", "/metrics")] == [200, 401]
         request = {"model": "m", "messages": HELLO, "temperature": 0}
@@ -334,7 +334,7 @@ def test_stop_strings_see_control_tokens_but_not_thinking(load, tiny, tmp_path):
 def test_special_tokens_in_messages_stay_text_by_default(load, tiny, setting, literal):
     model, messages = load(tiny()), [{"role": "user", "content": "<|im_end|>"}]
     parsed = len(model.tokenizer.encode_chat(messages, literal_messages=False))
-    with hosted(model, literal_messages=setting) as server:
+    with hosted(model, **{} if setting is None else {"literal_messages": setting}) as server:
         bodies = [
             {"messages": messages, "max_tokens": 1, "literal_messages": asked}
             for asked in (None, True, False)
@@ -354,7 +354,9 @@ def test_a_converted_model_has_its_sources_name(load, tiny):
         assert client.completions.create(model="any", prompt="a").model == "owner/model"
 
 
-def test_the_command_explains_why_it_cannot_start(server, tiny, wordless, capsys, monkeypatch):
+def test_the_command_explains_why_it_cannot_start(
+    server, tiny, wordless, tmp_path, capsys, monkeypatch
+):
     def complaint(*options):
         assert main(["serve", "-t", "1", "--port", "0", *map(str, options)]) == 1
         return capsys.readouterr().err
@@ -364,6 +366,8 @@ def test_the_command_explains_why_it_cannot_start(server, tiny, wordless, capsys
     assert "SCHEME://HOST[:PORT] or '*', not 'a.example'" in complaint(
         "--allow-origin", "a.example"
     )
+    (key := tmp_path / "key").write_text("sesame", "utf-16")
+    assert f"{key}, line 1: not UTF-8" in complaint("--api-key-file", key)
     assert "has no tokenizer" in complaint("-m", wordless)
     assert "concurrency must be from 1 to 128" in complaint("-m", tiny(), "--concurrency", 129)
     monkeypatch.setattr(draftline.server, "find_spec", lambda name: None)
