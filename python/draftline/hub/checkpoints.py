@@ -20,23 +20,20 @@ def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path
     """The conversion of a local folder, named by the content of the files that it reads."""
     source = source.resolve()
     inputs = input_files(source)
-    target = target if is_block_drafter(source) else None
-    key = cache.digest(source, cache.target_key(target))
-    label = "-".join(filter(None, (source.name, quant, key)))
-    while len(os.fsencode(label)) > MAX_NAME_BYTES:
-        label = label[1:]
-    folder, name = cache.cache_root() / "converted" / label, _conversion_name(inputs)
+    needed, name = target if is_block_drafter(source) else None, _conversion_name(inputs)
+    folder = _cache_folder(source, quant, cache.target_key(needed))
     if cache.is_whole(output := folder / name):
         if is_private(source, inputs, output):  # perhaps only since it was converted
             with suppress(OSError):
                 output.chmod(0o600)
         return output
     try:
-        convert_once(source.name, source, output, quant, target, folder.glob("*.gguf"))
+        convert_once(source.name, source, output, quant, needed, folder.glob("*.gguf"))
     except OSError as error:
         changed = max(path.stat().st_ctime for path in inputs)
-        current = [path for path in cache.outdated(folder) if path.stat().st_mtime >= changed]
-        return cache.fall_back(current, error)
+        earlier = _cache_folder(source, quant, target and target.resolve())  # as version 1 had it
+        found = cache.outdated(folder) + cache.outdated(earlier)
+        return cache.fall_back([path for path in found if path.stat().st_mtime >= changed], error)
     if _conversion_name(input_files(source)) != name:
         output.unlink(missing_ok=True)
         raise Error(f"{source} changed while it was being converted; load it again")
@@ -59,6 +56,13 @@ def convert_once(
         for path in set(old) - {to}:
             cache.discard(path)
     return to
+
+
+def _cache_folder(source: Path, quant: str | None, target: object) -> Path:
+    label = "-".join(filter(None, (source.name, quant, cache.digest(source, target))))
+    while len(os.fsencode(label)) > MAX_NAME_BYTES:
+        label = label[1:]
+    return cache.cache_root() / "converted" / label
 
 
 def _conversion_name(inputs: list[Path]) -> str:

@@ -15,8 +15,6 @@ from draftline.errors import HubError, UnsupportedError
 from draftline.hub import cache
 from draftline.hub.checkpoints import is_block_drafter
 
-_TIMEOUT_SECONDS = 10
-
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -73,7 +71,7 @@ def fetch(name: str, pick: Callable[[Snapshot], Path], *folders: Path) -> Path:
     stored = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
     try:
         with _hub_errors(name):
-            info = huggingface_hub.model_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+            info = huggingface_hub.model_info(name, files_metadata=True, timeout=10)
     except HubError as error:
         problem = str(error)
         for folder in (*folders, *_main_snapshots(stored)):

@@ -11,6 +11,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
+import draftline
 from draftline.cli.main import main
 from draftline.errors import Error, HubError, UnsupportedError
 from draftline.hub import checkpoints
@@ -255,6 +256,21 @@ def test_a_version_1_conversion_of_a_folder_is_made_again_if_it_can_be(tmp_path,
     (cache_root() / "locks").unlink()
     assert title(resolve_target(folder)) == "model"
     assert not old.exists()
+
+
+def test_a_version_1_conversion_of_a_drafters_folder_opens_in_a_read_only_cache(tmp_path, tiny):
+    folder = save(build_drafter(), tmp_path / "drafter")
+    label = f"converted/drafter-{version_1_digest(folder, tiny().resolve())}"
+    old = version_1_conversion(label, "", [*folder.iterdir(), tiny()], tiny("dflash"))
+    (cache_root() / "locks").touch()
+    assert resolve_draft(folder, tiny()) == old
+
+
+def test_a_changed_folder_does_not_delete_a_loaded_models_conversion(tmp_path):
+    folder = save(build_target("qwen2"), tmp_path / "model")
+    with draftline.Model(folder, device="cpu", threads=1) as model:
+        newer = resolve_target(edit_config(folder, max_position_embeddings=99))
+        assert newer != model.path and model.path.exists()
 
 
 def test_version_1_downloads_are_kept_unless_they_were_the_wrong_file(hub, publish, tiny, offline):
