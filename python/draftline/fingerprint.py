@@ -10,7 +10,8 @@ from draftline.errors import FormatError
 
 FINGERPRINT_KEY = "draftline.target_fingerprint"
 
-# Every fine-tune moves the final norm, and no quantization recipe touches it.
+# No quantization changes the final RMSNorm, and a full fine-tune does. A merged LoRA keeps its
+# base's fingerprint, so this finds a drafter that fits, and does not identify the weights.
 _TENSOR = "output_norm.weight"
 
 

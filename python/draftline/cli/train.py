@@ -4,38 +4,11 @@ import argparse
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
+from typing import get_args
 
 from draftline.errors import UnsupportedError
 from draftline.model import DEVICES
-from draftline.train.settings import (
-    DEFAULT_BLOCK_SIZE,
-    DEFAULT_LAYERS,
-    DEFAULT_MINUTES,
-    KINDS,
-    Settings,
-)
-
-# The type and the help of the option for each field of Settings.
-_OPTIONS = {
-    "kind": (str, f"one of {', '.join(KINDS)}"),
-    "rank": (int, "width of the head's token tables (default: from the target's width)"),
-    "minutes": (float, f"wall time of the whole run (default: {DEFAULT_MINUTES:g})"),
-    "steps": (int, "train for this many steps, instead of by the clock"),
-    "generate_minutes": (float, "begin no more answers after this (default: a quarter of the run)"),
-    "answers": (int, "most answers to each prompt; the first is greedy"),
-    "skip_answers": (int, "leave out each prompt's first answers, which --init has already seen"),
-    "max_prompt_tokens": (int, "skip longer prompts"),
-    "max_answer_tokens": (int, "cut answers off here"),
-    "layers": (int, f"the drafter's layers (default: {DEFAULT_LAYERS})"),
-    "block_size": (
-        int,
-        f"rows of a block: the most drafts plus one (default: {DEFAULT_BLOCK_SIZE})",
-    ),
-    "mask_token": (int, "id of the token that fills a block (default: a spare special token)"),
-    "batch_tokens": (int, "tokens in a step (default: 12288 on a GPU, 1024 on a CPU)"),
-    "learning_rate": (float, "peak learning rate"),
-    "seed": (int, "seed of every random choice"),
-}
+from draftline.train.settings import Settings
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -46,18 +19,19 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "Repeat the command to resume an interrupted run.",
     )
     add = parser.add_argument
-    add("prompts", type=Path, metavar="PROMPTS", help='JSON Lines, each {"prompt": "..."}')
+    add("prompts", type=Path, metavar="PROMPTS", help='prompt file, such as {"prompt": ...} lines')
     add("-m", "--model", metavar="TARGET", help="GGUF file, safetensors folder or hub name")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF file to write")
+    add("--force", action="store_true", help="replace FILE even if `train` did not write it")
     add("--quant", default="Q8_0", metavar="TYPE", help="the file's quantization (default: Q8_0)")
-    add("--shortlist", type=int, default=0, metavar="N", help="tokens that a CPU drafts from")
+    add("--shortlist", type=int, metavar="N", help="draft vocabulary size (default: as --init)")
     add("--init", type=Path, metavar="DRAFTER", help="start from this drafter's GGUF file")
     add("--answers-from", type=Path, metavar="FOLDER", help="use another checkpoint's answers")
     add("--checkpoint", type=Path, metavar="FOLDER", help="saved work (default: FILE.checkpoint)")
     add("--device", choices=DEVICES, default="auto", help="where PyTorch runs")
     add("--compile", action="store_true", help="fuse elementwise kernels with torch.compile")
     for field in fields(Settings):
-        kind, text = _OPTIONS[field.name]
+        kind, text = (*get_args(field.type), field.type)[0], field.metadata["help"]
         if field.default is not None:
             text += f" (default: {field.default})"
         option = "--" + field.name.replace("_", "-")
@@ -67,7 +41,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    settings = Settings(**{name: getattr(arguments, name) for name in _OPTIONS})
+    settings = Settings(**{f.name: getattr(arguments, f.name) for f in fields(Settings)})
     if find_spec("torch") is None:
         raise UnsupportedError(
             "training needs PyTorch: install the `train` extra, as in pip install '.[train]'"
@@ -87,5 +61,6 @@ def _train(arguments: argparse.Namespace) -> int:
         checkpoint_folder=arguments.checkpoint,
         device=arguments.device,
         compile=arguments.compile,
+        force=arguments.force,
     )
     return 0

@@ -1,4 +1,5 @@
-"""Training a drafter on its target's own answers.
+"""Trains a block drafter by distillation on its target's own answers; `run.train` is the entry.
 
-`run.train` is the entry point. Every module but `settings` and `progress` needs PyTorch.
+A block is an anchor (the last verified token) and the slots after it, each of which drafts a token.
+Every module but `settings` and `progress` needs PyTorch.
 """

@@ -1,8 +1,8 @@
-"""Answers, cut into batches of sequences and of the blocks to draft in them."""
+"""Packs answers into training batches: padded sequences, and the anchors of their blocks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, groupby
 
 import numpy as np
 import numpy.typing as npt
@@ -15,9 +15,11 @@ from draftline.train.ops import Backend
 # a smaller one wastes less attention on its own masked-out blocks.
 GROUP_BLOCKS = 16
 
-# More anchors spread the cost of the target's pass; fewer put more sequences into a step.
-_ANCHOR_SHARE = 0.5
+# More anchors amortize the target's forward pass; fewer put more sequences into a step.
+_ANCHOR_FRACTION = 0.5
 _LENGTH_STEP = 16
+
+Positions = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -33,40 +35,34 @@ class Batch:
     supervised: Tensor  # [groups, blocks, slots]: in the answer, and after greedy tokens only
 
 
-def anchor_positions(answer: Answer) -> npt.NDArray[np.int64]:
+def anchor_positions(answer: Answer) -> Positions:
     """Every position that decoding can draft from: the answer's tokens, but for its last."""
     return np.arange(len(answer.prompt), len(answer) - 1, dtype=np.int64)
 
 
 def make_batch(
-    answers: Sequence[Answer],
-    anchors: Sequence[npt.NDArray[np.int64]],
-    block_size: int,
-    backend: Backend,
+    answers: Sequence[Answer], anchors: Sequence[Positions], block_size: int, backend: Backend
 ) -> Batch:
-    """Lays out answers, each with its own anchors."""
+    """`anchors[i]` holds the positions of the blocks in `answers[i]`."""
     length = max(map(_padded_length, answers))
     shape = (len(answers), length + block_size)  # blocks may hang over the end
     tokens = np.zeros(shape, dtype=np.int64)
     in_answer = np.zeros(shape, dtype=np.bool_)
     candidates = np.zeros((*shape, TEACHER_CANDIDATES), dtype=np.int32)
     probabilities = np.zeros((*shape, TEACHER_CANDIDATES), dtype=np.float16)
-    group_counts = [-(-len(positions) // GROUP_BLOCKS) for positions in anchors]
-    grouped = np.zeros(sum(group_counts) * GROUP_BLOCKS, dtype=np.int64)
-    first = 0
-    for row, (answer, positions) in enumerate(zip(answers, anchors, strict=True)):
+    for row, answer in enumerate(answers):
         span = slice(len(answer.prompt), len(answer))
         tokens[row, : span.start], tokens[row, span] = answer.prompt, answer.tokens
         candidates[row, span], probabilities[row, span] = answer.candidates, answer.probabilities
         in_answer[row, span] = True
-        grouped[first : first + len(positions)] = positions
-        first += group_counts[row] * GROUP_BLOCKS
 
-    owners = backend.upload(np.repeat(np.arange(len(answers)), group_counts))
-    blocks = backend.upload(grouped).view(-1, GROUP_BLOCKS)
+    padded = [np.pad(positions, (0, -len(positions) % GROUP_BLOCKS)) for positions in anchors]
+    groups = [len(positions) // GROUP_BLOCKS for positions in padded]
+    owners = backend.upload(np.repeat(np.arange(len(answers)), groups))
+    blocks = backend.upload(np.concatenate(padded)).view(-1, GROUP_BLOCKS)
     slots = (owners[:, None, None], blocks[..., None] + backend.upload(np.arange(1, block_size)))
-    # After a token that was not the target's first choice, the rest of a block answers a question
-    # that greedy drafting never asks.
+    # Slots after a token that was not the target's argmax get no loss: greedy decoding would have
+    # rejected the block there.
     departs = backend.upload(tokens != candidates[..., 0])[slots].long()
     on_track = departs.cumsum(-1) == departs
     return Batch(
@@ -81,7 +77,7 @@ def make_batch(
 
 
 def by_length(answers: Sequence[Answer], batch_tokens: int) -> list[list[Answer]]:
-    """Cuts answers into batches of like length, and at most `batch_tokens` with their padding."""
+    """Batches of answers of similar length, each at most `batch_tokens` with its padding."""
     batches: list[list[Answer]] = []
     for answer in sorted(answers, key=_padded_length):
         if not batches or (len(batches[-1]) + 1) * _padded_length(answer) > batch_tokens:
@@ -91,39 +87,26 @@ def by_length(answers: Sequence[Answer], batch_tokens: int) -> list[list[Answer]
 
 
 def training_batches(
-    answers: Sequence[Answer],
-    *,
-    batch_tokens: int,
-    block_size: int,
-    seed: int,
-    first: int,
-    stride: int,
-    backend: Backend,
-) -> Iterator[Batch]:
-    """Every `stride`th of an endless series of shuffled batches, from the one numbered `first`.
+    answers: Sequence[Answer], batch_tokens: int, seed: int, first: int, stride: int
+) -> Iterator[tuple[list[Answer], list[Positions]]]:
+    """Answers and their anchors, for every `stride`th shuffled batch from number `first` on.
 
-    A batch depends only on the seed and its number, so runs can resume and processes take turns.
+    A batch depends only on the seed and its number, so runs can resume and ranks take turns.
     """
     # Shuffling changes which answers share a batch, but not how many batches there are.
-    first_epoch, skipped = divmod(first, len(by_length(answers, batch_tokens)))
-
-    def series() -> Iterator[tuple[list[Answer], list[int]]]:
-        for epoch in count(first_epoch):
-            random = np.random.default_rng([seed, epoch])
-            shuffled = [answers[i] for i in random.permutation(len(answers))]
-            batches = by_length(shuffled, batch_tokens)
-            for index in random.permutation(len(batches)):
-                yield batches[index], [seed, epoch, 1 + index]
-
-    for batch, entropy in islice(series(), skipped, None, stride):
-        draws = np.random.default_rng(entropy)
-        anchors = [_draw_anchors(answer, draws) for answer in batch]
-        yield make_batch(batch, anchors, block_size, backend)
+    per_epoch = len(by_length(answers, batch_tokens))
+    for epoch, numbers in groupby(count(first, stride), lambda number: number // per_epoch):
+        random = np.random.default_rng([seed, epoch])
+        batches = by_length([answers[i] for i in random.permutation(len(answers))], batch_tokens)
+        order = random.permutation(per_epoch)
+        for index in (order[number % per_epoch] for number in numbers):
+            draws = np.random.default_rng([seed, epoch, 1 + index])
+            yield batches[index], [_draw_anchors(answer, draws) for answer in batches[index]]
 
 
-def _draw_anchors(answer: Answer, random: np.random.Generator) -> npt.NDArray[np.int64]:
+def _draw_anchors(answer: Answer, random: np.random.Generator) -> Positions:
     positions = anchor_positions(answer)
-    groups = max(1, round(_ANCHOR_SHARE * len(positions) / GROUP_BLOCKS))
+    groups = max(1, round(_ANCHOR_FRACTION * len(positions) / GROUP_BLOCKS))
     return random.permutation(positions)[: groups * GROUP_BLOCKS]
 
 

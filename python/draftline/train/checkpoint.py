@@ -1,6 +1,6 @@
-"""A run's folder: its settings, the answers so far, and the training state.
+"""A run's checkpoint folder: settings.json, answers-*.npz, and the training state in state.pt.
 
-Every file appears whole or not at all, so a run may be killed at any moment.
+Rank 0 alone writes. Every file is replaced atomically, so a run may be killed at any moment.
 """
 
 import json
@@ -18,52 +18,45 @@ import torch
 from draftline.convert.output import replacing
 from draftline.errors import FormatError
 from draftline.train.generate import Answer, Tokens
-from draftline.train.team import Team
+from draftline.train.process_group import ProcessGroup
 
-AnswerKey = tuple[int, int]
-"""A round (0 is the greedy one) and the index of a prompt."""
+Answers = dict[tuple[int, int], Answer]  # by round (0 is the greedy one) and prompt index
+Identity = Mapping[str, object]  # settings.json: the settings, and digests of the inputs
 
 _ANSWER_FIELDS = ("tokens", "candidates", "probabilities")
-_SETTINGS = "settings.json"
+_SETTINGS, _ANSWER_FILES = "settings.json", "answers-*.npz"
 
 # The parts of a run's identity that decide what its answers are.
 _ANSWER_SETTINGS = (
-    "target",
-    "prompts",
-    "seed",
-    "answers",
-    "skip_answers",
-    "max_prompt_tokens",
-    "max_answer_tokens",
+    *("target", "target_weights", "prompts", "seed", "answers", "skip_answers"),
+    *("max_prompt_tokens", "max_answer_tokens"),
 )
+# Version 0.1 did not record these, so its checkpoints are not compared on them.
+_LATER_SETTINGS = {"target_weights", "literal"}
 
 
 class Checkpoint:
-    """Also keeps the run's clock, which goes on from the last save when a run resumes."""
+    """Saves and loads a run's work, and keeps its clock, which resumes from the last save."""
 
     def __init__(
-        self, folder: Path, identity: Mapping[str, object], started: float, team: Team
+        self, folder: Path, identity: Identity, started: float, group: ProcessGroup, mode: int
     ) -> None:
         """Opens or creates the folder. `started` is when this process began the run."""
-        self._folder, self._team = folder, team
+        self._folder, self._group, self._state = folder, group, folder / "state.pt"
         self._started, self._earlier_seconds = started, 0.0
-        self._state = folder / "state.pt"
-        if team.leads and not (folder / _SETTINGS).exists():
-            self._create(identity)
-        team.gather(None)  # the others wait for the folder
-        if changes := _changes(folder, identity):
+        exists = group.broadcast((folder / _SETTINGS).exists())
+        if not exists and group.broadcast(folder.is_file() or any(folder.glob("[!.]*"))):
+            raise ValueError(f"{folder} exists and is not a training checkpoint")
+        if exists and (changes := _changes(folder, identity)):
             raise ValueError(
                 f"cannot resume from {folder}: {changes}. "
                 "Repeat the earlier settings, or delete the folder to start again."
             )
-
-    def _create(self, identity: Mapping[str, object]) -> None:
-        folder = self._folder
-        if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
-            raise ValueError(f"{folder} exists and is not a training checkpoint")
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / _SETTINGS) as partial:
-            partial.write_text(json.dumps(identity, indent=2) + "\n")
+        if group.is_main and not (exists and _read_settings(folder) == identity):
+            folder.mkdir(mode, parents=True, exist_ok=True)
+            with replacing(folder / _SETTINGS) as partial:
+                partial.write_text(json.dumps(identity, indent=2) + "\n")
+        group.all_gather(None)  # a barrier: the other ranks wait for the folder
 
     @property
     def seconds(self) -> float:
@@ -75,28 +68,27 @@ class Checkpoint:
         return self._state.exists()
 
     def save_answers(self, round_: int, indices: Sequence[int], answers: Sequence[Answer]) -> None:
-        if not self._team.leads:
+        if not self._group.is_main:
             return
-        fields: dict[str, Any] = {
-            name: np.concatenate([getattr(answer, name) for answer in answers])
-            for name in _ANSWER_FIELDS
-        }
-        lengths = [len(answer.tokens) for answer in answers]
-        path = self._folder / f"answers-{len(_answer_files(self._folder)):06}.npz"
+        fields: dict[str, Any] = {"lengths": [len(answer.tokens) for answer in answers]}
+        for name in _ANSWER_FIELDS:
+            fields[name] = np.concatenate([getattr(answer, name) for answer in answers])
+        path = self._folder / f"answers-{len(list(self._folder.glob(_ANSWER_FILES))):06}.npz"
         with replacing(path) as partial, partial.open("wb") as file:
-            np.savez(
-                file, round=round_, prompts=indices, lengths=lengths, seconds=self.seconds, **fields
-            )
+            np.savez(file, round=round_, prompts=indices, seconds=self.seconds, **fields)
 
-    def load_answers(self, prompts: Sequence[Tokens]) -> dict[AnswerKey, Answer]:
+    def load_answers(self, prompts: Sequence[Tokens]) -> Answers:
         answers, self._earlier_seconds = _read_answers(self._folder, prompts)
         return answers
 
     def save_state(self, state: Mapping[str, Any]) -> None:
-        if not self._team.leads:
+        if not self._group.is_main:
             return
         with replacing(self._state) as partial, partial.open("wb") as file:
-            torch.save({**state, "seconds": self.seconds}, file)
+            try:
+                torch.save({**state, "seconds": self.seconds}, file)
+            except RuntimeError as error:  # how torch reports a failed write, such as a full disk
+                raise (error.__context__ or error) from None
 
     def load_state(self, device: torch.device) -> dict[str, Any]:
         with _reading(self._state):
@@ -105,9 +97,12 @@ class Checkpoint:
         return state
 
 
-def borrow_answers(
-    folder: Path, identity: Mapping[str, object], prompts: Sequence[Tokens]
-) -> dict[AnswerKey, Answer]:
+def has_literal_messages(folder: Path) -> bool:
+    """False for a run that version 0.1 began: its answers are to prompts as that encoded them."""
+    return not (folder / _SETTINGS).is_file() or _read_settings(folder).get("literal") is True
+
+
+def borrow_answers(folder: Path, identity: Identity, prompts: Sequence[Tokens]) -> Answers:
     """The answers in another run's folder, which must be those that this run would ask for."""
     if changes := _changes(folder, {key: identity[key] for key in _ANSWER_SETTINGS}):
         raise ValueError(f"cannot use the answers in {folder}: {changes}")
@@ -117,28 +112,27 @@ def borrow_answers(
     return answers
 
 
-def _changes(folder: Path, wanted: Mapping[str, object]) -> str:
+def _changes(folder: Path, wanted: Identity) -> str:
     """How the folder's settings differ from `wanted`; empty if they do not."""
-    path = folder / _SETTINGS
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no training checkpoint in {folder}")
-    with _reading(path):
-        saved = dict(json.loads(path.read_bytes()))
+    saved = _read_settings(folder)
     return "; ".join(
         f"{key} was {saved.get(key)} and is now {value}"
         for key, value in wanted.items()
-        if saved.get(key) != value
+        if saved.get(key) != value and (key in saved or key not in _LATER_SETTINGS)
     )
 
 
-def _answer_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("answers-*.npz"))
+def _read_settings(folder: Path) -> dict[str, object]:
+    if not (path := folder / _SETTINGS).is_file():
+        raise FileNotFoundError(f"there is no training checkpoint in {folder}")
+    with _reading(path):
+        return dict(json.loads(path.read_bytes()))
 
 
-def _read_answers(folder: Path, prompts: Sequence[Tokens]) -> tuple[dict[AnswerKey, Answer], float]:
+def _read_answers(folder: Path, prompts: Sequence[Tokens]) -> tuple[Answers, float]:
     """The saved answers, and the run's clock when it saved the last of them."""
     answers, seconds = {}, 0.0
-    for path in _answer_files(folder):
+    for path in sorted(folder.glob(_ANSWER_FILES)):
         with _reading(path), np.load(path) as saved:
             cuts, round_ = saved["lengths"].cumsum()[:-1], int(saved["round"])
             fields = (np.split(saved[name], cuts) for name in _ANSWER_FIELDS)
@@ -153,5 +147,7 @@ def _reading(path: Path) -> Iterator[None]:
     damage = (EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError)
     try:
         yield
+    except PermissionError:
+        raise
     except (*damage, pickle.UnpicklingError, zipfile.BadZipFile) as error:
         raise FormatError(f"{path} is damaged; delete it, or its folder, to go on") from error

@@ -8,10 +8,8 @@ from torch import Tensor
 from draftline.convert.drafter import DrafterLayout
 from draftline.train.target import Target
 
-Weights = Mapping[str, Tensor]
-"""A drafter's tensors, named as in its GGUF file."""
-
-_MIX = ":mix"
+Weights = Mapping[str, Tensor]  # a drafter's tensors, named as in its GGUF file
+_MIX = ":mix"  # ends the name of a token table's projection
 
 
 class Drafter:
@@ -27,7 +25,7 @@ class Drafter:
         self.parameters: dict[str, Tensor] = {}
         self.gains: dict[str, Tensor] = {}
         self.pretrained: set[str] = set()  # the parameters behind the given weights
-        self.tables: dict[str, Tensor] = {}  # each table's frozen basis
+        self.tables: dict[str, Tensor] = {}  # each token table's frozen [vocab, hidden] basis
         self._shapes, self._given, self._device = layout.shapes(), given, target.backend.device
         self._random = torch.Generator().manual_seed(seed)
 
@@ -44,9 +42,9 @@ class Drafter:
         self.add(name, self._draw(self._shapes[name], spread), gain)
 
     def add_table(self, name: str, rows: Tensor, spread: float, gain: float = 1.0) -> None:
-        """Adds a weight with a row for each token: a mix of the token's frozen row, plus its own.
+        """Adds a [vocab, rank] table: a learned projection of frozen `rows`, plus a residual.
 
-        Most tokens are too rare to learn a row from nothing, but the mix learns from all of them.
+        Most tokens are too rare to learn a row from scratch, but all train the projection.
         """
         self.add(name, 0.0, gain)
         centred = rows.float() - rows.float().mean(dim=0)

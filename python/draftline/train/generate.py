@@ -1,4 +1,4 @@
-"""The target's own answers, thousands at a time, with its distribution at every token."""
+"""Batched decoding of the target in PyTorch, which records its top-k distribution per token."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ Tokens = npt.NDArray[np.int32]
 TEACHER_TEMPERATURE = 0.5
 TEACHER_CANDIDATES = 8
 
-# A varied answer draws its opening, and a share of its later tokens. That is enough to reach new
-# text, and leaves most blocks the greedy runs that the drafter is there to predict.
-_DRAWN_OPENING = 6
-_DRAWN_SHARE = 0.1
+# A sampled answer samples only its first tokens and a fraction of the rest. That reaches new text,
+# while most blocks remain the greedy continuations that the drafter must predict.
+_SAMPLED_PREFIX = 6
+_SAMPLED_FRACTION = 0.1
 
 _STEPS_PER_SYNC = 8
 _PREFILL_TOKENS = 32768
@@ -36,7 +36,7 @@ class Answer:
 
     prompt: Tokens
     tokens: Tokens
-    candidates: Tokens  # [tokens, candidates]: the target's likeliest at each token, best first
+    candidates: Tokens  # [tokens, candidates]: the target's top-k at each token, best first
     probabilities: npt.NDArray[np.float16]  # theirs, at the teacher's temperature
 
     def __len__(self) -> int:
@@ -62,7 +62,7 @@ class Generator:
         columns = self._columns(longest_prompt)
         slots = budget // (self._slot_values * self._backend.dtype.itemsize)
         self._slots = min(max(slots, columns), _MAX_ROWS * columns)
-        self._arena = target.head.new_empty(self._slots * self._slot_values)
+        self._kv_cache = target.head.new_empty(self._slots * self._slot_values)
 
     def _columns(self, prompt_length: int) -> int:
         # Fused attention copies a bias whose rows are not aligned.
@@ -74,7 +74,7 @@ class Generator:
 
     @torch.no_grad()
     def answer(self, prompts: Sequence[Tokens], seed: int | None) -> list[Answer]:
-        """Answers a batch: greedily, or with some tokens drawn if there is a seed."""
+        """Answers a batch: greedily, or with some tokens sampled if there is a seed."""
         device, count = self._backend.device, len(prompts)
         random = None if seed is None else torch.Generator(device).manual_seed(seed)
         rows, residual = self._prefill(prompts)
@@ -85,8 +85,8 @@ class Generator:
         lengths = torch.zeros(count, dtype=torch.int64, device=device)
 
         for step in range(self._max_tokens):
-            logits, ids = self._likeliest(residual)
-            chosen = ids[:, 0] if random is None else _vary(logits, ids, step, random)
+            logits, ids = self._top_candidates(residual)
+            chosen = ids[:, 0] if random is None else _sample(logits, ids, step, random)
             tokens[rows.prompt, step] = chosen.int()
             candidates[rows.prompt, step] = ids.int()
             probabilities[rows.prompt, step] = (logits / TEACHER_TEMPERATURE).softmax(-1).half()
@@ -105,7 +105,7 @@ class Generator:
         )
         return [Answer(*parts) for parts in zip(prompts, *fields, strict=True)]
 
-    def _prefill(self, prompts: Sequence[Tokens]) -> tuple["_Rows", Tensor]:
+    def _prefill(self, prompts: Sequence[Tokens]) -> tuple["_DecodeBatch", Tensor]:
         """Fills the cache, and returns the final residual stream at each prompt's last token."""
         target, device, count = self._target, self._backend.device, len(prompts)
         longest = max(map(len, prompts))
@@ -115,7 +115,7 @@ class Generator:
             row[: len(prompt)] = prompt
         tokens = self._backend.upload(padded)
         lengths = self._backend.upload(np.array([len(prompt) for prompt in prompts]))
-        cache = self._arena[: count * columns * self._slot_values].view(
+        cache = self._kv_cache[: count * columns * self._slot_values].view(
             len(target.layers), 2, count, target.kv_heads, columns, target.head_size
         )
         last = []
@@ -126,7 +126,7 @@ class Generator:
             last.append(x[torch.arange(0, len(x), longest, device=device) + lengths[part] - 1])
         column = torch.arange(columns, device=device)
         visible = (column < lengths[:, None]) | (column >= longest)
-        rows = _Rows(
+        rows = _DecodeBatch(
             cache=cache,
             filled=longest,
             bias=attention_bias(visible, self._backend.dtype),
@@ -136,13 +136,13 @@ class Generator:
         )
         return rows, torch.cat(last)
 
-    def _decode(self, rows: "_Rows", tokens: Tensor) -> Tensor:
+    def _decode(self, rows: "_DecodeBatch", tokens: Tensor) -> Tensor:
         *_, residual = self._target.residuals(tokens, rows.position, rows.attention, self._backend)
         rows.filled += 1
         rows.position = rows.position + 1
         return residual
 
-    def _likeliest(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def _top_candidates(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The float32 logits and the ids of each row's candidates, best first."""
         target = self._target
         hidden = rms_norm(residual, target.output_norm, target.eps)
@@ -154,7 +154,7 @@ class Generator:
 
 
 @dataclass
-class _Rows:
+class _DecodeBatch:
     """The sequences of a batch that are still being decoded."""
 
     cache: Tensor  # [layers, 2, rows, kv heads, columns, D]
@@ -198,10 +198,10 @@ def top_ids(logits: Tensor, count: int) -> Tensor:
     return chunks.gather(1, places // size) * size + places % size
 
 
-def _vary(logits: Tensor, ids: Tensor, step: int, random: torch.Generator) -> Tensor:
-    """Draws some rows' tokens from their candidates; the other rows take their best."""
+def _sample(logits: Tensor, ids: Tensor, step: int, random: torch.Generator) -> Tensor:
+    """Gumbel-max sampling among the candidates for a random subset of rows; argmax for others."""
     uniform = torch.rand(len(ids), 1 + ids.shape[1], generator=random, device=ids.device)
-    drawn = uniform[:, :1] < (1.0 if step < _DRAWN_OPENING else _DRAWN_SHARE)
+    sampled = uniform[:, :1] < (1.0 if step < _SAMPLED_PREFIX else _SAMPLED_FRACTION)
     gumbel = -(-uniform[:, 1:].log()).log()
-    choice = torch.where(drawn, logits + gumbel, logits).argmax(-1, keepdim=True)
+    choice = torch.where(sampled, logits + gumbel, logits).argmax(-1, keepdim=True)
     return ids.gather(1, choice)[:, 0]

@@ -1,4 +1,4 @@
-"""The objective: the target's distribution at each slot, weighted by the slot's worth."""
+"""The distillation loss: cross-entropy to the target's top-k, with a weight for each slot."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from draftline.train.generate import top_ids
 # Bounds the logits that exist at once.
 _CHUNK_LOGITS = 2**29
 
-# The least chance that a slot is credited with, so that later slots learn while early ones fail.
+# Smooths each slot's acceptance probability, so that later slots learn while early ones fail.
 _CONFIDENCE_FLOOR = 0.5
 
 
@@ -20,14 +20,12 @@ class Loss(NamedTuple):
     mean: Tensor  # the plain cross-entropy of a supervised slot, to show
 
 
-class Fit(NamedTuple):
-    """How a batch's logits fit the teacher. Only `objective` has a gradient."""
+class Scores(NamedTuple):
+    """The student's logits, scored against the teacher. Only `objective` has a gradient."""
 
     objective: Tensor
-    student: (
-        Tensor  # [groups, blocks, slots, candidates]: the probabilities of the teacher's tokens
-    )
-    best_ids: Tensor  # [groups, blocks, slots, keep]: the student's own likeliest tokens
+    student: Tensor  # [groups, blocks, slots, candidates]: its probabilities of the teacher's top-k
+    best_ids: Tensor  # [groups, blocks, slots, keep]: the student's own top tokens
     best: Tensor  # their probabilities
 
     def loss(self, batch: Batch) -> Loss:
@@ -35,25 +33,25 @@ class Fit(NamedTuple):
         return Loss(self.objective, (losses * batch.supervised).sum() / batch.supervised.sum())
 
 
-def fit(
+def distill(
     inputs: Tensor, head: Tensor, batch: Batch, *, table: Tensor | None = None, keep: int = 0
-) -> Fit:
+) -> Scores:
     """Scores the logits `inputs @ [head ‖ table].T`, of which `head` is frozen.
 
     `inputs` is [groups, blocks, slots, columns]. A low-rank correction to the logits thus costs a
-    few more columns in the same product, and no pass of its own to add it.
+    few more columns in the same matmul, and no kernel of its own to add it.
     """
     teacher = (batch.candidates, batch.probabilities, batch.supervised)
     objective, *rest = _WeightedCrossEntropy.apply(  # type: ignore[no-untyped-call]
         inputs.flatten(0, 1), table, head, *(x.flatten(0, 1) for x in teacher), keep
     )
-    return Fit(objective, *(torch.unflatten(x, 0, batch.anchors.shape) for x in rest))
+    return Scores(objective, *(torch.unflatten(x, 0, batch.anchors.shape) for x in rest))
 
 
 class _WeightedCrossEntropy(torch.autograd.Function):
     """Cross-entropy against a few weighted candidates per slot, summed under `slot_weights`.
 
-    The logits are by far the largest tensor of a step. Both gradients are products with
+    The logits are by far the largest tensor of a step. Both gradients are matmuls with
     (softmax - teacher), so they are computed while the logits are at hand: those are never saved,
     widened to float32 or visited again by the backward pass.
     """

@@ -1,7 +1,6 @@
-"""The pieces that the target and the drafter share, and the device that they run on."""
+"""RMSNorm, RoPE, SwiGLU and GQA in PyTorch, for both target and drafter, and their device."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from draftline.errors import DeviceError
 
@@ -22,13 +20,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rope_table(angles: Tensor, dtype: torch.dtype, gain: float = 1.0) -> Tensor:
-    """Turns angles [rows, D/2] into the factors [rows, 2, D] that `rotate` takes."""
+    """Turns angles [rows, D/2] into the factors [rows, 2, D] that `rope` takes."""
     cos, sin = gain * angles.cos(), gain * angles.sin()
     return torch.cat([cos, cos, -sin, sin], dim=-1).view(len(angles), 2, -1).to(dtype)
 
 
-def rotate(x: Tensor, table: Tensor, norm: Tensor | None, eps: float) -> Tensor:
-    """Split-half RoPE on [rows, heads, D], after a norm of each head if there is one."""
+def rope(x: Tensor, table: Tensor, norm: Tensor | None, eps: float) -> Tensor:
+    """NeoX-style RoPE on [rows, heads, D], after QK-norm if `norm` is given."""
     if norm is not None:
         x = rms_norm(x, norm, eps)
     swapped = torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2)
@@ -55,27 +53,18 @@ def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, _MASKED)
 
 
-def unplanned_attention() -> AbstractContextManager[Any]:
-    """Rules out cuDNN's attention, which stops to build a plan for every new shape."""
-    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    context: AbstractContextManager[Any] = sdpa_kernel(kernels)
-    return context
-
-
 @dataclass(frozen=True)
 class Backend:
-    """Where and how the arithmetic runs."""
+    """The device, the compute dtype, and the ops that torch.compile may fuse."""
 
     device: torch.device
     dtype: torch.dtype
-    rotate: Callable[[Tensor, Tensor, Tensor | None, float], Tensor] = rotate
+    rope: Callable[[Tensor, Tensor, Tensor | None, float], Tensor] = rope
     swiglu: Callable[[Tensor, Tensor], Tensor] = swiglu
 
     @staticmethod
     def open(name: str) -> "Backend":
         """Opens "cpu" (float32), "cuda" (bfloat16), or for "auto" the better of them."""
-        if name not in ("auto", "cpu", "cuda"):
-            raise ValueError(f'device must be "auto", "cpu" or "cuda", got {name!r}')
         if name != "cpu" and torch.cuda.is_available():
             return Backend(torch.device("cuda"), torch.bfloat16)
         if name == "cuda":
@@ -88,7 +77,7 @@ class Backend:
 
     def compiled(self) -> "Backend":
         """The same backend, with each chain of elementwise kernels fused into one."""
-        return Backend(self.device, self.dtype, _compile(rotate), _compile(swiglu))
+        return Backend(self.device, self.dtype, _compile(rope), _compile(swiglu))
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
         """Copies an array to the device without waiting for the work that is queued there."""

@@ -11,15 +11,14 @@ _MOMENTUM = 0.95
 _WEIGHT_DECAY = 0.1
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
-# A row of a table moves only when its token occurs, so it takes longer strides. The epsilon is
-# near the gradient of one occurrence: it stops AdamW from magnifying the faint pull that the
-# softmax exerts on the rows of absent tokens.
+# A token table's row is updated only when its token occurs, so it gets a higher learning rate. The
+# epsilon, near one occurrence's gradient, stops AdamW amplifying absent tokens' tiny gradients.
 _TABLE_RATE = 5.0
 _TABLE_EPSILON = 0.1
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Moves the singular values of [count, rows, columns], rows <= columns, close to 1."""
+    """Newton-Schulz: brings the singular values of [count, rows <= columns, columns] near 1."""
     a, b, c = _NEWTON_SCHULZ
     x: Tensor = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
     for _ in range(5):
@@ -29,18 +28,16 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 class Optimizer:
-    """Matrices of one shape are orthogonalized as a batch, as a step is bound by launches."""
+    """Matrices of one shape are orthogonalized as a batch, since kernel launches dominate."""
 
     def __init__(
         self, parameters: Mapping[str, Tensor], tables: Collection[str], dtype: torch.dtype
     ) -> None:
         """`tables` names the parameters that have a row for each token."""
         by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        rows, others = [], []
-        for name, parameter in parameters.items():
-            if name in tables:
-                rows.append(parameter)
-            elif parameter.ndim == 2 and len(parameter) > 1:
+        rows, others = [p for name, p in parameters.items() if name in tables], []
+        for parameter in (p for name, p in parameters.items() if name not in tables):
+            if parameter.ndim == 2 and len(parameter) > 1:
                 by_shape[tuple(sorted(parameter.shape))].append(parameter)
             else:
                 others.append(parameter)
@@ -54,7 +51,7 @@ class Optimizer:
     def step(self, learning_rate: float) -> None:
         """Applies the gradients, and clears them."""
         for group, momentum in zip(self._groups, self._momenta, strict=True):
-            gradients = torch.stack([_wide(_take_gradient(parameter)) for parameter in group])
+            gradients = torch.stack([_wide(p.grad) for p in group if p.grad is not None])
             momentum.lerp_(gradients, 1 - _MOMENTUM)
             updates = orthogonalize(gradients.lerp_(momentum, _MOMENTUM).to(self._dtype))
             # This gives the update about AdamW's RMS, so that the two can share a learning rate.
@@ -62,6 +59,7 @@ class Optimizer:
             for parameter, update in zip(group, updates, strict=True):
                 parameter.mul_(1 - learning_rate * _WEIGHT_DECAY)
                 _wide(parameter).sub_(update, alpha=rate)
+                parameter.grad = None
         self._adamw.param_groups[0]["lr"] = learning_rate
         self._adamw.param_groups[1]["lr"] = learning_rate * _TABLE_RATE
         self._adamw.step()
@@ -71,16 +69,9 @@ class Optimizer:
         return {"momenta": self._momenta, "adamw": self._adamw.state_dict()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        for momentum, saved in zip(self._momenta, state["momenta"], strict=True):
-            momentum.copy_(saved)
+        self._momenta = state["momenta"]
         self._adamw.load_state_dict(state["adamw"])
 
 
 def _wide(matrix: Tensor) -> Tensor:
     return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-
-
-def _take_gradient(parameter: Tensor) -> Tensor:
-    gradient, parameter.grad = parameter.grad, None
-    assert gradient is not None
-    return gradient

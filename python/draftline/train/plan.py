@@ -1,9 +1,8 @@
-"""The drafter that a run is to make: its layout, and any weights that it starts from."""
+"""Chooses the drafter's architecture and mask token, or reads them and its weights from --init."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,10 @@ from draftline.train.reader import WeightReader
 from draftline.train.settings import DEFAULT_BLOCK_SIZE, DEFAULT_LAYERS, Settings
 from draftline.train.target import Target
 
-_TAP_DEPTHS = (0.07, 0.35, 0.68, 0.87, 1.0)
+# Where the drafter reads the target's hidden states, as fractions of the target's depth.
+_TARGET_LAYER_DEPTHS = (0.07, 0.35, 0.68, 0.87, 1.0)
 
-# The key, after "dflash.", of each field that an earlier drafter decides.
+# The key, after "dflash.", of each field of the backbone that an earlier drafter decides.
 _INHERITED = {
     "layers": "block_count",
     "heads": "attention.head_count",
@@ -33,27 +33,25 @@ _INHERITED = {
     "context": "context_length",
     "rope_base": "rope.freq_base",
     "norm_epsilon": "attention.layer_norm_rms_epsilon",
-    "target_layers": "target_layers",
-    "block_size": "block_size",
 }
 
 
 def new_layout(target: Target, settings: Settings, mask_token: int) -> DrafterLayout:
-    """Layers of the target's own shape, and taps spread over its depth."""
+    """Layers of the target's own shape, reading hidden states from across its depth."""
     if mask_token >= len(target.embedding):
         raise ValueError(f"mask_token must be below {len(target.embedding)}, got {mask_token}")
     depth = len(target.layers)
-    # llama.cpp can tap the input of any layer, but not the output of the last.
-    taps = {min(max(1, round(share * depth)), depth - 1) for share in _TAP_DEPTHS}
+    # llama.cpp can expose the input of any layer, but not the output of the last.
+    taps = {min(max(1, round(share * depth)), depth - 1) for share in _TARGET_LAYER_DEPTHS}
     backbone = Layout(
         architecture="qwen3",
         qk_norm=True,
         layers=settings.layers or DEFAULT_LAYERS,
-        hidden_size=target.width,
+        hidden_size=target.hidden_size,
         heads=target.heads,
         kv_heads=target.kv_heads,
         head_size=target.head_size,
-        ffn_size=target.ffn_width,
+        ffn_size=target.ffn_size,
         vocab_size=len(target.embedding),
         context=target.context_length,
         rope_base=target.rope_base,
@@ -66,16 +64,16 @@ def new_layout(target: Target, settings: Settings, mask_token: int) -> DrafterLa
         target_layers=tuple(sorted(taps)),
         block_size=settings.block_size or DEFAULT_BLOCK_SIZE,
         mask_token=mask_token,
-        draft_head=_draft_head(settings, target.width),
+        draft_head=_draft_head(settings, target.hidden_size),
     )
 
 
-def _draft_head(settings: Settings, width: int) -> heads.DraftHead | None:
+def _draft_head(settings: Settings, hidden_size: int) -> heads.DraftHead | None:
     # Published heads have rank 256, which would outweigh a small target's whole drafter.
-    rank = settings.rank or min(256, 32 * max(1, width // 256))
+    rank = settings.rank or min(256, 32 * max(1, hidden_size // 256))
     return {
         "dflash": None,
-        "dflash2": heads.DFlash2(rank=rank, group_size=math.gcd(16, width)),
+        "dflash2": heads.DFlash2(rank=rank, group_size=math.gcd(16, hidden_size)),
         "dspark": heads.DSpark(rank=rank),
         "domino": heads.Domino(rank=rank, gru_size=4 * rank),
     }[settings.kind]
@@ -99,17 +97,27 @@ def spare_token(
 
 
 def inherit(
-    path: Path, target: Target, target_file: _core.GgufFile, settings: Settings
+    file: _core.GgufFile, target: Target, target_file: _core.GgufFile, settings: Settings
 ) -> tuple[DrafterLayout, Weights]:
-    """The layout of the drafter in `path` under the head that `settings` names, and its weights.
+    """The layout of the drafter in `file` under the head that `settings` names, and its weights.
 
     A weight or a setting that training would drop is an error, since the drafts would change.
     """
-    file = _core.GgufFile(str(path))
-    keys = file.metadata()
+    keys, path = file.metadata(), file.path
     if keys.get("general.architecture") != "dflash":
         raise FormatError(f"cannot start from {path}: it is not a dflash drafter")
-    layout = _inherited_layout(path, keys, target, settings)
+    try:
+        fields = {field: keys[f"dflash.{key}"] for field, key in _INHERITED.items()}
+        taps, block_size = tuple(keys["dflash.target_layers"]), keys["dflash.block_size"]
+        mask_token = keys["tokenizer.ggml.mask_token_id"]
+    except KeyError as error:
+        raise FormatError(f"cannot start from {path}: it has no key {error.args[0]}") from None
+    for name, theirs in (("layers", fields["layers"]), ("mask_token", mask_token)):
+        if getattr(settings, name) not in (None, theirs):
+            raise ValueError(f"{name} is {theirs} in {path}, and cannot be changed")
+    layout, block_size = new_layout(target, settings, mask_token), settings.block_size or block_size
+    stack = replace(layout.backbone, **fields)
+    layout = replace(layout, backbone=stack, target_layers=taps, block_size=block_size)
     ours = fingerprint(target_file)
     if keys.get(FINGERPRINT_KEY, ours) != ours or max(layout.target_layers) > len(target.layers):
         raise MismatchError(f"cannot start from {path}: it was trained for another target")
@@ -128,25 +136,4 @@ def inherit(
         raise UnsupportedError(f"{refusal}: training does not support {min(unknown)}")
     backbone = replace(layout, draft_head=None).shapes()
     has_head = reader.unused.keys() - backbone.keys()
-    return layout, {name: reader.exact(name) for name in (shapes if has_head else backbone)}
-
-
-def _inherited_layout(
-    path: Path, keys: Mapping[str, Any], target: Target, settings: Settings
-) -> DrafterLayout:
-    try:
-        fields = {field: keys[f"dflash.{key}"] for field, key in _INHERITED.items()}
-        mask_token = keys["tokenizer.ggml.mask_token_id"]
-    except KeyError as error:
-        raise FormatError(f"cannot start from {path}: it has no key {error.args[0]}") from None
-    for name, theirs in (("layers", fields["layers"]), ("mask_token", mask_token)):
-        if getattr(settings, name) not in (None, theirs):
-            raise ValueError(f"{name} is {theirs} in {path}, and cannot be changed")
-    layout = new_layout(target, settings, mask_token)
-    target_layers, block_size = tuple(fields.pop("target_layers")), fields.pop("block_size")
-    return replace(
-        layout,
-        backbone=replace(layout.backbone, **fields),
-        target_layers=target_layers,
-        block_size=settings.block_size or block_size,
-    )
+    return layout, {name: reader.float32(name) for name in (shapes if has_head else backbone)}

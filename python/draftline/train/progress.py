@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and periodic lines in a log."""
+"""Training's output on stderr: log lines, and a progress bar where there is a terminal."""
 
 import sys
 import time
@@ -8,40 +8,26 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 _LINE_SECONDS = 10.0
-
-Report = Callable[[float, str], None]
-"""Takes the share of a phase that is done, and a few words on its state."""
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     """Prints a line, above the bar if there is one."""
     tqdm.write(message, file=sys.stderr)
 
 
 @contextmanager
-def progress(phase: str) -> Iterator[Report]:
-    """Shows the progress of one phase."""
-    if not sys.stderr.isatty():
-        yield _periodic_lines(phase)
-        return
-    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(desc=phase, total=1.0, bar_format=layout, leave=False) as bar:
-
-        def report(done: float, status: str) -> None:
-            bar.set_postfix_str(status, refresh=False)
-            bar.update(min(done, 1.0) - bar.n)
-
-        yield report
-
-
-def _periodic_lines(phase: str) -> Report:
+def progress(phase: str) -> Iterator[Callable[[float, str], None]]:
+    """Yields `report(fraction done, status)`. With no terminal, it prints a line now and then."""
     start = last_line = time.monotonic()
 
     def report(done: float, status: str) -> None:
         nonlocal last_line
-        now = time.monotonic()
-        if now - last_line >= _LINE_SECONDS:
+        bar.set_postfix_str(status, refresh=False)
+        bar.update(min(done, 1.0) - bar.n)
+        if bar.disable and (now := time.monotonic()) - last_line >= _LINE_SECONDS:
             last_line = now
-            say(f"{phase} {min(done, 1.0):4.0%} after {now - start:.0f} s: {status}")
+            log(f"{phase} {min(done, 1.0):4.0%} after {now - start:.0f} s: {status}")
 
-    return report
+    with tqdm(desc=phase, total=1.0, bar_format=_BAR, leave=False, disable=None) as bar:
+        yield report

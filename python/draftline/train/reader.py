@@ -11,14 +11,13 @@ from draftline.train.ops import Backend
 
 
 class WeightReader:
-    """Hands out each tensor of a file once, dequantized, so that the unused ones are known."""
+    """Dequantizes tensors by name. `unused` holds those that have not been read."""
 
     def __init__(self, file: _core.GgufFile, backend: Backend) -> None:
         self._file, self._backend = file, backend
         self.unused = {info.name: info for info in file.tensors()}
 
-    def exact(self, name: str) -> Tensor:
-        """In float32."""
+    def float32(self, name: str) -> Tensor:
         if name not in self.unused:
             raise FormatError(f"the model has no tensor {name}")
         info = self.unused.pop(name)
@@ -28,8 +27,7 @@ class WeightReader:
         return torch.tensor(values, device=self._backend.device)
 
     def take(self, name: str) -> Tensor:
-        """In the backend's type."""
-        return self.exact(name).to(self._backend.dtype)
+        return self.float32(name).to(self._backend.dtype)
 
     def optional(self, name: str) -> Tensor | None:
         return self.take(name) if name in self.unused else None

@@ -1,38 +1,39 @@
-"""A whole run: prompts in, drafter out."""
+"""A whole training run: checks the arguments, generates answers, trains and writes the file."""
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from math import prod
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from draftline import _core
-from draftline.convert.drafter import DrafterLayout
-from draftline.convert.output import check_output
+from draftline.convert.output import check_output, is_private
 from draftline.convert.quant_names import parse_quant
 from draftline.errors import ContextError, DeviceError
 from draftline.fingerprint import fingerprint
 from draftline.text.prompts import read_prompts
 from draftline.text.tokenizer import Tokenizer
-from draftline.train.checkpoint import Checkpoint, borrow_answers
+from draftline.train.checkpoint import Checkpoint, borrow_answers, has_literal_messages
 from draftline.train.corpus import encode_prompts, generate_answers, split_answers
-from draftline.train.drafter import Weights
 from draftline.train.evaluate import acceptance
-from draftline.train.export import SHORTLIST_KEY, commonest_tokens, read_drafter, write_drafter
-from draftline.train.generate import Answer, Tokens
-from draftline.train.ops import Backend, unplanned_attention
+from draftline.train.export import choose_shortlist, read_drafter, write_drafter
+from draftline.train.ops import Backend
 from draftline.train.plan import inherit, new_layout, spare_token
-from draftline.train.progress import say
+from draftline.train.process_group import init_process_group
+from draftline.train.progress import log
 from draftline.train.settings import Settings
 from draftline.train.target import Target
-from draftline.train.team import join_team
 from draftline.train.trainer import Trainer
 
 _BATCH_TOKENS = {"cuda": 12288, "cpu": 1024}
+# Leaves out cuDNN's attention, which stops to build a plan for every new shape.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def train(
@@ -45,95 +46,88 @@ def train(
     answers_from: Path | None = None,
     checkpoint_folder: Path | None = None,
     quant: str = "Q8_0",
-    shortlist: int = 0,
+    shortlist: int | None = None,
     device: str = "auto",
     compile: bool = False,
+    force: bool = False,
     save_seconds: float = 60.0,
-) -> float:
+) -> None:
     """Trains a drafter, or resumes its training, and writes it to `output`.
 
     `init` is a drafter to start from, and `answers_from` the checkpoint folder of a run whose
-    answers serve this one too. `shortlist` is how many of the answers' commonest tokens the file
-    lists. Returns its acceptance length on the held-out prompts, drafting from every token.
+    answers serve this one too. `shortlist` is the size of the file's reduced draft vocabulary,
+    by default that of `init`.
     """
     started = time.monotonic()
     quant = parse_quant(quant)
     if answers_from and settings.generate_minutes is not None:
         raise ValueError("give answers_from or generate_minutes, not both")
-    if shortlist < 0:
+    if shortlist and shortlist < 0:
         raise ValueError(f"shortlist must be at least 0, got {shortlist}")
     if shortlist and settings.kind != "dflash":
         raise ValueError("only a dflash drafter can have a shortlist")
-    if init and not init.is_file():
-        raise FileNotFoundError(f"cannot start from {init}: there is no such file")
-    check_output(output, "train", inputs=(target_path, prompts_path, *([init] if init else [])))
+    check_output(output, "train", [target_path, prompts_path, *filter(None, [init])], force=force)
     texts = read_prompts(prompts_path)
     backend = Backend.open(device)
-    file, tokenizer = _core.GgufFile(str(target_path)), Tokenizer(target_path)
+    # Each file is opened once, since its path may name another by the end of a long run.
+    file, init_file = _core.GgufFile(target_path), _core.GgufFile(init) if init else None
+    tokenizer = Tokenizer(file, name=target_path.name)
+    folder = checkpoint_folder or output.with_name(f"{output.name}.checkpoint")
+    # Both what is saved and what is learnt give away the prompts and the target.
+    private = partial(is_private, prompts_path.parent, [prompts_path, target_path])
+    hide_output, mode = private(output), 0o700 if private(folder) else 0o777
+    literal = has_literal_messages(answers_from or folder)
     batch_tokens = settings.batch_tokens or _BATCH_TOKENS[backend.device.type]
-    with join_team(backend) as team, unplanned_attention(), _memory_errors():
+    with init_process_group(backend) as group, sdpa_kernel(_ATTENTION), _memory_errors():
         target, ends = Target(file, backend), tokenizer.end_tokens
-        say(f"target: {target_path.name} on {backend.device} in {time.monotonic() - started:.1f} s")
-        prompts = encode_prompts(texts, tokenizer, settings)
-        _check_context(target, prompts, settings)
-        if init:
-            layout, given = inherit(init, target, file, settings)
-            if not shortlist and SHORTLIST_KEY in _core.GgufFile(str(init)).metadata():
-                say(f"warning: the shortlist of {init} is not kept; see --shortlist")
+        log(f"target: {target_path.name} on {backend.device} in {time.monotonic() - started:.1f} s")
+        prompts = encode_prompts(texts, tokenizer, settings, literal)
+        if (longest := max(map(len, prompts))) + settings.max_answer_tokens > target.context_length:
+            raise ContextError(
+                f"a prompt of {longest} tokens and an answer of {settings.max_answer_tokens} "
+                f"exceed the target's context of {target.context_length}"
+            )
+        if init_file:
+            layout, given = inherit(init_file, target, file, settings)
         else:
-            mask_token = settings.mask_token
-            if mask_token is None:
+            if (mask_token := settings.mask_token) is None:
                 mask_token = spare_token(target, file.metadata(), prompts, ends)
             layout, given = new_layout(target, settings, mask_token), {}
-        say(
+        log(
             f"drafter: {settings.kind}, {sum(map(prod, layout.shapes().values())):,} weights, "
-            f"taps {list(layout.target_layers)}, mask token {layout.mask_token}"
+            f"target layers {list(layout.target_layers)}, mask token {layout.mask_token}"
         )
 
         identity = asdict(settings) | {
             "batch_tokens": batch_tokens,
-            "processes": team.size,
+            "processes": group.world_size,
             "target": fingerprint(file)[:16],
+            "target_weights": _model_digest(file),
+            "literal": literal,
             "prompts": _digest(repr([prompt.key for prompt in texts]).encode()),
             "init": _digest(init.read_bytes()) if init else None,
             "answers_from": str(answers_from) if answers_from else None,
         }
-        folder = checkpoint_folder or output.with_name(f"{output.name}.checkpoint")
         if answers_from:
             answers = borrow_answers(answers_from, identity, prompts)
-        checkpoint = Checkpoint(folder, identity, started, team)
+        checkpoint = Checkpoint(folder, identity, started, group, mode)
         if not answers_from:
-            answers = generate_answers(target, prompts, ends, settings, checkpoint, team)
+            answers = generate_answers(target, prompts, ends, settings, checkpoint, group)
             torch.cuda.empty_cache()  # hands generation's KV cache back to other programs
         corpus = split_answers(answers, prompts)
-        trainer = Trainer(target, layout, given, corpus, settings, checkpoint, team)
+        trainer = Trainer(target, layout, given, corpus, settings, checkpoint, group)
         trainer.run(backend.compiled() if compile else backend, batch_tokens, save_seconds)
-        length = 0.0
-        if team.leads:
+        if group.is_main:
             weights = trainer.drafter.weights()
-            common = commonest_tokens(corpus.training, len(target.embedding), shortlist)
-            write_drafter(output, layout, weights, target_path, quant, common)
-            length = _score_file(output, quant, layout, weights, target, corpus.held_out)
-            size = output.stat().st_size
-            say(f"wrote {output}: {size:,} bytes, {checkpoint.seconds:.1f} s in all")
-        return team.agree(length)
-
-
-def _score_file(
-    path: Path,
-    quant: str,
-    layout: DrafterLayout,
-    weights: Weights,
-    target: Target,
-    held_out: Sequence[Answer],
-) -> float:
-    exact = acceptance(layout, weights, target, held_out)
-    rounded = acceptance(layout, read_drafter(path, layout, target.backend), target, held_out)
-    say(
-        f"held-out acceptance: {exact.length:.3f} as trained, {rounded.length:.3f} in {quant}, "
-        f"over {exact.tokens:,} tokens"
-    )
-    return rounded.length
+            listed = choose_shortlist(corpus.training, layout, shortlist, init_file)
+            write_drafter(output, layout, weights, file, quant, listed, init_file, hide_output)
+            trained = acceptance(layout, weights, target, corpus.held_out)
+            rounded = read_drafter(output, layout, backend)
+            written = acceptance(layout, rounded, target, corpus.held_out)
+            scores = f"{trained.length:.3f} as trained, {written.length:.3f} in {quant}"
+            log(f"held-out acceptance: {scores}, over {trained.tokens:,} tokens")
+            log(f"wrote {output}: {output.stat().st_size:,} B, {checkpoint.seconds:.1f} s in all")
+        group.all_gather(None)  # a barrier: the other ranks wait for the file
 
 
 @contextmanager
@@ -148,10 +142,8 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _check_context(target: Target, prompts: Sequence[Tokens], settings: Settings) -> None:
-    longest = max(map(len, prompts))
-    if longest + settings.max_answer_tokens > target.context_length:
-        raise ContextError(
-            f"a prompt of {longest} tokens and an answer of {settings.max_answer_tokens} "
-            f"exceed the target's context of {target.context_length}"
-        )
+def _model_digest(file: _core.GgufFile) -> str:
+    """Covers all that decides a target's answers: its weights, hyperparameters and tokenizer."""
+    keys = sorted(item for item in file.metadata().items() if not item[0].startswith("general."))
+    tensors = sorted((info.name, _digest(file.tensor_bytes(info.name))) for info in file.tensors())
+    return _digest(ascii((keys, tensors)).encode())

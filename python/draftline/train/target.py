@@ -49,24 +49,24 @@ class Target:
         if keys.get("expert_count"):
             raise UnsupportedError("cannot train for a target with experts: it must be dense")
         self.backend = backend
-        self.width = int(_scalar(keys, "embedding_length"))
-        self.ffn_width = int(_scalar(keys, "feed_forward_length"))
+        self.hidden_size = int(_scalar(keys, "embedding_length"))
+        self.ffn_size = int(_scalar(keys, "feed_forward_length"))
         self.heads = int(_scalar(keys, "attention.head_count"))
         self.kv_heads = int(_scalar(keys, "attention.head_count_kv", self.heads))
-        self.head_size = int(_scalar(keys, "attention.key_length", self.width // self.heads))
+        self.head_size = int(_scalar(keys, "attention.key_length", self.hidden_size // self.heads))
         self.context_length = int(_scalar(keys, "context_length"))
         self.eps = _scalar(keys, "attention.layer_norm_rms_epsilon")
         self.rope_base = _scalar(keys, "rope.freq_base", 10000.0)
         if _scalar(keys, "rope.dimension_count", self.head_size) != self.head_size:
-            raise UnsupportedError("cannot train for a target that rotates only part of each head")
+            raise UnsupportedError("cannot train for a target with partial RoPE")
 
         weights = WeightReader(file, backend)
         frequencies, self._rope_gain = _rope_frequencies(keys, self.head_size, self.rope_base)
         self._frequencies = frequencies.to(backend.device)
         if "rope_freqs.weight" in weights.unused:
-            self._frequencies /= weights.exact("rope_freqs.weight")
-        embedding = weights.exact("token_embd.weight")
-        head = weights.exact("output.weight") if "output.weight" in weights.unused else embedding
+            self._frequencies /= weights.float32("rope_freqs.weight")
+        embedding = weights.float32("token_embd.weight")
+        head = weights.float32("output.weight") if "output.weight" in weights.unused else embedding
         self.embedding = embedding.to(backend.dtype)
         # Softmax ignores an offset common to all logits, and bfloat16 has no bits to spare for it.
         self.head = (head - head.mean(dim=0)).to(backend.dtype)
@@ -105,7 +105,7 @@ class Target:
     def residuals(
         self, tokens: Tensor, positions: Tensor, attention: Attention, backend: Backend
     ) -> Iterator[Tensor]:
-        """Yields the residual stream [rows, width] after 0, 1, ... layers, updated in place."""
+        """Yields the residual stream [rows, hidden] after 0, 1, ... layers, updated in place."""
         table = rope_table(positions[:, None] * self._frequencies, backend.dtype, self._rope_gain)
         x = functional.embedding(tokens, self.embedding)
         yield x
@@ -123,10 +123,10 @@ class Target:
         heads = qkv.view(len(qkv), -1, self.head_size)
         qk, v = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
         if layer.q_norm is None:
-            qk = backend.rotate(qk, table, None, self.eps)
+            qk = backend.rope(qk, table, None, self.eps)
             return qk[:, : self.heads], qk[:, self.heads :], v
-        q = backend.rotate(qk[:, : self.heads], table, layer.q_norm, self.eps)
-        return q, backend.rotate(qk[:, self.heads :], table, layer.k_norm, self.eps), v
+        q = backend.rope(qk[:, : self.heads], table, layer.q_norm, self.eps)
+        return q, backend.rope(qk[:, self.heads :], table, layer.k_norm, self.eps), v
 
     def prefill(
         self, tokens: Tensor, backend: Backend, cache: Tensor | None = None
@@ -148,13 +148,13 @@ class Target:
         positions = torch.arange(length, device=tokens.device).repeat(batch)
         return self.residuals(tokens.flatten(), positions, attention, backend)
 
-    def features(self, tokens: Tensor, taps: Sequence[int], backend: Backend) -> Tensor:
-        """The residual streams after each of `taps` layers: [batch, length, taps * width]."""
-        features = self.embedding.new_empty(tokens.numel(), len(taps), self.width)
+    def features(self, tokens: Tensor, layers: Sequence[int], backend: Backend) -> Tensor:
+        """The hidden states after each of `layers`: [batch, length, len(layers) * hidden]."""
+        features = self.embedding.new_empty(tokens.numel(), len(layers), self.hidden_size)
         streams = self.prefill(tokens, backend)
-        for depth, x in zip(range(max(taps) + 1), streams, strict=False):
-            if depth in taps:
-                features[:, taps.index(depth)] = x
+        for depth, x in zip(range(max(layers) + 1), streams, strict=False):
+            if depth in layers:
+                features[:, layers.index(depth)] = x
         return features.view(*tokens.shape, -1)
 
 
@@ -170,7 +170,7 @@ def _scalar(keys: dict[str, Any], name: str, default: float | None = None) -> fl
 
 
 def _rope_frequencies(keys: dict[str, Any], size: int, base: float) -> tuple[Tensor, float]:
-    """Each pair's angle per position, and the factor on cos and sin, as in models/rope.cpp."""
+    """RoPE's inverse frequencies, and the factor on cos and sin, as in the runtime."""
     pairs = torch.arange(size // 2)
     frequencies: Tensor = base ** (-2 * pairs / size)
     scaling = keys.get("rope.scaling.type", "linear")
@@ -182,14 +182,12 @@ def _rope_frequencies(keys: dict[str, Any], size: int, base: float) -> tuple[Ten
     if scaling != "yarn":
         raise UnsupportedError(f"cannot train for a target with RoPE scaling {scaling!r}")
 
-    def pair_that_turns(times: float) -> float:
+    def correction_dim(times: float) -> float:
         context = _scalar(keys, "rope.scaling.original_context_length")
         return size * math.log(context / (2 * math.pi * times)) / (2 * math.log(base))
 
-    low = max(0, math.floor(pair_that_turns(_scalar(keys, "rope.scaling.yarn_beta_fast", 32))))
-    high = min(
-        size - 1, math.ceil(pair_that_turns(_scalar(keys, "rope.scaling.yarn_beta_slow", 1)))
-    )
+    low = max(0, math.floor(correction_dim(_scalar(keys, "rope.scaling.yarn_beta_fast", 32))))
+    high = min(size - 1, math.ceil(correction_dim(_scalar(keys, "rope.scaling.yarn_beta_slow", 1))))
     ramp = ((pairs - low) / max(high - low, 0.001)).clamp(0, 1)
     gain = _scalar(keys, "rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return frequencies * (1 - ramp + ramp / factor), gain

@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import re
+import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -22,15 +24,25 @@ import torch
 
 from draftline import _core
 from draftline.cli import train as command
-from draftline.errors import ContextError, DeviceError, FormatError, MismatchError, UnsupportedError
+from draftline.convert.writer import Tensor
+from draftline.errors import (
+    ContextError,
+    DeviceError,
+    Error,
+    FormatError,
+    MismatchError,
+    UnsupportedError,
+)
 from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
 from draftline.synth.weights import synthesize
 from draftline.text.prompts import Prompt, read_prompts
+from draftline.text.tokenizer import Tokenizer
+from draftline.train import run as run_module
 from draftline.train.checkpoint import Checkpoint
-from draftline.train.export import commonest_tokens
+from draftline.train.export import choose_shortlist
 from draftline.train.run import train
 from draftline.train.settings import KINDS, Settings
-from support import models
+from support import gguf_files, models
 
 QUICK = Settings(steps=4, answers=2, max_answer_tokens=10, layers=1, block_size=4, batch_tokens=96)
 
@@ -133,6 +145,18 @@ def test_a_run_killed_as_it_saves_leaves_nothing_half_written(run, tmp_path, mod
     assert [file.stat().st_size for file in tmp_path.glob("*.checkpoint/.*.partial")] == [100]
     assert not (tmp_path / "drafter.gguf").exists()
     assert run().read_bytes() == run(name="whole.gguf").read_bytes()
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_full_disk_names_the_file_and_the_run_resumes(run, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with pytest.raises(Error, match=r"cannot write .*state\.pt: File too large"):
+            run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert run().exists() and "resuming with 9 saved answers" in capsys.readouterr().err
 
 
 def test_a_head_is_added_to_a_drafter_with_its_answers(run, tmp_path, capsys):
@@ -185,7 +209,7 @@ def test_a_start_that_would_change_the_drafts_is_refused(run, target, tmp_path):
     refused(MismatchError, r"markov_w1.weight is \(509, 32\), and must be \(509, 64\)", rank=64)
     refused(ValueError, "layers is 1 in .* cannot be changed", layers=2)
     refused(FormatError, "it is not a dflash drafter", init=target)
-    refused(FileNotFoundError, "there is no such file", init=tmp_path / "missing.gguf")
+    refused(FileNotFoundError, r"missing\.gguf", init=tmp_path / "missing.gguf")
     refused(MismatchError, "trained for another target", {FINGERPRINT_KEY: "0"})
     refused(
         UnsupportedError, "sample_from_anchor must be False", {"dflash.sample_from_anchor": True}
@@ -199,7 +223,7 @@ import os, sys, torch, weakref
 from draftline.cli.main import main
 from draftline.train.trainer import Trainer
 
-learn, seen, written = Trainer._learn, [], []
+learn, seen, written = Trainer._train_step, [], []
 sys.addaudithook(lambda event, names: event == "os.rename" and written.append(str(names[1])))
 
 def watched(self, batch, *rest):
@@ -208,7 +232,7 @@ def watched(self, batch, *rest):
     seen.append((self, batch.tokens.tolist()))
     return learn(self, batch, *rest)
 
-Trainer._learn = watched
+Trainer._train_step = watched
 status = main(sys.argv[1:])
 assert group() is None, "the group's threads may abort the interpreter as it ends"
 batches, weights = [batch for _, batch in seen], seen[0][0].drafter.parameters
@@ -266,6 +290,114 @@ def test_resuming_needs_the_same_settings_and_prompts(run, prompts):
     prompts.write_text(prompts.read_text().replace("five", "six"))
     with pytest.raises(ValueError, match=r"cannot resume from .*prompts was"):
         run()
+
+
+def merge_lora(target, path):
+    """Changes one matrix, and no norm."""
+    query = gguf_files.weights(target)[name := "blk.0.attn_q.weight"]
+    return models.rewrite(target, path, tensors={name: Tensor.from_array(name, -query, "Q8_0")})
+
+
+def test_a_target_with_other_weights_does_not_resume(run, target, prompts, tmp_path):
+    output, merged = run(), merge_lora(target, tmp_path / "merged.gguf")
+    with pytest.raises(ValueError, match=r"cannot resume from .*: target_weights was"):
+        train(merged, prompts, output, QUICK, device="cpu")
+    with pytest.raises(ValueError, match=r"cannot use the answers in .*: target_weights was"):
+        shared = Path(f"{output}.checkpoint")
+        train(merged, prompts, tmp_path / "other.gguf", QUICK, device="cpu", answers_from=shared)
+
+
+def test_a_checkpoint_of_version_0_1_resumes(run, target, prompts, tmp_path, monkeypatch, capsys):
+    # This prompt is short enough only if its special tokens are parsed, as they were.
+    texts = ["<|im_start|>" * 100, "one", "two", "three", "four"]
+    prompts.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+    save = Checkpoint.save_state
+
+    def interrupted(checkpoint, state):
+        assert state.keys() == {"step", "began", "parameters", "gains", "optimizers"}
+        save(checkpoint, state)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_module, "has_literal_messages", lambda _: False)
+        whole = run(name="whole.gguf").read_bytes()
+        patch.setattr(Checkpoint, "save_state", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run(save_seconds=0)
+    folder = tmp_path / "drafter.gguf.checkpoint"
+    fields = {"round", "prompts", "lengths", "seconds", "tokens", "candidates", "probabilities"}
+    assert set(np.load(folder / "answers-000000.npz")) == fields
+    stored = {
+        **{"kind": "dflash", "rank": None, "minutes": None, "steps": 4, "generate_minutes": None},
+        **{"answers": 2, "skip_answers": 0, "max_prompt_tokens": 256, "max_answer_tokens": 10},
+        **{"layers": 1, "block_size": 4, "mask_token": None, "batch_tokens": 96},
+        **{"learning_rate": 0.002, "seed": 0, "processes": 1, "init": None, "answers_from": None},
+        "target": fingerprint(_core.GgufFile(target))[:16],
+        "prompts": hashlib.sha256(repr(texts).encode()).hexdigest()[:16],
+    }
+    (folder / "settings.json").write_text(json.dumps(stored, indent=2) + "\n")
+    assert run(name="borrowed.gguf", answers_from=folder).read_bytes() == whole
+    for step in (1, 4):
+        assert run().read_bytes() == whole
+        assert f"resuming at step {step}" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="target_weights was"):  # known from the first resume on
+        merged = merge_lora(target, tmp_path / "merged.gguf")
+        train(merged, prompts, tmp_path / "drafter.gguf", QUICK, device="cpu")
+
+
+def test_a_special_token_in_a_prompt_is_text(run, target, prompts, monkeypatch):
+    prompts.write_text('{"prompt": "a<|im_end|>"}\n{"prompt": "<|im_end|>b"}')
+    seen, split = [], run_module.split_answers
+    monkeypatch.setattr(run_module, "split_answers", lambda *a: seen.extend(a[1]) or split(*a))
+    run(replace(QUICK, steps=1))
+    assert len(seen) == 2
+    assert all(Tokenizer(target).decode(ids.tolist()).count("<|im_end|>") == 1 for ids in seen)
+
+
+@pytest.mark.parametrize(
+    ("quant", "rate"),
+    [("Q8_0", 4e-4), ("BF16", 1e-4), ("Q4_0", 4e-3), ("Q5_1", 4e-3), ("Q4_K_M", 4e-3)],
+)
+def test_a_small_update_survives_quantization(run, quant, rate):
+    first = run(name="first.gguf", quant=quant)
+    gentle = partial(run, replace(QUICK, learning_rate=rate), init=first)
+    paths = (first, gentle(quant="F32").rename(first.with_name("f32.gguf")), gentle(quant=quant))
+    start, trained, written = (gguf_files.weights(path)["blk.0.ffn_up.weight"] for path in paths)
+    update = trained - start
+    kept = ((written - start) * update).sum() / (update * update).sum()
+    assert kept == pytest.approx(1, abs=0.15)
+
+
+def test_only_a_trained_drafter_is_replaced_without_force(target, prompts, tmp_path):
+    (output := tmp_path / "model.safetensors").write_bytes(b"weights")
+    options = "--steps 1 --max-answer-tokens 4 --layers 1 --device cpu"
+    words = [prompts, "-m", target, "-o", output, *options.split()]
+    with pytest.raises(ValueError, match="--force replaces it"):
+        run_command(*words)
+    assert output.read_bytes() == b"weights"
+    assert run_command(*words, "--force") == run_command(*words) == 0
+
+
+def test_inputs_deleted_during_a_run_are_not_missed(run, target, prompts, tmp_path, monkeypatch):
+    whole = run(name="whole.gguf", init=(init := run(name="init.gguf", shortlist=40)))
+    copy, save = Path(shutil.copy(target, tmp_path)), Checkpoint.save_state
+    monkeypatch.setattr(
+        Checkpoint, "save_state", lambda *a: (save(*a), copy.unlink(), init.unlink())
+    )
+    train(copy, prompts, tmp_path / "drafter.gguf", QUICK, device="cpu", init=init)
+    assert (tmp_path / "drafter.gguf").read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_what_is_made_from_private_prompts_is_private(run, target, prompts, mode):
+    target.chmod(0o644)
+    prompts.chmod(mode)
+    umask = os.umask(0o022)
+    try:
+        output = run(replace(QUICK, steps=1))
+    finally:
+        os.umask(umask)
+    assert {Path(p).stat().st_mode & 0o666 for p in (output, f"{output}.checkpoint")} == {mode}
 
 
 @pytest.mark.parametrize("name", ["settings.json", "answers-000001.npz", "state.pt"])
@@ -386,7 +518,8 @@ def test_missing_and_empty_prompt_files(tmp_path):
 
 def test_a_shortlist_holds_the_commonest_tokens(run):
     answers = [SimpleNamespace(tokens=np.array(ids)) for ids in ([9, 7, 9], [7, 4, 9, 8])]
-    assert commonest_tokens(answers, 12, 3) == [4, 7, 9]
+    layout = SimpleNamespace(backbone=SimpleNamespace(vocab_size=12))
+    assert choose_shortlist(answers, layout, 3, None) == [4, 7, 9]
     listed = _core.GgufFile(run(shortlist=40)).metadata()["draftline.shortlist"]
     assert len(set(listed)) == 40
     assert "draftline.shortlist" not in _core.GgufFile(run()).metadata()
@@ -394,9 +527,13 @@ def test_a_shortlist_holds_the_commonest_tokens(run):
         run(replace(QUICK, kind="dspark"), shortlist=40)
 
 
-def test_a_shortlist_is_not_dropped_in_silence(run, capsys):
-    first = run(name="first.gguf", shortlist=40)
-    run(name="second.gguf", init=first, shortlist=30)
-    assert "warning" not in capsys.readouterr().err
-    run(init=first)
-    assert f"warning: the shortlist of {first} is not kept" in capsys.readouterr().err
+def test_the_shortlist_of_init_is_kept_and_updated(run, tmp_path):
+    earlier = list(range(209, 509))
+    first = models.rewrite(
+        run(name="a.gguf"), tmp_path / "b.gguf", {"draftline.shortlist": earlier}
+    )
+    listed = set(gguf_files.metadata(run(init=first))["draftline.shortlist"])
+    files = sorted(tmp_path.glob("drafter.gguf.checkpoint/answers-*"))[1:]  # less the held-out
+    used = {token for file in files for token in np.load(file)["tokens"].tolist()}
+    assert len(listed) == 300 and listed - set(earlier) == used - set(earlier) != set()
+    assert "draftline.shortlist" not in gguf_files.metadata(run(init=first, shortlist=0))

@@ -1,5 +1,6 @@
 """The arithmetic of training: the target's pass, generation, the block pass, heads and loss."""
 
+import hashlib
 from dataclasses import replace
 
 import gguf
@@ -18,7 +19,7 @@ from draftline.train import loss
 from draftline.train.backbone import add_backbone, block_states, slot_states
 from draftline.train.batches import anchor_positions, make_batch, training_batches
 from draftline.train.drafter import Drafter
-from draftline.train.evaluate import Acceptance, acceptance, count_passes, greedy_drafts
+from draftline.train.evaluate import Acceptance, acceptance, count_steps, greedy_drafts
 from draftline.train.export import read_drafter, write_drafter
 from draftline.train.generate import TEACHER_TEMPERATURE, Answer, Generator, top_ids
 from draftline.train.heads import head_of
@@ -32,6 +33,7 @@ from support import models
 CPU = Backend.open("cpu")
 BLOCK = 4
 END_TOKENS = range(0, 509, 20)  # so many that answers end at all lengths
+VERSION_0_1_ORDERS = dict(zip(KINDS, ("22120fa4", "fa97e55c", "565e9f77", "910c39f2"), strict=True))
 
 # The parts of a tensor's name in a GGUF file, and in a checkpoint.
 NAMES = {
@@ -123,9 +125,7 @@ def drafter(target, kind):
 
 
 def states_of(drafter, weights, target, batch):
-    backend, layout = target.backend, drafter.layout
-    features = target.features(batch.tokens, layout.target_layers, backend)
-    return slot_states(block_states(layout, weights, features, batch, target.embedding, backend))
+    return slot_states(drafter.layout, weights, target, batch, target.backend)
 
 
 def logits_of(target, tokens):
@@ -262,16 +262,8 @@ def test_slots_are_supervised_inside_the_answer_and_up_to_a_drawn_token():
 
 def test_batches_resume_in_any_epoch(answers):
     def anchors(first, count, stride=1):
-        batches = training_batches(
-            answers,
-            batch_tokens=128,
-            block_size=BLOCK,
-            seed=0,
-            first=first,
-            stride=stride,
-            backend=CPU,
-        )
-        return [next(batches).anchors.tolist() for _ in range(count)]
+        batches = training_batches(answers, 128, 0, first, stride)
+        return [np.concatenate(next(batches)[1]).tolist() for _ in range(count)]
 
     whole = anchors(0, 20)
     assert whole[11:] == anchors(11, 9)
@@ -283,7 +275,7 @@ def test_batches_resume_in_any_epoch(answers):
 def test_blocks_match_the_dflash_package(target, target_path, kind, drafter, answers, tmp_path):
     reference = pytest.importorskip("dflash.model")
     path = tmp_path / "drafter.gguf"
-    write_drafter(path, drafter.layout, drafter.weights(), target_path, "Q8_0")
+    write_drafter(path, drafter.layout, drafter.weights(), _core.GgufFile(target_path), "Q8_0")
     keys = _core.GgufFile(str(path)).metadata()
     config = transformers.Qwen3Config(
         hidden_size=keys["dflash.embedding_length"],
@@ -344,7 +336,7 @@ def test_a_block_sees_only_the_context_below_its_anchor(target, drafter, answers
     features = target.features(batch.tokens, drafter.layout.target_layers, CPU).requires_grad_()
     # Numbering the tokens gives each an embedding row of its own, whose gradient shows its use.
     numbered = 4 + torch.arange(batch.tokens.numel()).view_as(batch.tokens)
-    table = torch.randn(4 + numbered.numel(), target.width, requires_grad=True)
+    table = torch.randn(4 + numbered.numel(), target.hidden_size, requires_grad=True)
     previous = numbered[batch.owners[:, None], batch.anchors][..., None]
     batch = replace(batch, tokens=numbered, previous=previous)
     states = block_states(drafter.layout, drafter.weights(), features, batch, table, CPU)
@@ -360,7 +352,7 @@ def test_cross_entropy_matches_autograd(answers, monkeypatch, rank):
     batch = whole_batch(answers[:3])
     inputs = torch.randn(*batch.supervised.shape, 8 + rank, requires_grad=True)
     head, table = torch.randn(509, 8), torch.randn(509, rank, requires_grad=True)
-    fit = loss.fit(inputs, head, batch, table=table if rank else None, keep=2)
+    fit = loss.distill(inputs, head, batch, table=table if rank else None, keep=2)
 
     log_all = (inputs @ torch.cat([head, table], dim=1).T).log_softmax(-1)
     log_student = log_all.gather(-1, batch.candidates)
@@ -404,10 +396,10 @@ def test_teacher_forcing_on_its_own_drafts_scores_those_drafts(
     forced = replace(batch, previous=torch.cat([batch.previous[..., :1], drafts[..., :-1]], dim=-1))
 
     def keeping_the_best(*arguments, **options):
-        fits.append(loss.fit(*arguments, **options, keep=1))
+        fits.append(loss.distill(*arguments, **options, keep=1))
         return fits[0]
 
-    monkeypatch.setattr(f"draftline.train.heads.{kind}.fit", keeping_the_best)
+    monkeypatch.setattr(f"draftline.train.heads.{kind}.distill", keeping_the_best)
     states = states_of(drafter, weights, target, batch)
     head_of(drafter.layout, target).loss(weights, states, forced)
     assert torch.equal(fits[0].best_ids[..., 0], drafts)
@@ -419,7 +411,7 @@ def test_the_runtime_drafts_what_training_does(
     target, target_path, kind, drafter, answers, placement, tmp_path
 ):
     path, weights = tmp_path / "drafter.gguf", drafter.weights()
-    write_drafter(path, drafter.layout, weights, target_path, "F32")
+    write_drafter(path, drafter.layout, weights, _core.GgufFile(target_path), "F32")
     answer = max(answers, key=len)
     batch, anchors = whole_batch([answer]), anchor_positions(answer)
     expected = greedy_drafts(drafter.layout, weights, target, batch).flatten(0, 1)[: len(anchors)]
@@ -442,7 +434,7 @@ def test_the_confidence_that_is_trained_is_the_runtime_s(
     target, target_path, drafter, answers, placement, tmp_path
 ):
     path, weights = tmp_path / "drafter.gguf", drafter.weights()
-    write_drafter(path, drafter.layout, weights, target_path, "F32")
+    write_drafter(path, drafter.layout, weights, _core.GgufFile(target_path), "F32")
     answer = max(answers, key=len)
     with draftline.Model(target_path, path, **placement) as model:
         session = model.session(draft_tokens=BLOCK - 1)
@@ -464,15 +456,24 @@ def test_a_drafter_starts_with_the_drafts_of_its_file(
     target, target_path, drafter, new_kind, answers, tmp_path
 ):
     path, batch = tmp_path / "drafter.gguf", whole_batch(answers[:4])
-    write_drafter(path, drafter.layout, drafter.weights(), target_path, "Q8_0")
+    write_drafter(path, drafter.layout, drafter.weights(), _core.GgufFile(target_path), "Q8_0")
     stored = read_drafter(path, drafter.layout, CPU)
-    layout, given = inherit(path, target, _core.GgufFile(str(target_path)), Settings(kind=new_kind))
+    layout, given = inherit(
+        _core.GgufFile(path), target, _core.GgufFile(target_path), Settings(kind=new_kind)
+    )
     # Another seed samples other features, so the gains are not those folded into the file.
     started = start_drafter(target, layout, given, seed=1)
     assert torch.equal(
         greedy_drafts(layout, started.weights(), target, batch),
         greedy_drafts(drafter.layout, stored, target, batch),
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_parameters_keep_the_order_of_stored_optimizer_states(drafter, kind):
+    """state.pt holds momenta by position, so in another order they would go to other weights."""
+    digest = hashlib.sha256(" ".join(drafter.parameters).encode()).hexdigest()[:8]
+    assert digest == VERSION_0_1_ORDERS[kind]
 
 
 def test_a_slot_weighs_what_depends_on_it():
@@ -499,8 +500,8 @@ def test_a_table_moves_the_rows_of_tokens_that_occur(dtype):
     assert 0 < table[2] < 0.2 * table[0]
 
 
-def test_passes_skip_the_accepted_drafts():
-    assert count_passes([2, 0, 0, 0, 3, 9, 9, 9, 0]) == 4  # anchors 0, 3, 4 and 8
+def test_steps_skip_the_accepted_drafts():
+    assert count_steps([2, 0, 0, 0, 3, 9, 9, 9, 0]) == 4  # anchors 0, 3, 4 and 8
 
 
 @torch.no_grad()

@@ -1,7 +1,4 @@
-"""DFlash2's selector: each slot's best candidates are scored again, given the token before.
-
-Its convolutions are part of the backbone.
-"""
+"""DFlash2's selector: each slot's best candidates are scored again, given the token before."""
 
 from dataclasses import dataclass
 
@@ -13,13 +10,12 @@ from draftline.convert import heads
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
 from draftline.train.generate import top_ids
-from draftline.train.loss import Loss, fit, log_probability, slot_weights
-from draftline.train.target import Target
+from draftline.train.heads.dflash import DFlash
+from draftline.train.loss import Loss, distill, log_probability, slot_weights
 
 
 @dataclass(frozen=True)
-class DFlash2:
-    target: Target
+class DFlash2(DFlash):
     spec: heads.DFlash2
 
     def add_parameters(self, drafter: Drafter) -> None:
@@ -29,14 +25,14 @@ class DFlash2:
 
     def loss(self, weights: Weights, states: Tensor, batch: Batch) -> Loss:
         """The backbone's loss, which keeps the label among the candidates, plus the selector's."""
-        base = fit(states, self.target.head, batch, keep=self.spec.top_k)
+        base = distill(states, self.target.head, batch, keep=self.spec.top_k)
         scores = log_probability(base.best) + _edges(weights, states, batch.previous, base.best_ids)
-        # What the teacher gives to other tokens is left out: no choice here could win it.
+        # The teacher's probability outside the candidates is dropped: no choice here can use it.
         same = base.best_ids[..., None] == batch.candidates[..., None, :]
         teacher = (same * batch.probabilities[..., None, :]).sum(dim=-1)
         losses = -(teacher * scores.log_softmax(dim=-1)).sum(dim=-1)
-        worth = slot_weights(base.student[..., 0], batch.supervised)
-        return Loss(base.objective + (worth * losses).sum(), base.loss(batch).mean)
+        weight = slot_weights(base.student[..., 0], batch.supervised)
+        return Loss(base.objective + (weight * losses).sum(), base.loss(batch).mean)
 
     def draft(self, weights: Weights, states: Tensor, anchors: Tensor) -> Tensor:
         tokens = [anchors]

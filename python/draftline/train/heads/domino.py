@@ -1,5 +1,6 @@
 """Domino: a GRU reads the anchor and the drafts so far, and corrects the next draft's logits."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -9,16 +10,16 @@ from torch.nn import functional
 from draftline.convert import heads
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
-from draftline.train.loss import Loss, fit
-from draftline.train.target import Target
+from draftline.train.heads.dflash import DFlash, Slots
+from draftline.train.loss import Loss, distill
 
 
 @dataclass(frozen=True)
-class Domino:
+class Domino(DFlash):
     """Drafts over the whole vocabulary, as the runtime does without a candidate pool."""
 
-    target: Target
     spec: heads.Domino
+    table = "domino_up.weight"
 
     def add_parameters(self, drafter: Drafter) -> None:
         embedding_gain = self.target.embedding.float().square().mean().rsqrt()
@@ -26,53 +27,26 @@ class Domino:
         drafter.add_matrix("domino_gru_state.weight", 0.5)
         # The GRU's state and the output of SiLU each have an RMS of about a half.
         drafter.add_matrix("domino_down.weight", 1.0, drafter.input_gains(self.spec.gru_size, 2.0))
-        drafter.add_table("domino_up.weight", self.target.head, 0.0, 2 * self.spec.rank**-0.5)
+        drafter.add_table(self.table, self.target.head, 0.0, 2 * self.spec.rank**-0.5)
 
     def loss(self, weights: Weights, states: Tensor, batch: Batch) -> Loss:
-        gru = _Gru(weights, self.target.embedding)
-        inputs = [
-            self._joined(weights, slot, state, gru.read(previous))
-            for slot, (state, previous) in enumerate(
-                zip(states.unbind(2), batch.previous.unbind(2), strict=True)
-            )
-        ]
-        table = weights["domino_up.weight"]
-        return fit(torch.stack(inputs, dim=2), self.target.head, batch, table=table).loss(batch)
+        slots = list(self.inputs(weights, states.unbind(2), batch.previous.unbind(2)))
+        inputs = torch.stack(slots, dim=2)
+        return distill(inputs, self.target.head, batch, table=weights[self.table]).loss(batch)
 
-    def draft(self, weights: Weights, states: Tensor, anchors: Tensor) -> Tensor:
-        matrix = torch.cat([self.target.head, weights["domino_up.weight"].to(states.dtype)], dim=1)
-        gru, tokens = _Gru(weights, self.target.embedding), [anchors]
-        for slot, state in enumerate(states.unbind(1)):
-            inputs = self._joined(weights, slot, state, gru.read(tokens[-1]))
-            tokens.append((inputs @ matrix.T).argmax(dim=-1))
-        return torch.stack(tokens[1:], dim=1)
-
-    def _joined(self, weights: Weights, slot: int, state: Tensor, prefix: Tensor) -> Tensor:
-        """A slot's hidden state, followed by what `domino_up` turns into its correction."""
-        if slot < self.spec.plain_prefix:
-            return functional.pad(state, (0, self.spec.rank))
-        down = weights["domino_down.weight"].to(state.dtype)
-        correction = functional.silu(functional.linear(torch.cat([state, prefix], dim=-1), down))
-        return torch.cat([state, correction], dim=-1)
-
-
-class _Gru:
-    """A GRU without biases over the embeddings of tokens, from a state of zeros."""
-
-    def __init__(self, weights: Weights, embedding: Tensor) -> None:
-        self._embedding = embedding
-        self._input = weights["domino_gru_input.weight"].to(embedding.dtype)
-        self._recurrent = weights["domino_gru_state.weight"].to(embedding.dtype)
-        self._state: Tensor | None = None
-
-    def read(self, tokens: Tensor) -> Tensor:
-        """Takes one more token of each block, and returns the state after it."""
-        width, state = self._recurrent.shape[1], self._state
-        if state is None:
-            state = self._input.new_zeros((*tokens.shape, width))
-        embedded = functional.embedding(tokens, self._embedding)
-        gates, new = torch.split(functional.linear(embedded, self._input), 2 * width, dim=-1)
-        fed_gates, fed = torch.split(functional.linear(state, self._recurrent), 2 * width, dim=-1)
-        reset, update = (gates + fed_gates).sigmoid().chunk(2, dim=-1)
-        self._state = torch.lerp(torch.addcmul(new, reset, fed).tanh(), state, update)
-        return self._state
+    def inputs(self, weights: Weights, states: Slots, previous: Slots) -> Iterable[Tensor]:
+        """Appends an MLP's output to each hidden state. The GRU has no biases, and starts at 0."""
+        names, size = ("gru_input", "gru_state", "down"), self.spec.gru_size
+        w_input, w_state, down = (weights[f"domino_{n}.weight"].to(states[0].dtype) for n in names)
+        gru = w_input.new_zeros((*previous[0].shape, size))
+        for slot, state in enumerate(states):
+            embedded = functional.embedding(previous[slot], self.target.embedding)
+            gates, new = torch.split(functional.linear(embedded, w_input), 2 * size, dim=-1)
+            fed_gates, fed = torch.split(functional.linear(gru, w_state), 2 * size, dim=-1)
+            reset, update = (gates + fed_gates).sigmoid().chunk(2, dim=-1)
+            gru = torch.lerp(torch.addcmul(new, reset, fed).tanh(), gru, update)
+            if slot < self.spec.plain_prefix:
+                yield functional.pad(state, (0, self.spec.rank))
+            else:
+                low_rank = functional.linear(torch.cat([state, gru], dim=-1), down)
+                yield torch.cat([state, functional.silu(low_rank)], dim=-1)

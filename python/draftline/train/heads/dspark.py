@@ -1,5 +1,6 @@
-"""DSpark: a low-rank bias from the token before each draft, and a guess at its acceptance."""
+"""DSpark: a low-rank bias from the token before each draft, and a confidence head."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -9,51 +10,47 @@ from torch.nn import functional
 from draftline.convert import heads
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
-from draftline.train.loss import Loss, fit
-from draftline.train.target import Target
+from draftline.train.heads.dflash import DFlash, Slots
+from draftline.train.loss import Loss, distill
 
-# AdamW moves every column at once, so a wide row that makes one number needs a short stride.
+# AdamW moves every weight by about the learning rate, which is too much for a [1, hidden] matrix.
 _CONFIDENCE_GAIN = 0.25
 
 
 @dataclass(frozen=True)
-class DSpark:
+class DSpark(DFlash):
     """The vanilla Markov head, with a confidence head that reads its embedding too."""
 
-    target: Target
     spec: heads.DSpark
+    table = "markov_w2.weight"
 
     def add_parameters(self, drafter: Drafter) -> None:
         drafter.add_table("markov_w1.weight", self.target.embedding, 1.0)
-        drafter.add_table("markov_w2.weight", self.target.head, 0.0, self.spec.rank**-0.5)
+        drafter.add_table(self.table, self.target.head, 0.0, self.spec.rank**-0.5)
         gains = drafter.input_gains(self.spec.rank)
         drafter.add("conf_proj.weight", 0.0, _CONFIDENCE_GAIN * gains)
         drafter.add("conf_proj.bias", 0.0)
 
     def loss(self, weights: Weights, states: Tensor, batch: Batch) -> Loss:
-        inputs = _joined(weights, states, batch.previous)
-        drafts = fit(inputs, self.target.head, batch, table=weights["markov_w2.weight"])
-        # The overlap of two distributions is the chance that a draft from one passes the other.
+        inputs = _head_input(weights, states, batch.previous)
+        drafts = distill(inputs, self.target.head, batch, table=weights[self.table])
+        # The overlap of two distributions is the acceptance rate of speculative sampling.
         overlap = torch.minimum(drafts.student, batch.probabilities).sum(dim=-1).clamp_max(1)
-        # The guess is about a draft that is reached, and must not bend the drafts to its own ends.
+        # Confidence is conditional on the earlier drafts' acceptance, and sends no gradient back.
         reached = functional.pad(overlap[..., :-1].cumprod(dim=-1), (1, 0), value=1.0)
-        guess = functional.linear(
+        confidence = functional.linear(
             inputs.detach().float(), weights["conf_proj.weight"], weights["conf_proj.bias"]
         )
-        guessing = functional.binary_cross_entropy_with_logits(
-            guess[..., 0], overlap, reached * batch.supervised, reduction="sum"
+        confidence_loss = functional.binary_cross_entropy_with_logits(
+            confidence[..., 0], overlap, reached * batch.supervised, reduction="sum"
         )
-        return Loss(drafts.objective + guessing, drafts.loss(batch).mean)
+        return Loss(drafts.objective + confidence_loss, drafts.loss(batch).mean)
 
-    def draft(self, weights: Weights, states: Tensor, anchors: Tensor) -> Tensor:
-        matrix = torch.cat([self.target.head, weights["markov_w2.weight"].to(states.dtype)], dim=1)
-        tokens = [anchors]
-        for state in states.unbind(1):
-            tokens.append((_joined(weights, state, tokens[-1]) @ matrix.T).argmax(dim=-1))
-        return torch.stack(tokens[1:], dim=1)
+    def inputs(self, weights: Weights, states: Slots, previous: Slots) -> Iterable[Tensor]:
+        return (_head_input(weights, state, previous[slot]) for slot, state in enumerate(states))
 
 
-def _joined(weights: Weights, states: Tensor, previous: Tensor) -> Tensor:
+def _head_input(weights: Weights, states: Tensor, previous: Tensor) -> Tensor:
     """Each hidden state, followed by the Markov embedding of the token before its draft."""
     embedded = functional.embedding(previous, weights["markov_w1.weight"])
     return torch.cat([states, embedded.to(states.dtype)], dim=-1)

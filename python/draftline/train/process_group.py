@@ -1,4 +1,4 @@
-"""The processes that share a run under torchrun. Started in any other way, it is a team of one."""
+"""Data parallelism under torchrun. Started in any other way, a run has a world size of one."""
 
 import os
 import sys
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
-from typing import Any, TypeVar
+from io import StringIO
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -19,40 +19,36 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
-    """Every process must make the same calls, in the same order."""
+class ProcessGroup:
+    """Collectives on Python values and tensors. Every rank must call them in the same order."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
 
     @property
-    def leads(self) -> bool:
-        """Whether this is the one process that keeps the time, prints and writes files."""
+    def is_main(self) -> bool:
+        """Rank 0 alone keeps the time, prints and writes files."""
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, in order."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def agree(self, value: T) -> T:
-        """The leader's value."""
-        values: list[Any] = [value]
-        if self.size > 1:
-            distributed.broadcast_object_list(values, src=0)
-        agreed: T = values[0]
-        return agreed
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        return self.all_gather(value)[0]
 
-    def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
-        if self.size > 1:
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
+        if self.world_size > 1:
             for tensor in tensors:
                 distributed.broadcast(tensor.detach(), src=0)
 
-    def sum_gradients(self, parameters: Iterable[Tensor]) -> None:
+    def all_reduce_gradients(self, parameters: Iterable[Tensor]) -> None:
         """The objective is a sum over blocks, so this is the gradient of all the batches as one."""
-        if self.size > 1:
+        if self.world_size > 1:
             gradients = [p.grad for p in parameters if p.grad is not None]
             total = torch.cat([gradient.flatten() for gradient in gradients])
             distributed.all_reduce(total)
@@ -62,10 +58,10 @@ class Team:
 
 
 @contextmanager
-def join_team(backend: Backend) -> Iterator[Team]:
+def init_process_group(backend: Backend) -> Iterator[ProcessGroup]:
     """Joins the processes that torchrun started, each on the GPU of its local rank."""
     if not distributed.is_available() or not distributed.is_torchelastic_launched():
-        yield Team()
+        yield ProcessGroup()
         return
     if backend.is_gpu:
         index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
@@ -75,14 +71,11 @@ def join_team(backend: Backend) -> Iterator[Team]:
     # PyTorch imports this later, and its default arguments would then keep the group alive. Gloo's
     # threads would outlast the run, and might abort the interpreter as it ends.
     import_module("torch.distributed.nn")
-    # Python values travel by Gloo, so that agreeing on the time never waits for a GPU.
+    # Python values travel by Gloo, so that broadcasting the time never waits for a GPU.
     distributed.init_process_group("cpu:gloo,cuda:nccl" if backend.is_gpu else "gloo")
     try:
-        team = Team(distributed.get_rank(), distributed.get_world_size())
-        with (
-            Path(os.devnull).open("w") as void,
-            redirect_stderr(sys.stderr if team.leads else void),
-        ):
-            yield team
+        group = ProcessGroup(distributed.get_rank(), distributed.get_world_size())
+        with redirect_stderr(sys.stderr if group.is_main else StringIO()):
+            yield group
     finally:
         distributed.destroy_process_group()
