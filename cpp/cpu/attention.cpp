@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include "core/error.h"
-
 namespace draftline::cpu {
 namespace {
 
@@ -16,27 +14,30 @@ int last_span(const QueryTile& tile) { return tile.last_key[tile.count - 1] / kS
 
 }  // namespace
 
-void check_shape(const Attention& attention) {
-  if (attention.head_size % kPanel != 0 || attention.head_size > kMaxHeadSize) {
-    fail(Fault::Unsupported, "the head size is ", attention.head_size,
-         "; the CPU back end needs a multiple of ", kPanel, " up to ", kMaxHeadSize);
+void write_head(const HeadPage& layout, const uint16_t* key, const uint16_t* value, std::byte* page,
+                int slot) {
+  auto* cache = reinterpret_cast<uint16_t*>(page);
+  uint16_t* column = cache + layout.key(slot, 0);
+  for (int d = 0; d < layout.size; ++d) column[d * kPanel] = key[d];
+  for (int d = 0; d < layout.size; d += kPanel) {
+    std::copy_n(value + d, kPanel, cache + layout.value(slot, d));
   }
 }
 
+// A head that fp16 cannot hold is stored as a NaN key with a zero value. The key makes NaN of the
+// rows that see it, and the mask hides it from the rest. A NaN value would reach those too, through
+// a weight of zero.
 void write_slot(const Kernels& kernels, const Attention& attention, const float* keys,
                 const float* values, std::byte* page, int slot) {
   const int size = attention.head_size;
-  auto* cache = reinterpret_cast<uint16_t*>(page);
-  uint16_t halves[kMaxHeadSize];
+  uint16_t key[kMaxHeadSize], value[kMaxHeadSize];
   for (int head = 0; head < attention.kv_heads; ++head) {
-    const HeadPage layout(attention, head);
-    kernels.to_finite_halves(keys + head * size, size, halves);
-    uint16_t* key = cache + layout.key(slot, 0);
-    for (int d = 0; d < size; ++d) key[d * kPanel] = halves[d];
-    kernels.to_finite_halves(values + head * size, size, halves);
-    for (int d = 0; d < size; d += kPanel) {
-      std::copy_n(halves + d, kPanel, cache + layout.value(slot, d));
+    if (!kernels.to_fp16(keys + head * size, size, key) ||
+        !kernels.to_fp16(values + head * size, size, value)) {
+      std::fill_n(key, size, kFp16Nan);
+      std::fill_n(value, size, 0);
     }
+    write_head(HeadPage(attention, head), key, value, page, slot);
   }
 }
 

@@ -1,3 +1,4 @@
+// Paged attention on the CPU: writing the KV cache, and dividing the kernels' work among threads.
 #pragma once
 
 #include <cstddef>
@@ -10,15 +11,16 @@
 
 namespace draftline::cpu {
 
-// Throws for a shape that the kernels do not cover.
-void check_shape(const Attention& attention);
+// Stores one head's fp16 key and value at one position of a page.
+void write_head(const HeadPage& layout, const uint16_t* key, const uint16_t* value, std::byte* page,
+                int slot);
 
 // Moves one position's [kv_heads][head_size] keys and values into and out of a page.
 void write_slot(const Kernels& kernels, const Attention& attention, const float* keys,
                 const float* values, std::byte* page, int slot);
 void read_slot(const Attention& attention, const std::byte* page, int slot, uint16_t* out);
 
-// Divides a step's attention among threads. Spans are always computed apart and merged in order,
+// Divides a batch's attention among threads. Spans are always computed apart and merged in order,
 // so it makes no difference whether one thread takes all of a tile's spans or each takes some.
 class AttentionRunner {
  public:

@@ -1,3 +1,4 @@
+// The core ops and Gemma's on the CPU. Each other op group has a file of its own.
 #include "cpu/backend.h"
 
 #include <algorithm>
@@ -11,15 +12,15 @@
 #include "cpu/activations.h"
 #include "cpu/attention.h"
 #include "cpu/drafting.h"
-#include "cpu/experts.h"
 #include "cpu/hyper.h"
 #include "cpu/kernels.h"
 #include "cpu/latent.h"
+#include "cpu/matmul.h"
 #include "cpu/memory.h"
+#include "cpu/moe.h"
 #include "cpu/packed_weight.h"
-#include "cpu/products.h"
 #include "cpu/recurrent.h"
-#include "cpu/rotation.h"
+#include "cpu/rope.h"
 #include "cpu/sampler.h"
 #include "cpu/thread_pool.h"
 #include "ops/gemma.h"
@@ -116,29 +117,28 @@ class CpuBackend final : public Backend, public GemmaOps {
 
   void project_qkv(const Activations& in, const QkvProjection& projection,
                    const Attention& attention, const ForwardBatch& batch, Queries q) override {
-    check_shape(attention);
     const int rows = batch.row_count;
     const int size = attention.head_size;
     const size_t q_width = projection.q.weight ? attention.heads * size : 0;
     const size_t kv_width = projection.k.weight ? attention.kv_heads * size : 0;
-    auto* k = products_.reserve<float>(2 * (kv_width + (q.gates ? q_width : 0)) * rows);
+    auto* k = projected_.reserve<float>(2 * (kv_width + (q.gates ? q_width : 0)) * rows);
     float* v = k + kv_width * rows;
     float* gated = v + kv_width * rows;  // [rows][heads][query, gate][size]
 
-    const auto job = [&](const Linear& linear, float* out) {
-      return linear.weight ? prepare(pool_, in, linear, rows, out) : Job{};
+    const auto matmul = [&](const Linear& linear, float* out) {
+      return linear.weight ? prepare(pool_, in, linear, rows, out) : Matmul{};
     };
-    run_together(
-        pool_,
-        {job(projection.q, q.gates ? gated : q.values), job(projection.k, k), job(projection.v, v)},
-        rows);
+    run_together(pool_,
+                 {matmul(projection.q, q.gates ? gated : q.values), matmul(projection.k, k),
+                  matmul(projection.v, v)},
+                 rows);
 
     const auto normalize_heads = [&](float* heads, size_t width, const RmsNorm& norm) {
       for (size_t at = 0; norm.weight && at < width; at += size) {
         kernels_.rms_norm(heads + at, size, norm, heads + at);
       }
     };
-    rotation_.select(projection.rope);
+    rope_.select(projection.rope);
     pool_.for_each_light(rows, static_cast<int>(q_width / 2 + 2 * kv_width), [&](int row, int) {
       const auto [pages, position] = batch.rows[row];
       for (size_t at = row * q_width; q.gates && at < (row + 1) * q_width; at += size) {
@@ -147,7 +147,7 @@ class CpuBackend final : public Backend, public GemmaOps {
       }
       if (q_width > 0) {
         normalize_heads(q.values + row * q_width, q_width, projection.q_norm);
-        rotation_.apply(row, position, q.values + row * q_width, attention.heads, size);
+        rope_.apply(row, position, q.values + row * q_width, attention.heads, size);
       }
       std::byte* page = kv_width > 0 ? attention.page(pages, position) : nullptr;
       if (!page) return;
@@ -156,28 +156,28 @@ class CpuBackend final : public Backend, public GemmaOps {
       if (!projection.v.weight) std::copy_n(keys, kv_width, values);
       normalize_heads(values, kv_width, projection.v_norm);
       normalize_heads(keys, kv_width, projection.k_norm);
-      rotation_.apply(row, position, keys, attention.kv_heads, size);
+      rope_.apply(row, position, keys, attention.kv_heads, size);
       write_slot(kernels_, attention, keys, values, page, position % kPageSize);
     });
   }
 
   void attend(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
               Activations& out) override {
-    check_shape(attention);
     float* values = overwrite(out);
     attention_.run(q.values, attention, scale, batch, values);
     if (!q.gates) return;
     pool_.for_each_light(batch.row_count, 4 * out.width, [&](size_t row, int) {
       for (size_t i = row * out.width; i < (row + 1) * out.width; ++i) {
-        values[i] /= 1 + std::exp(-q.gates[i]);
+        values[i] /= std::isinf(q.gates[i]) ? NAN : 1 + std::exp(-q.gates[i]);
       }
     });
   }
 
   void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
                         float* x, const RmsNorm& norm, Activations& out) override {
-    const Job job = prepare(pool_, in, linear, rows, x, accumulate ? Combine::Add : Combine::Store);
-    for_each_panel(pool_, job, job.panels, rows, job);
+    const Matmul matmul =
+        prepare(pool_, in, linear, rows, x, accumulate ? Epilogue::Add : Epilogue::Store);
+    for_each_panel(pool_, matmul, matmul.panels, rows, matmul);
     rms_norm(x, nullptr, rows, norm, out);
   }
 
@@ -185,12 +185,12 @@ class CpuBackend final : public Backend, public GemmaOps {
                         const SandwichNorm& sandwich, float* x, const RmsNorm& norm,
                         Activations& out) override {
     const int width = out.width;
-    auto* products = products_.reserve<float>(static_cast<size_t>(rows) * width);
-    const Job job = prepare(pool_, in, linear, rows, products);
-    for_each_panel(pool_, job, job.panels, rows, job);
+    auto* projected = projected_.reserve<float>(static_cast<size_t>(rows) * width);
+    const Matmul matmul = prepare(pool_, in, linear, rows, projected);
+    for_each_panel(pool_, matmul, matmul.panels, rows, matmul);
     float* values = overwrite(out);
     pool_.for_each_light(rows, width, [&](size_t row, int) {
-      float* y = products + row * width;
+      float* y = projected + row * width;
       float* stream = x + row * width;
       float* normed = values + row * width;
       if (sandwich.parallel) {
@@ -207,9 +207,9 @@ class CpuBackend final : public Backend, public GemmaOps {
   void project_gated(const Activations& in, const Linear& gate, const Linear& up,
                      const GluActivation& gating, int rows, Activations& out) override {
     float* values = overwrite(out);
-    const Job gates = prepare(pool_, in, gate, rows, values);
-    Job ups = prepare(pool_, in, up, rows, values, Combine::Gate);
-    ups.product.gating = gating;
+    const Matmul gates = prepare(pool_, in, gate, rows, values);
+    Matmul ups = prepare(pool_, in, up, rows, values, Epilogue::Gate);
+    ups.args.gating = gating;
     for_each_panel(pool_, gates, gates.panels, rows, [&](int panel, int first_row, int count) {
       gates(panel, first_row, count);
       ups(panel, first_row, count);
@@ -220,7 +220,7 @@ class CpuBackend final : public Backend, public GemmaOps {
                                 const PerLayerEmbedding& input, int rows,
                                 Activations& out) override {
     const int width = out.width;
-    auto* gates = products_.reserve<float>(static_cast<size_t>(rows) * width);
+    auto* gates = projected_.reserve<float>(static_cast<size_t>(rows) * width);
     project_logits(in, gate, rows, scale, 0, gates);
     float* values = overwrite(out);
     pool_.for_each_light(rows, 4 * width, [&](size_t row, int) {
@@ -235,11 +235,11 @@ class CpuBackend final : public Backend, public GemmaOps {
 
   void project_logits(const Activations& in, const Weight& head, int rows, float scale,
                       float softcap, float* logits) override {
-    Job job =
-        prepare(pool_, in, {&head}, rows, logits, softcap > 0 ? Combine::Cap : Combine::Store);
-    job.product.scale = scale;
-    job.product.softcap = softcap;
-    for_each_panel(pool_, job, job.panels, rows, job);
+    Matmul matmul =
+        prepare(pool_, in, {&head}, rows, logits, softcap > 0 ? Epilogue::Cap : Epilogue::Store);
+    matmul.args.scale = scale;
+    matmul.args.softcap = softcap;
+    for_each_panel(pool_, matmul, matmul.panels, rows, matmul);
   }
 
   void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
@@ -250,10 +250,11 @@ class CpuBackend final : public Backend, public GemmaOps {
   }
 
   void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
-              int32_t* tokens) override {
+              int32_t* tokens, int32_t fallback) override {
     pool_.for_each(rows, [&](size_t row, int thread) {
-      tokens[sampling_rows[row].slot] = samplers_[thread].draw(
+      const int32_t token = samplers_[thread].sample(
           std::span(logits + row * vocabulary, vocabulary), sampling_rows[row]);
+      tokens[sampling_rows[row].slot] = token == kNoToken ? fallback : token;
     });
   }
 
@@ -261,9 +262,9 @@ class CpuBackend final : public Backend, public GemmaOps {
                 const int32_t* tokens, Logprobs* out) override {
     pool_.for_each(rows, [&](size_t row, int thread) {
       if (sampling_rows[row].logprob_count == 0) return;
-      samplers_[thread].score(std::span(logits + row * vocabulary, vocabulary),
-                              tokens[sampling_rows[row].slot],
-                              std::span(out[row].entries).first(sampling_rows[row].logprob_count));
+      samplers_[thread].logprobs(
+          std::span(logits + row * vocabulary, vocabulary), tokens[sampling_rows[row].slot],
+          std::span(out[row].entries).first(sampling_rows[row].logprob_count));
     });
   }
 
@@ -273,13 +274,16 @@ class CpuBackend final : public Backend, public GemmaOps {
       const int first = batch.slices[s].first_row;
       const int drafts = batch.slices[s].rows - 1;
       int count = 0;
-      while (count < drafts && tokens[first + count + 1] == sampled[first + count]) ++count;
+      while (count < drafts && sampled[first + count] != kNoToken &&
+             tokens[first + count + 1] == sampled[first + count]) {
+        ++count;
+      }
       accepted[s] = count;
     }
   }
 
   DraftOps& drafting() override { return *drafting_; }
-  MoeOps& moe() override { return *experts_; }
+  MoeOps& moe() override { return *moe_; }
   GemmaOps& gemma() override { return *this; }
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return *latent_; }
@@ -290,12 +294,12 @@ class CpuBackend final : public Backend, public GemmaOps {
   const Kernels& kernels_;
   ThreadPool pool_;
   WeightArena arena_;
-  Scratch products_;
-  Rotation rotation_;
+  Scratch projected_;
+  RopeCache rope_;
   AttentionRunner attention_;
   std::vector<Sampler> samplers_;
   std::unique_ptr<DraftOps> drafting_ = make_draft_ops(*this, kernels_, pool_);
-  std::unique_ptr<MoeOps> experts_ = make_moe_ops(kernels_, pool_, arena_);
+  std::unique_ptr<MoeOps> moe_ = make_moe_ops(kernels_, pool_, arena_);
   std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(kernels_, pool_);
   std::unique_ptr<LatentOps> latent_ = make_latent_ops(*this, kernels_, pool_);
   std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(kernels_, pool_);

@@ -1,3 +1,4 @@
+// The CPU back end, and what it needs to know about the host.
 #pragma once
 
 #include <memory>

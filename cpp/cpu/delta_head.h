@@ -4,14 +4,14 @@
 
 namespace draftline::cpu {
 
-// One value head of a Gated DeltaNet, over one segment. Heads share nothing that is written.
+// One value head of a Gated DeltaNet, over one slice. Heads share nothing that is written.
 struct DeltaHead {
   const DeltaNet& net;
   const RecurrentLayout& recurrent_layout;
   const SequenceSlice& slice;
   int head;
-  const float* projected;  // [step's rows][net.projected_width()]
-  float* out;              // [step's rows][net.value_width()]
+  const float* projected;  // [batch's rows][net.projected_width()]
+  float* out;              // [batch's rows][net.value_width()]
   float* scratch;          // room for one matrix
 };
 

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/matmul.h"
 #include "cpu/memory.h"
-#include "cpu/products.h"
 #include "cpu/sampler.h"
 
 namespace draftline::cpu {
@@ -49,12 +49,12 @@ class CpuDraftOps final : public DraftOps {
 
   void project_cell(const Activations& in, const Weight& weight, const RnnCell& cell,
                     const DraftStep& step, Activations* out) override {
-    const float* products = project(in, weight, step.sequences.count);
+    const float* projected = project(in, weight, step.sequences.count);
     float* values = out ? overwrite(*out) : nullptr;
     pool_.for_each_light(step.sequences.count, 16 * weight.outputs, [&](int sequence, int) {
       const int draft = step.draft(sequence);
       if (draft < 0) return;
-      const float* row = products + static_cast<size_t>(sequence) * weight.outputs;
+      const float* row = projected + static_cast<size_t>(sequence) * weight.outputs;
       for (int column = 0; column < cell.width; ++column) {
         float y[3] = {};
         for (int gate = 0; gate < cell.gates(); ++gate) y[gate] = row[gate * cell.width + column];
@@ -67,18 +67,18 @@ class CpuDraftOps final : public DraftOps {
   void sample_draft_step(const DraftStepLogits& logits, const DraftStep& step,
                          const DraftSlots& slots,
                          const PreviousEmbedding& prev_embedding) override {
-    draw(step, slots, logits.columns, prev_embedding,
-         [&](size_t sequence, size_t draft, const SamplingRow& own) {
-           float* row = logits.logits + draft * logits.columns;
-           if (logits.addition) {
-             std::transform(row, row + logits.columns, logits.addition + sequence * logits.columns,
-                            row, std::plus());
-           }
-           if (!logits.ids && own.sampling.temperature <= 0)
-             return kernels_.argmax(row, logits.columns);
-           return race(logits.columns, own,
-                       [&](int i) { return std::pair{logits.token(i), row[i]}; });
-         });
+    sample_each(step, slots, logits.columns, prev_embedding,
+                [&](size_t sequence, size_t draft, const SamplingRow& own) {
+                  float* row = logits.logits + draft * logits.columns;
+                  if (logits.addition) {
+                    std::transform(row, row + logits.columns,
+                                   logits.addition + sequence * logits.columns, row, std::plus());
+                  }
+                  if (!logits.ids && own.sampling.temperature <= 0)
+                    return kernels_.argmax(row, logits.columns);
+                  return gumbel_max(logits.columns, own,
+                                    [&](int i) { return std::pair{logits.token(i), row[i]}; });
+                });
   }
 
   void sample_from_pool(const Activations& in, const CandidatePool& pool, float* logits,
@@ -98,13 +98,13 @@ class CpuDraftOps final : public DraftOps {
       logits[draft * columns + pool.columns[i]] +=
           sum_of(width, [&](int k) { return row[k] * code[k]; });
     });
-    draw(step, slots, pool.count, prev_embedding,
-         [&](size_t sequence, size_t draft, const SamplingRow& own) {
-           const int32_t* tokens = pool.columns + sequence * pool.count;
-           return race(pool.count, own, [&](int i) {
-             return std::pair{tokens[i], logits[draft * columns + tokens[i]]};
-           });
-         });
+    sample_each(step, slots, pool.count, prev_embedding,
+                [&](size_t sequence, size_t draft, const SamplingRow& own) {
+                  const int32_t* tokens = pool.columns + sequence * pool.count;
+                  return gumbel_max(pool.count, own, [&](int i) {
+                    return std::pair{tokens[i], logits[draft * columns + tokens[i]]};
+                  });
+                });
   }
 
   void max_from_step(const float* logits, int columns, const DraftStep& step, float* out) override {
@@ -207,15 +207,15 @@ class CpuDraftOps final : public DraftOps {
   }
 
  private:
-  // Good until the next call.
+  // The result is valid until the next call.
   float* project(const Activations& in, const Weight& weight, int rows) {
-    auto* out = products_.reserve<float>(static_cast<size_t>(rows) * weight.outputs);
+    auto* out = projected_.reserve<float>(static_cast<size_t>(rows) * weight.outputs);
     backend_.project_logits(in, weight, rows, 1, 0, out);
     return out;
   }
 
   template <typename Candidate>
-  static int32_t race(int count, const SamplingRow& params, const Candidate& candidate) {
+  static int32_t gumbel_max(int count, const SamplingRow& params, const Candidate& candidate) {
     const float temperature = params.sampling.temperature;
     const uint64_t key = noise_key(params.sampling.seed, params.position);
     uint64_t leader = 0;
@@ -229,10 +229,10 @@ class CpuDraftOps final : public DraftOps {
     return token_of(leader);
   }
 
-  // Gives each chain of the link the token choose(chain, draft, its params), and feeds that back.
+  // Gives each sequence of the step the token choose(sequence, draft, its params), and embeds it.
   template <typename Choose>
-  void draw(const DraftStep& step, const DraftSlots& slots, int candidates,
-            const PreviousEmbedding& prev_embedding, const Choose& choose) {
+  void sample_each(const DraftStep& step, const DraftSlots& slots, int candidates,
+                   const PreviousEmbedding& prev_embedding, const Choose& choose) {
     pool_.for_each_light(step.sequences.count, candidates, [&](int sequence, int) {
       if (const int draft = step.draft(sequence); draft >= 0) {
         slots.tokens[slots.sampling_rows[draft].slot] =
@@ -276,7 +276,7 @@ class CpuDraftOps final : public DraftOps {
   const Kernels& kernels_;
   ThreadPool& pool_;
   Scratch codes_;
-  Scratch products_;
+  Scratch projected_;
   std::vector<std::vector<uint64_t>> ranks_;  // per thread
 };
 

@@ -8,7 +8,7 @@
 
 namespace draftline::cpu {
 
-// The heads' ops, whose matrix products are `backend`'s.
+// The draft heads' ops. They call `backend` for their matmuls.
 std::unique_ptr<DraftOps> make_draft_ops(Backend& backend, const Kernels& kernels,
                                          ThreadPool& pool);
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "cpu/products.h"
+#include "cpu/matmul.h"
 
 namespace draftline::cpu {
 namespace {
@@ -25,8 +25,8 @@ class CpuHyperOps final : public HyperOps {
     const int width = out.width;
     const size_t all = size_t{kStreams} * width;
     if (!y.values) {
-      const Job job = prepare(pool_, *y.in, {y.weight}, rows, streams.work);
-      for_each_panel(pool_, job, job.panels, rows, job);
+      const Matmul matmul = prepare(pool_, *y.in, {y.weight}, rows, streams.work);
+      for_each_panel(pool_, matmul, matmul.panels, rows, matmul);
     }
     pool_.for_each_light(rows, 4 * width, [&](size_t row, int) {
       advance((y.values ? y.values : streams.work) + row * width,
@@ -34,7 +34,7 @@ class CpuHyperOps final : public HyperOps {
               mean ? mean + row * width : nullptr);
     });
 
-    // For each row, its products with the weights and then with itself.
+    // For each row, its dot products with the weights and then with itself.
     const int count = next.logits();
     pool_.for_each_light(rows * (count + 1), width / 2, [&](size_t index, int) {
       const size_t row = index / (count + 1);
@@ -45,20 +45,18 @@ class CpuHyperOps final : public HyperOps {
 
     float* normed = overwrite(out);
     pool_.for_each_light(rows, 2 * width, [&](size_t row, int) {
-      const float* products = streams.work + row * width;
-      const float scale =
-          1 / std::sqrt(products[count] / static_cast<float>(all) + next.norm.epsilon);
+      const float* dots = streams.work + row * width;
+      const float scale = 1 / std::sqrt(dots[count] / static_cast<float>(all) + next.norm.epsilon);
       float logits[kHyperLogits] = {};
-      for (int i = 0; i < count; ++i)
-        logits[i] = products[i] * scale * next.scale(i) + next.base[i];
+      for (int i = 0; i < count; ++i) logits[i] = dots[i] * scale * next.scale(i) + next.base[i];
       if (next.iterations > 0) streams.mixing[row] = next.mixing_weights(logits);
 
       float* input = streams.input + row * width;
       std::fill_n(input, width, 0);
       for (int stream = 0; stream < kStreams; ++stream) {
-        const float share = next.pre(logits[stream]);
+        const float pre = next.pre(logits[stream]);
         const float* x = streams.x + row * all + stream * width;
-        for (int i = 0; i < width; ++i) input[i] += share * x[i];
+        for (int i = 0; i < width; ++i) input[i] += pre * x[i];
       }
       kernels_.rms_norm(input, width, next.norm, normed + row * width);
     });

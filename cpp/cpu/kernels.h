@@ -39,15 +39,15 @@ struct InputFormat {
   }
 };
 
-// What becomes of y = scale * (weights . input + bias).
-enum class Combine {
+// What a matmul does with y = scale * (weights . input + bias).
+enum class Epilogue {
   Store,  // out = y
   Add,    // out += y
   Gate,   // out = gating(out, y)
   Cap,    // out = softcap * tanh(y / softcap)
 };
 
-struct Product {
+struct MatmulArgs {
   Stripes weights;
   int outputs;
   int inputs;
@@ -56,7 +56,7 @@ struct Product {
   const float* bias;
   float* out;
   size_t out_stride;
-  Combine combine;
+  Epilogue epilogue;
   float scale;
   float softcap;
   GluActivation gating;
@@ -65,18 +65,18 @@ struct Product {
 
 struct TypeKernels {
   InputFormat format;
-  void (*multiply)(const Product& product, int panel, int first_row, int rows);
+  void (*multiply)(const MatmulArgs& args, int panel, int first_row, int rows);
 };
 
-// One head's part of a cache page. Both halves are panels: keys give a lane to each position, and
-// values give a lane to each dimension.
+// One head's part of a cache page. Keys and values are both in panels: keys give a lane to each
+// position, and values give a lane to each dimension.
 struct HeadPage {
   HeadPage(const Attention& attention, int head)
       : size(attention.head_size),
         keys(size_t{2} * head * kPageSize * size),
         values(keys + static_cast<size_t>(kPageSize) * size) {}
 
-  // Offsets in halves from the start of the page.
+  // Offsets in fp16 values from the start of the page.
   size_t key(int slot, int dimension) const {
     return keys + (slot / kPanel * size + dimension) * kPanel + slot % kPanel;
   }
@@ -87,6 +87,8 @@ struct HeadPage {
   int size;
   size_t keys, values;
 };
+
+inline constexpr uint16_t kFp16Nan = 0x7e00;
 
 inline constexpr int kSpan = 2 * kPageSize;  // softmax is split at multiples of this position
 inline constexpr int kMaxQueries = 36;
@@ -104,8 +106,8 @@ struct QueryTile {
   int last_key[kMaxQueries];
 };
 
-// A query's attention over some keys is head_size weighted sums, the best score and the sum of
-// the weights, padded to a cache line.
+// The online softmax of one query over some keys: head_size weighted sums, the row max and the sum
+// of the weights, padded to a cache line.
 constexpr size_t partial_floats(int head_size) { return head_size + kPanel; }
 
 struct Kernels {
@@ -115,7 +117,8 @@ struct Kernels {
 
   // `width` is a multiple of 16 in these, and `out` may be `x`.
   void (*rms_norm)(const float* x, int width, const RmsNorm& norm, float* out);
-  void (*to_finite_halves)(const float* x, int width, uint16_t* out);
+  // Returns whether every result is finite.
+  bool (*to_fp16)(const float* x, int width, uint16_t* out);
 
   // Writes tile.count partials over positions span * kSpan onwards.
   void (*attend_span)(const QueryTile& tile, int span, float* partials);
@@ -123,6 +126,8 @@ struct Kernels {
   void (*merge_spans)(const QueryTile& tile, const float* next, float* partials);
   void (*finish_attention)(const QueryTile& tile, const float* partials);
 
+  // Whether no value is NaN or plus infinity.
+  bool (*below_infinity)(const float* x, int count);
   // The first index of the greatest value that is not NaN, or 0.
   int (*argmax)(const float* x, int count);
   // The first index from `begin` whose value is at least `bar`, or `count`.
@@ -131,9 +136,10 @@ struct Kernels {
   void (*bound_scores)(const float* x, int count, float best, float temperature, uint64_t key,
                        float* bounds);
   // weights = exp(tempered(x)), with 0 for NaN. Returns their sum.
-  double (*weigh)(const float* x, int count, float best, float temperature, float* weights);
+  double (*softmax_weights)(const float* x, int count, float best, float temperature,
+                            float* weights);
 
-  void (*run_delta_head)(const DeltaHead& job);
+  void (*run_delta_head)(const DeltaHead& matmul);
 };
 
 // Throws unless `isa` is one of available_isas().

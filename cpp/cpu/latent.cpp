@@ -6,7 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "cpu/products.h"
+#include "cpu/attention.h"
+#include "cpu/matmul.h"
 
 namespace draftline::cpu {
 namespace {
@@ -19,9 +20,9 @@ const float* floats_of(const Activations& rows, int count, ThreadPool& pool) {
 // Rotates `count` consecutive vectors of `size`.
 void rotate(const Rope& rope, int position, float* vectors, int count, int size) {
   for (int column = size - 2 * rope.pairs; column < size; column += 2) {
-    const RopePair turn(rope, size, column, position);
+    const RopePair rotation(rope, size, column, position);
     for (float* pair = vectors + column; pair < vectors + count * size; pair += size) {
-      turn.apply(pair[0], pair[1]);
+      rotation.apply(pair[0], pair[1]);
     }
   }
 }
@@ -38,26 +39,27 @@ class CpuLatentOps final : public LatentOps {
     auto* latents = floats_.reserve<float>(static_cast<size_t>(rows) * (size + extra));
     float* extras = latents + rows * size;
     float* low_rank = layer.query_down ? overwrite(*q.low_rank) : nullptr;
-    run_together(pool_,
-                 {job(in, layer.latent, rows, latents), job(in, layer.query_down, rows, low_rank),
-                  job(in, layer.compressing, rows, extras)},
-                 rows);
+    run_together(
+        pool_,
+        {matmul(in, layer.latent, rows, latents), matmul(in, layer.query_down, rows, low_rank),
+         matmul(in, layer.compressing, rows, extras)},
+        rows);
     pool_.for_each_light(rows, 4 * size + extra, [&](size_t row, int) {
       const auto [pages, position] = batch.rows[row];
       if (std::byte* kept = layer.window.row(pages, position)) {
-        finish(latents + row * size, size, layer.latent_norm, layer.rope, position, kept);
+        store_latent(latents + row * size, size, layer.latent_norm, layer.rope, position, kept);
       }
       if (!low_rank) return;
       float* own = low_rank + row * q.low_rank->width;
       kernels_.rms_norm(own, q.low_rank->width, layer.query_norm, own);
       if (extra == 0) return;
       const int width = layer.compressor_state_width();
-      const float* products = extras + row * extra;
-      std::transform(products, products + width,
+      const float* projected = extras + row * extra;
+      std::transform(projected, projected + width,
                      layer.position_bias + position % layer.compressor.rows.ratio * width,
                      reinterpret_cast<float*>(layer.compressor_state.row(pages, position)),
                      std::plus());
-      std::copy(products + width, products + extra, q.index_weights + row * layer.indexer.heads);
+      std::copy(projected + width, projected + extra, q.index_weights + row * layer.indexer.heads);
     });
     if (low_rank) make_queries(layer, batch, q);
   }
@@ -72,7 +74,8 @@ class CpuLatentOps final : public LatentOps {
       const Row own = batch.rows[row];
       if (!indexer.excludes(own.position)) continue;
       for (int i = 0; i < heads * size; ++i) {
-        columns[i % size * heads + i / size] = queries[row * heads * size + i];
+        const float query = queries[row * heads * size + i];
+        columns[i % size * heads + i / size] = std::isinf(query) ? NAN : query;  // ReLU hides -inf
       }
       ranks.resize(indexer.candidates(own.position));
       pool_.for_each_light(std::ssize(ranks), heads * size / 4, [&](int index, int) {
@@ -80,10 +83,13 @@ class CpuLatentOps final : public LatentOps {
         ranks[index] =
             rank_of(score(key, size, columns, q.index_weights + row * heads, heads), index);
       });
+      const bool finite =
+          std::ranges::all_of(ranks, [](uint64_t rank) { return std::isfinite(score_of(rank)); });
       std::ranges::nth_element(ranks, ranks.begin() + indexer.top_k, std::greater());
       const std::span chosen(q.chosen + row * indexer.top_k, indexer.top_k);
       std::ranges::transform(std::span(ranks).first(indexer.top_k), chosen.begin(), token_of);
       std::ranges::sort(chosen);
+      if (!finite) chosen.front() = kNoSelection;
     }
   }
 
@@ -121,10 +127,15 @@ class CpuLatentOps final : public LatentOps {
         sink[size + 1] = 1;
       }
       const KeyList list = layer.keys_of(batch, row, q.chosen);
+      if (list.chosen && list.chosen[0] == kNoSelection) {
+        std::fill_n(tile.out[0], tile.count * size, NAN);
+        return;
+      }
       for (int first = 0; first < list.count; first += kSpan) {
         const int count = std::min(kSpan, list.count - first);
         for (int i = 0; i < count; ++i) {
-          gather(layer.key(list, first + i), gathered, pages[i / kPageSize], i % kPageSize);
+          const auto* latent = reinterpret_cast<const uint16_t*>(layer.key(list, first + i));
+          write_head(HeadPage(gathered, 0), latent, latent, pages[i / kPageSize], i % kPageSize);
         }
         std::fill_n(tile.last_key, tile.count, count - 1);
         kernels_.attend_span(tile, 0, next);
@@ -141,25 +152,27 @@ class CpuLatentOps final : public LatentOps {
 
   void project_groups(const Activations& in, const Weight& weight, int groups, int rows,
                       Activations& out) override {
-    const Job whole = prepare(pool_, in, {&weight}, rows, overwrite(out));
-    const size_t group_bytes = whole.product.input_stride / groups;
+    const Matmul whole = prepare(pool_, in, {&weight}, rows, overwrite(out));
+    const size_t group_bytes = whole.args.input_stride / groups;
     for_each_panel(pool_, whole, whole.panels, rows, [&](int panel, int first_row, int count) {
-      Job group = whole;
-      group.product.input += panel / (whole.panels / groups) * group_bytes;
+      Matmul group = whole;
+      group.args.input += panel / (whole.panels / groups) * group_bytes;
       group(panel, first_row, count);
     });
   }
 
  private:
-  Job job(const Activations& in, const Weight* weight, int rows, float* out) {
-    return weight ? prepare(pool_, in, {weight}, rows, out) : Job{};
+  Matmul matmul(const Activations& in, const Weight* weight, int rows, float* out) {
+    return weight ? prepare(pool_, in, {weight}, rows, out) : Matmul{};
   }
 
-  void finish(float* values, int size, const RmsNorm& norm, const Rope& rope, int position,
-              std::byte* halves) const {
+  void store_latent(float* values, int size, const RmsNorm& norm, const Rope& rope, int position,
+                    std::byte* row) const {
     kernels_.rms_norm(values, size, norm, values);
     rotate(rope, position, values, 1, size);
-    kernels_.to_finite_halves(values, size, reinterpret_cast<uint16_t*>(halves));
+    // An infinite key could score minus infinity, which would pass for a mask.
+    auto* out = reinterpret_cast<uint16_t*>(row);
+    if (!kernels_.to_fp16(values, size, out)) std::fill_n(out, size, kFp16Nan);
   }
 
   void make_queries(const LatentLayer& layer, const ForwardBatch& batch, const LatentQueries& q) {
@@ -168,8 +181,8 @@ class CpuLatentOps final : public LatentOps {
     float* heads = overwrite(*q.heads);
     float* index_heads = indexer.heads > 0 ? overwrite(*q.index_heads) : nullptr;
     run_together(pool_,
-                 {job(*q.low_rank, layer.query_up, rows, heads),
-                  job(*q.low_rank, indexer.query_up, rows, index_heads)},
+                 {matmul(*q.low_rank, layer.query_up, rows, heads),
+                  matmul(*q.low_rank, indexer.query_up, rows, index_heads)},
                  rows);
     pool_.for_each_light(rows, layer.heads * size, [&](size_t row, int) {
       const Row own = batch.rows[row];
@@ -199,8 +212,8 @@ class CpuLatentOps final : public LatentOps {
     }
     float pooled[kMaxLatentSize];
     for (int i = 0; i < size; ++i) pooled[i] = pools[i].mean();
-    finish(pooled, size, compressor.norm, layer.rope, closer.position + 1 - ratio,
-           compressor.rows.row(closer.pages, closer.position / ratio));
+    store_latent(pooled, size, compressor.norm, layer.rope, closer.position + 1 - ratio,
+                 compressor.rows.row(closer.pages, closer.position / ratio));
   }
 
   // A vector's lanes are heads, so that no sum needs reordering.
@@ -219,17 +232,6 @@ class CpuLatentOps final : public LatentOps {
       for (int h = 0; h < count; ++h) total += weights[first + h] * std::max(dots[h], 0.0F);
     }
     return total;
-  }
-
-  static void gather(const std::byte* row, const Attention& attention, std::byte* page, int slot) {
-    const HeadPage layout(attention, 0);
-    const auto* halves = reinterpret_cast<const uint16_t*>(row);
-    auto* cache = reinterpret_cast<uint16_t*>(page);
-    uint16_t* key = cache + layout.key(slot, 0);
-    for (int d = 0; d < layout.size; ++d) key[d * kPanel] = halves[d];
-    for (int d = 0; d < layout.size; d += kPanel) {
-      std::copy_n(halves + d, kPanel, cache + layout.value(slot, d));
-    }
   }
 
   Backend& backend_;

@@ -16,7 +16,7 @@ namespace {
 constexpr int kMaxBlockBytes = 256;
 
 // A block is a byte or halves, then words, then halves. Float types count 32 values as a block.
-struct Layout {
+struct BlockLayout {
   int values;
   int bytes;
   int words_begin;
@@ -26,7 +26,7 @@ struct Layout {
   bool signs = false;       // every second word is as quant/folded_signs.h has it
 };
 
-Layout layout_of(DType type, bool unsigned_weights) {
+BlockLayout layout_of(DType type, bool unsigned_weights) {
   const TypeInfo& info = type_info(type);
   const int values = std::max(info.block_values, kGroup);
   const int bytes = values / info.block_values * info.block_bytes;
@@ -80,7 +80,7 @@ void move_field(const std::byte* from, std::byte* to, const Change& change) {
 
 // Calls visit(field type, offset, change) for the fields of a block, on its way in or out.
 template <bool kPacking, typename Visit>
-void for_each_field(const Layout& layout, const Visit& visit) {
+void for_each_field(const BlockLayout& layout, const Visit& visit) {
   const auto keep = [](uint32_t field) { return field; };
   const auto flip = [mask = layout.flip](uint32_t field) { return field ^ mask; };
   int offset = 0;
@@ -98,7 +98,7 @@ void for_each_field(const Layout& layout, const Visit& visit) {
   for (; offset < layout.bytes; offset += 2) visit(uint16_t{}, offset, keep);
 }
 
-void pack_block(const Layout& layout, const std::byte* rows, size_t row_bytes, int count,
+void pack_block(const BlockLayout& layout, const std::byte* rows, size_t row_bytes, int count,
                 std::byte* block) {
   for_each_field<true>(layout, [=](auto field, int offset, auto change) {
 #pragma GCC unroll 16
@@ -131,7 +131,7 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
       type_(checked_type(matrix)),
       unsigned_weights_(kernels.unsigned_weights),
       kernels_(kernels.for_type(type_)) {
-  const Layout layout = layout_of(stored_as(type_), unsigned_weights_);
+  const BlockLayout layout = layout_of(stored_as(type_), unsigned_weights_);
   const size_t blocks = inputs / layout.values;
   const size_t block_bytes = size_t{kPanel} * layout.bytes;
   const size_t row_bytes = matrix.row_bytes();
@@ -156,7 +156,7 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
 }
 
 void PackedWeight::read_row(int row, float* out) const {
-  const Layout layout = layout_of(stored_as(type_), unsigned_weights_);
+  const BlockLayout layout = layout_of(stored_as(type_), unsigned_weights_);
   const size_t blocks = inputs / layout.values;
   std::byte block[kMaxBlockBytes];
   for (size_t b = 0; b < blocks; ++b) {

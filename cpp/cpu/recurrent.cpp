@@ -3,7 +3,7 @@
 #include <array>
 
 #include "cpu/delta_head.h"
-#include "cpu/products.h"
+#include "cpu/matmul.h"
 
 namespace draftline::cpu {
 namespace {
@@ -18,15 +18,15 @@ class CpuRecurrentOps final : public RecurrentOps {
     const int rows = batch.row_count;
     const size_t width = net.projected_width();
     auto* projected = projected_.reserve<float>(width * rows);
-    std::array<Job, 4> jobs;
+    std::array<Matmul, 4> matmuls;
     float* column = projected;
-    for (size_t i = 0; i < jobs.size(); ++i) {
+    for (size_t i = 0; i < matmuls.size(); ++i) {
       if (!net.projections[i].weight) continue;
-      jobs[i] = prepare(pool_, in, net.projections[i], rows, column);
-      jobs[i].product.out_stride = width;
+      matmuls[i] = prepare(pool_, in, net.projections[i], rows, column);
+      matmuls[i].args.out_stride = width;
       column += net.projections[i].weight->outputs;
     }
-    run_together(pool_, {jobs[0], jobs[1], jobs[2], jobs[3]}, rows);
+    run_together(pool_, {matmuls[0], matmuls[1], matmuls[2], matmuls[3]}, rows);
     run_heads(net, recurrent_layout, batch, projected, overwrite(out));
   }
 
@@ -40,7 +40,7 @@ class CpuRecurrentOps final : public RecurrentOps {
                  const ForwardBatch& batch, const float* projected, float* out) {
     const size_t matrix = static_cast<size_t>(net.head_size) * net.head_size;
     auto* matrices = matrices_.reserve<float>(matrix * pool_.size());
-    // Head-major, so that each thread's share has long segments and short ones alike.
+    // Head-major, so that each thread's share has long slices and short ones alike.
     pool_.for_each(net.value_heads * batch.slice_count, [&](int index, int thread) {
       kernels_.run_delta_head({net, recurrent_layout, batch.slices[index % batch.slice_count],
                                index / batch.slice_count, projected, out,

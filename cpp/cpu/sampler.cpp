@@ -28,16 +28,16 @@ void apply_mask(std::span<float> logits, const uint32_t* allowed) {
 }
 
 // The running argmax of tempered logit plus noise.
-class Race {
+class GumbelMax {
  public:
-  Race(const SamplingRow& params, float best)
+  GumbelMax(const SamplingRow& params, float best)
       : key_(noise_key(params.sampling.seed, params.position)),
         best_(best),
         temperature_(params.sampling.temperature),
         floor_(params.sampling.min_p > 0 ? std::log(std::min(params.sampling.min_p, 1.0F))
                                          : kLowest) {}
 
-  void enter(float logit, int32_t token) {
+  void add(float logit, int32_t token) {
     const float score = tempered(logit, best_, temperature_);
     if (!(score >= floor_)) return;
     const uint32_t bits = noise_bits(key_, token);
@@ -61,45 +61,48 @@ class Race {
 
 }  // namespace
 
-int32_t Sampler::draw(std::span<float> logits, const SamplingRow& params) {
+int32_t Sampler::sample(std::span<float> logits, const SamplingRow& params) {
   const Sampling& sampling = params.sampling;
   const int vocabulary = static_cast<int>(logits.size());
+  if (!kernels_->below_infinity(logits.data(), vocabulary)) return kNoToken;
   if (sampling.penalizes()) penalize_repeats(logits, params);
   if (params.allowed) apply_mask(logits, params.allowed);
-  const int32_t favourite = kernels_->argmax(logits.data(), vocabulary);
-  const float best = logits[favourite];
-  if (sampling.temperature <= 0 || std::isnan(best)) return favourite;
+  const int32_t greedy = kernels_->argmax(logits.data(), vocabulary);
+  const float best = logits[greedy];
+  if (!(best > kLowest)) return kNoToken;
+  if (sampling.temperature <= 0) return greedy;
 
   const bool top_k = sampling.top_k > 0 && sampling.top_k < vocabulary;
   const bool top_p = sampling.top_p < 1;
   if (top_k) keep_top_k(logits, sampling.top_k);
   if (top_p) keep_top_p(logits, sampling, best, top_k);
 
-  Race race(params, best);
-  race.enter(best, favourite);
+  GumbelMax gumbel_max(params, best);
+  gumbel_max.add(best, greedy);
   if (top_k || top_p) {
-    for (const uint64_t rank : kept_) race.enter(score_of(rank), token_of(rank));
+    for (const uint64_t rank : kept_) gumbel_max.add(score_of(rank), token_of(rank));
   } else {
     // Nearly every token loses even by a cheap bound on its noise.
     floats_.resize(vocabulary);
-    kernels_->bound_scores(logits.data(), vocabulary, best, sampling.temperature, race.key(),
+    kernels_->bound_scores(logits.data(), vocabulary, best, sampling.temperature, gumbel_max.key(),
                            floats_.data());
-    for_each_at_least(*kernels_, floats_, race.lead(),
-                      [&](int32_t token) { race.enter(logits[token], token); });
+    for_each_at_least(*kernels_, floats_, gumbel_max.lead(),
+                      [&](int32_t token) { gumbel_max.add(logits[token], token); });
   }
-  return race.winner();
+  return gumbel_max.winner();
 }
 
-void Sampler::score(std::span<const float> logits, int32_t sampled, std::span<Logprob> out) {
+void Sampler::logprobs(std::span<const float> logits, int32_t sampled, std::span<Logprob> out) {
+  std::ranges::fill(out, Logprob{kNoToken, 0});
+  if (sampled == kNoToken) return;
   const int vocabulary = static_cast<int>(logits.size());
   const float best = logits[kernels_->argmax(logits.data(), vocabulary)];
   floats_.resize(vocabulary);
   const auto log_total = static_cast<float>(
-      std::log(kernels_->weigh(logits.data(), vocabulary, best, 1, floats_.data())));
+      std::log(kernels_->softmax_weights(logits.data(), vocabulary, best, 1, floats_.data())));
   const auto entry = [&](int32_t token) {
     return Logprob{token, tempered(logits[token], best, 1) - log_total};
   };
-  std::ranges::fill(out, Logprob{-1, 0});
   out[0] = entry(sampled);
   if (out.size() == 1) return;
   keep_top_k(logits, out.size() - 1);
@@ -146,8 +149,8 @@ void Sampler::keep_top_p(std::span<const float> logits, const Sampling& sampling
                          bool listed) {
   const int vocabulary = static_cast<int>(logits.size());
   floats_.resize(vocabulary);
-  double total =
-      kernels_->weigh(logits.data(), vocabulary, best, sampling.temperature, floats_.data());
+  double total = kernels_->softmax_weights(logits.data(), vocabulary, best, sampling.temperature,
+                                           floats_.data());
   const auto mass = [&](auto begin, auto end) {
     double sum = 0;
     for (auto rank = begin; rank != end; ++rank) sum += floats_[token_of(*rank)];
@@ -156,7 +159,8 @@ void Sampler::keep_top_p(std::span<const float> logits, const Sampling& sampling
   if (listed) {
     total = mass(kept_.begin(), kept_.end());
   } else {
-    // Tokens lighter than this weigh less than 1 - top_p all together, so none is in the prefix.
+    // Tokens lighter than this softmax_weights less than 1 - top_p all together, so none is in the
+    // prefix.
     const auto negligible = static_cast<float>((1.0 - sampling.top_p) * total / vocabulary / 2);
     kept_.clear();
     for_each_at_least(*kernels_, floats_, negligible,

@@ -16,13 +16,15 @@ inline float gumbel_bound(uint32_t bits) {
   return 0.7F * static_cast<float>(std::countl_zero(bits) + 1);
 }
 
-// Draws tokens as ops/sampling.h defines. It holds only working space, so each thread has its own.
+// Samples tokens as ops/sampling.h defines. It holds only working space, so each thread has its
+// own.
 class Sampler {
  public:
   explicit Sampler(const Kernels& kernels) : kernels_(&kernels) {}
 
-  int32_t draw(std::span<float> logits, const SamplingRow& params);
-  void score(std::span<const float> logits, int32_t sampled, std::span<Logprob> out);
+  // As Backend::sample and Backend::logprobs, for one row.
+  int32_t sample(std::span<float> logits, const SamplingRow& params);
+  void logprobs(std::span<const float> logits, int32_t sampled, std::span<Logprob> out);
 
  private:
   void penalize_repeats(std::span<float> logits, const SamplingRow& params);

@@ -26,7 +26,7 @@ void relax() {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : process_(getpid()), shares_(threads) {
+ThreadPool::ThreadPool(int threads) : process_(getpid()), queues_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -87,7 +87,7 @@ void ThreadPool::run(int count, const void* closure, Call call) {
     return static_cast<int32_t>((thread * count + size() - 1) / size());
   };
   for (int thread = 0; thread < size(); ++thread) {
-    shares_[thread].range.store({boundary(thread), boundary(thread + 1)},
+    queues_[thread].range.store({boundary(thread), boundary(thread + 1)},
                                 std::memory_order_relaxed);
   }
   closure_ = closure;
@@ -117,7 +117,7 @@ void ThreadPool::serve(int thread) {
 }
 
 void ThreadPool::work(int thread) {
-  std::atomic<Range>& own = shares_[thread].range;
+  std::atomic<Range>& own = queues_[thread].range;
   try {
     do {
       for (Range range = own; range.begin < range.end;) {
@@ -130,14 +130,14 @@ void ThreadPool::work(int thread) {
   }
 }
 
-// Takes the far half of another share, which leaves both threads a consecutive run.
+// Takes the far half of another thread's range, which leaves both threads a consecutive run.
 bool ThreadPool::steal(int thread) {
   for (int distance = 1; distance < size(); ++distance) {
-    std::atomic<Range>& other = shares_[(thread + distance) % size()].range;
+    std::atomic<Range>& other = queues_[(thread + distance) % size()].range;
     for (Range range = other; range.begin < range.end;) {
       const int32_t middle = range.begin + (range.end - range.begin) / 2;
       if (!other.compare_exchange_weak(range, {range.begin, middle})) continue;
-      shares_[thread].range = {middle, range.end};
+      queues_[thread].range = {middle, range.end};
       return true;
     }
   }

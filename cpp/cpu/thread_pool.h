@@ -17,7 +17,7 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(shares_.size()); }
+  int size() const { return static_cast<int>(queues_.size()); }
 
   // Calls body(index, thread) for each index below `count`, with thread < size(). A thread mostly
   // sees consecutive indices, so it can prefetch for the next. Rethrows the first exception.
@@ -28,8 +28,8 @@ class ThreadPool {
     });
   }
 
-  // The same for light work, about a nanosecond for each of `values` per index, which stays on the
-  // calling thread unless it outweighs a hand-over.
+  // for_each for an index that costs about `values` nanoseconds. The loop stays on the calling
+  // thread unless it is worth waking the others.
   template <typename Body>
   void for_each_light(int count, int values, const Body& body) {
     if (int64_t{count} * values >= kWorthSharing) return for_each(count, body);
@@ -43,7 +43,7 @@ class ThreadPool {
   struct alignas(8) Range {
     int32_t begin, end;
   };
-  struct alignas(128) Share {
+  struct alignas(128) WorkQueue {
     std::atomic<Range> range;
   };
 
@@ -62,7 +62,7 @@ class ThreadPool {
   void wake();
 
   pid_t process_;
-  std::vector<Share> shares_;
+  std::vector<WorkQueue> queues_;
   std::vector<std::thread> workers_;
 
   alignas(128) std::atomic<uint64_t> state_ = 0;

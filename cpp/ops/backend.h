@@ -6,7 +6,8 @@
 // weights, never on the number of rows or threads, or on the row's place in the batch.
 //
 // No op hides a NaN or an infinity. One in a row's input makes that row's output non-finite, and
-// reaches other rows only through the caches of its own sequence, at later positions.
+// reaches other rows only through the caches of its own sequence, at later positions. Nor does an
+// op saturate: matmul inputs keep fp32's range, and an RMSNorm whose squares overflow gives NaN.
 //
 // Raw pointers are to device memory, and float matrices are dense and row-major.
 #pragma once
@@ -154,10 +155,14 @@ class Backend : public Device {
                         int count) = 0;
 
   // tokens[sampling_rows[r].slot] = the token sampled from logits[r]. Masks and penalties are
-  // applied in place. The token is kNoToken if the row held a NaN or +infinity before that, or if
-  // no allowed token had a finite logit.
+  // applied in place. The token is `fallback` if the row held a NaN or +infinity before that, or if
+  // no allowed token had a finite logit. A drafter passes a real token, so that it can be verified.
   virtual void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
-                      int32_t* tokens) = 0;
+                      int32_t* tokens, int32_t fallback) = 0;
+  void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
+              int32_t* tokens) {
+    sample(logits, rows, vocabulary, sampling_rows, tokens, kNoToken);
+  }
 
   // out[r] = the first sampling_rows[r].logprob_count entries, from the log-softmax of logits[r]
   // as sample() left them. The sampled token is tokens[sampling_rows[r].slot]; if that is

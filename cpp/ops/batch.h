@@ -1,5 +1,7 @@
-// A step is a list of rows, each a token of some sequence at some position. Prefill, decoding,
-// verification and batches of requests differ only in which rows they list.
+// The input of a forward pass, and the views through which ops reach each sequence's caches.
+//
+// A batch is a list of rows, and a row is one token of some sequence at some position. Prefill,
+// decoding, verification and batches of requests differ only in which rows they list.
 #pragma once
 
 #include <cstddef>
@@ -9,29 +11,29 @@
 
 namespace draftline {
 
-inline constexpr int kMaxRows = 512;       // in one step
+inline constexpr int kMaxRows = 512;       // in one batch
 inline constexpr int kMaxLogitRows = 128;  // of those, how many may have logits
 inline constexpr int kPageSize = 64;       // positions in one page of a cache
 
-// A sequence's cache, with a column for each Attention and AuxCache: entry [page * layers + layer]
-// points at that one's data for positions page * kPageSize onwards. An entry is null once a window
-// has dropped the page. The table itself is null for rows that are not to be cached.
+// A sequence's page table, [pages][table_columns], with a column for each Attention and AuxCache.
+// Row p points at the data for positions p * kPageSize onwards. An entry is null once a sliding
+// window has dropped the page. The table itself is null for rows that are not to be cached.
 using PageTable = std::byte* const*;
 
-// A sequence's recurrent state, for all layers. It cannot be stepped back, so it is kept at a
-// settled position, with a log of the inputs since. A pass takes it from `from` through the logged
-// rows and then through its own, stores it as it stands at `to`, and logs the rows that it will
-// take to go on from there. The state at position p is the one that row p starts from.
+// A sequence's recurrent state, for all layers. A recurrence cannot be stepped back, so the state
+// lags behind the sequence, and the inputs since are logged. `state` holds position `from`: it is
+// what row `from` starts from. An op replays the logged inputs, runs the new rows, saves the state
+// at position `to`, and logs the later inputs, so that rejected drafts can be undone.
 struct RecurrentView {
   std::byte* state;  // undefined while `from` is 0
   std::byte* log;    // position p is in slot p % slots
   size_t slot_bytes;
   int32_t slots;
-  int32_t from;  // at most the segment's position
-  int32_t to;    // from `from` to the segment's end
+  int32_t from;  // at most the slice's position
+  int32_t to;    // from `from` to the slice's end
 };
 
-// The rows of one sequence: adjacent in the step, and at consecutive positions.
+// The rows of one sequence: adjacent in the batch, and at consecutive positions.
 struct SequenceSlice {
   PageTable pages;
   int32_t first_row;
@@ -46,11 +48,11 @@ struct Row {
 };
 
 // The counts are known to the host and fix launch shapes. The arrays are in device memory, so a
-// captured graph serves every step with the same counts. Only the host writes them.
+// captured graph serves every batch with the same counts. Only the host writes them.
 struct ForwardBatch {
   int row_count;
   int slice_count;
-  int longest_slice;  // or more
+  int longest_slice;  // an upper bound on any slice's rows
   const Row* rows;
   const SequenceSlice* slices;
 };
@@ -63,9 +65,9 @@ struct Attention {
   int table_column;
   int table_columns;
   int window = 0;      // a row sees keys less than this far away; 0 is unlimited
-  bool causal = true;  // if not, a row also sees the later rows of its segment
+  bool causal = true;  // if not, a row also sees the later rows of its slice
 
-  // A page holds half-precision keys and values; their arrangement is the back end's business.
+  // A page holds fp16 keys and values, in a layout that the back end chooses.
   DRAFTLINE_SHARED size_t page_bytes() const {
     return size_t{2} * kv_heads * kPageSize * head_size * sizeof(uint16_t);
   }
@@ -83,7 +85,8 @@ struct Attention {
   }
 };
 
-// Paged data other than keys and values: one row for every `ratio` positions, written by the last.
+// A paged cache of something other than keys and values. It has one row for every `ratio`
+// positions, which the last of them writes.
 struct AuxCache {
   int row_bytes;         // a multiple of 4
   int ratio = 1;         // a power of two
@@ -104,7 +107,7 @@ struct AuxCache {
   }
 };
 
-// One layer's share of a RecurrentView. Sizes are multiples of 16.
+// One layer's part of a RecurrentView. Sizes are multiples of 16.
 struct RecurrentLayout {
   size_t state_bytes;
   size_t input_bytes;  // logged for each position

@@ -1,3 +1,4 @@
+// The activation of a gated MLP: SwiGLU, GeGLU and their clamped forms.
 #pragma once
 
 #include <cmath>
@@ -12,7 +13,7 @@ struct GluActivation {
   float limit = INFINITY;
 };
 
-// The tanh form, since (1 + tanh(y)) / 2 = logistic(2y).
+// GELU's tanh approximation, since (1 + tanh(y)) / 2 = logistic(2y).
 inline constexpr GluActivation kGelu{1.59576912F, 1.59576912F * 0.044715F};
 
 }  // namespace draftline

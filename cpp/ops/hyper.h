@@ -1,6 +1,6 @@
-// Hyper-connections. The residual is four streams. A sublayer reads a weighted sum of them and its
-// result is dealt back to all four, while they also flow into one another. Each row makes its own
-// weights for all of that, from its streams.
+// The optional ops of DeepSeek-V4's hyper-connections (mHC). The residual is four streams. A
+// sublayer reads their sum under the `pre` weights, its output is added to each under the `post`
+// weights, and the `comb` matrix mixes the streams. Each row computes all three from its streams.
 #pragma once
 
 #include <cmath>
@@ -12,7 +12,7 @@ namespace draftline {
 inline constexpr int kStreams = 4;
 inline constexpr int kHyperLogits = (2 + kStreams) * kStreams;
 
-// How a row's streams x pass a sublayer whose result is y.
+// One row's weights for updating its streams x with a sublayer's output y.
 struct MixingWeights {
   float post[kStreams];
   float comb[kStreams][kStreams];  // [from][to]
@@ -24,19 +24,19 @@ struct MixingWeights {
   }
 };
 
-// Sinkhorn's iterations are a chain of some forty divisions, so a back end may supply a faster one.
+// Sinkhorn's iterations are some forty dependent divisions, so a back end may supply a faster one.
 struct ExactMath {
   DRAFTLINE_SHARED static float reciprocal(float x) { return 1 / x; }
 };
 
-// What stands before a sublayer, or before the head. With rms over all streams as one vector,
+// The connection before a sublayer or the LM head. With rms over all streams as one vector,
 //   logits[i] = scale(i) * weights[i] . rms(streams) + base[i]
-// The first four give each stream's share of the input, and the rest the MixingWeights.
+// The first four logits give `pre`, the next four `post`, and the last sixteen `comb`.
 struct HyperConnection {
   const float* weights = nullptr;  // [logits()][stream][width]
-  const float* scales = nullptr;   // one each for shares, gains and flows
+  const float* scales = nullptr;   // one each for pre, post and comb
   const float* base = nullptr;
-  int iterations = 0;  // Sinkhorn's; 0 before the head, which has only shares
+  int iterations = 0;  // Sinkhorn's; 0 before the LM head, which has only `pre`
   float epsilon = 0;
   RmsNorm norm;  // of the input. Its epsilon is also that of the rms.
 
@@ -47,7 +47,8 @@ struct HyperConnection {
     return logistic<Math>(logit) + epsilon;
   }
 
-  // A softmax over each row of flows, then scaling until rows and columns both sum to about 1.
+  // `comb` is a softmax over each row, then Sinkhorn's scaling until rows and columns both sum to
+  // about 1.
   template <typename Math = ExactMath>
   DRAFTLINE_SHARED MixingWeights mixing_weights(const float (&logits)[kHyperLogits]) const {
     MixingWeights result;
@@ -92,7 +93,7 @@ struct ResidualStreams {
   float* work;            // [rows][width]
 };
 
-// A sublayer's result: `values`, or else the product of `weight` and `in`.
+// A sublayer's output: `values`, or else the matmul of `weight` and `in`.
 struct SublayerOutput {
   const float* values = nullptr;
   const Activations* in = nullptr;
@@ -104,7 +105,7 @@ class HyperOps {
  public:
   virtual ~HyperOps() = default;
 
-  // Takes the streams past the sublayer that gave `y`, and through `next`: out = norm(input).
+  // Updates the streams with `y`, then applies `next` to get the next input: out = norm(input).
   // `mean`, if given, gets the mean of the new streams, and may be y.values.
   virtual void connect(const SublayerOutput& y, const ResidualStreams& streams,
                        const HyperConnection& next, int rows, Activations& out, float* mean) = 0;

@@ -1,10 +1,11 @@
-// Attention over latent rows. One row of halves is both key and value for every head. A query sees
-// a window with a row for each position, and older text through rows that are pooled from blocks of
-// positions: all of those, or the ones that an indexer scores highest.
+// The optional ops of DeepSeek-V4's compressed sparse attention. One fp16 latent row is both key
+// and value for every head. A query sees a sliding window with a row for each position, and older
+// text through compressed rows, each pooled from a block of positions. It sees all compressed rows,
+// or the top-k that an indexer scores highest.
 //
-// Everything kept is a AuxCache. That includes the frontier, the products that a block will pool
-// once it closes, so the state after n tokens is a function of them alone and a rollback moves
-// nothing.
+// All state is in AuxCaches, including the compressor state: the projections that a block will pool
+// once it is complete. So the state after n tokens depends on them alone, and a rewind copies
+// nothing. Nothing is clamped: a row that fp16 cannot hold makes those who see it non-finite.
 #pragma once
 
 #include <cmath>
@@ -18,7 +19,10 @@ namespace draftline {
 inline constexpr int kMaxLatentSize = 512;
 inline constexpr int kMaxIndexValues = 1 << 15;  // in all of a row's index queries
 
-// RoPE for the adjacent pair at `column` of a vector of `size`. Only its last pairs turn.
+// A row's first selected index, if one of the indexer's scores for it was not finite.
+inline constexpr int32_t kNoSelection = -1;
+
+// RoPE for the adjacent pair at `column` of a vector of `size`. Only its last pairs rotate.
 struct RopePair {
   DRAFTLINE_SHARED RopePair(const Rope& rope, int size, int column, int position) {
     const int pair = rope.pairs - (size - column) / 2;
@@ -28,22 +32,22 @@ struct RopePair {
   }
 
   DRAFTLINE_SHARED void apply(float& x, float& y) const {
-    const float turned = x * cosine - y * sine;
+    const float rotated = x * cosine - y * sine;
     y = x * sine + y * cosine;
-    x = turned;
+    x = rotated;
   }
 
   float cosine = 1, sine = 0;
 };
 
-// One channel's softmax-weighted mean, a slot at a time.
+// One channel's softmax-weighted mean, computed as an online softmax.
 struct SoftmaxPooling {
   DRAFTLINE_SHARED void add(float value, float score) {
-    const float highest = fmaxf(peak, score);
-    const float fade = expf(peak - highest), weight = expf(score - highest);
-    sum = sum * fade + weight * value;
-    total = total * fade + weight;
-    peak = highest;
+    const float new_max = fmaxf(peak, score);
+    const float rescale = expf(peak - new_max), weight = expf(score - new_max);
+    sum = sum * rescale + weight * value;
+    total = total * rescale + weight;
+    peak = new_max;
   }
   DRAFTLINE_SHARED float mean() const { return sum / total; }
 
@@ -51,8 +55,9 @@ struct SoftmaxPooling {
 };
 
 // The last position of a block closes it: its slots are pooled, normalized, and rotated to the
-// block's first position. In a frontier row, width() values from `column` are followed by as many
-// scores. If blocks overlap, the first half of each is for the next block, the second for its own.
+// block's first position. In a row of the compressor state, width() values from `column` are
+// followed by as many scores. If blocks overlap, the first half of each is for the next block, and
+// the second for its own.
 struct Compressor {
   AuxCache rows{};  // with no row_bytes, there is no compressor. The ratio is a multiple of 4.
   RmsNorm norm;
@@ -107,7 +112,7 @@ struct LatentLayer {
 
   // window[p] = rope(latent_norm(latent(in)))
   AuxCache window{};
-  bool causal = true;  // if not, a row sees its whole segment and the first row's window
+  bool causal = true;  // if not, a row sees its whole slice and the first row's window
   const Weight* latent = nullptr;
   RmsNorm latent_norm;
 
@@ -116,8 +121,8 @@ struct LatentLayer {
   RmsNorm query_norm;
   const Weight* query_up = nullptr;
 
-  // frontier[p] = compressing(in) + position_bias[p % ratio]. The indexer's weights follow those
-  // outputs.
+  // compressor_state[p] = compressing(in) + position_bias[p % ratio]. The matrix's remaining
+  // outputs are the indexer's head weights.
   const Weight* compressing = nullptr;
   const float* position_bias = nullptr;
   AuxCache compressor_state{};
@@ -164,13 +169,15 @@ class LatentOps {
  public:
   virtual ~LatentOps() = default;
 
-  // Stores each row's window and frontier rows, closes the blocks that end with it, and makes its
-  // queries. A layer without query_down only stores window rows, and skips a row that has no pages.
+  // Stores each row's latent and compressor state, closes the blocks that end with it, and makes
+  // its queries. A layer without query_down only stores window rows, and skips a row that has no
+  // pages.
   virtual void project(const Activations& in, const LatentLayer& layer, const ForwardBatch& batch,
                        const LatentQueries& q) = 0;
 
   // q.chosen = the top_k best compressed rows in ascending order, for each row that sees more than
-  // that. Ties go to the lower index.
+  // that. Ties go to the lower index. After a score that is not finite, the row's first entry is
+  // kNoSelection, for which attend() gives NaN.
   virtual void select_top_k(const Indexer& indexer, const ForwardBatch& batch,
                             const LatentQueries& q) = 0;
 

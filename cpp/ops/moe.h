@@ -1,6 +1,6 @@
-// Mixtures of experts. A router chooses a few gated MLPs for each row, and their results are added
-// from the best choice down, then the shared expert's. Rows that chose an expert go through it
-// together, but no row's arithmetic depends on that company.
+// The optional ops of mixture-of-experts (MoE) layers. A router picks top_k gated MLPs for each
+// row, and their outputs are summed from the best-scoring expert down, then the shared expert's.
+// Rows that picked the same expert share a matmul, which changes no row's bits.
 #pragma once
 
 #include <cmath>
@@ -8,15 +8,14 @@
 #include <memory>
 #include <span>
 
-#include "core/half.h"
 #include "ops/backend.h"
 
 namespace draftline {
 
 inline constexpr int kMaxExperts = 512;
-inline constexpr int kMaxExpertsPerToken = 16;  // of experts, by one row
+inline constexpr int kMaxExpertsPerToken = 16;
 
-// A matrix for each expert, inside a tall one. Both counts are multiples of 32.
+// One matrix per expert, stacked in a tall one. `stride` and `first`, in rows, are multiples of 32.
 struct ExpertMatrix {
   const Weight* weight = nullptr;
   int stride = 0;
@@ -25,7 +24,7 @@ struct ExpertMatrix {
   int first_output(int expert) const { return first + expert * stride; }
 };
 
-// Each computes down(gating(gate(in), up(in))).
+// Each expert computes down(gating(gate(in), up(in))).
 struct Experts {
   int count = 0;
   int width = 0;  // between gate and down
@@ -33,7 +32,7 @@ struct Experts {
   GluActivation gating;
 };
 
-// How a logit becomes a score. The weights of a row's choices are in proportion to their scores.
+// How a router logit becomes a score. Routing weights are the top-k scores, normalized to sum to 1.
 enum class Scoring { Softmax, SqrtSoftplus };
 
 // The logits are weight(norm(x)).
@@ -44,27 +43,28 @@ struct Router {
   RmsNorm norm;
   int top_k = 0;
   Scoring scoring = Scoring::Softmax;
-  const float* bias = nullptr;     // [expert]: added to its merit, and not to its score
-  const int32_t* table = nullptr;  // [token][choices]: if set, it chooses instead
-  const float* expert_scales =
-      nullptr;  // [expert]: multiplies its weight, after they have summed to 1
+  const float* bias = nullptr;           // [expert]: shifts the top-k selection, not the weights
+  const int32_t* table = nullptr;        // [token][top_k]: hash routing, in place of the selection
+  const float* expert_scales = nullptr;  // [expert]: multiplies the normalized routing weight
 
-  // A softmax keeps the order of the logits, so it can wait until the choice is made.
+  // A softmax keeps the order of the logits, so it is put off until routing_weight(). A logit that
+  // is not finite scores NaN.
   DRAFTLINE_SHARED float score(float logit) const {
+    if (!(fabsf(logit) < INFINITY)) return NAN;
     if (scoring == Scoring::Softmax) return logit;
     return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
   }
 
-  // The greatest keys are chosen. No two are equal: ties go to the lowest index, and NaN is last.
+  // The experts with the top_k greatest keys are selected. Ties go to the lowest index. A NaN is
+  // selected first, so that it reaches the row's output through the routing weights.
   DRAFTLINE_SHARED uint64_t key(int expert, float its_score) const {
-    const float value = its_score + (bias ? bias[expert] : 0.0F);  // -0 + 0 is 0
-    const uint32_t bits = bits_of(value);
-    const uint32_t order = value != value ? 0 : bits >> 31 ? ~bits : bits | 1U << 31;
-    return uint64_t{order} << 32 | (kMaxExperts - expert);
+    const float value = its_score + (bias ? bias[expert] : 0.0F);
+    return uint64_t{value != value ? ~0U : sortable_bits(value)} << 32 | (kMaxExperts - expert);
   }
 
-  // The weight of a row's choice `which`, given the merits of all its choices.
+  // The weight of `expert`, which is entry `which` of a row's top_k `router_scores`.
   DRAFTLINE_SHARED float routing_weight(const float* router_scores, int which, int expert) const {
+    if (bias && bias[expert] != bias[expert]) return NAN;
     float best = router_scores[0];
     for (int i = 1; i < top_k; ++i) best = fmaxf(best, router_scores[i]);
     float sum = 1e-20F, own = 0;
@@ -95,14 +95,14 @@ class MoeOps {
  public:
   virtual ~MoeOps() = default;
 
-  // A rounding error can change a choice, so a router works in single precision on every device.
+  // A rounding error can change which expert is selected, so routers use fp32 on every device.
   // `matrix` is [outputs][inputs]. The result suits no other op.
   virtual std::unique_ptr<Weight> load_router(std::span<const float> matrix, int inputs) = 0;
 
-  // out = mixture(in)
+  // out = moe(in)
   virtual void forward(const Moe& moe, const MoeInput& in, float* out) = 0;
 
-  // x += mixture(in), then out = norm(x). Both may be the mixture's own inputs.
+  // x += moe(in), then out = norm(x). `x` may be in.x, and `out` may be in.normed.
   virtual void forward_residual(const Moe& moe, const MoeInput& in, float* x, const RmsNorm& norm,
                                 Activations& out) = 0;
 };

@@ -1,4 +1,4 @@
-// The ops of recurrent layers. Carry, in ops/batch.h, says what a pass does with their state.
+// The optional ops of recurrent layers. RecurrentView (ops/batch.h) says how they treat the state.
 #pragma once
 
 #include "ops/backend.h"
@@ -23,8 +23,8 @@ struct DeltaNet {
   // Side by side, their outputs are q, k, v, z, b and a. Those without a weight are skipped.
   Linear projections[4];
   const float* convolution;  // [q, k and v channels][kTaps], the oldest first
-  const float* decay_rate;   // per value head, as is the next
-  const float* decay_bias;
+  const float* decay_rate;   // [value_heads]
+  const float* decay_bias;   // [value_heads]
   RmsNorm norm;
 
   DRAFTLINE_SHARED int key_width() const { return key_heads * head_size; }
@@ -37,7 +37,7 @@ struct DeltaNet {
     return part < 2 ? part * key_width() + head % key_heads * head_size
                     : 2 * key_width() + (part - 2) * value_width() + head * head_size;
   }
-  // The same for b (0) and a (1).
+  // Where a value head finds its b (gate 0) or a (gate 1) among the projections' outputs.
   DRAFTLINE_SHARED int gate_column(int gate, int head) const {
     return 2 * (key_width() + value_width()) + gate * value_heads + head;
   }
@@ -50,7 +50,7 @@ struct DeltaNet {
     return reinterpret_cast<float*>(recurrent_layout.input(state_view, position)) +
            head * logged_floats();
   }
-  // The arrangement within a matrix is the back end's business.
+  // A head's matrix M, in a layout that the back end chooses.
   DRAFTLINE_SHARED float* matrix(const RecurrentLayout& recurrent_layout,
                                  const RecurrentView& state_view, int head) const {
     return reinterpret_cast<float*>(recurrent_layout.state(state_view)) +
@@ -74,13 +74,13 @@ class RecurrentOps {
  public:
   virtual ~RecurrentOps() = default;
 
-  // `out` is value_width() wide. A back end may read the carries while earlier ops still run, so a
-  // layer runs once for each upload of a step.
+  // `out` is value_width() wide. A back end may read the recurrent state while earlier ops still
+  // run (PDL on CUDA), so a layer must run at most once for each upload of a batch.
   virtual void delta_net(const Activations& in, const DeltaNet& net,
                          const RecurrentLayout& recurrent_layout, const ForwardBatch& batch,
                          Activations& out) = 0;
 
-  // The same for segments without rows: it only takes their state through logged rows.
+  // Advances the state of slices that have no rows, by replaying their logged inputs.
   virtual void replay_log(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
                           const ForwardBatch& batch) = 0;
 };

@@ -18,8 +18,8 @@ struct Sampling {
   float min_p = 0;        // keeps tokens at least this likely relative to the best
   float repetition_penalty = 1;
   uint64_t seed = 0;
-  float presence_penalty = 0;   // is taken from the logit of each token that is in the reply
-  float frequency_penalty = 0;  // is taken once for each time that it is there
+  float presence_penalty = 0;   // subtracted from the logit of each token in the reply
+  float frequency_penalty = 0;  // subtracted once for each occurrence in the reply
 
   DRAFTLINE_SHARED bool penalizes() const {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
@@ -36,8 +36,8 @@ struct Logprob {
   float logprob;
 };
 
-// The drawn token's score, then those of the likeliest tokens, best first. A token of -1 says that
-// there are no more.
+// The sampled token's log-probability, then those of the likeliest tokens, best first. Unused
+// entries have kNoToken.
 struct Logprobs {
   Logprob entries[1 + kMaxTopLogprobs];
 };
@@ -48,7 +48,7 @@ struct TokenCount {
   int32_t in_reply;
 };
 
-// What to draw from one row of logits. The pointers are to device memory.
+// The sampling parameters of one row of logits. The pointers are to device memory.
 struct SamplingRow {
   Sampling sampling;
   int32_t position;  // of the token being drawn
@@ -77,12 +77,16 @@ DRAFTLINE_SHARED float penalize(float logit, const Sampling& sampling, int in_re
          fmaf(sampling.frequency_penalty, static_cast<float>(in_reply), sampling.presence_penalty);
 }
 
+// An integer that sorts as `value` does, which must not be NaN. The two zeros are equal.
+DRAFTLINE_SHARED uint32_t sortable_bits(float value) {
+  const uint32_t bits = bits_of(value + 0.0F);
+  return bits >> 31 ? ~bits : bits | 0x80000000U;
+}
+
 // Orders (score, token) pairs as integers: a higher score wins, then a lower token id. A NaN
-// ranks below minus infinity, and the two zeros are equal.
+// ranks below minus infinity.
 DRAFTLINE_SHARED uint64_t rank_of(float score, int32_t token) {
-  const uint32_t bits = bits_of(score + 0.0F);
-  const uint32_t ordered = score != score ? 0 : bits >> 31 ? ~bits : bits | 0x80000000U;
-  return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(token);
+  return uint64_t{score != score ? 0 : sortable_bits(score)} << 32 | ~static_cast<uint32_t>(token);
 }
 
 DRAFTLINE_SHARED int32_t token_of(uint64_t rank) {
@@ -110,8 +114,8 @@ DRAFTLINE_SHARED uint32_t noise_bits(uint64_t key, int32_t token) {
   return static_cast<uint32_t>(mix_counter(key, token) >> 32);
 }
 
-// Falls as `bits` grows, from 22.9. Large values decide draws, so the uniform variate is taken as
-// a distance from 1, where floats are dense.
+// Gumbel noise, which falls from 22.9 as `bits` grows. Large values decide draws, so the uniform
+// variate is taken as a distance from 1, where floats are dense.
 DRAFTLINE_SHARED float gumbel(uint32_t bits) {
   const float distance = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
   return -logf(-log1pf(-distance));

@@ -81,7 +81,8 @@ class IndependentDrafts final : public DraftHead {
 
   void sample(Backend& ops, const Activations&, const DraftPass& pass) const override {
     if (!backbone_.ids) {
-      ops.sample(pass.logits, pass.drafts, backbone_.columns, pass.sampling_rows, pass.tokens);
+      ops.sample(pass.logits, pass.drafts, backbone_.columns, pass.sampling_rows, pass.tokens,
+                 /*fallback=*/0);
       return;
     }
     // sample() would key its noise by column, where the target's is keyed by token.

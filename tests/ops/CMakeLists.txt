@@ -1,7 +1,5 @@
-add_executable(draftline_op_tests
-  attention_test.cpp candidates_test.cpp checks.cpp convolution_test.cpp cpu_test.cpp data.cpp
-  experts_test.cpp hyper_test.cpp latent_test.cpp links_test.cpp main.cpp matmul_test.cpp
-  qkv_test.cpp recurrent_test.cpp rows_test.cpp sampling_test.cpp steps.cpp tracks.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(draftline_op_tests ${sources})
 set_target_properties(draftline_op_tests PROPERTIES UNITY_BUILD OFF)
 # The references need little optimizing.
 target_compile_options(draftline_op_tests PRIVATE $<$<CONFIG:Release>:-O1>)

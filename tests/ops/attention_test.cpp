@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "checks.h"
-#include "steps.h"
+#include "kv_caches.h"
 
 namespace draftline::test {
 namespace {
@@ -18,7 +18,7 @@ Floats small_multiples(Random& random, size_t count, int largest, float unit) {
 }
 
 // Keys and values can enter a cache only through a projection. These weights and inputs are small
-// multiples of powers of two, so every back end stores exactly the same halves.
+// multiples of powers of two, so every back end stores exactly the same fp16 values.
 struct Problem {
   Problem(const Attention& shape, const std::vector<int>& starts, int count, bool gated = false)
       : attention(shape),
@@ -50,7 +50,7 @@ struct Problem {
 
 class Attender {
  public:
-  Attender(const Device& device, Backend& backend, const Problem& problem)
+  Attender(const TestDevice& device, Backend& backend, const Problem& problem)
       : backend_(backend),
         problem_(problem),
         caches_(device, backend, problem.attention, problem.sequences, 1300),
@@ -61,7 +61,7 @@ class Attender {
     const auto values = problem.value_weights.load(backend);
     const int pairs = problem.attention.head_size / 2;
     const Buffer<float> no_turn(backend, pairs);
-    Port in(backend, kInputs);
+    TestActivations in(backend, kInputs);
     for (int sequence = 0; sequence < problem.sequences; ++sequence) {
       std::vector<Place> places(problem.length(sequence));
       for (int at = 0; at < problem.length(sequence); ++at) places[at] = {sequence, at};
@@ -94,13 +94,13 @@ class Attender {
  private:
   Backend& backend_;
   const Problem& problem_;
-  Caches caches_;
+  KvCaches caches_;
   Buffer<float> q_, gates_;
-  Port out_;
+  TestActivations out_;
 };
 
 // One head. `keys` and `values` start at the first visible position, and rows are `stride` apart.
-void append_reference(const Device& device, const float* q, const Estimate* keys,
+void append_reference(const TestDevice& device, const float* q, const Estimate* keys,
                       const Estimate* values, int count, int stride, int size, double scale,
                       Estimates& out) {
   std::vector<double> sums(size);
@@ -130,15 +130,15 @@ void append_reference(const Device& device, const float* q, const Estimate* keys
   }
 }
 
-// Each sequence's rows are one segment.
-Estimates reference(const Device& device, const Problem& problem) {
+// Each sequence's rows are one slice.
+Estimates reference(const TestDevice& device, const Problem& problem) {
   const Attention& attention = problem.attention;
   const int size = attention.head_size;
   Estimates out;
   for (int sequence = 0; sequence < problem.sequences; ++sequence) {
     const Floats& inputs = problem.inputs[sequence];
-    const Estimates keys = product(device, problem.key_weights, inputs, Input::Dense);
-    const Estimates values = product(device, problem.value_weights, inputs, Input::Dense);
+    const Estimates keys = matmul_reference(device, problem.key_weights, inputs, Input::Dense);
+    const Estimates values = matmul_reference(device, problem.value_weights, inputs, Input::Dense);
     for (const Place place : problem.places) {
       if (place.sequence != sequence) continue;
       const int reach = attention.window > 0 ? attention.window - 1 : problem.length(sequence);
@@ -161,8 +161,8 @@ Estimates reference(const Device& device, const Problem& problem) {
   return out;
 }
 
-void test_attend(const Device& device, const Problem& problem) {
-  // A non-causal row depends on its segment, so there whole segments are what gets regrouped.
+void test_attend(const TestDevice& device, const Problem& problem) {
+  // A non-causal row depends on its slice, so there whole slices are what gets regrouped.
   const int rows = static_cast<int>(problem.places.size());
   const int unit = problem.attention.causal ? 1 : rows / problem.sequences;
   const Floats got = expect_invariant(device, rows / unit, [&](Backend& backend) -> RowOp {
@@ -172,8 +172,51 @@ void test_attend(const Device& device, const Problem& problem) {
   expect_near("output", got, reference(device, problem), problem.width, device.epsilon());
 }
 
+// One position of the first sequence is poisoned. Only the rows whose window holds it may change:
+// not the earlier ones, for which it could be a rejected draft, and not the other sequence's.
+void test_poisoned_position(const TestDevice& device, int head_size) {
+  constexpr int kStart = 50, kCount = 60, kPoisoned = 70, kWindow = 20;
+  Problem problem({4, 2, head_size, 0, 1, kWindow}, {kStart, kStart}, kCount);
+  // Input column 0 reaches only one dimension of one key, and column 1 only one of one value.
+  const auto isolate = [&](Matrix& matrix, int column) {
+    Floats values = matrix.values;
+    for (int row = 0; row < matrix.outputs; ++row) std::fill_n(&values[row * kInputs], 2, 0);
+    values[3 * kInputs + column] = 1;
+    matrix = Matrix(matrix.outputs, kInputs, values);
+  };
+  isolate(problem.key_weights, 0);
+  isolate(problem.value_weights, 1);
+  const Floats clean = Attender(device, device.backend(), problem).attend(0, 2 * kCount);
+
+  const auto check = [&](const std::string& what, const Problem& poisoned,
+                         const std::function<bool(int)>& affected) {
+    Attender attender(device, *device.backends.back(), poisoned);
+    for (const int count : {2 * kCount, 8, 1}) {
+      Floats got;
+      for (int first = 0; first < 2 * kCount; first += count) {
+        const Floats some = attender.attend(first, count);
+        got.insert(got.end(), some.begin(), some.end());
+      }
+      expect_poison_in(concat(what, ", ", count, " rows at a time"), got, clean, 2 * kCount,
+                       affected);
+    }
+  };
+  for (const auto& [column, poison] :
+       {std::pair{0, 1e5F}, {0, -1e5F}, {1, 1e5F}, {2, NAN}, {2, INFINITY}}) {
+    Problem poisoned = problem;
+    poisoned.inputs[0][kPoisoned * kInputs + column] = poison;
+    check(concat(poison, " in column ", column), poisoned,
+          [](int row) { return kStart + row >= kPoisoned && kStart + row < kPoisoned + kWindow; });
+  }
+  for (const float poison : kPoisons) {
+    Problem poisoned = problem;
+    poisoned.q[9 * problem.width + 5] = poison;
+    check(concat("a query of ", poison), poisoned, [](int row) { return row == 9; });
+  }
+}
+
 // The counts stay the same, while the queries, the sequence and the length of its context change.
-void test_replay(const Device& device) {
+void test_replay(const TestDevice& device) {
   const Problem problem({4, 2, 64, 0, 1}, {3, 1150, 200}, 8);
   Attender attender(device, device.backend(), problem);
   for (const int first : {0, 8, 16}) {
@@ -188,7 +231,7 @@ void test_replay(const Device& device) {
 void add_attention_cases(Cases& cases, bool cuda) {
   const auto add = [&](const char* name, const Attention& attention, const std::vector<int>& starts,
                        int count, bool gated = false) {
-    cases.push_back({concat("attend/", name), [=](const Device& d) {
+    cases.push_back({concat("attend/", name), [=](const TestDevice& d) {
                        test_attend(d, Problem(attention, starts, count, gated));
                      }});
   };
@@ -220,6 +263,10 @@ void add_attention_cases(Cases& cases, bool cuda) {
     add("head-16", {2, 1, 16, 0, 1}, {120}, 20);
     add("head-80", {2, 2, 80, 0, 1}, {120}, 20);
     add("group-40", {40, 1, 16, 0, 1}, {124}, 9);
+  }
+  for (const int size : {32, 128, 512}) {
+    cases.push_back({concat("poison/attention/", size),
+                     [=](const TestDevice& d) { test_poisoned_position(d, size); }});
   }
   cases.push_back({"run/replay", test_replay});
 }

@@ -26,8 +26,8 @@ Floats block_maxima(std::span<const float> values, int block) {
 
 }  // namespace
 
-Estimates product(const Device& device, const Matrix& matrix, std::span<const float> rows,
-                  Input input, const Floats& bias) {
+Estimates matmul_reference(const TestDevice& device, const Matrix& matrix,
+                           std::span<const float> rows, Input input, const Floats& bias) {
   const size_t width = matrix.inputs;
   const bool quantized = !is_float(matrix.type);
   const bool bytes = quantized && !device.cuda;
@@ -96,7 +96,7 @@ void expect_near(std::string_view what, const Floats& got, const Estimates& want
   expect(got.size() == wanted.size(), what, ": ", got.size(), " values, not ", wanted.size());
   for (size_t i = 0; i < got.size(); ++i) {
     const auto [value, bound] = wanted[i];
-    // The last term is the spacing of the smallest halves.
+    // The last term is the spacing of the smallest fp16 values.
     const double allowed = bound + (std::abs(value) + bound) * epsilon + 0x1p-24;
     expect(std::abs(got[i] - value) <= allowed, what, ": row ", i / width, ", column ", i % width,
            " is ", got[i], ", not ", value, " within ", allowed);
@@ -113,7 +113,33 @@ void expect_same_bits(std::string_view what, std::span<const float> got,
          ", not ", *b);
 }
 
-Floats expect_invariant(const Device& device, int rows,
+void expect_poison_in(std::string_view what, const Floats& got, const Floats& clean, int rows,
+                      const std::function<bool(int row)>& affected) {
+  const auto finite = [](float value) { return std::isfinite(value); };
+  expect(got.size() == clean.size() && std::ranges::all_of(clean, finite), what,
+         ": the clean run is unusable");
+  const size_t width = got.size() / rows;
+  for (int row = 0; row < rows; ++row) {
+    const auto own = std::span(got).subspan(row * width, width);
+    if (affected(row)) {
+      expect(!std::ranges::all_of(own, finite), what, ": row ", row, " hides the poison");
+    } else {
+      expect_same_bits(concat(what, ", unaffected row ", row), own,
+                       std::span(clean).subspan(row * width, width), width);
+    }
+  }
+}
+
+void unscale_rows(Floats& got, Estimates& wanted, const std::vector<double>& factors) {
+  const size_t width = got.size() / factors.size();
+  for (size_t i = 0; i < got.size(); ++i) {
+    const double factor = factors[i / width];
+    got[i] = static_cast<float>(got[i] / factor);
+    wanted[i] = {wanted[i].value / factor, wanted[i].bound / factor};
+  }
+}
+
+Floats expect_invariant(const TestDevice& device, int rows,
                         const std::function<RowOp(Backend&)>& prepare) {
   Floats alone;
   for (const auto& backend : device.backends) {

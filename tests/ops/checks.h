@@ -1,6 +1,7 @@
 // The two things asked of every op: it is near a double-precision reference, and it is invariant.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <span>
 #include <string_view>
@@ -23,8 +24,8 @@ using Estimates = std::vector<Estimate>;
 enum class Input { Dense, Probe };
 
 // rows * matrix^T + bias. `bias` may be empty.
-Estimates product(const Device& device, const Matrix& matrix, std::span<const float> rows,
-                  Input input, const Floats& bias = {});
+Estimates matmul_reference(const TestDevice& device, const Matrix& matrix,
+                           std::span<const float> rows, Input input, const Floats& bias = {});
 
 // Normalizes each weight.size() values in place.
 void rms_norm(Estimates& x, const Floats& weight, double epsilon);
@@ -38,12 +39,23 @@ void expect_near(std::string_view what, const Floats& got, const Estimates& want
 void expect_same_bits(std::string_view what, std::span<const float> got,
                       std::span<const float> wanted, size_t width);
 
+// The values that no op may hide.
+inline constexpr float kPoisons[] = {NAN, INFINITY, -INFINITY};
+
+// Each of `rows` rows for which `affected` holds has a value that is not finite. The others have
+// the bits of `clean`, the result without the poison, which is finite throughout.
+void expect_poison_in(std::string_view what, const Floats& got, const Floats& clean, int rows,
+                      const std::function<bool(int row)>& affected);
+
+// Divides each row of both by its factor, so that expect_near's absolute slack hides nothing.
+void unscale_rows(Floats& got, Estimates& wanted, const std::vector<double>& factors);
+
 // Runs an op on `count` rows from `first`, and returns the same number of results for each.
 using RowOp = std::function<Floats(int first, int count)>;
 
 // Runs the rows one at a time, checks that groups of many sizes give the same bits with every
 // thread count, and returns the results.
-Floats expect_invariant(const Device& device, int rows,
+Floats expect_invariant(const TestDevice& device, int rows,
                         const std::function<RowOp(Backend&)>& prepare);
 
 }  // namespace draftline::test

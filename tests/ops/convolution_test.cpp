@@ -28,7 +28,7 @@ void add_reference(const Shape& shape, int side, const Floats& base, const Estim
   }
 }
 
-void test_convolution(const Device& device, const Shape& shape) {
+void test_convolution(const TestDevice& device, const Shape& shape) {
   constexpr int kBlocks = 7, kInner = 416;
   const int width = shape.width, block = shape.block, rows = kBlocks * block;
   const int outputs = 2 * shape.taps * width / shape.group;
@@ -45,13 +45,13 @@ void test_convolution(const Device& device, const Shape& shape) {
     struct State {
       std::unique_ptr<Weight> projection, down;
       Buffer<float> base, bias, deltas, x;
-      Port in, inner, out;
+      TestActivations in, inner, out;
     };
-    const std::shared_ptr<State> s(new State{projection.load(backend), down.load(backend),
-                                             to_device(backend, base), to_device(backend, bias),
-                                             Buffer<float>(backend, rows * outputs),
-                                             to_device(backend, stream), Port(backend, width),
-                                             Port(backend, kInner), Port(backend, width)});
+    const std::shared_ptr<State> s(
+        new State{projection.load(backend), down.load(backend), to_device(backend, base),
+                  to_device(backend, bias), Buffer<float>(backend, rows * outputs),
+                  to_device(backend, stream), TestActivations(backend, width),
+                  TestActivations(backend, kInner), TestActivations(backend, width)});
     return [&, s](int first, int count) {
       const Convolution convolution{s->projection.get(), s->base.data(), shape.taps, shape.group,
                                     s->deltas.data()};
@@ -66,11 +66,12 @@ void test_convolution(const Device& device, const Shape& shape) {
     };
   });
 
-  const Estimates deltas = product(device, projection, input, Input::Dense);
+  const Estimates deltas = matmul_reference(device, projection, input, Input::Dense);
   Estimates rounded = exactly(input), convolved(input.size()), sum = exactly(stream);
   for (Estimate& each : rounded) each.bound = device.epsilon() * std::abs(each.value);
   add_reference(shape, 0, base, deltas, rounded, convolved);
-  add_reference(shape, 1, base, deltas, product(device, down, inner, Input::Dense, bias), sum);
+  add_reference(shape, 1, base, deltas, matmul_reference(device, down, inner, Input::Dense, bias),
+                sum);
   expect_near("input", columns(got, 2 * size, 0, size), convolved, width, 2 * device.epsilon());
   expect_near("stream", columns(got, 2 * size, size, size), sum, width, device.epsilon());
 }
@@ -81,7 +82,7 @@ void test_convolution(const Device& device, const Shape& shape) {
 void add_convolution_cases(Cases& cases) {
   for (const Shape shape : {Shape{96, 3, 8, 5}, {544, 2, 16, 16}, {32, 8, 32, 6}, {64, 1, 1, 2}}) {
     cases.push_back({concat("heads/convolution/", shape.width),
-                     [=](const Device& d) { test_convolution(d, shape); }});
+                     [=](const TestDevice& d) { test_convolution(d, shape); }});
   }
 }
 

@@ -21,7 +21,7 @@ void expect_error(Fault fault, std::string_view words, const std::function<void(
   expect(false, "no error about ", words);
 }
 
-void test_errors(const Device& device) {
+void test_errors(const TestDevice& device) {
   Backend& backend = device.backend();
   expect_error(Fault::Argument, "'mmx' is not available", [] { cpu::make_backend({1, "mmx"}); });
   expect_error(Fault::Argument, "threads must be", [] { cpu::make_backend({-1}); });
@@ -29,12 +29,10 @@ void test_errors(const Device& device) {
                [&] { backend.allocate(size_t{1} << 60); });
   expect_error(Fault::Unsupported, "a multiple of 32",
                [&] { Matrix(2, 40, Floats(80)).load(backend); });
-  expect_error(Fault::Unsupported, "head size is 24",
-               [&] { backend.attend({}, {4, 4, 24, 0, 1}, 1, {}, *backend.activations(96)); });
 }
 
 // The bad token visits every thread's share of the rows, and the pool must work afterwards.
-void test_exceptions_cross_threads(const Device& device) {
+void test_exceptions_cross_threads(const TestDevice& device) {
   constexpr int kWidth = 256;
   Backend& backend = *device.backends.back();
   const Floats row = Random(1).normals(kWidth);
@@ -54,12 +52,12 @@ void test_exceptions_cross_threads(const Device& device) {
 }
 
 // Python's multiprocessing forks, and the child has the pool but none of its threads.
-void test_fork(const Device&) {
+void test_fork(const TestDevice&) {
   constexpr int kWidth = 256;
   auto backend = cpu::make_backend({3});
   const Floats x = Random(2).normals(kMaxLogitRows * kWidth);
   const auto round_trip = [&] {
-    Port port(*backend, kWidth);
+    TestActivations port(*backend, kWidth);
     port.write(x.data(), kMaxLogitRows);
     return port.read(kMaxLogitRows) == x;
   };

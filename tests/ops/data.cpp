@@ -169,19 +169,19 @@ std::unique_ptr<Weight> Matrix::load(Backend& backend) const {
   return backend.load({"matrix", type, {inputs, outputs, 1, 1}, 2, bytes});
 }
 
-Port::Port(Backend& backend, int width)
+TestActivations::TestActivations(Backend& backend, int width)
     : backend_(backend),
       width_(width),
       activations_(backend.activations(width)),
       floats_(backend, static_cast<size_t>(kMaxRows) * width) {}
 
-Activations& Port::write(const float* host, int rows) {
+Activations& TestActivations::write(const float* host, int rows) {
   backend_.upload(floats_.data(), host, sizeof(float) * rows * width_);
   backend_.store_activations(floats_.data(), rows, width_, 1, *activations_, 0);
   return *activations_;
 }
 
-Floats Port::read(int rows) {
+Floats TestActivations::read(int rows) {
   if (!identity_) {
     Floats ones(static_cast<size_t>(width_) * width_);
     for (int i = 0; i < width_; ++i) ones[i * width_ + i] = 1;

@@ -64,10 +64,10 @@ std::vector<T> to_host(Backend& backend, const Buffer<T>& buffer, size_t count) 
   return {values, values + count};
 }
 
-// Activations, written with `tap` and read through an identity matrix.
-class Port {
+// Activations, written with store_activations and read through an identity matrix.
+class TestActivations {
  public:
-  Port(Backend& backend, int width);
+  TestActivations(Backend& backend, int width);
 
   Activations& operator*() const { return *activations_; }
   Activations& write(const float* host, int rows);

@@ -13,8 +13,8 @@
 namespace draftline::test {
 
 // The device under test.
-struct Device {
-  bool cuda = false;   // multiplies halves, where the CPU multiplies floats or bytes
+struct TestDevice {
+  bool cuda = false;   // multiplies in fp16, where the CPU multiplies floats or bytes
   bool brief = false;  // repeats each op only a few times, for slow sanitizers
   std::vector<std::unique_ptr<Backend>> backends;  // alike but for their thread counts
 
@@ -25,7 +25,7 @@ struct Device {
 
 struct Case {
   std::string name;
-  std::function<void(const Device&)> run;
+  std::function<void(const TestDevice&)> run;
 };
 using Cases = std::vector<Case>;
 
@@ -34,10 +34,10 @@ void add_row_cases(Cases& cases);
 void add_qkv_cases(Cases& cases);
 void add_attention_cases(Cases& cases, bool cuda);
 void add_sampling_cases(Cases& cases);
-void add_link_cases(Cases& cases);
-void add_candidate_cases(Cases& cases);
+void add_draft_step_cases(Cases& cases);
+void add_draft_selector_cases(Cases& cases);
 void add_convolution_cases(Cases& cases);
-void add_expert_cases(Cases& cases);
+void add_moe_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
 void add_hyper_cases(Cases& cases);
 void add_latent_cases(Cases& cases);

@@ -36,7 +36,7 @@ void add_transfer(const std::vector<double>& logits, int iterations, Estimates& 
   for (const double each : a) wanted.push_back({each, 2e-5});
 }
 
-void test_connect(const Device& device, int width, int rows, int iterations, Source source) {
+void test_connect(const TestDevice& device, int width, int rows, int iterations, Source source) {
   constexpr int kInner = 1056;
   const int all = kStreams * width, count = iterations > 0 ? kHyperLogits : kStreams;
   Random random(1);
@@ -51,12 +51,12 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
     struct State {
       std::unique_ptr<Weight> down;
       Buffer<float> weights, scales, base, norm, x, mixing, y, input, work;
-      Port inner, out;
+      TestActivations inner, out;
     };
     const auto put = [&](const Floats& values) { return to_device(backend, values); };
     const std::shared_ptr<State> s(new State{
         down.load(backend), put(weights), put(scales), put(base), put(norm), put(x), put(mixing),
-        put(y), put(y), put(y), Port(backend, kInner), Port(backend, width)});
+        put(y), put(y), put(y), TestActivations(backend, kInner), TestActivations(backend, width)});
     return [&, s](int first, int n) {
       backend.upload(s->x.data(), &x[first * all], sizeof(float) * n * all);
       backend.upload(s->y.data(), &y[first * width], sizeof(float) * n * width);
@@ -87,7 +87,7 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
   };
 
   const Estimates result =
-      source == Source::Product ? product(device, down, inner, Input::Dense) : exactly(y);
+      source == Source::Product ? matmul_reference(device, down, inner, Input::Dense) : exactly(y);
   Estimates streams;
   for (int i = 0; i < rows * all; ++i) {
     const int row = i / all, to = i % all / width, column = i % width;
@@ -134,12 +134,12 @@ void test_connect(const Device& device, int width, int rows, int iterations, Sou
 
 void add_hyper_cases(Cases& cases) {
   const auto add = [&](const char* name, int width, int rows, int iterations, Source source) {
-    cases.push_back({concat("hyper/", name), [=](const Device& device) {
+    cases.push_back({concat("hyper/", name), [=](const TestDevice& device) {
                        test_connect(device, width, rows, iterations, source);
                      }});
   };
   add("embedding", 32, 10, 1, Source::Embedding);
-  add("product", 160, 43, 20, Source::Product);
+  add("matmul_reference", 160, 43, 20, Source::Product);
   add("head", 544, 10, 0, Source::Values);
   add("wide", 4128, 2, 2, Source::Values);
 }

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "aux_caches.h"
 #include "checks.h"
-#include "tracks.h"
 
 namespace draftline::test {
 namespace {
@@ -35,16 +35,16 @@ void rotate_rows(Estimates& x, int size, std::span<const Place> places, int sign
   }
 }
 
-Floats halves(Floats values) {
+Floats rounded_to_fp16(Floats values) {
   for (float& value : values) value = half_to_float(float_to_half(value));
   return values;
 }
 
-void write_halves(const float* values, int count, std::byte* row) {
+void write_fp16(const float* values, int count, std::byte* row) {
   std::transform(values, values + count, reinterpret_cast<uint16_t*>(row), float_to_half);
 }
 
-void append_halves(const std::byte* row, int count, Floats& values) {
+void append_fp16(const std::byte* row, int count, Floats& values) {
   const auto* first = reinterpret_cast<const uint16_t*>(row);
   std::transform(first, first + count, std::back_inserter(values), half_to_float);
 }
@@ -86,7 +86,7 @@ Estimates pooled(const Floats& compressor_state, int stride, int row, int positi
   return result;
 }
 
-void test_project(const Device& device, const ProjectShape& shape) {
+void test_project(const TestDevice& device, const ProjectShape& shape) {
   constexpr int kWidth = 288;
   const int size = shape.size, rank = shape.rank, ratio = shape.ratio;
   const int index_heads = shape.index_heads, index_size = shape.index_size;
@@ -112,16 +112,16 @@ void test_project(const Device& device, const ProjectShape& shape) {
     struct State {
       std::vector<std::unique_ptr<Weight>> weights;
       std::vector<Buffer<float>> floats;
-      Port in, low_rank, heads, index_heads;
+      TestActivations in, low_rank, heads, index_heads;
       LatentLayer layer;
       std::unique_ptr<AuxCaches> aux_caches;
     };
     const std::shared_ptr<State> s(new State{{},
                                              {},
-                                             Port(backend, kWidth),
-                                             Port(backend, rank),
-                                             Port(backend, q_width),
-                                             Port(backend, std::max(index_width, 32))});
+                                             TestActivations(backend, kWidth),
+                                             TestActivations(backend, rank),
+                                             TestActivations(backend, q_width),
+                                             TestActivations(backend, std::max(index_width, 32))});
     const auto load = [&](const Matrix& matrix, bool used = true) {
       return used ? s->weights.emplace_back(matrix.load(backend)).get() : nullptr;
     };
@@ -178,7 +178,7 @@ void test_project(const Device& device, const ProjectShape& shape) {
             const auto* values = reinterpret_cast<const float*>(row);
             kept.insert(kept.end(), values, values + compressor_state_width);
           } else if (row) {
-            append_halves(row, aux_cache->row_bytes / 2, kept);
+            append_fp16(row, aux_cache->row_bytes / 2, kept);
           } else {
             kept.resize(kept.size() + aux_cache->row_bytes / 2);
           }
@@ -189,7 +189,7 @@ void test_project(const Device& device, const ProjectShape& shape) {
                            to_host(backend, s->floats.back(), count * index_heads)},
                           count);
     };
-    op(0, rows);  // so that any rows find their frontier
+    op(0, rows);  // so that any rows find their compressor state
     return op;
   });
 
@@ -204,29 +204,29 @@ void test_project(const Device& device, const ProjectShape& shape) {
   const Floats low_rank = take(rank), queries = take(q_width), index_queries = take(index_width);
   const Floats weights = take(index_heads);
 
-  Estimates wanted = product(device, latent, input, Input::Dense);
+  Estimates wanted = matmul_reference(device, latent, input, Input::Dense);
   rms_norm(wanted, latent_norm, kEpsilon);
   rotate_rows(wanted, size, places);
   expect_near("window", window, wanted, size, 0x1p-11);
 
-  wanted = product(device, down, input, Input::Dense);
+  wanted = matmul_reference(device, down, input, Input::Dense);
   rms_norm(wanted, query_norm, kEpsilon);
   expect_near("low-rank query", low_rank, wanted, rank, device.epsilon());
 
-  wanted = product(device, up, low_rank, Input::Dense);
+  wanted = matmul_reference(device, up, low_rank, Input::Dense);
   rms_norm(wanted, Floats(size, 1), kEpsilon);
   rotate_rows(wanted, size, places);
   expect_near("queries", queries, wanted, q_width, device.epsilon());
   if (ratio == 0) return;
 
-  wanted = product(device, compressing, input, Input::Dense);
+  wanted = matmul_reference(device, compressing, input, Input::Dense);
   for (int i = 0; i < rows * extra; ++i) {
     if (i % extra >= compressor_state_width) continue;
     wanted[i].value +=
         bias[places[i / extra].position % ratio * compressor_state_width + i % extra];
   }
-  expect_near("frontier, then index weights", side_by_side({compressor_state, weights}, rows),
-              wanted, extra, 0x1p-23);
+  expect_near("compressor state, then index weights",
+              side_by_side({compressor_state, weights}, rows), wanted, extra, 0x1p-23);
 
   const auto check_blocks = [&](const char* what, const Floats& blocks, int first,
                                 const Floats& own) {
@@ -245,13 +245,13 @@ void test_project(const Device& device, const ProjectShape& shape) {
   check_blocks("compressed rows", compressed, 0, own_norm);
   if (index_heads == 0) return;
   check_blocks("index keys", keys, own_width, index_norm);
-  wanted = product(device, index_up, low_rank, Input::Dense);
+  wanted = matmul_reference(device, index_up, low_rank, Input::Dense);
   rotate_rows(wanted, index_size, places);
   expect_near("index queries", index_queries, wanted, index_width, device.epsilon());
 }
 
 // Small integers make every score exact on every device, and many of them equal.
-void test_choose(const Device& device, int heads, int size, int top_k, int most_keys,
+void test_choose(const TestDevice& device, int heads, int size, int top_k, int most_keys,
                  int long_run) {
   const std::vector<Place> places = joined(
       {run_of(0, 4 * top_k + 1, long_run), run_of(1, 4 * most_keys - 3, 3), run_of(1, 0, 1)});
@@ -267,7 +267,7 @@ void test_choose(const Device& device, int heads, int size, int top_k, int most_
 
   const Floats got = expect_invariant(device, rows, [&](Backend& backend) -> RowOp {
     struct State {
-      Port queries;
+      TestActivations queries;
       Buffer<float> weights;
       Buffer<int32_t> chosen;
       Indexer indexer;
@@ -282,8 +282,8 @@ void test_choose(const Device& device, int heads, int size, int top_k, int most_
     const auto s = std::make_shared<State>(
         backend, Indexer{heads, top_k, most_keys, nullptr, {{2 * size, 4}}}, width, rows);
     for (int i = 0; i < 2 * most_keys; ++i) {
-      write_halves(&keys[i * size], size,
-                   s->aux_caches.row(s->indexer.keys.rows, i / most_keys, i % most_keys));
+      write_fp16(&keys[i * size], size,
+                 s->aux_caches.row(s->indexer.keys.rows, i / most_keys, i % most_keys));
     }
     s->aux_caches.upload();
     return [&, s](int first, int count) {
@@ -330,7 +330,7 @@ struct AttendShape {
   int block;     // if set, rows come in blocks of this many that see one another
 };
 
-void test_attend(const Device& device, const AttendShape& shape) {
+void test_attend(const TestDevice& device, const AttendShape& shape) {
   const int size = shape.size, heads = shape.heads, width = heads * size, top_k = shape.top_k;
   const int unit = std::max(shape.block, 1), positions = shape.far + 5;
   const std::vector<Place> places =
@@ -341,9 +341,9 @@ void test_attend(const Device& device, const AttendShape& shape) {
     return shape.ratio > 0 ? (places[row].position + 1) / shape.ratio : 0;
   };
   Random random(1);
-  const Floats recent = halves(random.normals(2 * positions * size));
-  const Floats compressed = halves(random.normals(2 * blocks * size));
-  const Floats queries = halves(random.normals(rows * width, 2));
+  const Floats recent = rounded_to_fp16(random.normals(2 * positions * size));
+  const Floats compressed = rounded_to_fp16(random.normals(2 * blocks * size));
+  const Floats queries = rounded_to_fp16(random.normals(rows * width, 2));
   const Floats sinks = random.normals(heads, 3, 3);
   std::vector<int32_t> chosen;
   for (int row = 0; row < rows; ++row) {
@@ -366,16 +366,16 @@ void test_attend(const Device& device, const AttendShape& shape) {
     struct State {
       Buffer<float> frequencies, sinks;
       Buffer<int32_t> chosen;
-      Port queries, out;
+      TestActivations queries, out;
       std::unique_ptr<Weight> picker;
       Buffer<float> picked;
       LatentLayer layer;
       std::unique_ptr<AuxCaches> aux_caches;
     };
-    const std::shared_ptr<State> s(
-        new State{to_device(backend, kFrequencies), to_device(backend, sinks),
-                  to_device(backend, chosen), Port(backend, width), Port(backend, width),
-                  picker.load(backend), Buffer<float>(backend, rows * picks)});
+    const std::shared_ptr<State> s(new State{
+        to_device(backend, kFrequencies), to_device(backend, sinks), to_device(backend, chosen),
+        TestActivations(backend, width), TestActivations(backend, width), picker.load(backend),
+        Buffer<float>(backend, rows * picks)});
     LatentLayer& layer =
         s->layer = {.heads = heads,
                     .rope = {s->frequencies.data(), static_cast<int>(kFrequencies.size())},
@@ -387,12 +387,12 @@ void test_attend(const Device& device, const AttendShape& shape) {
     s->aux_caches = std::make_unique<AuxCaches>(
         backend, std::vector{&layer.window, &layer.compressor.rows}, 2, positions);
     for (int i = 0; i < 2 * positions; ++i) {
-      write_halves(&recent[i * size], size,
-                   s->aux_caches->row(layer.window, i / positions, i % positions));
+      write_fp16(&recent[i * size], size,
+                 s->aux_caches->row(layer.window, i / positions, i % positions));
     }
     for (int i = 0; i < 2 * blocks; ++i) {
-      write_halves(&compressed[i * size], size,
-                   s->aux_caches->row(layer.compressor.rows, i / blocks, i % blocks));
+      write_fp16(&compressed[i * size], size,
+                 s->aux_caches->row(layer.compressor.rows, i / blocks, i % blocks));
     }
     s->aux_caches->upload();
     return [&, s](int first, int count) {
@@ -441,7 +441,79 @@ void test_attend(const Device& device, const AttendShape& shape) {
   expect_near(concat("one column in ", stride), got, some, picks, device.epsilon());
 }
 
-void test_groups(const Device& device, DType type, int groups, int inputs, int outputs) {
+// project, select_top_k and attend together, over two sequences.
+void test_poison(const TestDevice& device) {
+  constexpr int kSize = 32, kHeads = 2, kIndexHeads = 4, kTopK = 3, kLength = 40,
+                kRows = 2 * kLength;
+  constexpr int kStateWidth = 8 * kSize, kPoisoned = 21;
+  Backend& backend = device.backend();
+  Random random(1);
+  std::vector<std::unique_ptr<Weight>> weights;
+  const auto matrix = [&](int outputs) {
+    return weights.emplace_back(Matrix(DType::F16, outputs, kSize, random).load(backend)).get();
+  };
+  const auto frequencies = to_device(backend, kFrequencies),
+             ones = to_device(backend, Floats(kSize, 1)),
+             huge = to_device(backend, Floats(kSize, 1e6F));
+  const Buffer<float> zeros(backend, 4 * kStateWidth), index_weights(backend, kRows * kIndexHeads);
+  const Buffer<int32_t> chosen(backend, kRows * kTopK);
+  const RmsNorm norm{ones.data(), kEpsilon};
+  const LatentLayer sound{.heads = kHeads,
+                          .rope = {frequencies.data(), static_cast<int>(kFrequencies.size())},
+                          .sinks = zeros.data(),
+                          .window = {2 * kSize, 1, 8},
+                          .latent = matrix(kSize),
+                          .latent_norm = norm,
+                          .query_down = matrix(kSize),
+                          .query_norm = norm,
+                          .query_up = matrix(kHeads * kSize),
+                          .compressing = matrix(kStateWidth + kIndexHeads),
+                          .position_bias = zeros.data(),
+                          .compressor_state = {4 * kStateWidth},
+                          .compressor = {{2 * kSize, 4}, norm, 0, true},
+                          .indexer = {kIndexHeads,
+                                      kTopK,
+                                      kLength,
+                                      matrix(kIndexHeads * kSize),
+                                      {{2 * kSize, 4}, norm, 4 * kSize, true}}};
+
+  const auto run = [&](LatentLayer layer, const Floats& input) {
+    AuxCaches caches(
+        backend,
+        {&layer.window, &layer.compressor_state, &layer.compressor.rows, &layer.indexer.keys.rows},
+        2, kLength);
+    TestActivations in(backend, kSize), low_rank(backend, kSize), heads(backend, kHeads * kSize);
+    TestActivations index_heads(backend, kIndexHeads * kSize), out(backend, kHeads * kSize);
+    const LatentQueries q{&*low_rank, &*heads, &*index_heads, index_weights.data(), chosen.data()};
+    const ForwardBatch batch = caches.batch(places_from({0, 0}, kLength));
+    backend.latent().project(in.write(input.data(), kRows), layer, batch, q);
+    backend.latent().select_top_k(layer.indexer, batch, q);
+    backend.latent().attend(layer, batch, q, *out);
+    return out.read(kRows);
+  };
+  Floats input = random.normals(kRows * kSize);
+  const Floats clean = run(sound, input);
+
+  LatentLayer layer = sound;
+  layer.latent_norm.weight = huge.data();
+  expect_poison_in("window rows past fp16", run(layer, input), clean, kRows,
+                   [](int) { return true; });
+  layer = sound;
+  layer.compressor.norm.weight = huge.data();
+  expect_poison_in("compressed rows past fp16", run(layer, input), clean, kRows,
+                   [](int row) { return row % kLength >= 3; });
+  layer = sound;
+  layer.indexer.keys.norm.weight = huge.data();
+  expect_poison_in("index keys past fp16", run(layer, input), clean, kRows,
+                   [&](int row) { return sound.indexer.excludes(row % kLength); });
+  for (const float poison : kPoisons) {
+    input[kPoisoned * kSize] = poison;
+    expect_poison_in(concat("an input of ", poison), run(sound, input), clean, kRows,
+                     [](int row) { return row >= kPoisoned && row < kLength; });
+  }
+}
+
+void test_groups(const TestDevice& device, DType type, int groups, int inputs, int outputs) {
   constexpr int kRows = 35;
   Random random(1);
   const Matrix matrix(type, groups * outputs, inputs, random);
@@ -449,12 +521,12 @@ void test_groups(const Device& device, DType type, int groups, int inputs, int o
   const Floats got = expect_invariant(device, kRows, [&](Backend& backend) -> RowOp {
     struct State {
       std::unique_ptr<Weight> weight;
-      Port in, out;
+      TestActivations in, out;
     };
     const Tensor tensor{"groups", type, {inputs, groups * outputs, 1, 1}, 2, matrix.bytes};
     const std::shared_ptr<State> s(new State{backend.latent().load_groups(tensor, groups),
-                                             Port(backend, groups * inputs),
-                                             Port(backend, groups * outputs)});
+                                             TestActivations(backend, groups * inputs),
+                                             TestActivations(backend, groups * outputs)});
     return [&, s](int first, int count) {
       backend.latent().project_groups(s->in.write(&input[first * groups * inputs], count),
                                       *s->weight, groups, count, *s->out);
@@ -462,7 +534,7 @@ void test_groups(const Device& device, DType type, int groups, int inputs, int o
     };
   });
   // Every group of inputs meets every group of outputs here, and the diagonal is kept.
-  const Estimates all = product(device, matrix, input, Input::Dense);
+  const Estimates all = matmul_reference(device, matrix, input, Input::Dense);
   Estimates wanted;
   for (int i = 0; i < kRows * groups * outputs; ++i) {
     wanted.push_back(all[i / outputs * groups * outputs + i % (groups * outputs)]);
@@ -477,28 +549,29 @@ void add_latent_cases(Cases& cases) {
                                    {64, 2, 96, 128, 0, 0, 130},
                                    {128, 3, 64, 4, 20, 32, 69},
                                    {512, 2, 544, 4, 4, 128, 9}}) {
-    cases.push_back(
-        {concat("latent/project/", shape.size), [=](const Device& d) { test_project(d, shape); }});
+    cases.push_back({concat("latent/project/", shape.size),
+                     [=](const TestDevice& d) { test_project(d, shape); }});
   }
+  cases.push_back({"poison/latent", test_poison});
   cases.push_back(
-      {"latent/choose/32", [](const Device& d) { test_choose(d, 12, 32, 5, 1200, 66); }});
+      {"latent/choose/32", [](const TestDevice& d) { test_choose(d, 12, 32, 5, 1200, 66); }});
   cases.push_back(
-      {"latent/choose/128", [](const Device& d) { test_choose(d, 64, 128, 512, 600, 4); }});
+      {"latent/choose/128", [](const TestDevice& d) { test_choose(d, 64, 128, 512, 600, 4); }});
   for (const AttendShape shape : {AttendShape{"window", 32, 5, 48, 0, 0, 200, 60, 0},
                                   {"block", 64, 4, 129, 0, 0, 300, 5, 5},
                                   {"all", 128, 3, 128, 4, 0, 4300, 6, 0},
                                   {"sparse", 256, 2, 16, 128, 0, 380, 2, 0},
                                   {"chosen", 32, 68, 128, 4, 31, 900, 3, 0},
                                   {"flash", 512, 36, 128, 4, 512, 2100, 1, 0}}) {
-    cases.push_back(
-        {concat("latent/attend/", shape.name), [=](const Device& d) { test_attend(d, shape); }});
+    cases.push_back({concat("latent/attend/", shape.name),
+                     [=](const TestDevice& d) { test_attend(d, shape); }});
   }
   cases.push_back(
-      {"latent/groups/Q8_0", [](const Device& d) { test_groups(d, DType::Q8_0, 8, 512, 96); }});
+      {"latent/groups/Q8_0", [](const TestDevice& d) { test_groups(d, DType::Q8_0, 8, 512, 96); }});
   cases.push_back(
-      {"latent/groups/Q4_K", [](const Device& d) { test_groups(d, DType::Q4_K, 3, 256, 32); }});
+      {"latent/groups/Q4_K", [](const TestDevice& d) { test_groups(d, DType::Q4_K, 3, 256, 32); }});
   cases.push_back(
-      {"latent/groups/F32", [](const Device& d) { test_groups(d, DType::F32, 2, 128, 64); }});
+      {"latent/groups/F32", [](const TestDevice& d) { test_groups(d, DType::F32, 2, 128, 64); }});
 }
 
 }  // namespace draftline::test

@@ -43,8 +43,8 @@ Arguments parse(int count, char** words) {
   return arguments;
 }
 
-std::vector<Device> open_devices(const Arguments& arguments) {
-  std::vector<Device> devices;
+std::vector<TestDevice> open_devices(const Arguments& arguments) {
+  std::vector<TestDevice> devices;
   if (arguments.device == "cuda") {
 #ifdef DRAFTLINE_WITH_CUDA
     devices.push_back({.cuda = true, .brief = arguments.brief});
@@ -55,26 +55,26 @@ std::vector<Device> open_devices(const Arguments& arguments) {
   }
   for (const auto& isa :
        arguments.isa.empty() ? cpu::available_isas() : std::vector{arguments.isa}) {
-    Device& device = devices.emplace_back(Device{.brief = arguments.brief});
+    TestDevice& device = devices.emplace_back(TestDevice{.brief = arguments.brief});
     for (const int threads : {1, 2, 5})
       device.backends.push_back(cpu::make_backend({threads, isa}));
   }
   return devices;
 }
 
-Cases cases_for(const Device& device) {
+Cases cases_for(const TestDevice& device) {
   Cases cases;
   add_row_cases(cases);
   add_matmul_cases(cases, device.cuda);
   add_qkv_cases(cases);
   add_attention_cases(cases, device.cuda);
-  add_expert_cases(cases);
+  add_moe_cases(cases);
   add_recurrent_cases(cases);
   add_hyper_cases(cases);
   add_latent_cases(cases);
   add_sampling_cases(cases);
-  add_link_cases(cases);
-  add_candidate_cases(cases);
+  add_draft_step_cases(cases);
+  add_draft_selector_cases(cases);
   add_convolution_cases(cases);
   if (!device.cuda) add_cpu_cases(cases);
   return cases;
@@ -83,7 +83,7 @@ Cases cases_for(const Device& device) {
 int run(const Arguments& arguments) {
   int passed = 0;
   int failed = 0;
-  for (const Device& device : open_devices(arguments)) {
+  for (const TestDevice& device : open_devices(arguments)) {
     std::cout << device.backend().description() << '\n' << std::flush;
     for (const Case& test : cases_for(device)) {
       if (test.name.find(arguments.filter) == std::string::npos) continue;

@@ -1,10 +1,9 @@
 // project_qkv and read_cache
-#include <algorithm>
 #include <cmath>
 #include <memory>
 
 #include "checks.h"
-#include "steps.h"
+#include "kv_caches.h"
 
 namespace draftline::test {
 namespace {
@@ -57,7 +56,7 @@ struct Problem : Options {
 
 class Projector {
  public:
-  Projector(const Device& device, Backend& backend, const Problem& problem)
+  Projector(const TestDevice& device, Backend& backend, const Problem& problem)
       : caches(device, backend, problem.attention, 2, 1200),
         backend_(backend),
         problem_(problem),
@@ -87,7 +86,7 @@ class Projector {
     return problem_.gated ? side_by_side({q, to_host(backend_, gates_, q.size())}, rows) : q;
   }
 
-  Caches caches;
+  KvCaches caches;
 
  private:
   const float* keep(const Floats& values) {
@@ -96,7 +95,7 @@ class Projector {
 
   Backend& backend_;
   const Problem& problem_;
-  Port in_;
+  TestActivations in_;
   Buffer<float> q_, gates_;
   std::vector<std::unique_ptr<Weight>> weights_;
   std::vector<Buffer<float>> vectors_;
@@ -129,7 +128,7 @@ Estimates split_gates(Estimates& x, int size) {
   return halves[1];
 }
 
-void test_qkv(const Device& device, const Options& options) {
+void test_qkv(const TestDevice& device, const Options& options) {
   const Problem problem(options);
   const std::vector<Place> places = places_from({0, 1100}, 65);
   const int rows = static_cast<int>(places.size());
@@ -167,7 +166,7 @@ void test_qkv(const Device& device, const Options& options) {
   for (int i = options.queries ? 0 : 1; i < (options.keys ? 3 : 1); ++i) {
     const auto& [matrix, bias, norm] = problem.parts[i];
     Estimates wanted =
-        product(device, matrix, std::span(x).first(kProbes * kInputs), Input::Probe, bias);
+        matmul_reference(device, matrix, std::span(x).first(kProbes * kInputs), Input::Probe, bias);
     const bool gated = i == 0 && options.gated;
     const Estimates gates = gated ? split_gates(wanted, options.attention.head_size) : Estimates();
     if (!norm.empty()) rms_norm(wanted, norm, kNormEpsilon);
@@ -178,7 +177,7 @@ void test_qkv(const Device& device, const Options& options) {
 }
 
 // A layer that shares another's cache must leave it alone.
-void test_queries_alone(const Device& device) {
+void test_queries_alone(const TestDevice& device) {
   const Problem problem({.keys = false});
   Projector projector(device, device.backend(), problem);
   const Floats junk = projector.caches.read({0, 5});
@@ -187,7 +186,7 @@ void test_queries_alone(const Device& device) {
 }
 
 // Rows with a null page or a null table get their queries, and leave the cache alone.
-void test_uncached_rows(const Device& device) {
+void test_uncached_rows(const TestDevice& device) {
   const Problem problem({});
   const Floats x = Random(3).dense_rows(4, kInputs);
   Projector whole(device, device.backend(), problem);
@@ -206,15 +205,15 @@ void test_uncached_rows(const Device& device) {
   }
 }
 
-void test_clamping(const Device& device) {
+// attention_test.cpp has the keys and values that fp16 cannot hold.
+void test_largest_fp16(const TestDevice& device) {
   Problem problem({.biased = true});
   for (int i = 1; i < 3; ++i) {
-    for (float& bias : problem.parts[i].bias) bias = bias < 0 ? -1e6F : 1e6F;
+    for (float& bias : problem.parts[i].bias) bias = bias < 0 ? -65504.0F : 65504.0F;
   }
   Projector projector(device, device.backend(), problem);
   projector.project(Floats(kInputs).data(), {{{0, 0}}});
-  Floats wanted = side_by_side({problem.parts[1].bias, problem.parts[2].bias}, 1);
-  for (float& value : wanted) value = std::clamp(value, -65504.0F, 65504.0F);
+  const Floats wanted = side_by_side({problem.parts[1].bias, problem.parts[2].bias}, 1);
   expect_same_bits("slot", projector.caches.read({0, 0}), wanted, wanted.size());
 }
 
@@ -261,11 +260,11 @@ void add_qkv_cases(Cases& cases) {
   };
   for (const auto& variant : variants) {
     cases.push_back(
-        {concat("qkv/", variant.first), [=](const Device& d) { test_qkv(d, variant.second); }});
+        {concat("qkv/", variant.first), [=](const TestDevice& d) { test_qkv(d, variant.second); }});
   }
   cases.push_back({"qkv/uncached-rows", test_uncached_rows});
   cases.push_back({"qkv/queries-alone", test_queries_alone});
-  cases.push_back({"qkv/clamping", test_clamping});
+  cases.push_back({"qkv/largest-fp16", test_largest_fp16});
 }
 
 }  // namespace draftline::test

@@ -1,4 +1,4 @@
-// delta_net and fold
+// RecurrentOps
 #include <algorithm>
 #include <cmath>
 
@@ -17,10 +17,10 @@ struct Shape {
   bool fused;
 };
 
-// Few enough bits that every back end's products are exact, which leaves the layer's own error.
-Floats coarse(Random& random, size_t count, float deviation, float batch) {
+// Few enough bits that every back end's matmuls are exact, which leaves the layer's own error.
+Floats coarse(Random& random, size_t count, float deviation, float unit) {
   Floats values = random.normals(count, deviation);
-  for (float& value : values) value = std::round(value / batch) * batch;
+  for (float& value : values) value = std::round(value / unit) * unit;
   return values;
 }
 
@@ -57,11 +57,11 @@ double squares(const Doubles& x) {
 }
 
 // The first sequence's outputs, straight from the definition.
-Estimates reference(const Device& device, const Layer& layer) {
+Estimates reference(const TestDevice& device, const Layer& layer) {
   const int heads = layer.shape.value_heads, size = layer.shape.size;
   const Estimates projected =
-      product(device, Matrix(layer.outputs, layer.shape.width, layer.weights),
-              std::span(layer.input).first(kLength * layer.shape.width), Input::Dense);
+      matmul_reference(device, Matrix(layer.outputs, layer.shape.width, layer.weights),
+                       std::span(layer.input).first(kLength * layer.shape.width), Input::Dense);
   std::vector<Doubles> matrices(heads, Doubles(size * size));
   Estimates out;
   for (int p = 0; p < kLength; ++p) {
@@ -165,6 +165,9 @@ class Runner {
       input.insert(input.end(), right, right + move.kept * width);
       input.insert(input.end(), layer_.input.begin(),
                    layer_.input.begin() + (move.rows - move.kept) * width);
+      // A rejected draft leaves no trace, even if it is not a number.
+      if (move.kept < move.rows && position % 2 == 1)
+        input[(rows + move.kept) * width] = kPoisons[position % 3];
       rows += move.rows;
     }
     const Activations& in = in_.write(input.data(), rows);
@@ -193,7 +196,7 @@ class Runner {
  private:
   struct Own {
     Buffer<float> state, log;
-    int settled = 0, length = 0;
+    int state_position = 0, length = 0;
     Floats outputs;
   };
 
@@ -206,14 +209,14 @@ class Runner {
 
   RecurrentView state_view(int sequence, int to) {
     Own& own = sequences_[sequence];
-    const int from = own.settled;
-    own.settled = std::max(from, to);
+    const int from = own.state_position;
+    own.state_position = std::max(from, to);
     return {reinterpret_cast<std::byte*>(own.state.data()),
             reinterpret_cast<std::byte*>(own.log.data()),
             slot_bytes(),
             slots_,
             from,
-            own.settled};
+            own.state_position};
   }
 
   ForwardBatch batch(const std::vector<SequenceSlice>& slices, int rows) {
@@ -230,7 +233,7 @@ class Runner {
   RecurrentLayout recurrent_layout_;
   Own sequences_[kSequences];
   Buffer<SequenceSlice> slices_;
-  Port in_, out_;
+  TestActivations in_, out_;
 };
 
 // Each sequence in one pass, without the log.
@@ -240,14 +243,31 @@ Runner run_whole(Backend& backend, const Layer& layer) {
   return whole;
 }
 
-void test_reference(const Device& device, const Shape& shape) {
+void test_reference(const TestDevice& device, const Shape& shape) {
   const Layer layer(shape, Random(1));
   expect_near("output", run_whole(device.backend(), layer).outputs(0), reference(device, layer),
               layer.values, 2 * device.epsilon());
 }
 
+// A poisoned row reaches the later rows of its own sequence, and no others.
+void test_poison(const TestDevice& device, const Shape& shape) {
+  constexpr int kPoisoned = kLength + 30;
+  const auto run = [&](const Layer& layer) {
+    Runner runner(device.backend(), layer, 0);
+    runner.run({{0, kLength, kLength, 0}, {1, kLength, kLength, 0}, {2, kLength, kLength, 0}});
+    return side_by_side({runner.outputs(0), runner.outputs(1), runner.outputs(2)}, 1);
+  };
+  Layer layer(shape, Random(4));
+  const Floats clean = run(layer);
+  for (const float poison : kPoisons) {
+    layer.input[kPoisoned * shape.width + 7] = poison;
+    expect_poison_in(concat(poison), run(layer), clean, kSequences * kLength,
+                     [](int row) { return row >= kPoisoned && row < 2 * kLength; });
+  }
+}
+
 // Passes of up to `log_rows` rows are verified, and keep any number. Longer ones are prompts.
-void test_passes(const Device& device, const Shape& shape, int log_rows, int longest) {
+void test_passes(const TestDevice& device, const Shape& shape, int log_rows, int longest) {
   const Layer layer(shape, Random(2));
   Runner whole = run_whole(device.backend(), layer);
   Random random(3);
@@ -272,7 +292,7 @@ void test_passes(const Device& device, const Shape& shape, int log_rows, int lon
       while (first < kSequences && runner.length(first) == kLength) ++first;
     }
     for (int s = 0; s < kSequences; ++s) {
-      expect_same_bits("folded state", runner.replay_log(s), whole.replay_log(s),
+      expect_same_bits("replayed state", runner.replay_log(s), whole.replay_log(s),
                        shape.size * shape.size);
     }
     if (device.brief) break;
@@ -281,15 +301,16 @@ void test_passes(const Device& device, const Shape& shape, int log_rows, int lon
 
 }  // namespace
 
-// On CUDA, the wider inputs make the products split.
+// On CUDA, the wider inputs make the matmuls use split-K.
 void add_recurrent_cases(Cases& cases) {
   for (const Shape shape :
        {Shape{2, 6, 32, 96, false}, {1, 3, 64, 544, true}, {2, 4, 128, 288, false}}) {
     const std::string name = concat("delta_net/", shape.size);
-    cases.push_back({name + "/reference", [=](const Device& d) { test_reference(d, shape); }});
+    cases.push_back({name + "/reference", [=](const TestDevice& d) { test_reference(d, shape); }});
+    cases.push_back({"poison/" + name, [=](const TestDevice& d) { test_poison(d, shape); }});
     for (const auto& [log_rows, longest] : {std::pair{1, 1}, {8, 12}, {16, 16}, {32, 45}}) {
       cases.push_back({concat(name, "/log of ", log_rows),
-                       [shape, rows = log_rows, most = longest](const Device& d) {
+                       [shape, rows = log_rows, most = longest](const TestDevice& d) {
                          test_passes(d, shape, rows, most);
                        }});
     }

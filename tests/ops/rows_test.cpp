@@ -29,7 +29,7 @@ class Folder {
     };
   }
 
-  void expect_norm_of(const Device& device, const Floats& got, const Floats& x,
+  void expect_norm_of(const TestDevice& device, const Floats& got, const Floats& x,
                       const Floats& gains) const {
     Estimates normed = exactly(x);
     rms_norm(normed, gains, kEpsilon);
@@ -60,7 +60,7 @@ void add(Estimates& x, const Estimates& y) {
   }
 }
 
-void test_allocate(const Device& device) {
+void test_allocate(const TestDevice& device) {
   Backend& backend = device.backend();
   for (const size_t count : {1, 1000, 1000, 300'000, 300'000}) {  // twice, to meet reused memory
     const Buffer<int32_t> buffer(backend, count);
@@ -72,7 +72,7 @@ void test_allocate(const Device& device) {
   }
 }
 
-void test_embed(const Device& device, DType type) {
+void test_embed(const TestDevice& device, DType type) {
   constexpr int kVocabulary = 75;
   const int width =
       type_info(type).block_values == 256 ? 512 : round_up(96, type_info(type).block_values);
@@ -100,7 +100,7 @@ void test_embed(const Device& device, DType type) {
   expect_near("x", got, wanted, width, device.epsilon());
 }
 
-void test_rms_norm(const Device& device, int width, int rows, bool selected) {
+void test_rms_norm(const TestDevice& device, int width, int rows, bool selected) {
   Random random(2);
   Floats x = random.dense_rows(rows, width);
   std::fill_n(x.begin(), width, 0);
@@ -112,10 +112,11 @@ void test_rms_norm(const Device& device, int width, int rows, bool selected) {
     struct State {
       Buffer<float> x, gains;
       Buffer<int32_t> select;
-      Port out;
+      TestActivations out;
     };
     const std::shared_ptr<State> s(new State{to_device(backend, x), to_device(backend, gains),
-                                             to_device(backend, select), Port(backend, width)});
+                                             to_device(backend, select),
+                                             TestActivations(backend, width)});
     return [&, s](int first, int count) {
       backend.rms_norm(s->x.data() + (selected ? 0 : first * width),
                        selected ? s->select.data() + first : nullptr, count,
@@ -131,13 +132,13 @@ void test_rms_norm(const Device& device, int width, int rows, bool selected) {
   expect_near("norm", got, wanted, width, 2 * device.epsilon());
 }
 
-void test_gather(const Device& device) {
+void test_gather(const TestDevice& device) {
   constexpr int kWidth = 96;
   Backend& backend = device.backend();
   const Floats x = Random(4).normals(3 * kWidth);
   const auto rows = to_device(backend, x);
   const auto select = to_device(backend, std::vector<int32_t>{1, 2});
-  Port out(backend, kWidth);
+  TestActivations out(backend, kWidth);
   backend.rms_norm(rows.data(), select.data(), 2, {}, *out);
   expect_near("rows", out.read(2), exactly({x.begin() + kWidth, x.end()}), kWidth,
               device.epsilon());
@@ -145,8 +146,8 @@ void test_gather(const Device& device) {
 
 enum class Joint { Residual, SandwichNorm, Parallel };
 
-// The ways to add a product to the stream, at widths that take each of CUDA's kernels.
-void test_joint(const Device& device, Joint joint, int width, int inputs) {
+// The ways to add a matmul to the stream, at widths that take each of CUDA's kernels.
+void test_joint(const TestDevice& device, Joint joint, int width, int inputs) {
   constexpr int kRows = 10;
   constexpr float kScale = 0.7F;
   Random random(5);
@@ -163,12 +164,13 @@ void test_joint(const Device& device, Joint joint, int width, int inputs) {
     struct State {
       std::unique_ptr<Weight> weight;
       Buffer<float> gains, x, parallel;
-      Port in;
+      TestActivations in;
       std::unique_ptr<Activations> out;
     };
     const std::shared_ptr<State> s(
         new State{matrix.load(backend), to_device(backend, all_gains), to_device(backend, before),
-                  to_device(backend, parallel), Port(backend, inputs), backend.activations(width)});
+                  to_device(backend, parallel), TestActivations(backend, inputs),
+                  backend.activations(width)});
     return [&, s, read = folder.reader(backend)](int first, int count) {
       const auto norm = [&](int which) {
         return RmsNorm{s->gains.data() + which * width, kEpsilon};
@@ -189,7 +191,7 @@ void test_joint(const Device& device, Joint joint, int width, int inputs) {
     };
   });
 
-  Estimates wanted = product(device, matrix, in, Input::Dense);
+  Estimates wanted = matmul_reference(device, matrix, in, Input::Dense);
   if (joint == Joint::Parallel) {
     Estimates beside = exactly(parallel);
     rms_norm(beside, gains(kParallel), kEpsilon);
@@ -206,7 +208,7 @@ void test_joint(const Device& device, Joint joint, int width, int inputs) {
 }
 
 // The middle one of three layers.
-void test_layer_input(const Device& device, int size, int inputs) {
+void test_layer_input(const TestDevice& device, int size, int inputs) {
   constexpr int kRows = 20;
   constexpr float kScale = 0.5F;
   const int stride = 3 * size;
@@ -221,11 +223,12 @@ void test_layer_input(const Device& device, int size, int inputs) {
     struct State {
       std::unique_ptr<Weight> gate;
       Buffer<float> projected, embedded, gains;
-      Port in, out;
+      TestActivations in, out;
     };
     const std::shared_ptr<State> s(
         new State{gate.load(backend), to_device(backend, projected), to_device(backend, embedded),
-                  to_device(backend, gains), Port(backend, inputs), Port(backend, size)});
+                  to_device(backend, gains), TestActivations(backend, inputs),
+                  TestActivations(backend, size)});
     return [&, s](int first, int count) {
       const int at = first * stride + size;
       backend.gemma().gate_per_layer_embedding(
@@ -239,7 +242,7 @@ void test_layer_input(const Device& device, int size, int inputs) {
   Estimates wanted = exactly(columns(projected, stride, size, size));
   rms_norm(wanted, gains, kEpsilon);
   add(wanted, exactly(columns(embedded, stride, size, size)));
-  const Estimates gates = product(device, gate, in, Input::Dense);
+  const Estimates gates = matmul_reference(device, gate, in, Input::Dense);
   for (size_t i = 0; i < wanted.size(); ++i) {
     const double g = kScale * gates[i].value;
     const double gelu =
@@ -252,7 +255,7 @@ void test_layer_input(const Device& device, int size, int inputs) {
   expect_near("gated", got, wanted, size, 2 * device.epsilon());
 }
 
-void test_suppress(const Device& device) {
+void test_suppress(const TestDevice& device) {
   constexpr int kRows = 3;
   constexpr int kVocabulary = 1001;
   Backend& backend = device.backend();
@@ -267,8 +270,8 @@ void test_suppress(const Device& device) {
   expect_same_bits("logits", to_host(backend, on_device, logits.size()), logits, kVocabulary);
 }
 
-// A product between the taps must not leave a stale quantized copy behind.
-void test_store_activations(const Device& device) {
+// A matmul between two stores must not leave a stale quantized copy behind.
+void test_store_activations(const TestDevice& device) {
   constexpr int kRows = 19;
   constexpr int kWidth = 96;
   Backend& backend = device.backend();
@@ -280,7 +283,7 @@ void test_store_activations(const Device& device) {
   const Matrix matrix(DType::Q4_0, 16, kWidth, random);
   const auto weight = matrix.load(backend);
   const Buffer<float> logits(backend, kRows * 16);
-  Port port(backend, kWidth);
+  TestActivations port(backend, kWidth);
 
   backend.store_activations(right_device.data(), kRows, 64, 1, *port, 32);
   for (const float scale : {0.25F, -2.0F}) {
@@ -288,15 +291,15 @@ void test_store_activations(const Device& device) {
     Floats scaled = left;
     for (float& value : scaled) value *= scale;
     const Floats joined = side_by_side({scaled, right}, kRows);
-    expect_near("taps", port.read(kRows), exactly(joined), kWidth, device.epsilon());
+    expect_near("stored", port.read(kRows), exactly(joined), kWidth, device.epsilon());
     backend.project_logits(*port, *weight, 2, 1, 0, logits.data());
     backend.project_logits(*port, *weight, kRows, 1, 0, logits.data());
-    expect_near("product", to_host(backend, logits, kRows * 16),
-                product(device, matrix, joined, Input::Dense), 16, device.epsilon());
+    expect_near("matmul_reference", to_host(backend, logits, kRows * 16),
+                matmul_reference(device, matrix, joined, Input::Dense), 16, device.epsilon());
   }
 }
 
-void test_project_residual_aux(const Device& device, int width) {
+void test_project_residual_aux(const TestDevice& device, int width) {
   constexpr int kRows = 19, kInputs = 288, kColumn = 96, kOutputs = 16;
   constexpr float kScale = 0.25F;
   Backend& backend = device.backend();
@@ -304,25 +307,25 @@ void test_project_residual_aux(const Device& device, int width) {
   const auto weight = Matrix(DType::Q8_0, width, kInputs, random).load(backend);
   const auto gains = to_device(backend, random.normals(width, 0.5F, 1));
   const Floats start = random.dense_rows(kRows, width);
-  Port in(backend, kInputs);
+  TestActivations in(backend, kInputs);
   in.write(random.dense_rows(kRows, kInputs).data(), kRows);
   const auto read_norm = Folder(width).reader(backend);
   const auto mixer = Matrix(DType::F16, kOutputs, kColumn + width, random).load(backend);
 
   const auto run = [&](bool together) {
     const auto x = to_device(backend, start);
-    const auto normed = backend.activations(width), tapped = backend.activations(kColumn + width);
+    const auto normed = backend.activations(width), aux = backend.activations(kColumn + width);
     const RmsNorm norm{gains.data(), kEpsilon};
-    backend.store_activations(x.data(), kRows, kColumn, 1, *tapped, 0);
+    backend.store_activations(x.data(), kRows, kColumn, 1, *aux, 0);
     if (together) {
       backend.project_residual_aux(*in, {weight.get()}, kRows, x.data(), norm, *normed,
-                                   {tapped.get(), kColumn, kScale});
+                                   {aux.get(), kColumn, kScale});
     } else {
       backend.project_residual(*in, {weight.get()}, kRows, true, x.data(), norm, *normed);
-      backend.store_activations(x.data(), kRows, width, kScale, *tapped, kColumn);
+      backend.store_activations(x.data(), kRows, width, kScale, *aux, kColumn);
     }
     const Buffer<float> mixed(backend, kRows * kOutputs);
-    backend.project_logits(*tapped, *mixer, kRows, 1, 0, mixed.data());
+    backend.project_logits(*aux, *mixer, kRows, 1, 0, mixed.data());
     return side_by_side({to_host(backend, mixed, kRows * kOutputs), read_norm(*normed, kRows),
                          to_host(backend, x, start.size())},
                         kRows);
@@ -333,34 +336,35 @@ void test_project_residual_aux(const Device& device, int width) {
 }  // namespace
 
 void add_row_cases(Cases& cases) {
-  cases.insert(cases.end(),
-               {{"allocate", test_allocate},
-                {"tap", test_store_activations},
-                {"suppress", test_suppress},
-                {"layer-input/32", [](const Device& d) { test_layer_input(d, 32, 96); }},
-                {"layer-input/256", [](const Device& d) { test_layer_input(d, 256, 1536); }},
-                {"normalize/no-weight", test_gather},
-                {"normalize/32", [](const Device& d) { test_rms_norm(d, 32, 130, false); }},
-                {"normalize/576", [](const Device& d) { test_rms_norm(d, 576, 35, false); }},
-                {"normalize/select", [](const Device& d) { test_rms_norm(d, 160, 130, true); }}});
+  cases.insert(
+      cases.end(),
+      {{"allocate", test_allocate},
+       {"store_activations", test_store_activations},
+       {"suppress", test_suppress},
+       {"layer-input/32", [](const TestDevice& d) { test_layer_input(d, 32, 96); }},
+       {"layer-input/256", [](const TestDevice& d) { test_layer_input(d, 256, 1536); }},
+       {"normalize/no-weight", test_gather},
+       {"normalize/32", [](const TestDevice& d) { test_rms_norm(d, 32, 130, false); }},
+       {"normalize/576", [](const TestDevice& d) { test_rms_norm(d, 576, 35, false); }},
+       {"normalize/select", [](const TestDevice& d) { test_rms_norm(d, 160, 130, true); }}});
   const auto add_joints = [&](const char* name, Joint joint, std::initializer_list<int> widths) {
     for (const int width : widths) {
       // Enough inputs for several splits, without a large matrix.
       const int inputs = width < 1024 ? 1536 : 288;
       cases.push_back({concat("joint/", name, "-", width),
-                       [=](const Device& d) { test_joint(d, joint, width, inputs); }});
+                       [=](const TestDevice& d) { test_joint(d, joint, width, inputs); }});
     }
   };
   add_joints("residual", Joint::Residual, {4096, 5120, 8224});
   for (const int width : {576, 5120, 8224}) {
-    cases.push_back({concat("joint/tap-", width),
-                     [=](const Device& d) { test_project_residual_aux(d, width); }});
+    cases.push_back({concat("joint/aux-", width),
+                     [=](const TestDevice& d) { test_project_residual_aux(d, width); }});
   }
   add_joints("sandwich", Joint::SandwichNorm, {96, 3072, 5376});
   add_joints("parallel", Joint::Parallel, {96, 2816, 3104});
   for (const DType type : kSupportedTypes) {
-    cases.push_back(
-        {concat("embed/", type_info(type).name), [=](const Device& d) { test_embed(d, type); }});
+    cases.push_back({concat("embed/", type_info(type).name),
+                     [=](const TestDevice& d) { test_embed(d, type); }});
   }
 }
 

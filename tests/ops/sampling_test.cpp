@@ -1,4 +1,4 @@
-// sample, score and accept
+// sample, logprobs and accept
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -39,13 +39,14 @@ Floats penalized(const Request& request) {
 // The definition, with a full sort and noise for every token.
 int32_t reference(const Request& request) {
   const auto& [raw, sampling, position, history, recent, allowed, prompt_length] = request;
+  if (!std::ranges::all_of(raw, [](float logit) { return logit < kInfinity; })) return kNoToken;
   const Floats logits = penalized(request);
   Tokens order;
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     const bool masked = !allowed.empty() && !(allowed[token / 32] >> token % 32 & 1);
-    if (!masked && !std::isnan(logits[token])) order.push_back(token);
+    if (!masked && logits[token] > -kInfinity) order.push_back(token);
   }
-  if (order.empty()) return 0;
+  if (order.empty()) return kNoToken;
   std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
   if (sampling.temperature == 0) return order[0];
 
@@ -80,7 +81,7 @@ std::vector<TokenCount> runs_in(const Tokens& tokens, int prompt_length) {
 }
 
 // Rows fill the slots in reverse.
-Tokens sample(Backend& backend, std::span<const Request> requests) {
+Tokens sample(Backend& backend, std::span<const Request> requests, int32_t fallback = kNoToken) {
   const int rows = static_cast<int>(requests.size());
   Floats logits;
   std::vector<SamplingRow> sampling_rows;
@@ -100,9 +101,9 @@ Tokens sample(Backend& backend, std::span<const Request> requests) {
   }
   const auto device_logits = to_device(backend, logits);
   const auto device_sampling_rows = to_device(backend, sampling_rows);
-  const auto slots = to_device(backend, Tokens(rows, -1));
+  const auto slots = to_device(backend, Tokens(rows, -7));
   backend.sample(device_logits.data(), rows, static_cast<int>(logits.size() / rows),
-                 device_sampling_rows.data(), slots.data());
+                 device_sampling_rows.data(), slots.data(), fallback);
   Tokens tokens = to_host(backend, slots, rows);
   std::ranges::reverse(tokens);
   return tokens;
@@ -115,10 +116,11 @@ Request make_request(Random& random, int row, int vocabulary, const Sampling& sa
   for (float& logit : request.logits) {
     if (row % 3 == 1) logit = std::round(logit);
     if (row % 12 == 4) logit = std::min(logit, random.below(2) ? 0.0F : -0.0F);
-    if (row % 5 == 2 && random.below(3) == 0) logit = random.below(2) ? kNan : -kInfinity;
-    if (row == 8) logit = kNan;
-    if (row == 9) logit = random.below(2) ? kNan : -kInfinity;
+    if (row % 5 == 2 && random.below(3) == 0) logit = -kInfinity;
+    if (row == 9) logit = -kInfinity;
   }
+  if (row == 8) request.logits.back() = kNan;
+  if (row == 20) request.logits[random.below(vocabulary)] = -kNan;  // the row is also masked
   if (row == 10) request.logits[random.below(vocabulary)] = kInfinity;
   if (row == 11) request.logits.back() = 100;
   for (int word = 0; row % 7 == 6 && word < ceil_div(vocabulary, 32); ++word) {
@@ -136,7 +138,7 @@ Request make_request(Random& random, int row, int vocabulary, const Sampling& sa
   return request;
 }
 
-void test_sample(const Device& device, std::span<const Sampling> samplings) {
+void test_sample(const TestDevice& device, std::span<const Sampling> samplings) {
   Random random(1);
   for (const auto& [vocabulary, rows] : {std::pair{1, 14}, {5, 128}, {1003, 70}, {50'021, 4}}) {
     std::vector<Request> requests;
@@ -145,6 +147,9 @@ void test_sample(const Device& device, std::span<const Sampling> samplings) {
       requests.push_back(make_request(random, row, vocabulary, samplings[row % samplings.size()]));
       wanted.push_back(reference(requests.back()));
     }
+    Tokens replaced = wanted;
+    std::ranges::replace(replaced, kNoToken, 0);
+    expect(sample(device.backend(), requests, 0) == replaced, "a fallback was not used");
     for (const auto& backend : device.backends) {
       for (const int count : {rows, 1, 3}) {
         const Tokens got = sample(*backend, std::span(requests).first(count));
@@ -157,16 +162,16 @@ void test_sample(const Device& device, std::span<const Sampling> samplings) {
   }
 }
 
-void test_frequencies(const Device& device) {
+void test_frequencies(const TestDevice& device) {
   constexpr double kProbabilities[] = {0.1, 0.6, 0.3};
-  const int sampling_rows = device.brief ? 500 : 100'000;
+  const int draws = device.brief ? 500 : 100'000;
   constexpr int kRows = 125;
   std::vector<Request> requests(kRows, {.sampling = {.temperature = 0.5F, .seed = 7}});
   for (Request& request : requests) {
     for (const double p : kProbabilities) request.logits.push_back(0.5 * std::log(p));
   }
   int counts[3] = {};
-  for (int position = 0; position < sampling_rows;) {
+  for (int position = 0; position < draws;) {
     for (Request& request : requests) request.position = position++;
     for (const int32_t token : sample(device.backend(), requests)) {
       expect(token >= 0 && token < 3, "drew ", token);
@@ -175,15 +180,14 @@ void test_frequencies(const Device& device) {
   }
   for (int token = 0; token < 3; ++token) {
     const double p = kProbabilities[token];
-    expect(std::abs(counts[token] - p * sampling_rows) < 4 * std::sqrt(sampling_rows * p * (1 - p)),
-           "token ", token, " was drawn ", counts[token], " times in ", sampling_rows,
-           ", at probability ", p);
+    expect(std::abs(counts[token] - p * draws) < 4 * std::sqrt(draws * p * (1 - p)), "token ",
+           token, " was drawn ", counts[token], " times in ", draws, ", at probability ", p);
   }
 }
 
 // Returns each row's wanted entries. Row r's drawn token is tokens[r].
-std::vector<std::vector<Logprob>> score(Backend& backend, std::span<const Request> requests,
-                                        Tokens tokens, const std::vector<int>& wanted) {
+std::vector<std::vector<Logprob>> logprobs(Backend& backend, std::span<const Request> requests,
+                                           Tokens tokens, const std::vector<int>& wanted) {
   const int rows = static_cast<int>(requests.size());
   Floats logits;
   std::vector<SamplingRow> sampling_rows;
@@ -207,9 +211,9 @@ std::vector<std::vector<Logprob>> score(Backend& backend, std::span<const Reques
 }
 
 // The definition, with a full sort and a log-softmax in double precision.
-void expect_scores(const Floats& logits, int32_t sampled, const std::vector<Logprob>& got) {
+void expect_logprobs(const Floats& logits, int32_t sampled, const std::vector<Logprob>& got) {
   Tokens order;
-  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+  for (int32_t token = 0; sampled != kNoToken && token < std::ssize(logits); ++token) {
     if (!std::isnan(logits[token])) order.push_back(token);
   }
   std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
@@ -227,7 +231,7 @@ void expect_scores(const Floats& logits, int32_t sampled, const std::vector<Logp
   }
 }
 
-void test_score(const Device& device) {
+void test_logprobs(const TestDevice& device) {
   Random random(2);
   for (const auto& [vocabulary, rows] : {std::pair{1, 4}, {5, 128}, {1003, 44}, {50'021, 8}}) {
     std::vector<Request> requests;
@@ -236,19 +240,23 @@ void test_score(const Device& device) {
     for (int row = 0; row < rows; ++row) {
       // Of the kinds of row, the first eight have some ordinary logit.
       Floats& logits = requests.emplace_back(make_request(random, row % 8, vocabulary, {})).logits;
+      // A mask leaves NaNs.
+      if (row % 5 == 2) logits[random.below(vocabulary)] = kNan;
       sampled.push_back(random.below(vocabulary));
       logits[sampled.back()] = 0.5F;
+      if (row % 9 == 3) sampled.back() = kNoToken;
       wanted.push_back((1 + kMaxTopLogprobs + 7 * row) % (2 + kMaxTopLogprobs));
     }
-    const auto all = score(device.backend(), requests, sampled, wanted);
+    const auto all = logprobs(device.backend(), requests, sampled, wanted);
     for (int row = 0; row < rows; ++row)
-      expect_scores(requests[row].logits, sampled[row], all[row]);
+      expect_logprobs(requests[row].logits, sampled[row], all[row]);
     const auto same = [](const Logprob& a, const Logprob& b) {
-      return a.token == b.token && bits_of(a.logprob) == bits_of(b.logprob);
+      return a.token == b.token &&
+             (a.token == kNoToken || bits_of(a.logprob) == bits_of(b.logprob));
     };
     for (const auto& backend : device.backends) {
       for (const int count : {rows, 1, 3}) {
-        const auto some = score(*backend, std::span(requests).first(count), sampled, wanted);
+        const auto some = logprobs(*backend, std::span(requests).first(count), sampled, wanted);
         for (int row = 0; row < count; ++row) {
           expect(std::ranges::equal(some[row], all[row], same), "vocabulary ", vocabulary, ", row ",
                  row, " of ", count, " has other bits");
@@ -258,18 +266,19 @@ void test_score(const Device& device) {
   }
 }
 
-// Segments of many lengths, with the first wrong draft at every place.
-void test_accept(const Device& device) {
+// Slices of many lengths, with the first wrong draft at every place.
+void test_accept(const TestDevice& device) {
   Backend& backend = device.backend();
   for (const int rows : {1, 2, 8, 17, 40}) {
     for (int right = 0; right < rows; ++right) {
-      // A segment with no drafts follows, whose token happens to equal the last draw before it.
+      // A slice with no drafts follows, whose token happens to equal the last draw before it.
       const std::vector<SequenceSlice> slices{
           {nullptr, 0, 3, 9}, {nullptr, 3, rows, 0}, {nullptr, 3 + rows, 1, 4}};
       Tokens tokens(rows + 4);
       Tokens sampled(rows + 4);
       for (int row = 0; row < rows + 4; ++row) sampled[row] = (tokens[row] = 100 + row) + 1;
       if (right < rows - 1) sampled[3 + right] = 0;
+      if (right < rows - 1 && right % 3 == 1) sampled[3 + right] = tokens[4 + right] = kNoToken;
 
       const auto device_slices = to_device(backend, slices);
       const auto device_tokens = to_device(backend, tokens);
@@ -289,7 +298,8 @@ void test_accept(const Device& device) {
 
 void add_sampling_cases(Cases& cases) {
   const auto add = [&](const char* name, const std::vector<Sampling>& samplings) {
-    cases.push_back({concat("sample/", name), [=](const Device& d) { test_sample(d, samplings); }});
+    cases.push_back(
+        {concat("sample/", name), [=](const TestDevice& d) { test_sample(d, samplings); }});
   };
   add("greedy", {{}});
   add("temperature", {{0.8F}, {5}, {1e-30F}});
@@ -304,7 +314,7 @@ void add_sampling_cases(Cases& cases) {
        {.repetition_penalty = 1.2F, .presence_penalty = 0.3F, .frequency_penalty = -0.6F}});
   add("everything", {{2, 20, 0.7031F, 0.1F, 1.2F}, {}, {0.7F, 50, 0.9513F, 0.05F, 1.1F}});
   cases.push_back({"sample/frequencies", test_frequencies});
-  cases.push_back({"score", test_score});
+  cases.push_back({"logprobs", test_logprobs});
   cases.push_back({"accept", test_accept});
 }
 

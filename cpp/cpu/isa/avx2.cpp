@@ -29,15 +29,15 @@ DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
   return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 }
 
-DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
+DRAFTLINE_INLINE Floats from_bf16(const std::byte* from) {
   return Floats(Words(_mm256_cvtepu16_epi32(load_shorts(from))) << 16);
 }
 
-DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
+DRAFTLINE_INLINE Floats from_fp16(const std::byte* from) {
   return _mm256_cvtph_ps(load_shorts(from));
 }
 
-DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
+DRAFTLINE_INLINE void store_fp16(uint16_t* to, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 

@@ -36,15 +36,15 @@ DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
   return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
-DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
+DRAFTLINE_INLINE Floats from_bf16(const std::byte* from) {
   return Floats(Words(_mm512_cvtepu16_epi32(load_shorts(from))) << 16);
 }
 
-DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
+DRAFTLINE_INLINE Floats from_fp16(const std::byte* from) {
   return _mm512_cvtph_ps(load_shorts(from));
 }
 
-DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
+DRAFTLINE_INLINE void store_fp16(uint16_t* to, Floats x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                       _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -35,15 +35,15 @@ DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
   return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
 }
 
-DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
+DRAFTLINE_INLINE Floats from_bf16(const std::byte* from) {
   return Floats(vshll_n_u16(load_shorts(from), 16));
 }
 
-DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
+DRAFTLINE_INLINE Floats from_fp16(const std::byte* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(load_shorts(from)));
 }
 
-DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
+DRAFTLINE_INLINE void store_fp16(uint16_t* to, Floats x) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
 }
 

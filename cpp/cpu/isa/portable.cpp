@@ -31,11 +31,9 @@ DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
   return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-DRAFTLINE_INLINE Floats from_bfloats(const std::byte* from) {
-  return Floats(load_shorts(from) << 16);
-}
+DRAFTLINE_INLINE Floats from_bf16(const std::byte* from) { return Floats(load_shorts(from) << 16); }
 
-DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
+DRAFTLINE_INLINE Floats from_fp16(const std::byte* from) {
   const Words bits = load_shorts(from);
   const auto rest = Ints(bits & 0x7fff);
   const Ints rebias = rest < 0x7c00 ? Ints{} + ((127 - 15) << 23) : Ints{} + ((255 - 31) << 23);
@@ -44,7 +42,7 @@ DRAFTLINE_INLINE Floats from_halves(const std::byte* from) {
   return Floats(Words(magnitude) | (bits & 0x8000) << 16);
 }
 
-DRAFTLINE_INLINE void store_halves(uint16_t* to, Floats x) {
+DRAFTLINE_INLINE void store_fp16(uint16_t* to, Floats x) {
   for (int i = 0; i < 4; ++i) to[i] = float_to_half(x[i]);
 }
 

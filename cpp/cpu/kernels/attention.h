@@ -7,10 +7,10 @@
 namespace draftline::cpu {
 namespace {
 
-constexpr size_t kHalfRowBytes = kPanel * sizeof(uint16_t);
+constexpr size_t kFp16RowBytes = kPanel * sizeof(uint16_t);
 
 // out[r][column] (+)= the sum over i < length of rows[r][i] * panels[column / kPanel][i][column]
-struct HalfProduct {
+struct Fp16Matmul {
   const std::byte* panels;
   size_t panel_bytes;
   const float* rows;
@@ -25,29 +25,28 @@ struct HalfProduct {
 
 // `rows` is at most kRows.
 template <int kRows, int kPanels>
-void multiply_tile(const HalfProduct& product, int rows) {
+void multiply_tile(const Fp16Matmul& args, int rows) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_tile<kRows - 1, kPanels>(product, rows);
+    if (rows < kRows) return multiply_tile<kRows - 1, kPanels>(args, rows);
   }
   FloatTile<F16, kRows, kPanels> tile;
-  if (product.accumulate) tile.read(product.out, product.out_stride);
-  for (size_t i = 0; i < static_cast<size_t>(product.length); ++i) {
-    __builtin_prefetch(product.ahead + i * product.ahead_step);
-    tile.add(product.panels + i * kHalfRowBytes, product.panel_bytes, product.rows + i,
-             product.row_stride);
+  if (args.accumulate) tile.read(args.out, args.out_stride);
+  for (size_t i = 0; i < static_cast<size_t>(args.length); ++i) {
+    __builtin_prefetch(args.ahead + i * args.ahead_step);
+    tile.add(args.panels + i * kFp16RowBytes, args.panel_bytes, args.rows + i, args.row_stride);
   }
-  tile.write(product.out, product.out_stride);
+  tile.write(args.out, args.out_stride);
 }
 
 // Covers `rows` by `panels` with register tiles, which prefetch `ahead_bytes` between them.
-inline void multiply_halves(HalfProduct product, int rows, int panels, size_t ahead_bytes) {
+inline void matmul_fp16(Fp16Matmul args, int rows, int panels, size_t ahead_bytes) {
   // A short tile spans two panels, or there would be too few sums to hide their latency.
   constexpr int kShort = kFloatTileRows / 2;
   const int tiles = ceil_div(rows, kFloatTileRows);
-  const size_t step = std::min(kHalfRowBytes, ahead_bytes / (tiles * panels * product.length));
+  const size_t step = std::min(kFp16RowBytes, ahead_bytes / (tiles * panels * args.length));
   for (int left = tiles; left > 0; --left) {
     const int count = ceil_div(rows, left);
-    HalfProduct tile = product;
+    Fp16Matmul tile = args;
     for (int panel = 0; panel < panels;) {
       const int width = count <= kShort && panel + 1 < panels ? 2 : 1;
       tile.ahead_step = step * width;
@@ -61,16 +60,16 @@ inline void multiply_halves(HalfProduct product, int rows, int panels, size_t ah
       tile.out += width * kPanel;
       panel += width;
     }
-    product.ahead = tile.ahead;
-    product.rows += count * product.row_stride;
-    product.out += count * product.out_stride;
+    args.ahead = tile.ahead;
+    args.rows += count * args.row_stride;
+    args.out += count * args.out_stride;
     rows -= count;
   }
 }
 
 // Turns scores[begin, end), whole vectors, into weights, which are zero outside first to last.
 // Writes the best score and the sum of the weights to `summary`.
-inline void weigh_scores(float* scores, int begin, int end, int first, int last, float* summary) {
+inline void softmax_span(float* scores, int begin, int end, int first, int last, float* summary) {
   Floats best = splat(-kInfinity);
   for (int i = begin; i < end; i += kLanes) {
     auto score = load<Floats>(scores + i);
@@ -111,7 +110,9 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
   alignas(kCacheLine) float queries[kMaxQueries * kMaxHeadSize];
   for (int query = 0; query < tile.count; ++query) {
     for (int d = 0; d < size; d += kLanes) {
-      store(queries + query * size + d, load<Floats>(tile.q[query] + d) * tile.scale);
+      // An infinite query could score minus infinity, which would pass for a mask.
+      const auto q = load<Floats>(tile.q[query] + d);
+      store(queries + query * size + d, nan_unless_finite(q, q * tile.scale));
     }
   }
 
@@ -121,23 +122,24 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
   const int panels_end = round_up(end, kPanel);
   for (int from = panels_begin, to; from < panels_end; from = to) {
     to = std::min(round_up(from + 1, kPageSize), panels_end);
-    multiply_halves(
-        {cache(from, layout.key(from % kPageSize, 0)), size * kHalfRowBytes, queries,
+    matmul_fp16(
+        {cache(from, layout.key(from % kPageSize, 0)), size * kFp16RowBytes, queries,
          static_cast<size_t>(size), size, scores + from, kSpan, false, cache(from, layout.values)},
         tile.count, (to - from) / kPanel, page_bytes);
   }
 
   for (int query = 0; query < tile.count; ++query) {
-    weigh_scores(scores + query * kSpan, panels_begin, panels_end, tile.first_key[query] - origin,
+    softmax_span(scores + query * kSpan, panels_begin, panels_end, tile.first_key[query] - origin,
                  tile.last_key[query] - origin, partials + query * stride + size);
   }
 
-  // These bounds are exact, because a stale value could be NaN, which a zero weight would not hide.
+  // A zero weight would not mask a NaN. These bounds are exact, and write_slot() keeps the values
+  // within them finite.
   for (int from = begin, to; from < end; from = to) {
     to = std::min(round_up(from + 1, kPageSize), end);
     const int next = from + kSpan < tile_end ? from + kSpan : from;
-    multiply_halves(
-        {cache(from, layout.value(from % kPageSize, 0)), kPageSize * kHalfRowBytes, scores + from,
+    matmul_fp16(
+        {cache(from, layout.value(from % kPageSize, 0)), kPageSize * kFp16RowBytes, scores + from,
          kSpan, to - from, partials, stride, from != begin, cache(next, layout.keys)},
         tile.count, size / kPanel, page_bytes);
   }

@@ -18,18 +18,19 @@ using DeltaInputs = float[3][kMaxDeltaSize];
 // A row that is ready for the recurrence.
 struct DeltaRow {
   DeltaInputs parts;
-  float strength;
+  float beta;
   float decay;
 };
 
 DRAFTLINE_INLINE Floats silu(Floats x) { return x / (1.0F + exponential(-x)); }
 
+// L2 normalization, to the given length.
 inline void scale_to(float length, float* x, int size) {
   Floats squares{};
   for (int i = 0; i < size; i += kLanes) {
     squares = fused(load<Floats>(x + i), load<Floats>(x + i), squares);
   }
-  const float scale = length / std::sqrt(fold(squares, plus)[0] + DeltaNet::kUnitEpsilon);
+  const float scale = over_root(length, fold(squares, plus)[0] + DeltaNet::kUnitEpsilon);
   for (int i = 0; i < size; i += kLanes) store(x + i, load<Floats>(x + i) * scale);
 }
 
@@ -104,7 +105,7 @@ inline void prepare_row(const DeltaHead& job, int position, DeltaConvolution& co
   scale_to(1, row.parts[1], net.head_size);
   const float x = a + net.decay_bias[job.head];
   const float softplus = std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)));
-  row.strength = 1 / (1 + exponential(splat(-b))[0]);
+  row.beta = 1 / (1 + exponential(splat(-b))[0]);
   row.decay = exponential(splat(net.decay_rate[job.head] * softplus))[0];
 }
 
@@ -123,7 +124,7 @@ DRAFTLINE_INLINE void advance_strip(const DeltaRow& row, int size, int column, c
   }
   DRAFTLINE_UNROLL
   for (int j = 0; j < kStripVectors; ++j) {
-    delta[j] = fused(-decay, delta[j], load<Floats>(v + column + j * kLanes)) * row.strength;
+    delta[j] = fused(-decay, delta[j], load<Floats>(v + column + j * kLanes)) * row.beta;
   }
   for (int key = 0; key < size; ++key) {
     const Floats k_key = splat(k[key]), q_key = splat(q[key]);
@@ -158,7 +159,7 @@ inline void run_delta_head(const DeltaHead& job) {
        position < state_view.from; ++position) {
     take_inputs(job, position, convolution);
   }
-  // Rows before carry.to update the stored matrix, and the rest a copy.
+  // Rows before state_view.to update the stored matrix, and the rest a copy.
   float* stored = net.matrix(job.recurrent_layout, state_view, job.head);
   float* matrix = state_view.to > 0 ? stored : job.scratch;
   if (state_view.from == 0) std::memset(matrix, 0, sizeof(float) * size * size);

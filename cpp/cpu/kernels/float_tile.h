@@ -1,5 +1,5 @@
 // Panels of floating-point numbers times a few rows of floats: the unquantized weight types, and
-// both products of attention. Every output is one chain of multiply-adds in index order.
+// both matmuls of attention. Every output is one chain of multiply-adds in index order.
 #pragma once
 
 #include "cpu/kernels/panel_reader.h"
@@ -13,11 +13,11 @@ struct F32 {
 };
 struct F16 {
   static constexpr int kBytes = 2;
-  DRAFTLINE_INLINE static Floats read(const std::byte* at) { return from_halves(at); }
+  DRAFTLINE_INLINE static Floats read(const std::byte* at) { return from_fp16(at); }
 };
 struct BF16 {
   static constexpr int kBytes = 2;
-  DRAFTLINE_INLINE static Floats read(const std::byte* at) { return from_bfloats(at); }
+  DRAFTLINE_INLINE static Floats read(const std::byte* at) { return from_bf16(at); }
 };
 
 template <typename Type, int kRows, int kPanels>
@@ -57,15 +57,15 @@ class FloatTile {
   }
 
   // A whole panel of weights, as IntegerTile::multiply.
-  static void multiply(const Product& product, const Levels&, int panel, int first_row,
+  static void multiply(const MatmulArgs& args, const Levels&, int panel, int first_row,
                        int tile_index, int tiles, float* out) {
     constexpr size_t kColumnBytes = kPanel * Type::kBytes;
-    PanelReader<kGroup * kColumnBytes, 1> reader(product.weights, panel, product.inputs / kGroup,
+    PanelReader<kGroup * kColumnBytes, 1> reader(args.weights, panel, args.inputs / kGroup,
                                                  tile_index, tiles);
-    const size_t stride = product.input_stride / sizeof(float);
-    const float* rows = reinterpret_cast<const float*>(product.input) + first_row * stride;
+    const size_t stride = args.input_stride / sizeof(float);
+    const float* rows = reinterpret_cast<const float*>(args.input) + first_row * stride;
     FloatTile tile;
-    for (const float* end = rows + product.inputs; rows < end; rows += kGroup) {
+    for (const float* end = rows + args.inputs; rows < end; rows += kGroup) {
       const std::byte* block = reader.next();
       reader.prefetch();
       DRAFTLINE_NO_UNROLL

@@ -22,12 +22,12 @@ template <typename Type, int kRows>
 class IntegerTile {
  public:
   // This is tile `index` of the panel's `tiles`, and `out` is [kRows][kPanel].
-  static void multiply(const Product& product, const Levels& levels, int panel, int first_row,
+  static void multiply(const MatmulArgs& args, const Levels& levels, int panel, int first_row,
                        int index, int tiles, float* out) {
-    const unsigned blocks = product.inputs / kBlockValues<Type>;
-    Reader reader(product.weights, panel, blocks, index, tiles);
-    const size_t stride = product.input_stride;
-    const std::byte* rows = product.input + first_row * stride;
+    const unsigned blocks = args.inputs / kBlockValues<Type>;
+    Reader reader(args.weights, panel, blocks, index, tiles);
+    const size_t stride = args.input_stride;
+    const std::byte* rows = args.input + first_row * stride;
     Floats sums[kRows][kParts] = {};
     const Words table = level_table(levels);
     for (size_t b = 0; b < blocks; ++b) {

@@ -50,7 +50,7 @@ struct IQ4_XS : LevelBlock {
     return nibbles(word(8 + 16 * group + i % 16), i / 16);
   }
   DRAFTLINE_INLINE Floats scale() const {
-    const auto upper = Words(from_bfloats(panel + kPanel * 2 + part * kLanes * 2));
+    const auto upper = Words(from_bf16(panel + kPanel * 2 + part * kLanes * 2));
     return half(0) * six_bit_scale(field(word(4), 4 * group, 4), field(upper, 16 + 2 * group, 2));
   }
 };

@@ -6,6 +6,12 @@
 namespace draftline::cpu {
 namespace {
 
+inline bool below_infinity(const float* x, int count) {
+  Ints below = splat(-1);
+  for (int i = 0; i < count; i += kLanes) below &= load_first(x + i, count - i) < kInfinity;
+  return fold(below, larger)[0] != 0;
+}
+
 // Finds the first stretch that holds the greatest value, then looks for it in that stretch alone.
 inline int argmax(const float* x, int count) {
   constexpr int kChains = 4;
@@ -49,7 +55,7 @@ inline int find_at_least(const float* x, int begin, int count, float bar) {
 
 // Up to a vector of tempered logits, filled out with NaN.
 DRAFTLINE_INLINE Floats load_tempered(const float* x, int count, float best, float temperature) {
-  const Floats logit = load_first(x, count, std::numeric_limits<float>::quiet_NaN());
+  const Floats logit = load_first(x, count, kNan);
   return logit == best ? Floats{} : (logit - best) / temperature;
 }
 
@@ -71,7 +77,8 @@ inline void bound_scores(const float* x, int count, float best, float temperatur
   }
 }
 
-inline double weigh(const float* x, int count, float best, float temperature, float* weights) {
+inline double softmax_weights(const float* x, int count, float best, float temperature,
+                              float* weights) {
   constexpr int kStretch = 256;  // summed as floats; any longer and small weights would be lost
   double total = 0;
   for (int stretch = 0; stretch < count; stretch += kStretch) {

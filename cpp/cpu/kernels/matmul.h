@@ -1,4 +1,4 @@
-// One panel of a matrix product: cuts the rows into register tiles and applies the epilogue.
+// One panel of a matmul: cuts the rows into register tiles and applies the epilogue.
 #pragma once
 
 #include "cpu/kernels/float_tile.h"
@@ -7,34 +7,34 @@
 namespace draftline::cpu {
 namespace {
 
-template <Combine kCombine>
-void finish_tile(const Product& product, const float* tile, int panel, int first_row, int rows) {
+template <Epilogue kEpilogue>
+void finish_tile(const MatmulArgs& args, const float* tile, int panel, int first_row, int rows) {
   for (int part = 0; part < kParts; ++part) {
     const int column = panel * kPanel + part * kLanes;
-    const int count = product.outputs - column;
+    const int count = args.outputs - column;
     if (count <= 0) return;
-    const Floats bias = product.bias ? load_first(product.bias + column, count) : Floats{};
-    const float scale = product.scale;
-    const size_t stride = product.out_stride;
-    float* out = product.out + first_row * stride + (column - product.first_output);
+    const Floats bias = args.bias ? load_first(args.bias + column, count) : Floats{};
+    const float scale = args.scale;
+    const size_t stride = args.out_stride;
+    float* out = args.out + first_row * stride + (column - args.first_output);
     for (int r = 0; r < rows; ++r, out += stride) {
       Floats y = (load<Floats>(tile + r * kPanel + part * kLanes) + bias) * scale;
-      if constexpr (kCombine == Combine::Add) {
+      if constexpr (kEpilogue == Epilogue::Add) {
         y += load_first(out, count);
-      } else if constexpr (kCombine == Combine::Gate) {
-        y = gated(product.gating, load_first(out, count), y);
-      } else if constexpr (kCombine == Combine::Cap) {
-        const Floats growth = exponential(y * (2 / product.softcap));
-        y = (growth - 1.0F) / (growth + 1.0F) * product.softcap;
+      } else if constexpr (kEpilogue == Epilogue::Gate) {
+        y = gated(args.gating, load_first(out, count), y);
+      } else if constexpr (kEpilogue == Epilogue::Cap) {
+        const Floats growth = exponential(y * (2 / args.softcap));
+        y = nan_unless_finite(y, (growth - 1.0F) / (growth + 1.0F) * args.softcap);
       }
       store_first(out, count, y);
     }
   }
 }
 
-constexpr decltype(&finish_tile<Combine::Store>) kFinishers[] = {
-    finish_tile<Combine::Store>, finish_tile<Combine::Add>, finish_tile<Combine::Gate>,
-    finish_tile<Combine::Cap>};
+constexpr decltype(&finish_tile<Epilogue::Store>) kFinishers[] = {
+    finish_tile<Epilogue::Store>, finish_tile<Epilogue::Add>, finish_tile<Epilogue::Gate>,
+    finish_tile<Epilogue::Cap>};
 
 template <typename Type>
 concept Quantized = requires { typename Type::Input; };
@@ -55,7 +55,7 @@ constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
 }
 
 template <typename Type, DType kLevelsOf>
-void multiply_panel(const Product& product, int panel, int first_row, int rows) {
+void multiply_panel(const MatmulArgs& args, int panel, int first_row, int rows) {
   static constexpr Levels kLevels = levels_of(kLevelsOf);
   constexpr int kRows = Quantized<Type> ? kIntegerTileRows : kFloatTileRows;
   static constexpr auto kTiles = tile_kernels<Type>(std::make_integer_sequence<int, kRows>());
@@ -63,8 +63,8 @@ void multiply_panel(const Product& product, int panel, int first_row, int rows) 
   const int tiles = ceil_div(rows, kRows);
   for (int tile = 0; tile < tiles; ++tile) {
     const int count = ceil_div(rows, tiles - tile);
-    kTiles[count - 1](product, kLevels, panel, first_row, tile, tiles, sums);
-    kFinishers[static_cast<int>(product.combine)](product, sums, panel, first_row, count);
+    kTiles[count - 1](args, kLevels, panel, first_row, tile, tiles, sums);
+    kFinishers[static_cast<int>(args.epilogue)](args, sums, panel, first_row, count);
     first_row += count;
     rows -= count;
   }

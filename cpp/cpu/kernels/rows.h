@@ -1,10 +1,15 @@
 // Kernels that pass over one row of floats.
 #pragma once
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/quantize.h"
 
 namespace draftline::cpu {
 namespace {
+
+// numerator / sqrt(squares), or NaN if the squares overflowed: a scale of 0 would hide that.
+inline float over_root(float numerator, float squares) {
+  return squares < kInfinity ? numerator / std::sqrt(squares) : kNan;
+}
 
 inline void rms_norm(const float* x, int width, const RmsNorm& norm, float* out) {
   Floats squares[kParts] = {};
@@ -17,18 +22,17 @@ inline void rms_norm(const float* x, int width, const RmsNorm& norm, float* out)
   }
   for (int p = 1; p < kParts; ++p) squares[0] += squares[p];
   const float mean = fold(squares[0], plus)[0] / static_cast<float>(width);
-  const float scale = 1 / std::sqrt(mean + norm.epsilon);
+  const float scale = over_root(1, mean + norm.epsilon);
   const float* weight = norm.weight;
   for (int i = 0; i < width; i += kLanes) {
     store(out + i, load<Floats>(x + i) * scale * load<Floats>(weight + i));
   }
 }
 
-inline void to_finite_halves(const float* x, int width, uint16_t* out) {
-  const Floats limit = splat(65504.0F);
-  for (int i = 0; i < width; i += kLanes) {
-    store_halves(out + i, smaller(larger(load<Floats>(x + i), -limit), limit));
-  }
+inline bool to_fp16(const float* x, int width, uint16_t* out) {
+  constexpr float kRoundsToInfinity = 65520;
+  for (int i = 0; i < width; i += kLanes) store_fp16(out + i, load<Floats>(x + i));
+  return largest_magnitude(x, width) < kRoundsToInfinity;
 }
 
 }  // namespace

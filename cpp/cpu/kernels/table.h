@@ -14,14 +14,15 @@ constexpr Kernels kTable{
     .unsigned_weights = kUnsignedWeights,
     .for_type = for_type,
     .rms_norm = rms_norm,
-    .to_finite_halves = to_finite_halves,
+    .to_fp16 = to_fp16,
     .attend_span = attend_span,
     .merge_spans = merge_spans,
     .finish_attention = finish_attention,
+    .below_infinity = below_infinity,
     .argmax = argmax,
     .find_at_least = find_at_least,
     .bound_scores = bound_scores,
-    .weigh = weigh,
+    .softmax_weights = softmax_weights,
     .run_delta_head = run_delta_head,
 };
 

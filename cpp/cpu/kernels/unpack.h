@@ -33,7 +33,7 @@ struct Block {
   }
   DRAFTLINE_INLINE Words word(size_t offset) const { return load<Words>(words_at(offset)); }
   DRAFTLINE_INLINE Floats half(size_t offset) const {
-    return from_halves(panel + kPanel * offset + part * kLanes * 2);
+    return from_fp16(panel + kPanel * offset + part * kLanes * 2);
   }
 };
 

@@ -8,6 +8,7 @@ constexpr int kLanes = sizeof(Floats) / sizeof(float);
 constexpr int kParts = kPanel / kLanes;  // vectors across a panel
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 template <typename T>
 DRAFTLINE_INLINE T load(const void* from) {
@@ -50,6 +51,11 @@ DRAFTLINE_INLINE Ints lane_numbers() {
 
 DRAFTLINE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 DRAFTLINE_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+// `result`, or NaN where `input` is not finite. For functions that saturate, and would hide that.
+DRAFTLINE_INLINE Floats nan_unless_finite(Floats input, Floats result) {
+  return magnitude(input) < kInfinity ? result : splat(kNan);
+}
 
 // Adding this leaves a small float's nearest integer in the low bits.
 constexpr float kRounder = 0x1.8p23F;
@@ -99,7 +105,7 @@ DRAFTLINE_INLINE V fold(V x, Op op) {
 }
 
 // e^x within a few units in the last place. It is exactly 1 at 0, stops growing at 80, and is 0
-// below -60, which keeps slow subnormal numbers out of the products that follow.
+// below -60, which keeps slow subnormal numbers out of the arithmetic that follows.
 DRAFTLINE_INLINE Floats exponential(Floats x) {
   const Floats capped = smaller(splat(80.0F), x);
   const Floats shifted = fused(capped, splat(1.44269504F), splat(kRounder));
@@ -118,9 +124,10 @@ DRAFTLINE_INLINE Floats exponential(Floats x) {
 
 DRAFTLINE_INLINE Floats gated(const GluActivation& gating, Floats gate, Floats value) {
   const Floats limit = splat(gating.limit);
-  gate = smaller(limit, gate);
-  const Floats turn = gate * fused(gate * gating.cubic, gate, splat(gating.slope));
-  return larger(-limit, smaller(limit, value)) * (gate / (1.0F + exponential(-turn)));
+  const Floats capped = smaller(limit, gate);
+  const Floats logit = capped * fused(capped * gating.cubic, capped, splat(gating.slope));
+  return nan_unless_finite(gate + value, larger(-limit, smaller(limit, value)) *
+                                             (capped / (1.0F + exponential(-logit))));
 }
 
 }  // namespace

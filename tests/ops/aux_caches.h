@@ -1,11 +1,11 @@
-// The pages of several tracks for several sequences, and steps over them.
+// The pages of several AuxCaches for several sequences, and batches over them.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "data.h"
-#include "steps.h"
+#include "kv_caches.h"
 
 namespace draftline::test {
 
@@ -14,7 +14,7 @@ class AuxCaches {
  public:
   static constexpr std::byte kJunk{0xff};  // makes NaN
 
-  // Gives each track its place in the page table.
+  // Gives each cache its place in the page table.
   AuxCaches(Backend& backend, const std::vector<AuxCache*>& aux_caches, int sequences,
             int positions);
 
@@ -22,7 +22,7 @@ class AuxCaches {
   void upload();
   void download();
 
-  // Overwrites the previous step's arrays.
+  // Overwrites the previous batch's arrays.
   ForwardBatch batch(std::span<const Place> places) const;
 
  private:

@@ -1,4 +1,4 @@
-// Caches and steps, built by hand.
+// KV caches and forward batches, built by hand.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@
 
 namespace draftline::test {
 
-// A row of a step. A negative sequence has no cache.
+// A row of a batch. A negative sequence has no cache.
 struct Place {
   int sequence;
   int position;
@@ -18,22 +18,22 @@ struct Place {
 // `count` consecutive positions of each sequence, from its entry in `starts`.
 std::vector<Place> places_from(const std::vector<int>& starts, int count);
 
-// Adjacent rows of a sequence make a segment. The sequences' tables lie end to end.
+// Adjacent rows of a sequence make a slice. The sequences' tables lie end to end.
 ForwardBatch upload_batch(Backend& backend, std::span<const Place> places, PageTable tables,
                           size_t table_size, Row* device_rows, SequenceSlice* device_slices);
 
-// One layer's pages for several sequences, and a step over them. Pages start out full of junk,
+// One layer's pages for several sequences, and a batch over them. Pages start out full of junk,
 // and other layers have none.
-class Caches {
+class KvCaches {
  public:
-  Caches(const Device& device, Backend& backend, const Attention& attention, int sequences,
-         int positions);
+  KvCaches(const TestDevice& device, Backend& backend, const Attention& attention, int sequences,
+           int positions);
 
   void fill_with_junk();
   // Nulls the sequence's pages that lie wholly before `position`.
   void drop_before(int sequence, int position);
 
-  // Overwrites the previous step's arrays.
+  // Overwrites the previous batch's arrays.
   ForwardBatch batch(std::span<const Place> places);
 
   // [keys, values][kv_heads][head_size]

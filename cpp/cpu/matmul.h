@@ -1,4 +1,4 @@
-// Matrix products, spread over the threads a panel at a time.
+// Sets up matmuls, and spreads them over the threads one panel of the weight at a time.
 #pragma once
 
 #include <algorithm>
@@ -16,20 +16,20 @@ inline const PackedWeight& packed(const Weight& weight) {
 
 inline float* overwrite(Activations& out) { return static_cast<HostActivations&>(out).overwrite(); }
 
-// A matrix product that is ready to run.
-struct Job {
-  Product product{};
+// A matmul that is ready to run: its arguments and the kernel for its weight's type.
+struct Matmul {
+  MatmulArgs args{};
   decltype(TypeKernels::multiply) multiply = nullptr;
   int panels = 0;
 
   void operator()(int panel, int first_row, int rows) const {
-    multiply(product, panel, first_row, rows);
+    multiply(args, panel, first_row, rows);
   }
 };
 
 // `input` is rows in the format that the weight's type wants.
-inline Product product_of(const PackedWeight& weight, const std::byte* input, float* out,
-                          Combine combine = Combine::Store) {
+inline MatmulArgs matmul_args(const PackedWeight& weight, const std::byte* input, float* out,
+                              Epilogue epilogue = Epilogue::Store) {
   return {
       .weights = weight.stripes(),
       .outputs = weight.outputs,
@@ -38,32 +38,32 @@ inline Product product_of(const PackedWeight& weight, const std::byte* input, fl
       .input_stride = weight.kernels().format.row_bytes(weight.inputs),
       .out = out,
       .out_stride = static_cast<size_t>(weight.outputs),
-      .combine = combine,
+      .epilogue = epilogue,
       .scale = 1,
   };
 }
 
 // Quantizes `in` for the weight's type, unless that has been done.
-inline Job prepare(ThreadPool& pool, const Activations& in, const Linear& linear, int rows,
-                   float* out, Combine combine = Combine::Store) {
+inline Matmul prepare(ThreadPool& pool, const Activations& in, const Linear& linear, int rows,
+                      float* out, Epilogue epilogue = Epilogue::Store) {
   const PackedWeight& weight = packed(*linear.weight);
   const auto& [format, multiply] = weight.kernels();
   const std::byte* input = static_cast<const HostActivations&>(in).read(format, rows, pool);
-  Product product = product_of(weight, input, out, combine);
-  product.input_stride = format.row_bytes(in.width);
-  product.bias = linear.bias;
-  return {product, multiply, weight.panels()};
+  MatmulArgs args = matmul_args(weight, input, out, epilogue);
+  args.input_stride = format.row_bytes(in.width);
+  args.bias = linear.bias;
+  return {args, multiply, weight.panels()};
 }
 
-// Calls body(panel, first row, rows) until all are covered, in blocks sized for `job`'s input.
+// Calls body(panel, first row, rows) until all are covered, in blocks sized for `matmul`'s input.
 template <typename Body>
-void for_each_panel(ThreadPool& pool, const Job& job, int panels, int rows, const Body& body) {
-  // Every panel meets this many bytes of activations, which stay in the L2 cache, before any meets
-  // the next rows.
+void for_each_panel(ThreadPool& pool, const Matmul& matmul, int panels, int rows,
+                    const Body& body) {
+  // Rows go in blocks of this many bytes, which stay in the L2 cache while every panel reads them.
   constexpr size_t kRowBlockBytes = size_t{256} << 10;
   constexpr int kRowBlockUnit = 24;  // whole register tiles on every instruction set
   if (rows == 0) return;
-  const int fit = static_cast<int>(kRowBlockBytes / job.product.input_stride);
+  const int fit = static_cast<int>(kRowBlockBytes / matmul.args.input_stride);
   const int block = round_up(ceil_div(rows, ceil_div(rows, std::max(fit, 1))), kRowBlockUnit);
   pool.for_each(panels * ceil_div(rows, block), [&](int index, int) {
     const int first_row = index / panels * block;
@@ -71,15 +71,15 @@ void for_each_panel(ThreadPool& pool, const Job& job, int panels, int rows, cons
   });
 }
 
-// Runs products of the same rows as one loop. An empty job is skipped.
-inline void run_together(ThreadPool& pool, std::initializer_list<Job> jobs, int rows) {
+// Runs matmuls of the same rows as one loop. An empty one is skipped.
+inline void run_together(ThreadPool& pool, std::initializer_list<Matmul> matmuls, int rows) {
   int panels = 0;
-  for (const Job& job : jobs) panels += job.panels;
-  const Job& largest = *std::ranges::max_element(jobs, {}, &Job::panels);
+  for (const Matmul& matmul : matmuls) panels += matmul.panels;
+  const Matmul& largest = *std::ranges::max_element(matmuls, {}, &Matmul::panels);
   for_each_panel(pool, largest, panels, rows, [&](int panel, int first_row, int count) {
-    const Job* job = jobs.begin();
-    for (; panel >= job->panels; ++job) panel -= job->panels;
-    (*job)(panel, first_row, count);
+    const Matmul* matmul = matmuls.begin();
+    for (; panel >= matmul->panels; ++matmul) panel -= matmul->panels;
+    (*matmul)(panel, first_row, count);
   });
 }
 

@@ -1,4 +1,4 @@
-#include "cpu/rotation.h"
+#include "cpu/rope.h"
 
 #include <algorithm>
 #include <cmath>
@@ -8,8 +8,8 @@ namespace draftline::cpu {
 namespace {
 
 template <int kStride>
-void turn(float* __restrict xs, float* __restrict ys, const float* cosines, const float* sines,
-          size_t pairs) {
+void rotate_pairs(float* __restrict xs, float* __restrict ys, const float* cosines,
+                  const float* sines, size_t pairs) {
   for (size_t j = 0; j < pairs; ++j) {
     const float x = xs[j * kStride];
     const float y = ys[j * kStride];
@@ -20,33 +20,34 @@ void turn(float* __restrict xs, float* __restrict ys, const float* cosines, cons
 
 }  // namespace
 
-void Rotation::select(const Rope& rope) {
+void RopeCache::select(const Rope& rope) {
   const std::span frequencies(rope.frequencies, rope.pairs);
-  adjacent_ = rope.interleaved;
-  if (rope.attention_factor == gain_ && std::ranges::equal(frequencies, frequencies_)) return;
+  interleaved_ = rope.interleaved;
+  if (rope.attention_factor == attention_factor_ && std::ranges::equal(frequencies, frequencies_))
+    return;
   table_.resize(std::max(table_.size(), size_t{2} * kMaxRows * rope.pairs));
   frequencies_.assign(frequencies.begin(), frequencies.end());
-  gain_ = rope.attention_factor;
+  attention_factor_ = rope.attention_factor;
   positions_.fill(-1);
 }
 
-void Rotation::apply(int row, int position, float* heads, int count, int head_size) {
+void RopeCache::apply(int row, int position, float* heads, int count, int head_size) {
   const size_t pairs = frequencies_.size();
   float* cosines = table_.data() + 2 * pairs * row;
   float* sines = cosines + pairs;
   if (positions_[row] != position) {
     for (size_t j = 0; j < pairs; ++j) {
       const float angle = static_cast<float>(position) * frequencies_[j];
-      cosines[j] = std::cos(angle) * gain_;
-      sines[j] = std::sin(angle) * gain_;
+      cosines[j] = std::cos(angle) * attention_factor_;
+      sines[j] = std::sin(angle) * attention_factor_;
     }
     positions_[row] = position;
   }
   for (float* head = heads; head < heads + count * head_size; head += head_size) {
-    if (adjacent_) {
-      turn<2>(head, head + 1, cosines, sines, pairs);
+    if (interleaved_) {
+      rotate_pairs<2>(head, head + 1, cosines, sines, pairs);
     } else {
-      turn<1>(head, head + pairs, cosines, sines, pairs);
+      rotate_pairs<1>(head, head + pairs, cosines, sines, pairs);
     }
   }
 }

@@ -7,9 +7,9 @@
 
 namespace draftline::cpu {
 
-// RoPE for the rows of a step. A row's cosines and sines are kept until its position or the
+// RoPE for the rows of a batch. A row's cosines and sines are kept until its position or the
 // frequencies change, so all heads and layers share them.
-class Rotation {
+class RopeCache {
  public:
   void select(const Rope& rope);
 
@@ -18,10 +18,10 @@ class Rotation {
 
  private:
   std::vector<float> frequencies_;
-  float gain_ = 0;
-  bool adjacent_ = false;
+  float attention_factor_ = 0;
+  bool interleaved_ = false;
   std::array<int, kMaxRows> positions_{};
-  std::vector<float> table_;  // [kMaxRows][cosine, sine][pairs], times the gain
+  std::vector<float> table_;  // [kMaxRows][cosine, sine][pairs], times the attention factor
 };
 
 }  // namespace draftline::cpu

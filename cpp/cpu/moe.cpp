@@ -1,6 +1,6 @@
-// Rows are sorted by the experts they chose, so that each expert is an ordinary product of adjacent
+// Rows are sorted by the experts they chose, so that each expert is an ordinary matmul of adjacent
 // rows. All experts' panels then share one parallel loop for gate and up, and one for down.
-#include "cpu/experts.h"
+#include "cpu/moe.h"
 
 #include <algorithm>
 #include <array>
@@ -9,20 +9,21 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/products.h"
+#include "cpu/matmul.h"
 
 namespace draftline::cpu {
 namespace {
 
-// An expert with more rows takes them in turns, so that they stay in the L2 cache.
+// An expert with more rows takes them in blocks, so that they stay in the L2 cache.
 constexpr int kGroupRows = 96;
 
-struct Choice {
+struct Assignment {
   int expert;
   float weight;
 };
 
-void choose(const Router& router, std::span<const float> logits, int token, Choice* choices) {
+void select_experts(const Router& router, std::span<const float> logits, int token,
+                    Assignment* assignments) {
   int experts[kMaxExperts];
   if (router.table) {
     std::copy_n(router.table + static_cast<size_t>(token) * router.top_k, router.top_k, experts);
@@ -37,21 +38,22 @@ void choose(const Router& router, std::span<const float> logits, int token, Choi
   float router_scores[kMaxExpertsPerToken] = {};
   for (int i = 0; i < router.top_k; ++i) router_scores[i] = router.score(logits[experts[i]]);
   for (int i = 0; i < router.top_k; ++i) {
-    choices[i] = {experts[i], router.routing_weight(router_scores, i, experts[i])};
+    assignments[i] = {experts[i], router.routing_weight(router_scores, i, experts[i])};
   }
 }
 
-// The routed experts or the shared one, at work. A slot is one row's visit to one expert.
-class Bank {
+// The grouped GEMMs of the routed experts, or of the shared one. A slot holds one assignment of a
+// row to an expert, and slots are sorted by expert.
+class GroupedGemm {
  public:
-  explicit Bank(ThreadPool& pool) : pool_(pool) {}
+  explicit GroupedGemm(ThreadPool& pool) : pool_(pool) {}
 
-  // `choices` has `each` entries for every row.
-  void prepare(const Experts& experts, std::span<const Choice> choices, int each,
+  // `assignments` has `top_k` entries for every row.
+  void prepare(const Experts& experts, std::span<const Assignment> assignments, int top_k,
                const MoeInput& in) {
     experts_ = experts;
-    choices_ = choices;
-    each_ = each;
+    assignments_ = assignments;
+    top_k_ = top_k;
     width_ = in.normed.width;
     sort();
     if (slots() == 0) return;
@@ -64,8 +66,8 @@ class Bank {
 
   int gate_items() const { return items(experts_.width); }
   void gate(int item) const {
-    multiply(experts_.gate, experts_.width, item, gate_input_, hidden_, Combine::Store);
-    multiply(experts_.up, experts_.width, item, up_input_, hidden_, Combine::Gate);
+    multiply(experts_.gate, experts_.width, item, gate_input_, hidden_, Epilogue::Store);
+    multiply(experts_.up, experts_.width, item, up_input_, hidden_, Epilogue::Gate);
   }
 
   void quantize_hidden() {
@@ -84,19 +86,19 @@ class Bank {
 
   int down_items() const { return items(width_); }
   void down(int item) const {
-    multiply(experts_.down, width_, item, down_input_, results_, Combine::Store);
+    multiply(experts_.down, width_, item, down_input_, results_, Epilogue::Store);
   }
 
   void add_results(size_t row, float* sum) const {
-    for (size_t i = row * each_; i < (row + 1) * each_; ++i) {
+    for (size_t i = row * top_k_; i < (row + 1) * top_k_; ++i) {
       const float* result = results_ + static_cast<size_t>(slot_of_[i]) * width_;
-      const float weight = choices_[i].weight;
+      const float weight = assignments_[i].weight;
       for (int column = 0; column < width_; ++column) sum[column] += weight * result[column];
     }
   }
 
  private:
-  struct Group {
+  struct ExpertRows {
     int expert;
     int first_slot;
     int slots;
@@ -105,22 +107,22 @@ class Bank {
   static const InputFormat& format_of(const ExpertMatrix& stack) {
     return packed(*stack.weight).kernels().format;
   }
-  size_t slots() const { return choices_.size(); }
+  size_t slots() const { return assignments_.size(); }
   int items(int outputs) const { return static_cast<int>(groups_.size()) * (outputs / kPanel); }
 
   void sort() {
     std::array<int, kMaxExperts> next{};  // at first, how many slots each expert needs
-    for (const Choice& choice : choices_) ++next[choice.expert];
+    for (const Assignment& assignment : assignments_) ++next[assignment.expert];
     groups_.clear();
     for (int expert = 0, slot = 0; expert < experts_.count; ++expert) {
       const int end = slot + std::exchange(next[expert], slot);
-      for (int turns = ceil_div(end - slot, kGroupRows); turns > 0; --turns) {
-        groups_.push_back({expert, slot, ceil_div(end - slot, turns)});
+      for (int blocks = ceil_div(end - slot, kGroupRows); blocks > 0; --blocks) {
+        groups_.push_back({expert, slot, ceil_div(end - slot, blocks)});
         slot += groups_.back().slots;
       }
     }
     slot_of_.clear();
-    for (const Choice& choice : choices_) slot_of_.push_back(next[choice.expert]++);
+    for (const Assignment& assignment : assignments_) slot_of_.push_back(next[assignment.expert]++);
   }
 
   // A row is quantized once, however many slots get a copy.
@@ -131,32 +133,32 @@ class Bank {
     if (experts_.count == 1) return from;
     auto* to = space.reserve<std::byte>(slots() * stride);
     pool_.for_each_light(static_cast<int>(slots()), static_cast<int>(stride / 16), [&](int i, int) {
-      std::memcpy(to + slot_of_[i] * stride, from + i / each_ * stride, stride);
+      std::memcpy(to + slot_of_[i] * stride, from + i / top_k_ * stride, stride);
     });
     return to;
   }
 
   // An item is one panel of one group.
   void multiply(const ExpertMatrix& stack, int outputs, int item, const std::byte* in, float* out,
-                Combine combine) const {
+                Epilogue epilogue) const {
     const int panels = outputs / kPanel;
-    const Group& group = groups_[item / panels];
+    const ExpertRows& group = groups_[item / panels];
     const PackedWeight& weight = packed(*stack.weight);
-    Product product = product_of(weight, in, out, combine);
-    product.out_stride = outputs;
-    product.gating = experts_.gating;
-    product.first_output = stack.first_output(group.expert);
-    weight.kernels().multiply(product, product.first_output / kPanel + item % panels,
-                              group.first_slot, group.slots);
+    MatmulArgs args = matmul_args(weight, in, out, epilogue);
+    args.out_stride = outputs;
+    args.gating = experts_.gating;
+    args.first_output = stack.first_output(group.expert);
+    weight.kernels().multiply(args, args.first_output / kPanel + item % panels, group.first_slot,
+                              group.slots);
   }
 
   ThreadPool& pool_;
   Experts experts_;
-  std::span<const Choice> choices_;
-  int each_ = 0;
+  std::span<const Assignment> assignments_;
+  int top_k_ = 0;
   int width_ = 0;
-  std::vector<int> slot_of_;  // by choice
-  std::vector<Group> groups_;
+  std::vector<int> slot_of_;  // by assignment
+  std::vector<ExpertRows> groups_;
 
   Scratch input_spaces_[2], hidden_space_, result_space_;
   const std::byte *gate_input_ = nullptr, *up_input_ = nullptr, *down_input_ = nullptr;
@@ -198,15 +200,15 @@ class CpuMoeOps final : public MoeOps {
  private:
   void run(const Moe& moe, const MoeInput& in) {
     route(moe, in);
-    routed_.prepare(moe.routed, choices_, moe.router.top_k, in);
-    shared_.prepare(moe.shared, shared_choices_, moe.shared.count, in);
-    run_both(&Bank::gate_items, &Bank::gate);
+    routed_.prepare(moe.routed, assignments_, moe.router.top_k, in);
+    shared_.prepare(moe.shared, shared_assignments_, moe.shared.count, in);
+    run_both(&GroupedGemm::gate_items, &GroupedGemm::gate);
     routed_.quantize_hidden();
     shared_.quantize_hidden();
-    run_both(&Bank::down_items, &Bank::down);
+    run_both(&GroupedGemm::down_items, &GroupedGemm::down);
   }
 
-  void run_both(int (Bank::*items)() const, void (Bank::*work)(int) const) {
+  void run_both(int (GroupedGemm::*items)() const, void (GroupedGemm::*work)(int) const) {
     const int routed = (routed_.*items)();
     pool_.for_each(routed + (shared_.*items)(), [&](int item, int) {
       item < routed ? (routed_.*work)(item) : (shared_.*work)(item - routed);
@@ -227,17 +229,17 @@ class CpuMoeOps final : public MoeOps {
     pool_.for_each_light(in.rows, width / 2, [&](size_t row, int) {
       kernels_.rms_norm(in.x + row * width, width, router.norm, normed + row * width);
     });
-    const Job job{product_of(weight, reinterpret_cast<const std::byte*>(normed), logits),
-                  weight.kernels().multiply, weight.panels()};
-    for_each_panel(pool_, job, job.panels, in.rows, job);
+    const Matmul matmul{matmul_args(weight, reinterpret_cast<const std::byte*>(normed), logits),
+                        weight.kernels().multiply, weight.panels()};
+    for_each_panel(pool_, matmul, matmul.panels, in.rows, matmul);
 
-    choices_.resize(static_cast<size_t>(in.rows) * router.top_k);
-    shared_choices_.assign(static_cast<size_t>(in.rows) * moe.shared.count, {0, 1});
+    assignments_.resize(static_cast<size_t>(in.rows) * router.top_k);
+    shared_assignments_.assign(static_cast<size_t>(in.rows) * moe.shared.count, {0, 1});
     pool_.for_each_light(in.rows, 8 * experts, [&](size_t row, int) {
       const float* own = logits + row * outputs;
-      choose(router, std::span(own, experts), router.table ? in.tokens[row] : 0,
-             &choices_[row * router.top_k]);
-      if (outputs > experts) shared_choices_[row].weight = 1 / (1 + std::exp(-own[experts]));
+      select_experts(router, std::span(own, experts), router.table ? in.tokens[row] : 0,
+                     &assignments_[row * router.top_k]);
+      if (outputs > experts) shared_assignments_[row].weight = 1 / (1 + std::exp(-own[experts]));
     });
   }
 
@@ -245,8 +247,8 @@ class CpuMoeOps final : public MoeOps {
   ThreadPool& pool_;
   WeightArena& arena_;
   Scratch router_space_;
-  std::vector<Choice> choices_, shared_choices_;  // by row
-  Bank routed_, shared_;
+  std::vector<Assignment> assignments_, shared_assignments_;  // by row
+  GroupedGemm routed_, shared_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "steps.h"
+#include "kv_caches.h"
 
 #include <algorithm>
 
@@ -32,8 +32,8 @@ ForwardBatch upload_batch(Backend& backend, std::span<const Place> places, PageT
 }
 
 // Stale slots are finite in practice, which CUDA relies on. The CPU gets NaN, which shows up more.
-Caches::Caches(const Device& device, Backend& backend, const Attention& attention, int sequences,
-               int positions)
+KvCaches::KvCaches(const TestDevice& device, Backend& backend, const Attention& attention,
+                   int sequences, int positions)
     : backend_(backend),
       attention_(attention),
       pages_(ceil_div(positions, kPageSize)),
@@ -51,32 +51,32 @@ Caches::Caches(const Device& device, Backend& backend, const Attention& attentio
 }
 
 // In reverse order, so that running off the end of a page does not find the next.
-std::byte* Caches::page(int sequence, int index) const {
+std::byte* KvCaches::page(int sequence, int index) const {
   return reinterpret_cast<std::byte*>(memory_.data()) +
          attention_.page_bytes() * (sequence * pages_ + pages_ - 1 - index);
 }
 
 // Each table ends with a null page.
-size_t Caches::entry(int sequence, int index) const {
+size_t KvCaches::entry(int sequence, int index) const {
   return static_cast<size_t>(sequence * (pages_ + 1) + index) * attention_.table_columns;
 }
 
-void Caches::fill_with_junk() {
+void KvCaches::fill_with_junk() {
   backend_.upload(memory_.data(), junk_.data(), junk_.size() * sizeof(uint16_t));
 }
 
-void Caches::drop_before(int sequence, int position) {
+void KvCaches::drop_before(int sequence, int position) {
   const std::vector<std::byte*> nulls(entry(0, position / kPageSize));
   if (nulls.empty()) return;
   backend_.upload(static_cast<void*>(tables_.data() + entry(sequence, 0)),
                   static_cast<const void*>(nulls.data()), std::span(nulls).size_bytes());
 }
 
-ForwardBatch Caches::batch(std::span<const Place> places) {
+ForwardBatch KvCaches::batch(std::span<const Place> places) {
   return upload_batch(backend_, places, tables_.data(), entry(1, 0), rows_.data(), slices_.data());
 }
 
-Floats Caches::read(Place place) {
+Floats KvCaches::read(Place place) {
   std::vector<uint16_t> halves(2 * attention_.kv_heads * attention_.head_size);
   backend_.read_cache(attention_, page(place.sequence, place.position / kPageSize),
                       place.position % kPageSize, halves.data());

@@ -1,4 +1,4 @@
-// mix and forward_residual
+// MoeOps
 #include "ops/moe.h"
 
 #include <algorithm>
@@ -24,12 +24,10 @@ struct Types {
 
 enum class Rule {
   Random,
-  Ties,      // experts have three distinct routers between them
-  NaNs,      // every other expert's logit is NaN
-  Crowd,     // a bias sends all rows to the same experts
-  Biased,    // a bias changes some choices
-  Table,     // which may repeat an expert within a row
-  Poisoned,  // every fifth row of x is NaN
+  Ties,    // experts have three distinct routers between them
+  Crowd,   // a bias sends all rows to the same experts
+  Biased,  // a bias changes some choices
+  Table,   // which may repeat an expert within a row
 };
 
 struct Spec {
@@ -42,8 +40,9 @@ struct Spec {
   GluActivation gating;
   Scoring scoring = Scoring::Softmax;
   Rule rule = Rule::Random;
-  bool gains = false;
+  bool expert_scales = false;
   bool residual = false;
+  float scale = 1;  // of the experts' input; gate * up grows with its square
 };
 
 struct Expert {
@@ -52,22 +51,23 @@ struct Expert {
         up(types.up, width, inputs, random),
         down(types.down, inputs, width, random) {}
 
-  Estimates apply(const Device& device, const GluActivation& gating,
-                  std::span<const float> rows) const {
-    const Estimates gates = product(device, gate, rows, Input::Dense);
-    const Estimates ups = product(device, up, rows, Input::Dense);
+  Estimates apply(const TestDevice& device, const GluActivation& gating,
+                  std::span<const float> rows, double scale) const {
+    const Estimates gates = matmul_reference(device, gate, rows, Input::Dense);
+    const Estimates ups = matmul_reference(device, up, rows, Input::Dense);
     Floats hidden;
     std::vector<double> bounds;
     for (size_t i = 0; i < gates.size(); ++i) {
       const double limit = gating.limit;
       const double g = std::min(gates[i].value, limit), u = std::clamp(ups[i].value, -limit, limit);
-      const double opened = g / (1 + std::exp(-g * (gating.slope + gating.cubic * g * g)));
-      const double opened_bound = 1.2 * gates[i].bound + 1e-6;  // its slope is less than 1.2
-      hidden.push_back(static_cast<float>(opened * u));
-      bounds.push_back(std::abs(opened) * ups[i].bound +
-                       opened_bound * (std::abs(u) + ups[i].bound));
+      const double activated = g / (1 + std::exp(-g * (gating.slope + gating.cubic * g * g)));
+      const double activated_bound =
+          1.2 * gates[i].bound + 1e-6 * scale;  // its slope is less than 1.2
+      hidden.push_back(static_cast<float>(activated * u));
+      bounds.push_back(std::abs(activated) * ups[i].bound +
+                       activated_bound * (std::abs(u) + ups[i].bound));
     }
-    Estimates results = product(device, down, hidden, Input::Dense);
+    Estimates results = matmul_reference(device, down, hidden, Input::Dense);
     const size_t width = down.inputs;
     for (size_t i = 0; i < results.size(); ++i) {
       double squares = 0;
@@ -84,25 +84,23 @@ struct Expert {
   Matrix gate, up, down;
 };
 
-// A mixture and its inputs, on the host.
+// An MoE layer and its inputs, on the host.
 struct Problem : Spec {
   explicit Problem(const Spec& spec) : Spec(spec) {
     Random random(rows + width + experts);
     for (int e = 0; e < experts; ++e) routed.emplace_back(types, width, expert_width, random);
     if (shared_width > 0) shared.emplace_back(shared_types, width, shared_width, random);
     x = random.dense_rows(rows, width);
-    normed = random.normals(static_cast<size_t>(rows) * width);
+    normed = random.normals(static_cast<size_t>(rows) * width, scale);
     router_norm = random.normals(width, 0.2F, 1);
     next_norm = random.normals(width, 0.2F, 1);
     router = random.normals(static_cast<size_t>(experts + shared_gate) * width,
                             1 / std::sqrt(static_cast<float>(width)));
-    if (gains) expert_gains = random.normals(experts, 0.3F, 1.5F);
+    if (expert_scales) scales = random.normals(experts, 0.3F, 1.5F);
     for (int row = 0; row < rows; ++row) tokens.push_back(random.below(kTableTokens));
 
     if (rule == Rule::Ties) {
       for (int i = 3 * width; i < experts * width; ++i) router[i] = router[i - 3 * width];
-    } else if (rule == Rule::NaNs) {
-      for (int e = 0; e < experts; e += 2) router[e * width + e % width] = e % 4 ? NAN : -NAN;
     } else if (rule == Rule::Crowd) {
       bias.resize(experts);
       std::fill_n(bias.rbegin(), top_k, 16);
@@ -111,8 +109,6 @@ struct Problem : Spec {
     } else if (rule == Rule::Table) {
       for (int i = 0; i < kTableTokens * top_k; ++i) table.push_back(random.below(experts));
       std::fill_n(table.begin(), 6 * top_k, experts - 1);
-    } else if (rule == Rule::Poisoned) {
-      for (int row = 0; row < rows; row += 5) x[row * width + row % width] = NAN;
     }
   }
 
@@ -125,20 +121,19 @@ struct Problem : Spec {
       for (int i = 0; i < width; ++i) sum += router[output * width + i] * input[i].value;
       return sum;
     };
-    std::vector<double> scores, merits;
+    std::vector<double> scores, keys;
     for (int e = 0; e < experts; ++e) {
       const bool softmax = scoring == Scoring::Softmax;
       scores.push_back(softmax ? std::exp(logit(e)) : std::sqrt(std::log1p(std::exp(logit(e)))));
-      const double merit = (softmax ? logit(e) : scores[e]) + (bias.empty() ? 0 : bias[e]);
-      merits.push_back(std::isnan(merit) ? -HUGE_VAL : merit);
+      keys.push_back((softmax ? logit(e) : scores[e]) + (bias.empty() ? 0 : bias[e]));
     }
     std::vector<int> order(experts);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int e) { return merits[e]; });
+    std::ranges::stable_sort(order, std::greater(), [&](int e) { return keys[e]; });
     if (!table.empty()) {
       order.assign(&table[tokens[row] * top_k], &table[tokens[row] * top_k] + top_k);
     } else if (top_k < experts) {
-      const double margin = merits[order[top_k - 1]] - merits[order[top_k]];
+      const double margin = keys[order[top_k - 1]] - keys[order[top_k]];
       expect(!(margin > 0 && margin < 5e-6), "row ", row, " of the test is too close to call");
     }
     order.resize(top_k);
@@ -146,26 +141,27 @@ struct Problem : Spec {
     double sum = 0;
     for (const int e : order) sum += scores[e];
     std::vector<double> weights(experts);
-    for (const int e : order) weights[e] += scores[e] / sum * (gains ? expert_gains[e] : 1);
+    for (const int e : order) weights[e] += scores[e] / sum * (expert_scales ? scales[e] : 1);
     weights.push_back(shared_gate ? 1 / (1 + std::exp(-logit(experts))) : 1);
     return weights;
   }
 
-  Estimates solve(const Device& device) const {
+  Estimates solve(const TestDevice& device) const {
     std::vector<std::vector<double>> weights(rows);
     for (int row = 0; row < rows; ++row) weights[row] = route(row);
     Estimates sums = residual ? exactly(x) : Estimates(x.size());
     for (int e = 0; e < experts + std::ssize(shared); ++e) {
-      std::vector<int> visitors;
+      std::vector<int> assigned;
       Floats inputs;
       for (int row = 0; row < rows; ++row) {
         if (weights[row][e] == 0) continue;
-        visitors.push_back(row);
+        assigned.push_back(row);
         inputs.insert(inputs.end(), &normed[row * width], &normed[row * width] + width);
       }
-      const Estimates results = (e < experts ? routed[e] : shared[0]).apply(device, gating, inputs);
+      const Estimates results =
+          (e < experts ? routed[e] : shared[0]).apply(device, gating, inputs, scale);
       for (size_t i = 0; i < results.size(); ++i) {
-        const int row = visitors[i / width];
+        const int row = assigned[i / width];
         Estimate& sum = sums[static_cast<size_t>(row) * width + i % width];
         sum.value += weights[row][e] * results[i].value;
         sum.bound +=
@@ -177,11 +173,11 @@ struct Problem : Spec {
   }
 
   std::vector<Expert> routed, shared;
-  Floats x, normed, router, router_norm, next_norm, bias, expert_gains;
+  Floats x, normed, router, router_norm, next_norm, bias, scales;
   std::vector<int32_t> tokens, table;
 };
 
-// The same on a device. A row's results are the sum, or x and then its norm.
+// A Problem on a device. A row's results are the sum, or x and then its norm.
 class Runner {
  public:
   Runner(Backend& backend, const Problem& problem)
@@ -193,7 +189,7 @@ class Runner {
                    p_.scoring,
                    bias_.data(),
                    table_.data(),
-                   gains_.data()};
+                   scales_.data()};
     moe_.routed = load(p_.routed);
     if (!p_.shared.empty()) moe_.shared = load(p_.shared);
   }
@@ -206,9 +202,7 @@ class Runner {
                       count};
     if (!p_.residual) {
       backend_.moe().forward(moe_, in, sums_.data());
-      Floats sums = to_host(backend_, sums_, size);
-      for (float& sum : sums) sum = std::isnan(sum) ? NAN : sum;  // whatever its payload
-      return sums;
+      return to_host(backend_, sums_, size);
     }
     backend_.moe().forward_residual(moe_, in, x_.data(), {next_norm_.data(), kEpsilon}, *normed_);
     return side_by_side({to_host(backend_, x_, size), normed_.read(count)}, count);
@@ -247,17 +241,17 @@ class Runner {
 
   Backend& backend_;
   const Problem& p_;
-  Port normed_;
+  TestActivations normed_;
   Buffer<float> x_ = to_device(backend_, p_.x), sums_ = to_device(backend_, p_.x);
   Buffer<float> router_norm_ = to_device(backend_, p_.router_norm);
   Buffer<float> next_norm_ = to_device(backend_, p_.next_norm);
-  Buffer<float> bias_ = to_device(backend_, p_.bias), gains_ = to_device(backend_, p_.expert_gains);
+  Buffer<float> bias_ = to_device(backend_, p_.bias), scales_ = to_device(backend_, p_.scales);
   Buffer<int32_t> tokens_ = to_device(backend_, p_.tokens), table_ = to_device(backend_, p_.table);
   std::vector<std::unique_ptr<Weight>> weights_;
   Moe moe_;
 };
 
-void test_moe(const Device& device, const Spec& spec) {
+void test_moe(const TestDevice& device, const Spec& spec) {
   const Problem problem(spec);
   const int width = spec.width;
   Floats got = expect_invariant(device, spec.rows, [&](Backend& backend) -> RowOp {
@@ -273,19 +267,36 @@ void test_moe(const Device& device, const Spec& spec) {
     expect_near("norm", normed, wanted, width, 2 * device.epsilon());
   }
   Estimates wanted = problem.solve(device);
-  for (size_t i = 0; i < got.size() && spec.rule == Rule::Poisoned; ++i) {
-    if (i / width % 5 != 0) continue;
-    expect(std::isnan(got[i]), "row ", i / width, " was routed by NaN, yet gave ", got[i]);
-    got[i] = 0, wanted[i] = {};
-  }
+  unscale_rows(got, wanted, std::vector(spec.rows, double{spec.scale} * spec.scale));
   expect_near("sum", got, wanted, width, kFloat);
+}
+
+void test_poison(const TestDevice& device, const Spec& spec) {
+  const Problem problem(spec);
+  const auto run = [&](const Problem& p) { return Runner(device.backend(), p)(0, p.rows); };
+  const Floats clean = run(problem);
+  for (const float poison : kPoisons) {
+    for (const auto input : {&Problem::x, &Problem::normed}) {
+      Problem poisoned = problem;
+      for (int row = 0; row < spec.rows; row += 5)
+        (poisoned.*input)[row * spec.width + row] = poison;
+      expect_poison_in(
+          concat(poison, input == &Problem::x ? " in the router's" : " in the experts'", " input"),
+          run(poisoned), clean, spec.rows, [](int row) { return row % 5 == 0; });
+    }
+    // The selection must not pass over an expert whose logit is not a number.
+    Problem poisoned = problem;
+    poisoned.router[3 * spec.width] = poison;
+    expect_poison_in(concat(poison, " in one expert's router weights"), run(poisoned), clean,
+                     spec.rows, [](int) { return true; });
+  }
 }
 
 }  // namespace
 
-void add_expert_cases(Cases& cases) {
+void add_moe_cases(Cases& cases) {
   const auto add = [&](std::string_view name, const Spec& spec) {
-    cases.push_back({concat("experts/", name), [=](const Device& d) { test_moe(d, spec); }});
+    cases.push_back({concat("moe/", name), [=](const TestDevice& d) { test_moe(d, spec); }});
   };
   constexpr Scoring kSoftplus = Scoring::SqrtSoftplus;
   add("one", {.experts = 1, .top_k = 1});
@@ -293,8 +304,6 @@ void add_expert_cases(Cases& cases) {
   add("all-chosen",
       {.experts = kMaxExpertsPerToken, .top_k = kMaxExpertsPerToken, .shared_width = 32});
   add("ties", {.experts = 70, .top_k = 5, .rule = Rule::Ties});
-  add("nan-logits", {.experts = 40, .top_k = 6, .rule = Rule::NaNs});
-  add("nan-rows", {.experts = 40, .top_k = 6, .rule = Rule::Poisoned});
   add("crowd", {.rows = 130, .experts = 200, .top_k = 1, .rule = Rule::Crowd});
   add("shared-gate", {.width = 288,
                       .experts = 32,
@@ -303,15 +312,15 @@ void add_expert_cases(Cases& cases) {
                       .shared_gate = true,
                       .residual = true});
   add("fused-gelu",
-      {.width = 96, .expert_width = 704, .fused = true, .gating = kGelu, .gains = true});
+      {.width = 96, .expert_width = 704, .fused = true, .gating = kGelu, .expert_scales = true});
   add("biased-clamped", {.experts = 33,
                          .top_k = 6,
                          .shared_width = 32,
                          .gating = {.limit = 0.7F},
                          .scoring = kSoftplus,
                          .rule = Rule::Biased,
-                         .gains = true});
-  add("table", {.top_k = 6, .scoring = kSoftplus, .rule = Rule::Table, .gains = true});
+                         .expert_scales = true});
+  add("table", {.top_k = 6, .scoring = kSoftplus, .rule = Rule::Table, .expert_scales = true});
   add("most", {.rows = kMaxRows,
                .width = 32,
                .experts = kMaxExperts,
@@ -326,7 +335,29 @@ void add_expert_cases(Cases& cases) {
                       .shared_width = 256,
                       .shared_types = {F16, Q6_K, Q4_K},
                       .shared_gate = true});
-  // More slices than any ring has stages.
+  for (const int exponent : {8, -8, 15, -15}) {
+    for (const DType type : {F16, Q8_0, Q4_K}) {
+      const Spec spec{.rows = 18,
+                      .width = 256,
+                      .experts = 3,
+                      .expert_width = 256,
+                      .types = {type, type, type},
+                      .shared_width = 256,
+                      .shared_types = {type, type, type},
+                      .scale = std::ldexp(1.0F, exponent)};
+      cases.push_back({concat("range/moe/", type_info(type).name, "/2^", 2 * exponent),
+                       [=](const TestDevice& d) { test_moe(d, spec); }});
+    }
+  }
+  for (const auto& variant :
+       {std::pair{"softmax", Spec{.experts = 40, .top_k = 6}},
+        {"quantized",
+         {.types = {Q8_0, Q4_0, Q8_0}, .shared_width = 32, .shared_gate = true, .residual = true}},
+        {"clamped", {.gating = {.limit = 0.7F}, .scoring = kSoftplus, .rule = Rule::Biased}}}) {
+    cases.push_back({concat("poison/moe/", variant.first),
+                     [=](const TestDevice& d) { test_poison(d, variant.second); }});
+  }
+  // More K tiles than any pipeline has stages.
   add("wide", {.rows = 18, .width = 2304, .experts = 3, .types = {Q4_K, Q4_K, Q8_0}});
   add("deep", {.rows = 18, .experts = 3, .expert_width = 2304, .types = {F16, F16, Q6_K}});
   for (const DType type : kSupportedTypes) {

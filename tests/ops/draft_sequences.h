@@ -1,4 +1,4 @@
-// Chains of drafts, built by hand.
+// Draft sequences, built by hand.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ using Ids = std::vector<int32_t>;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
-// Chains of the given lengths, each with a seed of its own. Slots run backwards.
+// Sequences of the given lengths, each with a seed of its own. Slots run backwards.
 struct TestSequences {
   TestSequences(Backend& backend, const Ids& lengths, float temperature = 0) {
     for (const int32_t length : lengths) {

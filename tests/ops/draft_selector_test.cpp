@@ -1,13 +1,13 @@
-// max_from_link, top_k, score_edges and walk. All but the edges have one right answer, bit for bit.
+// max_from_step, top_k, score_edges and walk. All but the edges have one right answer, bit for bit.
 #include <string_view>
 
-#include "chains.h"
 #include "checks.h"
+#include "draft_sequences.h"
 
 namespace draftline::test {
 namespace {
 
-void test_max(const Device& device) {
+void test_max(const TestDevice& device) {
   constexpr int kColumns = 777;
   Backend& backend = device.backend();
   Random random(1);
@@ -25,11 +25,11 @@ void test_max(const Device& device) {
         wanted[i] = std::fmax(wanted[i], logits[(span.first_draft + j) * kColumns + i % kColumns]);
       }
     }
-    expect(to_host(backend, out, wanted.size()) == wanted, "the maxima differ from link ", from);
+    expect(to_host(backend, out, wanted.size()) == wanted, "the maxima differ from step ", from);
   }
 }
 
-void test_top_k(const Device& device, int columns, int k) {
+void test_top_k(const TestDevice& device, int columns, int k) {
   constexpr int kRows = 8;
   Random random(2);
   Floats logits = awkward_rows(random, kRows, columns);
@@ -53,7 +53,7 @@ void test_top_k(const Device& device, int columns, int k) {
   }
 }
 
-void test_edges(const Device& device, int count, int rank) {
+void test_edges(const TestDevice& device, int count, int rank) {
   Backend& backend = device.backend();
   Random random(3);
   const TestSequences test(backend, {2, 4, 1});
@@ -63,7 +63,7 @@ void test_edges(const Device& device, int count, int rank) {
   const Buffer<float> inputs[] = {to_device(backend, values), to_device(backend, hidden),
                                   to_device(backend, anchors), to_device(backend, from),
                                   to_device(backend, to)};
-  Estimates wanted(3 * 4 * count * count);  // the links that a chain lacks stay zero
+  Estimates wanted(3 * 4 * count * count);  // the steps that a sequence lacks stay zero
   const Buffer<float> scores(backend, wanted.size());
   backend.drafting().score_edges({count, rank, inputs[0].data(), inputs[1].data(), inputs[2].data(),
                                   inputs[3].data(), inputs[4].data()},
@@ -83,7 +83,7 @@ void test_edges(const Device& device, int count, int rank) {
   expect_near("edges", to_host(backend, scores, wanted.size()), wanted, count, 0);
 }
 
-void test_walk(const Device& device, int count, float temperature) {
+void test_walk(const TestDevice& device, int count, float temperature) {
   Backend& backend = device.backend();
   Random random(4);
   const TestSequences test(backend, {15, 1, 7, 15, 12, 15}, temperature);
@@ -119,7 +119,7 @@ void expect_refusal(std::string_view message, const std::function<void()>& call)
 }
 
 // Each lattice is dense and fits its buffer, so only the guard can notice.
-void test_guards(const Device& device) {
+void test_guards(const TestDevice& device) {
   Backend& backend = device.backend();
   DraftOps& ops = backend.drafting();
   const TestSequences test(backend, {3, 2});
@@ -146,11 +146,12 @@ void test_guards(const Device& device) {
 
 }  // namespace
 
-void add_candidate_cases(Cases& cases) {
-  cases.insert(cases.end(), {{"heads/max", test_max},
-                             {"heads/guards", test_guards},
-                             {"heads/edges/3", [](const Device& d) { test_edges(d, 3, 32); }},
-                             {"heads/edges/19", [](const Device& d) { test_edges(d, 19, 288); }}});
+void add_draft_selector_cases(Cases& cases) {
+  cases.insert(cases.end(),
+               {{"heads/max", test_max},
+                {"heads/guards", test_guards},
+                {"heads/edges/3", [](const TestDevice& d) { test_edges(d, 3, 32); }},
+                {"heads/edges/19", [](const TestDevice& d) { test_edges(d, 19, 288); }}});
   for (const auto& [columns, k] : {std::pair{1, 1},
                                    {13, 13},
                                    {509, 1},
@@ -159,11 +160,12 @@ void add_candidate_cases(Cases& cases) {
                                    {20011, 16},
                                    {20011, 2048},
                                    {40003, kMaxTopK}}) {
-    cases.push_back({concat("heads/top_k/", k, "-of-", columns),
-                     [columns = columns, k = k](const Device& d) { test_top_k(d, columns, k); }});
+    cases.push_back(
+        {concat("heads/top_k/", k, "-of-", columns),
+         [columns = columns, k = k](const TestDevice& d) { test_top_k(d, columns, k); }});
   }
   for (const int count : {1, 5, 16, 41}) {
-    cases.push_back({concat("heads/walk/", count), [=](const Device& d) {
+    cases.push_back({concat("heads/walk/", count), [=](const TestDevice& d) {
                        for (const float temperature : {0.0F, 0.7F})
                          test_walk(d, count, temperature);
                      }});

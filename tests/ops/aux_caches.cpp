@@ -1,4 +1,4 @@
-#include "tracks.h"
+#include "aux_caches.h"
 
 #include <algorithm>
 

@@ -4,8 +4,8 @@
 #include <tuple>
 #include <utility>
 
-#include "chains.h"
 #include "checks.h"
+#include "draft_sequences.h"
 
 namespace draftline::test {
 namespace {
@@ -33,7 +33,7 @@ double reference_cell(Kind kind, const double (&y)[3], const double (&g)[3], dou
   return 0;
 }
 
-void test_cell(const Device& device, Kind kind, int width, int inputs) {
+void test_cell(const TestDevice& device, Kind kind, int width, int inputs) {
   Backend& backend = device.backend();
   Random random(1);
   const TestSequences test(backend, {2, 1, 3, 3, 1, 2, 2, 3, 1});
@@ -48,7 +48,7 @@ void test_cell(const Device& device, Kind kind, int width, int inputs) {
   Floats start;
   for (const Estimate& each : state) start.push_back(static_cast<float>(each.value));
   const auto device_state = to_device(backend, start);
-  Port in(backend, inputs), out(backend, std::max(width, 32));
+  TestActivations in(backend, inputs), out(backend, std::max(width, 32));
   Estimates wanted(sequences * width);
   // No cell's slope is much over 1, and its inputs are sums of rounded products near 1 in all.
   const double bound = 16 * device.epsilon() + 1e-5;
@@ -61,7 +61,8 @@ void test_cell(const Device& device, Kind kind, int width, int inputs) {
     backend.drafting().project_cell(in.write(x.data(), sequences), *weight, cell, step,
                                     width > 1 ? &*out : nullptr);
 
-    const Estimates products = product(device, matrix, x, Input::Dense, bare ? Floats{} : bias);
+    const Estimates products =
+        matmul_reference(device, matrix, x, Input::Dense, bare ? Floats{} : bias);
     for (int c = 0; c < sequences; ++c) {
       if (step.index >= test.spans[c].drafts) continue;
       const int draft = test.spans[c].first_draft + step.index;
@@ -107,7 +108,7 @@ struct DrawCase {
   DType table = DType::F16;
 };
 
-void test_draw(const Device& device, const DrawCase& shape, float temperature) {
+void test_draw(const TestDevice& device, const DrawCase& shape, float temperature) {
   Backend& backend = device.backend();
   Random random(3);
   const TestSequences test(backend, {3, 1, 4, 2, 4}, temperature);
@@ -125,7 +126,7 @@ void test_draw(const Device& device, const DrawCase& shape, float temperature) {
              device_addition = to_device(backend, addition);
   const auto device_ids = to_device(backend, ids);
   const Buffer<float> floats(backend, sequences * width), looked_up(backend, sequences * width);
-  Port rows(backend, width);
+  TestActivations rows(backend, width);
   for (DraftStep step{test.sequences, 0}; step.index < test.sequences.longest; ++step.index) {
     backend.drafting().sample_draft_step(
         {device_logits.data(), columns, device_ids.data(), device_addition.data()}, step,
@@ -158,11 +159,11 @@ void test_draw(const Device& device, const DrawCase& shape, float temperature) {
   const Floats embedded = to_host(backend, looked_up, sequences * width);
   expect_same_bits("fed floats", to_host(backend, floats, sequences * width), embedded, width);
   Estimates rounded = exactly(embedded);
-  for (Estimate& each : rounded) each.bound = 0x1p-24;  // the spacing of the smallest halves
+  for (Estimate& each : rounded) each.bound = 0x1p-24;  // the spacing of the smallest fp16 values
   expect_near("fed rows", rows.read(sequences), rounded, width, device.epsilon());
 }
 
-// The second link of chains of two.
+// The second step of sequences of two.
 struct Pooled {
   static constexpr int kDraftSequences = 13, kInputs = 544, kAsides = 288, kColumns = 4200;
 
@@ -174,7 +175,7 @@ struct Pooled {
       std::ranges::copy(some_of(random, count, kColumns), std::back_inserter(columns));
   }
 
-  // Runs some of the chains. Returns their logits, the asides and the draws.
+  // Runs some of the sequences. Returns their logits, the asides and the draws.
   std::tuple<Floats, Floats, Ids> run(Backend& backend, const TestSequences& test, int first,
                                       const Floats& base) const {
     const int sequences = test.sequences.count;
@@ -184,7 +185,7 @@ struct Pooled {
     const auto device_columns = to_device(backend, columns);
     const auto logits = to_device(backend, base);
     const Buffer<float> asides(backend, kDraftSequences * kAsides);
-    Port in(backend, kInputs);
+    TestActivations in(backend, kInputs);
     const CandidatePool pool{down_weight.get(),
                              device_given.data() + 2 * first * width,
                              device_columns.data() + first * count,
@@ -208,7 +209,7 @@ struct Pooled {
   Ids columns;
 };
 
-void test_pool_products(const Device& device, int width) {
+void test_pool_products(const TestDevice& device, int width) {
   constexpr int kDraftSequences = Pooled::kDraftSequences, kColumns = Pooled::kColumns;
   const Pooled pooled(width, 37, true);
   const auto invariant = [&](bool asides) {
@@ -220,10 +221,11 @@ void test_pool_products(const Device& device, int width) {
       };
     });
   };
-  expect_near("aside", invariant(true), product(device, pooled.aside, pooled.x, Input::Dense, {}),
-              Pooled::kAsides, 0);
+  expect_near("aside", invariant(true),
+              matmul_reference(device, pooled.aside, pooled.x, Input::Dense, {}), Pooled::kAsides,
+              0);
 
-  const Estimates products = product(device, pooled.down, pooled.x, Input::Dense, {});
+  const Estimates products = matmul_reference(device, pooled.down, pooled.x, Input::Dense, {});
   Estimates wanted(2 * kDraftSequences * kColumns, {1, width * 1e-6});
   for (size_t i = 0; i < pooled.rows.size(); ++i) {
     const size_t sequence = i / width / pooled.count, draft = 2 * sequence + 1;
@@ -236,8 +238,8 @@ void test_pool_products(const Device& device, int width) {
   expect_near("logits", invariant(false), wanted, kColumns, 0);
 }
 
-// The last chain has ended. Without corrections, ties survive.
-void test_pool_draws(const Device& device, int count, bool corrects, float temperature) {
+// The last sequence has ended. Without corrections, ties survive.
+void test_pool_draws(const TestDevice& device, int count, bool corrects, float temperature) {
   Pooled pooled(32, count, corrects);
   Ids lengths(Pooled::kDraftSequences, 2);
   lengths.back() = 1;
@@ -263,23 +265,23 @@ void test_pool_draws(const Device& device, int count, bool corrects, float tempe
 
 }  // namespace
 
-void add_link_cases(Cases& cases) {
+void add_draft_step_cases(Cases& cases) {
   const std::pair<const char*, Kind> kinds[] = {
       {"silu", Kind::Silu}, {"gate", Kind::Gate}, {"rnn", Kind::Rnn}, {"gru", Kind::Gru}};
   for (const auto& [name, kind] : kinds) {
-    cases.push_back({concat("heads/cell/", name), [kind = kind](const Device& d) {
+    cases.push_back({concat("heads/cell/", name), [kind = kind](const TestDevice& d) {
                        test_cell(d, kind, 32, 96);
                        test_cell(d, kind, 160, 1184);
                      }});
   }
   cases.insert(
       cases.end(),
-      {{"heads/cell/sigmoid", [](const Device& d) { test_cell(d, Kind::Sigmoid, 1, 288); }},
-       {"heads/pool/32", [](const Device& d) { test_pool_products(d, 32); }},
-       {"heads/pool/288", [](const Device& d) { test_pool_products(d, 288); }}});
+      {{"heads/cell/sigmoid", [](const TestDevice& d) { test_cell(d, Kind::Sigmoid, 1, 288); }},
+       {"heads/pool/32", [](const TestDevice& d) { test_pool_products(d, 32); }},
+       {"heads/pool/288", [](const TestDevice& d) { test_pool_products(d, 288); }}});
 
   for (const int count : {1, 37, 2048, 4096}) {
-    cases.push_back({concat("heads/pool/draw-", count), [count](const Device& d) {
+    cases.push_back({concat("heads/pool/draw-", count), [count](const TestDevice& d) {
                        for (const bool corrects : {false, true}) {
                          for (const float temperature : {0.0F, 0.7F})
                            test_pool_draws(d, count, corrects, temperature);
@@ -297,7 +299,7 @@ void add_link_cases(Cases& cases) {
     sampling_rows.push_back({std::string(type_info(type).name), {.columns = 75, .table = type}});
   }
   for (const auto& [name, shape] : sampling_rows) {
-    cases.push_back({"heads/draw/" + name, [shape = shape](const Device& d) {
+    cases.push_back({"heads/draw/" + name, [shape = shape](const TestDevice& d) {
                        for (const float temperature : {0.0F, 0.7F})
                          test_draw(d, shape, temperature);
                      }});
