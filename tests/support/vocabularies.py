@@ -2,7 +2,7 @@
 
 import json
 
-from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Reference
 
 from draftline.convert.writer import write_gguf
@@ -87,8 +87,6 @@ def train_byte_level(folder, *, pattern=None, bos=False):
 
     A list of patterns is applied in turn.
     """
-    from tokenizers import trainers  # gone in 1.0, with which the GGUF vocabularies still work
-
     reference = Reference(models.BPE())
     if pattern is None:
         splits = [pre_tokenizers.Digits(individual_digits=True)]

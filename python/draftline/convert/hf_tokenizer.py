@@ -29,20 +29,12 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SHOWN = VISIBLE_TOKENS | {
     *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 }
-_DECODERS = ["Replace", "ByteFallback", "Fuse", "Strip"]
-_BYTE_FALLBACK_STEPS: dict[str, list[dict[str, Any]]] = {
-    "normalizer": [
-        {"type": "NFC"},
-        {"type": "Prepend", "prepend": "▁"},
-        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-    ],
-    "decoder": [
-        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-    ],
-}
+# The steps that a tokenizer with byte fallback may have.
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_NORMALIZERS = [{"type": "NFC"}, {"type": "Prepend", "prepend": "▁"}, _REPLACE]
+_RESTORE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+_DECODERS = [_RESTORE, {"type": "ByteFallback"}, {"type": "Fuse"}]
+_STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
 def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
@@ -66,8 +58,8 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     if "added_tokens_decoder" not in settings:  # only then does transformers read the older file
         older = Config.read(folder / "special_tokens_map.json", optional=True)
         settings = older.with_defaults(settings.values)
-    named = _named_tokens(settings)
-    keys = _token_keys(spec, settings, named, size)
+    named, unnamed = _special_tokens(settings)
+    keys = _token_keys(spec, settings, {*named.values(), *unnamed}, size)
     merges = _merges(model)
     if model.get("byte_fallback", bool, False):
         keys |= _byte_fallback_keys(spec, settings, keys["tokens"], merges)
@@ -89,12 +81,14 @@ def read_tokenizer(folder: Path, size: int) -> dict[str, Any]:
     return metadata
 
 
-def _named_tokens(settings: Config) -> dict[str, str]:
-    """The tokens with a name such as `pad_token`, which templates get as variables."""
-    extra = settings.values.get("extra_special_tokens")
-    values = {name: value for name, value in settings.values.items() if name.endswith("_token")}
-    values |= extra if isinstance(extra, dict) else {}
-    return {name: text for name, value in values.items() if (text := _content(value))}
+def _special_tokens(settings: Config) -> tuple[dict[str, str], list[str]]:
+    """Those with a name such as `pad_token`, which templates get as variables, and the others."""
+    values = settings.values
+    extra = values.get("extra_special_tokens") or values.get("additional_special_tokens")
+    values = values | (extra if isinstance(extra, dict) else {})
+    named = {name: _content(token) for name, token in values.items() if name.endswith("_token")}
+    unnamed = list(map(_content, extra)) if isinstance(extra, list) else []
+    return {name: text for name, text in named.items() if text}, unnamed
 
 
 def _content(token: object) -> str:
@@ -102,13 +96,12 @@ def _content(token: object) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _token_keys(spec: Config, settings: Config, named: dict[str, str], size: int) -> dict[str, Any]:
+def _token_keys(spec: Config, settings: Config, listed: set[str], size: int) -> dict[str, Any]:
+    """`listed` holds the tokens that the settings call special."""
     vocabulary = spec.section("model").get("vocab", dict)
     falls_back = spec.section("model").get("byte_fallback", bool, False)
-    listed = [
-        Config(each, spec.source, "added_tokens.") for each in spec.items("added_tokens", dict, [])
-    ]
-    added = {token.get("content", str): token for token in listed}
+    entries = (Config(each, spec.source) for each in spec.items("added_tokens", dict, []))
+    added = {token.get("content", str): token for token in entries}
     ids = vocabulary | {text: token.get("id", int) for text, token in added.items()}
     tokens, types = [f"[PAD{id}]" for id in range(size)], [TokenType.UNUSED] * size
     for text, id in ids.items():
@@ -125,22 +118,15 @@ def _token_keys(spec: Config, settings: Config, named: dict[str, str], size: int
         added[text] = decoder.section(key)
         if key.isdecimal() and len(key) < 10 and TokenType.UNUSED in types[int(key) : int(key) + 1]:
             ids.setdefault(text, int(key))
-    extra = settings.values.get("extra_special_tokens") or settings.values.get(
-        "additional_special_tokens"
-    )
-    for token in [
-        *(settings.values.get(name, text) for name, text in named.items()),
-        *(extra if isinstance(extra, list) else []),
-    ]:
-        values = token if isinstance(token, dict) else {}
-        added.setdefault(_content(token), Config(values | {"special": True}, settings.source))
+    for text in sorted(listed - added.keys()):
+        added[text] = Config({"special": True}, settings.source)
 
     flags: dict[str, list[int]] = {"lstrip": [], "rstrip": [], "single_word": [], "normalized": []}
     added = {text: token for text, token in added.items() if text in ids}
     for text, token in added.items():
         id, special = ids[text], token.get("special", bool, False)
         if types[id] != TokenType.BYTE:
-            hidden = (special or text in named.values()) and text not in _SHOWN
+            hidden = special and text not in _SHOWN
             tokens[id], types[id] = text, TokenType.CONTROL if hidden else TokenType.USER_DEFINED
         for flag, flagged in flags.items():
             flagged += [id] * token.get(flag, bool, flag == "normalized" and not special)
@@ -148,7 +134,7 @@ def _token_keys(spec: Config, settings: Config, named: dict[str, str], size: int
         "tokens": tokens,
         "token_type": [int(type) for type in types],
         "hf.added_ids": [ids[text] for text in added],
-        "hf.model_size": max(vocabulary.values(), default=-1) + 1,
+        "hf.model_size": max((ids[text] for text in vocabulary), default=-1) + 1,
     }
 
 
@@ -186,32 +172,24 @@ def _byte_fallback_keys(
     spec: Config, settings: Config, tokens: list[str], merges: list[tuple[str, str]]
 ) -> dict[str, Any]:
     """For SentencePiece's BPE, as in Llama 2, and for Gemma 4."""
-    normalizers, decoders = _types(spec, "normalizer"), _types(spec, "decoder")
-    for key, known in _BYTE_FALLBACK_STEPS.items():
-        if any(step.values not in known for step in _steps(spec, key)):
-            raise spec.unsupported(key)
-    if decoders not in ([], _DECODERS[:3], _DECODERS):
-        raise spec.unsupported("decoder")
-    if len(set(normalizers)) < len(normalizers):
+    normalizers, decoders = _types(spec, "normalizer"), _values(spec, "decoder")
+    known = all(step in _NORMALIZERS for step in _values(spec, "normalizer"))
+    if not known or len(set(normalizers)) < len(normalizers):
         raise spec.unsupported("normalizer")
-    scheme, split, gemma = "never", False, "<turn|>" in tokens
-    match [step.values for step in _steps(spec, "pre_tokenizer")]:
+    if decoders not in ([], _DECODERS, [*_DECODERS, _STRIP]):
+        raise spec.unsupported("decoder")
+    scheme, split = "", False
+    match _values(spec, "pre_tokenizer"):
         case [{"type": "Metaspace", "replacement": "▁"} as step]:
-            scheme = step.get(
-                "prepend_scheme", "always" if step.get("add_prefix_space", True) else "never"
-            )
-            split = bool(step.get("split", True))
+            default = "always" if step.get("add_prefix_space", True) else "never"
+            scheme, split = step.get("prepend_scheme", default), bool(step.get("split", True))
         # Gemma's Split does nothing, since the normalizer has replaced every space.
-        case [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if (
-            "Replace" in normalizers
-        ):
-            pass
-        case _:
-            raise spec.unsupported("pre_tokenizer")
+        case [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}]:
+            scheme = "never" if "Replace" in normalizers else ""
     if scheme not in ("always", "first", "never"):
         raise spec.unsupported("pre_tokenizer")
     prefix = scheme != "never" or "Prepend" in normalizers
-    strip = "Strip" in decoders if decoders else prefix
+    strip = _STRIP in decoders if decoders else prefix
     if settings.get("tokenizer_class", str, "").removesuffix("Fast") == "LlamaTokenizer":
         # This class ignores the steps in tokenizer.json, and builds its own from these settings.
         prefix = strip = settings.get("add_prefix_space", bool, True)
@@ -219,7 +197,7 @@ def _byte_fallback_keys(
         normalizers, scheme, split = [], scheme if prefix else "never", False
     keys = {"hf.normalizers": normalizers, "hf.prepend_scheme": scheme, "hf.split_words": split}
     keys |= {"hf.strip": strip, "add_space_prefix": prefix}
-    if gemma and not prefix:
+    if "<turn|>" in tokens and not prefix:
         return keys | {"model": "gemma4"}
 
     # llama.cpp needs SentencePiece's scores. The merges were sorted by them, and so give them back.
@@ -248,6 +226,10 @@ def _steps(spec: Config, key: str) -> list[Config]:
         if plural in stage:
             return [Config(step, spec.source, f"{key}.") for step in stage.items(plural, dict)]
     return [stage] if stage.values else []
+
+
+def _values(spec: Config, key: str) -> list[dict[str, Any]]:
+    return [step.values for step in _steps(spec, key)]
 
 
 def _types(spec: Config, key: str) -> list[str]:

@@ -11,7 +11,6 @@ Message = Mapping[str, Any]
 
 # Clients and templates each use one of these names for an earlier turn's reasoning.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-SYSTEM_ROLES = ("system", "developer")
 
 
 def normalize(
@@ -37,13 +36,6 @@ def normalize(
                 turn["content"] = turns.pop()["content"] + "\n\n" + turn["content"]
         turns.append(turn)
     return turns
-
-
-def with_one_system_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The turns for a template that takes a system turn only at the start."""
-    system = [turn["content"] for turn in turns if turn["role"] in SYSTEM_ROLES]
-    others = [turn for turn in turns if turn["role"] not in SYSTEM_ROLES]
-    return [{"role": "system", "content": "\n\n".join(system)}, *others]
 
 
 def _checked(message: Message, name: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ draftline, which would slow its start and load the CUDA runtime.
 """
 
 import json
+import re
 import resource
 import signal
 import sys
@@ -14,24 +15,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import Template, meta, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
+from jinja2 import Template, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class Refusal(Exception):
     """The template called `raise_exception`."""
-
-
-class GenerationTag(Extension):
-    """Passes through the `{% generation %}` blocks that mark the answers for training."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def raise_exception(reason: str) -> NoReturn:
@@ -47,12 +36,13 @@ def tojson(value: object, ensure_ascii: bool = False, indent: Any = None, **opti
 def compile_template(source: str) -> tuple[Template, list[str]]:
     """The template in the dialect of transformers, and the variables that it reads."""
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters.update(tojson=tojson, from_json=lambda text: json.loads(text))
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    tree = environment.parse(source)
+    # `{% generation %}` marks the answers for training. To render, it is only a scope.
+    tree = environment.parse(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source))
     return environment.from_string(tree), sorted(meta.find_undeclared_variables(tree))
 
 

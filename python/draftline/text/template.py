@@ -6,18 +6,13 @@ from typing import Any
 
 from draftline.errors import TemplateError
 from draftline.text import sandbox
-from draftline.text.messages import (
-    REASONING_FIELDS,
-    SYSTEM_ROLES,
-    Message,
-    normalize,
-    with_one_system_turn,
-)
+from draftline.text.messages import REASONING_FIELDS, Message, normalize
 from draftline.text.thoughts import ThoughtMarks
 
 # Clients send these to every model, so they are accepted even if the template never reads them.
 _HINTS = {"reasoning_effort", "verbosity", "preserve_thinking", "clear_thinking"}
 _THINKING_SWITCHES = {"enable_thinking", "thinking"}
+_SYSTEM_ROLES = ("system", "developer")
 _DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
@@ -55,9 +50,14 @@ class ChatTemplate:
         try:
             text: str = sandbox.run(self._source, variables)
         except TemplateError:
-            if all(turn["role"] not in SYSTEM_ROLES for turn in variables["messages"][1:]):
+            # Some templates, such as Qwen3.5's, take a system turn only at the start.
+            turns = variables["messages"]
+            if all(turn["role"] not in _SYSTEM_ROLES for turn in turns[1:]):
                 raise
-            return self.run(variables | {"messages": with_one_system_turn(variables["messages"])})
+            system = "\n\n".join(turn["content"] for turn in turns if turn["role"] in _SYSTEM_ROLES)
+            rest = [turn for turn in turns if turn["role"] not in _SYSTEM_ROLES]
+            variables["messages"] = [{"role": "system", "content": system}, *rest]
+            text = sandbox.run(self._source, variables)
         if variables.get("enable_thinking") is False and text.rstrip().endswith(self._marks.open):
             return f"{text}\n{self._marks.close}\n\n"  # this template has no switch
         return text

@@ -90,10 +90,8 @@ class Tokenizer:
         self._bos = [self.bos_token] if wanted and self.bos_token is not None else []
         spellings = _GEMMA_END_SPELLINGS if model == "gemma4" else _END_SPELLINGS
         self._ends = [self.eos_token, vocabulary.special_id("eot"), vocabulary.special_id("eom")]
-        self._ends += [
-            *more_ends(metadata, len(self), source),
-            *map(vocabulary.added.get, spellings),
-        ]
+        self._ends += more_ends(metadata, len(self), source)
+        self._ends += map(vocabulary.added.get, spellings)
 
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
@@ -183,9 +181,7 @@ class Tokenizer:
             if isinstance(part, int):
                 ids.append(part)
                 continue
-            prepend = self._prepend_scheme == "always" or (
-                self._prepend_scheme == "first" and not ids
-            )
+            prepend = self._prepend_scheme in (("always",) if ids else ("always", "first"))
             ids += self._merge(SPACE + part if prepend and part[0] not in (" ", SPACE) else part)
         return ids
 
@@ -196,9 +192,9 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         if type in (TokenType.BYTE, TokenType.UNUSED, TokenType.UNDEFINED):
             return b""
-        if type == TokenType.NORMAL or (
-            vocabulary.from_transformers and vocabulary.model != "gpt2"
-        ):
+        # The decoder of transformers writes "▁" as a space in added tokens too.
+        respelled = vocabulary.from_transformers and vocabulary.model != "gpt2"
+        if type == TokenType.NORMAL or respelled:
             return vocabulary.spell(self._added.spelling(id, token))
         return token.encode("utf-8", "surrogateescape")
 

@@ -19,7 +19,6 @@ BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _BRACKETED = re.compile(r"</?[A-Za-z][^<>\s]*>|\[/?[A-Z_]{2,}\]")
 _BARRED = re.compile(r'<[|\uff5c][\w"][^<>]*>|<\w[^<>]*[|\uff5c]>')
 
-_ROLES = (("unk", "unknown"), ("pad", "padding"))  # transformers' names, and GGUF's
 _MAX_TOKEN_CHARACTERS = 4096
 _MAX_ADDED_CHARACTERS = 1 << 19  # together, since they are compiled into one pattern
 
@@ -76,9 +75,8 @@ class Vocabulary:
             self.model = "gemma4"  # as Ollama writes it
         # Our converter records transformers' settings. Other files follow llama.cpp's rules.
         self.from_transformers = full_key("hf.model_size") in metadata
-        self.adds_space_prefix = self.model == "llama" and self.value(
-            "add_space_prefix", bool, True
-        )
+        prefix = self.model == "llama" and self.value("add_space_prefix", bool, True)
+        self.adds_space_prefix = prefix
 
         self.tokens = self.array("tokens", str)
         if not self.tokens:
@@ -176,14 +174,19 @@ class Vocabulary:
 
     def named_tokens(self) -> dict[str, str]:
         """The variables, such as `bos_token`, through which a chat template spells tokens."""
-        named = {"bos_token": "", "eos_token": ""}
-        ids = {"bos": self.bos, "eos": self.eos}
-        ids |= {name: self._metadata.get(full_key(f"{role}_token_id")) for name, role in _ROLES}
-        for name, id in ids.items():
-            if isinstance(id, int) and 0 <= id < len(self.tokens) and not self.from_transformers:
-                named[f"{name}_token"] = self.tokens[id]
-        listed = (entry.partition("=") for entry in self.array("hf.named_tokens", str, []))
-        return named | {name: token for name, _, token in listed}
+        if self.from_transformers:
+            listed = (entry.partition("=") for entry in self.array("hf.named_tokens", str, []))
+            named = {name: token for name, _, token in listed if name.endswith("_token")}
+        else:
+            ids = {"bos_token": self.bos, "eos_token": self.eos}
+            ids["unk_token"] = self.value("unknown_token_id", int, -1)
+            ids["pad_token"] = self.value("padding_token_id", int, -1)
+            named = {
+                name: self.tokens[id]
+                for name, id in ids.items()
+                if id is not None and 0 <= id < len(self.tokens)
+            }
+        return {"bos_token": "", "eos_token": ""} | named
 
     def byte_ids(self) -> list[int]:
         """The token for each byte, in a vocabulary that falls back to bytes."""

@@ -77,6 +77,7 @@ def save(folder, rng, make):
     if single := rng.choice([None, "<s> $A", "<s> $A </s>"]):
         ids = [(text, backend.token_to_id(text)) for text in ("<s>", "</s>")]
         backend.post_processor = processors.TemplateProcessing(single=single, special_tokens=ids)
+    settings["additional_special_tokens"] = ["bab"] * rng.randrange(2)  # not yet an added token
     backend.save(str(folder / "tokenizer.json"))
     if rng.random() < 0.5:
         settings["added_tokens_decoder"] = {
@@ -115,7 +116,8 @@ def test_ids_text_and_chats_are_those_of_transformers(tmp_path, make, seed):
         # skip_special_tokens would miss the special tokens that a normalizer respells.
         assert ours.decode(ids) == theirs.decode([id for id in ids if id not in special]), text
         check_chat(text, literal_messages=False)
-        check_chat("".join(rng.choices([*WORDS, *ADDED[4:]], k=8)))  # which holds no markup
+        if "bab" not in (text := "".join(rng.choices([*WORDS, *ADDED[4:]], k=8))):
+            check_chat(text)  # it holds no markup
 
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False}

@@ -59,6 +59,15 @@ def test_gemma_gives_the_same_ids_after_conversion(folder):
     assert tokenizer.end_tokens == {1, 4, 8}
 
 
+def test_a_conversion_without_draftlines_tokenizer_keys_still_opens(folder):
+    """As files of format version 1 were first written: scores, and no merges."""
+    reference = vocabularies.build_byte_fallback(folder)
+    metadata = {key: value for key, value in convert(folder)[0].items() if ".ggml." in key}
+    tokenizer = vocabularies.write_vocabulary(folder / "first.gguf", metadata, merges=None)
+    for text in [*vocabularies.TEXTS, "abc ab</s>ccc cab"]:
+        assert tokenizer.encode_prompt(text) == reference.encode(text).ids
+
+
 def test_a_multimodal_checkpoint_keeps_its_parts_elsewhere(folder):
     vocabularies.train_byte_level(folder)
     added = {"added_tokens_decoder": {"399": {"content": "<late>", "special": True}}}
