@@ -5,9 +5,11 @@ import threading
 import time
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import draftline
+from draftline.synth import tiny_vocabulary
 from support import models
 from support.servers import CHAT, HELLO, PATIENCE, TEXT, events, hosted
 
@@ -119,6 +121,29 @@ def test_requests_that_outlast_the_grace_period_get_an_error(endless):
         last = events(streamed.getresponse().read().decode())[-1]
         assert last["error"]["message"] == "the server is shutting down"
         assert whole.getresponse().status == 503
+
+
+def test_logits_that_are_not_finite_fail_that_request_alone(load, tmp_path):
+    a, b, c, x = models.byte_ids("abcx")
+    following = np.full(tiny_vocabulary.SIZE, x)  # "x" for ever, but "abc" leads to a NaN
+    following[[a, b]] = b, c
+    logits, keys = 30 * np.eye(tiny_vocabulary.SIZE)[following], tiny_vocabulary.metadata()
+    path = models.write_bigram(tmp_path / "whole.gguf", logits, keys)
+    embedding = np.eye(*models.stored_tensors(path)["token_embd.weight"].shape, dtype=np.float32)
+    embedding[c] = np.nan
+    keys, tensors = {"llama.context_length": 2**20}, {"token_embd.weight": embedding}
+    with (
+        hosted(load(models.rewrite(path, tmp_path / "m.gguf", keys, tensors))) as server,
+        closing(server.send(TEXT, ENDLESS | {"temperature": 0})),
+    ):
+        server.wait_for(requests_running=1)
+        bad = {"prompt": [a], "temperature": 0}
+        status, text = server.ask(TEXT, bad)
+        assert (status, json.loads(text)["error"]["code"]) == (500, "logits_not_finite")
+        *chunks, last = events(server.ask(TEXT, bad | {"stream": True})[1])
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "bc"
+        assert last["error"]["code"] == "logits_not_finite"
+        server.wait_for(requests_running=1)  # the first request still runs
 
 
 def test_a_failed_step_is_logged_escaped_and_the_server_goes_on(load, tiny, monkeypatch, caplog):
