@@ -71,7 +71,7 @@ def train(
     backend = Backend.open(device)
     # Each file is opened once, since its path may name another by the end of a long run.
     file, init_file = _core.GgufFile(target_path), _core.GgufFile(init) if init else None
-    tokenizer = Tokenizer(file, name=target_path.name)
+    tokenizer = Tokenizer(file.metadata(), name=target_path.name)
     folder = checkpoint_folder or output.with_name(f"{output.name}.checkpoint")
     # Both what is saved and what is learnt give away the prompts and the target.
     private = partial(is_private, prompts_path.parent, [prompts_path, target_path])
