@@ -158,8 +158,9 @@ def _audit_batch(
     )
     name = "sampled, in a batch"
     for number, (ids, reply) in enumerate(zip(prompts, replies, strict=True), start=1):
+        seeded: dict[str, Any] = options | {"seed": reply.seed}
         with model.session(draft=False) as session:
-            alone = session.generate(ids, **options | {"seed": reply.seed})
+            alone = session.generate(ids, **seeded)
             if mismatch := _reply_mismatch(alone, reply):
                 return Check(name, f"in request {number}, {mismatch}")
     return Check(name, None, f"{len(prompts)} requests")

@@ -94,7 +94,7 @@ def _prompt(record: object, where: str) -> Prompt:
     if "system" in given and {"role": "system", "content": given["system"]} not in messages:
         messages.insert(0, {"role": "system", "content": given["system"]})
     parts = (given[key] for key in ("instruction", "prompt", "input", "context") if key in given)
-    text = "\n\n".join(parts)
+    text: object = "\n\n".join(parts)
     if messages and messages[-1].get("role") == "user":
         if text and text not in (message.get("content") for message in messages):
             raise FormatError(f"{where}: the prompt is not part of the conversation beside it")
