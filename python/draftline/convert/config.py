@@ -80,17 +80,11 @@ class Config:
             raise self.fault(key, f"must be a list of {kind.__name__}")
         return values
 
-    def count(self, key: str, default: int | None = None, *, most: int = MAX_COUNT) -> int:
-        value = self.get(key, int, default)
-        if not 0 < value <= most:
-            raise self.fault(key, f"must be a positive integer up to {most}, got {_brief(value)}")
-        return value
-
-    def natural(self, key: str, default: int | None = None, *, most: int = MAX_COUNT) -> int:
-        """A count that may be zero."""
-        value = self.get(key, int, default)
-        if not 0 <= value <= most:
-            raise self.fault(key, f"must not be negative or above {most}, got {_brief(value)}")
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT
+    ) -> int:
+        if not least <= (value := self.get(key, int, default)) <= most:
+            raise self.fault(key, f"must be from {least} to {most}, got {_brief(value)}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:

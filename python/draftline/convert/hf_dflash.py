@@ -65,7 +65,7 @@ def read(config: Config) -> DrafterLayout:
         backbone=backbone,
         target_layers=_target_layers(settings, backbone.layers),
         block_size=settings.count("block_size", 16),
-        mask_token=settings.natural("mask_token_id"),
+        mask_token=settings.count("mask_token_id", least=0),
         draft_head=head,
         sample_from_anchor=settings.get("sample_from_anchor", bool, from_anchor),
         draft_vocab_size=drafted if drafted < backbone.vocab_size else None,
@@ -159,7 +159,7 @@ def _draft_head(config: Config) -> DraftHead | None:
             raise settings.fault("conv_group_size", "must divide hidden_size")
         return DFlash2(kernel_size=kernel_size, group_size=group_size, rank=rank, top_k=top_k)
     if kind == "Domino":
-        prefix = settings.natural("pure_draft_prefix_len", 0)
+        prefix = settings.count("pure_draft_prefix_len", 0, least=0)
         gru_size, rank = settings.count("gru_hidden_dim"), settings.count("emb_dim")
         return Domino(gru_size=gru_size, rank=rank, plain_prefix=prefix)
     return _dspark_head(settings) if kind == "DSpark" else None

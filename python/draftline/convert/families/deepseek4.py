@@ -203,7 +203,7 @@ def _read_ratios(config: Config, layers: int) -> tuple[int, ...]:
 
 def _read_hash_layers(config: Config) -> int:
     if "mlp_layer_types" not in config:
-        return config.natural("num_hash_layers", 3)
+        return config.count("num_hash_layers", 3, least=0)
     kinds = config.items("mlp_layer_types", str)
     count = kinds.count("hash_moe")
     if not set(kinds[count:]) <= {"moe"}:

@@ -154,7 +154,7 @@ def _read(config: Config) -> Gemma4:
     sizes["kv_heads"], sizes["head_size"] = _global_heads(config, sliding, window)
     sizes["rope_base"], partial = _rope(config, "full_attention", ["default", "proportional"])
 
-    per_layer_size = config.natural("hidden_size_per_layer_input", 256)
+    per_layer_size = config.count("hidden_size_per_layer_input", 256, least=0)
     if per_layer_size:
         config.require_neutral({"vocab_size_per_layer_input": sizes["vocab_size"]})
     cap = "final_logit_softcapping"
@@ -215,7 +215,7 @@ def rope_divisors(head_size: int, partial: float) -> tuple[float, ...]:
 
 
 def _shared_kv_layers(config: Config, sliding: list[bool]) -> int:
-    shared = config.natural("num_kv_shared_layers", 0, most=len(sliding) - 1)
+    shared = config.count("num_kv_shared_layers", 0, least=0, most=len(sliding) - 1)
     if set(sliding[: len(sliding) - shared]) != set(sliding):
         raise config.fault("num_kv_shared_layers", "leaves one kind of layer without a cache")
     return shared
