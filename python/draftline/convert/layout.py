@@ -27,7 +27,7 @@ def role_of(name: str) -> str:
 
 def annotated_keys(sizes: Any) -> dict[str, Any]:
     """The GGUF keys that a dataclass's fields are annotated with, and their values."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for each in fields(sizes):
         if get_origin(each.type) is Annotated:
             kind, *names = get_args(each.type)

@@ -46,7 +46,7 @@ def read_tensors(folder: Path, skip: Callable[[str], object]) -> Iterator[tuple[
     """The name and the tensor of everything in a checkpoint for whose name `skip` is false."""
     for path in weight_files(folder):
         try:
-            file = safe_open(path, "numpy")
+            file: Any = safe_open(path, "numpy")  # its methods have no annotations
         except SafetensorError as error:
             raise FormatError(f"{path}: damaged or incomplete safetensors file: {error}") from None
         for name in file.offset_keys():

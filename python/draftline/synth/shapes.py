@@ -16,7 +16,8 @@ _FROM_TARGET = ("hidden_size", "ffn_size", "vocab_size", "context", "rope_base",
 
 def _dflash(target: str, reads: tuple[int, ...], mask_token: int, **sizes: int) -> DrafterLayout:
     """A drafter of five Qwen3 layers, with the target's sizes and Qwen3-8B's attention heads."""
-    fields = {name: getattr(TARGETS[target], name) for name in _FROM_TARGET} | {"layers": 5} | sizes
+    fields = {name: getattr(TARGETS[target], name) for name in _FROM_TARGET}
+    fields.update({"layers": 5}, **sizes)
     backbone = replace(TARGETS["qwen3-8b"], embedding=False, lm_head=False, **fields)
     return DrafterLayout(backbone=backbone, target_layers=reads, mask_token=mask_token)
 

@@ -108,7 +108,7 @@ _QWEN35 = Qwen35(
     value_heads=6,
     rotary_dim=16,
     rope_sections=(3, 3, 2),
-    **_TINY | {"layers": 6, "ffn_size": 512},
+    **_TINY | _sizes(6, 256, 8, 2, 64, 512),
 )
 TINY_GEMMA4 = replace(
     _gemma4(6, 256, 8, 2, 128, 512, window=Window(24, 4, 64), sliding=all_but_every(3, 6)),
