@@ -1,44 +1,41 @@
+#include "models/registry.h"
+
 #include <algorithm>
 
 #include "models/dialects/deepseek4_file.h"
 #include "models/dialects/draft_file.h"
 #include "models/drafters/dflash.h"
-#include "models/registry.h"
 #include "models/targets/deepseek4.h"
 #include "models/targets/gemma4.h"
 #include "models/targets/llama.h"
 #include "models/targets/qwen35.h"
+#include "models/unsupported_keys.h"
 
 namespace draftline {
 namespace {
 
 struct Architecture {
   std::string_view name;
-  std::unique_ptr<Target> (*load)(Loader&);
+  std::unique_ptr<Target> (*load)(Loader&, const std::string& prefix);  // the prefix of its keys
 };
 
-constexpr Architecture kTargets[] = {{"llama", load_llama},   {"qwen2", load_qwen2},
-                                     {"qwen3", load_qwen3},   {"qwen3moe", load_qwen3moe},
-                                     {"qwen35", load_qwen35}, {"qwen35moe", load_qwen35moe},
-                                     {"gemma4", load_gemma4}, {"deepseek4", load_deepseek4}};
+template <LlamaFamily kFamily>
+std::unique_ptr<Target> llama_like(Loader& loader, const std::string& prefix) {
+  return load_llama(loader, prefix, kFamily);
+}
 
-constexpr int kFormatVersion = 1;
+constexpr Architecture kTargets[] = {
+    {"llama", llama_like<LlamaFamily{.interleaved_rope = true, .sliding_window = true}>},
+    {"qwen2", llama_like<LlamaFamily{}>},
+    {"qwen3", llama_like<LlamaFamily{.qk_norm = true}>},
+    {"qwen3moe", llama_like<LlamaFamily{.qk_norm = true}>},
+    {"qwen35", load_qwen35},
+    {"qwen35moe", load_qwen35},
+    {"gemma4", load_gemma4},
+    {"deepseek4", load_deepseek4},
+};
 
 std::string architecture_of(const Metadata& keys) { return keys.text("general.architecture"); }
-
-// Files with these keys load without complaint elsewhere and compute garbage.
-void refuse_extensions(const Metadata& keys) {
-  const int version = keys.integer("draftline.format_version", 1, 1 << 30, 1);
-  if (version > kFormatVersion) {
-    keys.refuse(Fault::Unsupported, "its draftline.format_version is ", version,
-                "; this release reads up to ", kFormatVersion);
-  }
-  for (const auto& [key, value] : keys.entries()) {
-    if (key.starts_with("prism.hadamard.")) {
-      keys.refuse(Fault::Unsupported, "weights in a rotated basis (", key, ") are not supported");
-    }
-  }
-}
 
 }  // namespace
 
@@ -61,7 +58,8 @@ std::unique_ptr<Target> load_target(Loader& loader) {
   if (!keys.flag(name + ".attention.causal", true)) {
     keys.refuse(Fault::Unsupported, "its attention is not causal, so it cannot generate text");
   }
-  std::unique_ptr<Target> target = found->load(loader);
+  std::unique_ptr<Target> target = found->load(loader, name + ".");
+  refuse_unread_keys(keys, name + ".", target->shape().context);
   loader.refuse_leftovers();
   return target;
 }

@@ -10,10 +10,17 @@ namespace draftline {
 Metadata::Metadata(std::string path, Entries entries)
     : path_(std::move(path)), entries_(std::move(entries)) {}
 
-const Value& Metadata::at(std::string_view key) const {
+const Value* Metadata::find(std::string_view key) const {
   const auto found = entries_.find(key);
-  if (found == entries_.end()) refuse(Fault::Format, "the key ", key, " is missing");
-  return found->second;
+  if (found == entries_.end()) return nullptr;
+  if (read_) read_->insert(found->first);
+  return &found->second;
+}
+
+const Value& Metadata::at(std::string_view key) const {
+  const Value* value = find(key);
+  if (!value) refuse(Fault::Format, "the key ", key, " is missing");
+  return *value;
 }
 
 template <typename T>

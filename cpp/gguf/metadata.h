@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -31,6 +33,13 @@ class Metadata {
   const Entries& entries() const { return entries_; }
   bool has(std::string_view key) const { return entries_.contains(key); }
 
+  // The key's value, or null.
+  const Value* find(std::string_view key) const;
+
+  // From now on this object remembers which values are read, so only one thread may use it.
+  void track_reads() { read_ = std::make_shared<KeySet>(); }
+  bool was_read(std::string_view key) const { return read_ && read_->contains(key); }
+
   // Also takes a per-layer array whose entries are all equal.
   int integer(std::string_view key, int low, int high, std::optional<int> fallback = {}) const;
   // Finite and at least `low`.
@@ -46,6 +55,8 @@ class Metadata {
   }
 
  private:
+  using KeySet = std::set<std::string, std::less<>>;
+
   const Value& at(std::string_view key) const;
   template <typename T>
   const T& as(std::string_view key, const char* wanted) const;
@@ -53,6 +64,7 @@ class Metadata {
 
   std::string path_;
   Entries entries_;
+  std::shared_ptr<KeySet> read_;
 };
 
 }  // namespace draftline

@@ -1,3 +1,4 @@
+// Parses a GGUF header, trusting none of its counts, sizes or offsets.
 #pragma once
 
 #include <span>

@@ -44,7 +44,7 @@ std::vector<int64_t> aux_depths(const Loader& loader, const Target* target) {
     keys.refuse(Fault::Format, "it lists no target_layer_ids, and ", count, " taps imply none");
   }
   const int64_t step = target ? std::max(target->shape().layers - 2, 0) / (count - 1) : 0;
-  for (int tap = 0; tap < count; ++tap) depths.push_back(2 + tap * step);
+  for (int i = 0; i < count; ++i) depths.push_back(2 + i * step);
   return depths;
 }
 

@@ -7,6 +7,7 @@
 #include "models/drafters/domino.h"
 #include "models/drafters/draft_stack.h"
 #include "models/drafters/dspark.h"
+#include "models/drafters/token_ids.h"
 #include "models/layers/layer.h"
 
 namespace draftline {
@@ -30,7 +31,7 @@ Kind kind_of(const Loader& loader) {
   return Kind::DFlash;
 }
 
-// With no target to ask, the file is at least held to its own word.
+// Without a target, the drafter's tensors must at least agree with each other.
 int vocabulary_of(const Loader& loader, const Target* target) {
   if (target) return target->shape().vocabulary;
   for (const auto& [kind, table] : kTables) {
@@ -58,9 +59,8 @@ float read_scale(const Metadata& keys, const char* key) {
   return scale > 0 ? static_cast<float>(scale) : 1;
 }
 
-// A small model's head is much of the cost of drafting on a CPU, and most of its rows are for
-// tokens that seldom come. A file may list the others. On a GPU the saving is not worth the missed
-// drafts.
+// Most rows of an LM head are for tokens that seldom come. A file may list the frequent ones, and
+// the drafter then computes only their logits.
 std::vector<int32_t> read_shortlist(const Loader& loader, Kind kind, int vocabulary,
                                     const DraftOptions& options) {
   const Metadata& keys = loader.keys();
@@ -69,15 +69,17 @@ std::vector<int32_t> read_shortlist(const Loader& loader, Kind kind, int vocabul
     keys.refuse(Fault::Unsupported, kShortlistKey,
                 " is only for a DFlash drafter that shares its target's head");
   }
-  std::vector<int32_t> ids = loader.key_tokens(kShortlistKey, vocabulary);
+  std::vector<int32_t> ids = key_tokens(keys, kShortlistKey, vocabulary);
   if (!options.shortlist.value_or(options.shortlist_by_default)) ids.clear();
   return ids;
 }
 
-// Draws every draft from its own row alone.
+// Samples every draft from its own row alone.
 class IndependentDrafts final : public DraftHead {
  public:
-  explicit IndependentDrafts(const Backbone& backbone) : backbone_(backbone) {}
+  IndependentDrafts(Loader& loader, const Backbone& backbone) : backbone_(backbone) {
+    if (backbone.ids) require_draft_ops(loader, backbone.columns);
+  }
 
   void sample(Backend& ops, const Activations&, const DraftPass& pass) const override {
     if (!backbone_.ids) {
@@ -105,7 +107,7 @@ std::unique_ptr<DraftHead> load_head(Loader& loader, Kind kind, const Backbone& 
   }
   if (kind == Kind::DSpark) return load_dspark(loader, backbone);
   if (kind == Kind::DFlash2) return load_selector(loader, backbone);
-  return std::make_unique<IndependentDrafts>(backbone);
+  return std::make_unique<IndependentDrafts>(loader, backbone);
 }
 
 class DFlash final : public DraftModel {
@@ -116,7 +118,7 @@ class DFlash final : public DraftModel {
     const Metadata& keys = loader.keys();
     const int width = shape().hidden_size;
     first_row_ = keys.flag("dflash.sample_from_anchor", kind == Kind::DSpark) ? 0 : 1;
-    // Domino's chain is served one short of the block in both layouts, so a verifying pass has as
+    // Domino drafts one token fewer than the block in both layouts, so that a verifying pass has as
     // many rows as the block.
     max_drafts_ = std::min(block_size_ - (kind == Kind::Domino ? 1 : first_row_), kMaxDrafts);
     mask_token_ = keys.integer("tokenizer.ggml.mask_token_id", 0, kAnyCount);
@@ -129,12 +131,12 @@ class DFlash final : public DraftModel {
       keys.refuse(Fault::Format, "dflash.target_layers must list 1 to ", kMaxAuxLayers, " layers");
     }
     if (target) check_fit(keys, target->shape());
-    const int tapped = static_cast<int>(aux_hidden_.depths.size()) * width;
-    fc_ = {loader.matrix("fc.weight", tapped, width)};
-    // This norm undoes the taps' scale exactly, given an epsilon scaled to match.
+    const int aux_width = static_cast<int>(aux_hidden_.depths.size()) * width;
+    fc_ = {loader.matrix("fc.weight", aux_width, width)};
+    // This norm undoes kResidualScale exactly, given an epsilon scaled to match.
     context_norm_ =
         loader.norm("enc.output_norm", width, stack_->epsilon() * kResidualScale * kResidualScale);
-    aux_hidden_.out = loader.activations(tapped);
+    aux_hidden_.out = loader.activations(aux_width);
     fused_ = loader.rows(width);
     context_ = loader.activations(width);
 
@@ -177,7 +179,7 @@ class DFlash final : public DraftModel {
     if (options.shortlist == true && (reduced || !loader.keys().has(kShortlistKey))) {
       loader.keys().refuse(Fault::Argument, "the drafter has no shortlist");
     }
-    ids_ = reduced ? loader.tensor_tokens("d2t", vocabulary)
+    ids_ = reduced ? tensor_tokens(loader, "d2t", vocabulary)
                    : read_shortlist(loader, kind, vocabulary, options);
     const int columns = ids_.empty() ? vocabulary : static_cast<int>(ids_.size());
     if (target) embedding_ = target->embedding(), output_ = target->head();
@@ -230,8 +232,8 @@ class DFlash final : public DraftModel {
   float logit_scale_;
   float softcap_;
 
-  float* fused_;          // [rows][width], the taps after fc
-  Activations* context_;  // the same, normalized
+  float* fused_;          // [rows][hidden_size], the auxiliary hidden states after fc
+  Activations* context_;  // RMSNorm(fused_)
 };
 
 }  // namespace

@@ -17,6 +17,7 @@ class Selector final : public DraftHead {
     if (loader.has("d2t")) {
       loader.keys().refuse(Fault::Unsupported, "DFlash2 cannot have a reduced vocabulary (d2t)");
     }
+    require_draft_ops(loader, vocabulary_, count_);
     project_ = loader.matrix("selector_hidden.weight", backbone.width, rank_);
     predecessor_table_ = loader.matrix("selector_predecessor.weight", rank_, vocabulary_);
     successor_table_ = loader.matrix("selector_successor.weight", rank_, vocabulary_);

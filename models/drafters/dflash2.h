@@ -1,5 +1,5 @@
-// DFlash2's head. It keeps each draft's best tokens, scores every step from one draft's to the
-// next's, and follows the best step from the anchor on: greedily, not by the best whole path.
+// DFlash2's head. It keeps each draft's top-k tokens, scores every edge from one draft's to the
+// next's, and follows the best edge from the anchor on: greedily, not by the best whole path.
 #pragma once
 
 #include "models/drafters/draft_head.h"

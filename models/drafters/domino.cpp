@@ -18,6 +18,7 @@ class Domino final : public DraftHead {
     if (loader.has("d2t")) {
       loader.keys().refuse(Fault::Unsupported, "Domino cannot have a reduced vocabulary (d2t)");
     }
+    require_draft_ops(loader, backbone.columns, pool_);
     const int width = backbone.width;
     gru_input_ = loader.matrix("domino_gru_input.weight", width, 3 * gru_width_);
     gru_state_ = loader.matrix("domino_gru_state.weight", gru_width_, 3 * gru_width_);
@@ -75,7 +76,7 @@ class Domino final : public DraftHead {
     ops.embed(*up_, pool_columns_, sequences * pool_, 1, pool_rows_);
   }
 
-  // One step of the GRU, whose state starts from zero in every cycle.
+  // One step of the GRU, whose state starts from zero in every speculative step.
   void read_previous(Backend& ops, const DraftStep& step) const {
     const RnnCell cell{RnnCell::Kind::Gru, gru_width_, nullptr,
                        step.index > 0 ? recurrent_ : nullptr, state_};
@@ -98,17 +99,17 @@ class Domino final : public DraftHead {
   const Weight *gru_input_, *gru_state_;
   const Weight *down_hidden_, *down_state_, *up_;
 
-  PreviousEmbedding previous_;  // the embedding of the token before the link's
-  float* recurrent_;            // [chains][3 * gru_width], the state's part of the next gates
-  float* state_;                // [chains][gru_width]
-  Activations* state_rows_;     // the same
+  PreviousEmbedding previous_;  // the embedding of the previous token
+  float* recurrent_;            // [sequences][3 * gru_width], the state's part of the next gates
+  float* state_;                // [sequences][gru_width]
+  Activations* state_rows_;     // state_, as a matmul's input
   float* precomputed_;          // [drafts][rank], the hidden state's part of the code
-  float* code_;                 // [chains][rank], between the projector's layers
-  Activations* code_rows_;      // the same
-  float* wide_;  // [chains][columns]: the pool's scores, or without one the corrections
-  int32_t* pool_columns_ = nullptr;  // [chains][pool]
-  float* pool_values_ = nullptr;     // [chains][pool]
-  float* pool_rows_ = nullptr;       // [chains][pool][rank], of up_
+  float* code_;                 // [sequences][rank], between the projector's layers
+  Activations* code_rows_;      // code_, as a matmul's input
+  float* wide_;  // [sequences][columns]: the pool's scores, or without one the corrections
+  int32_t* pool_columns_ = nullptr;  // [sequences][pool]
+  float* pool_values_ = nullptr;     // [sequences][pool]
+  float* pool_rows_ = nullptr;       // [sequences][pool][rank], of up_
 };
 
 }  // namespace

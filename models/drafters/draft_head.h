@@ -15,10 +15,10 @@ struct Backbone {
   int width;
   int vocabulary;
   int columns;         // of the logits: fewer than the vocabulary if it is reduced
-  const int32_t* ids;  // then, the token of each column
+  const int32_t* ids;  // the token of each column if the vocabulary is reduced, or null
   const Weight* embedding;
   int max_sequences;  // in one pass
-  int max_drafts;     // in one chain
+  int max_drafts;     // in one sequence
   // If set, a confidence head reads this: each draft's state before the final norm.
   const Activations* unnormed;
 
@@ -36,7 +36,13 @@ class DraftHead {
   virtual void sample(Backend& ops, const Activations& states, const DraftPass& pass) const = 0;
 };
 
-// Gives a chain's first link what sample_draft_step gives the others.
+// Refuses the drafter if the back end lacks DraftOps for it. The arguments are those of
+// BackendTraits::draft_head.
+inline void require_draft_ops(Loader& loader, int columns, int top_k = 0) {
+  loader.require(loader.traits().draft_head(columns, top_k), "its draft head");
+}
+
+// Embeds the anchors for the first draft step, as sample_draft_step does for the later ones.
 inline void feed_anchors(Backend& ops, const DraftSequences& sequences,
                          const PreviousEmbedding& prev_embedding) {
   ops.embed(*prev_embedding.table, sequences.anchors, sequences.count, 1, prev_embedding.floats);

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxConvolutionTaps = 64;
 
-Convolution load_convolution(const Block& block, const std::string& sublayer) {
+Convolution load_convolution(const BlockLoader& block, const std::string& sublayer) {
   const int width = block.hidden_size();
   const int taps = block.integer("conv_kernel_size", 1, kMaxConvolutionTaps);
   const int group = block.integer("conv_group_size", 1, width);
@@ -29,31 +29,31 @@ Convolution load_convolution(const Block& block, const std::string& sublayer) {
 // DFlash2's layer: Qwen3's, with a convolution on either side of each sublayer.
 class ConvolvedLayer final : public Layer {
  public:
-  ConvolvedLayer(const Block& block, const AttentionStyle& style, int block_size)
+  ConvolvedLayer(const BlockLoader& block, const AttentionConfig& config, int block_size)
       : block_size_(block_size),
-        attention_(block, style),
+        attention_(block, config),
         ffn_norm_(block.norm("ffn_norm")),
         mlp_(block),
         around_attention_(load_convolution(block, "attn")),
         around_mlp_(load_convolution(block, "ffn")),
         convolved_(block.loader.shared_activations("convolved", block.hidden_size())) {}
 
-  void run(const Pass& pass, const RmsNorm& next) const override {
+  void run(const ForwardPass& pass, const RmsNorm& next) const override {
     add(pass, attention_, around_attention_, ffn_norm_);
     add(pass, mlp_, around_mlp_, next);
   }
 
-  void cache_context(const Pass& pass, const Activations& context) const override {
+  void cache_context(const ForwardPass& pass, const Activations& context) const override {
     attention_.cache_context(pass, context);
   }
 
  private:
-  void add(const Pass& pass, const auto& sublayer, const Convolution& convolution,
+  void add(const ForwardPass& pass, const auto& sublayer, const Convolution& convolution,
            const RmsNorm& next) const {
     DraftOps& ops = pass.ops.drafting();
     ops.convolve_input(pass.normed, convolution, pass.rows(), block_size_, *convolved_);
-    const Branch branch = sublayer(pass, *convolved_);
-    ops.convolve_output(branch.in, branch.linear, convolution, pass.rows(), block_size_, pass.x);
+    const OutputProjection output = sublayer(pass, *convolved_);
+    ops.convolve_output(output.in, output.linear, convolution, pass.rows(), block_size_, pass.x);
     pass.ops.rms_norm(pass.x, nullptr, pass.rows(), next, pass.normed);
   }
 
@@ -62,28 +62,28 @@ class ConvolvedLayer final : public Layer {
   RmsNorm ffn_norm_;
   Mlp mlp_;
   Convolution around_attention_, around_mlp_;
-  Activations* convolved_;  // [rows][width]
+  Activations* convolved_;  // [rows][hidden_size]
 };
 
-// Each layer's style: `common`, with the layer's own mask.
-std::vector<AttentionStyle> read_masks(const Metadata& keys, const AttentionStyle& common) {
-  std::vector styles(read_block_count(keys, "dflash."), common);
+// Each layer's config: `common`, with the layer's own mask.
+std::vector<AttentionConfig> read_masks(const Metadata& keys, const AttentionConfig& common) {
+  std::vector configs(read_block_count(keys, "dflash."), common);
   const auto per_layer = [&](const char* key, bool all) {
-    return keys.has(key) ? keys.flags(key, styles.size()) : std::vector(styles.size(), all);
+    return keys.has(key) ? keys.flags(key, configs.size()) : std::vector(configs.size(), all);
   };
   const int window = keys.integer("dflash.attention.sliding_window", 0, kMaxContext, 0);
   const auto sliding = per_layer("dflash.attention.sliding_window_pattern", window > 0);
   const auto causal =
       per_layer("dflash.attention.causal_pattern", keys.flag("dflash.attention.causal", false));
-  for (size_t i = 0; i < styles.size(); ++i) {
+  for (size_t i = 0; i < configs.size(); ++i) {
     if (sliding[i] && window == 0) {
       keys.refuse(Fault::Format, "layer ", i,
                   " slides, but dflash.attention.sliding_window is unset");
     }
-    styles[i].window = sliding[i] ? window : 0;
-    styles[i].causal = causal[i];
+    configs[i].window = sliding[i] ? window : 0;
+    configs[i].causal = causal[i];
   }
-  return styles;
+  return configs;
 }
 
 }  // namespace
@@ -109,16 +109,17 @@ std::unique_ptr<LayerStack> load_draft_stack(Loader& loader, int convolved_block
   }
 
   Decoder decoder(loader, "dflash.");
-  const Block first = decoder.next_block(loader);
-  AttentionStyle common = gemma ? load_gemma4_style(first, false) : load_attention_style(first);
+  const BlockLoader first = decoder.next_block(loader);
+  AttentionConfig common =
+      gemma ? load_gemma4_attention(first, false) : load_attention_config(first);
   common.qk_norm = true;
-  for (const AttentionStyle& style : read_masks(keys, common)) {
+  for (const AttentionConfig& config : read_masks(keys, common)) {
     if (gemma) {
-      decoder.add<Gemma4Layer>(loader, style);
+      decoder.add<Gemma4Layer>(loader, config);
     } else if (convolved_block > 0) {
-      decoder.add<ConvolvedLayer>(loader, style, convolved_block);
+      decoder.add<ConvolvedLayer>(loader, config, convolved_block);
     } else {
-      decoder.add<LlamaLayer>(loader, style);
+      decoder.add<LlamaLayer>(loader, config);
     }
   }
   return std::make_unique<Decoder>(std::move(decoder));

@@ -5,13 +5,13 @@
 namespace draftline {
 namespace {
 
-// A layer over [hidden state, what the chain has drafted]. The first part is known for all drafts
-// before any is drawn, so it leaves the loop.
+// A linear layer over [hidden state, previous token's embedding]. The hidden states of all drafts
+// are known before any is sampled, so their part is computed once, outside the loop.
 struct SplitLayer {
   const Weight* hidden;
   const Weight* drafted;
   const float* bias;
-  float* precomputed;  // per draft: the first part's product
+  float* precomputed;  // per draft: the first part's matmul
 
   void prepare(Backend& ops, const Activations& states, int drafts) const {
     ops.project_logits(states, *hidden, drafts, 1, 0, precomputed);
@@ -22,6 +22,7 @@ class DSpark final : public DraftHead {
  public:
   DSpark(Loader& loader, const Backbone& backbone)
       : backbone_(backbone), rank_(loader.columns_of("markov_w1.weight", kMaxHeadWidth)) {
+    require_draft_ops(loader, backbone.columns);
     const int width = backbone.width;
     previous_ = {loader.matrix("markov_w1.weight", rank_, backbone.vocabulary), loader.rows(rank_),
                  loader.activations(rank_)};
@@ -102,15 +103,15 @@ class DSpark final : public DraftHead {
 
   Backbone backbone_;
   int rank_;
-  PreviousEmbedding previous_;  // the embedding of the token before the link's
+  PreviousEmbedding previous_;  // the embedding of the previous token
   const Weight* expand_;
   std::optional<SplitLayer> gate_, joint_, confidence_;
 
-  float* bias_;                    // [chains][columns]
-  Activations* mixed_ = nullptr;   // [chains][rank]
-  float* state_ = nullptr;         // [chains][rank], the RNN's
-  const float* zeros_ = nullptr;   // the same, as it starts
-  Activations* joined_ = nullptr;  // [chains][state, embedding]
+  float* bias_;                    // [sequences][columns]
+  Activations* mixed_ = nullptr;   // [sequences][rank]
+  float* state_ = nullptr;         // [sequences][rank], the RNN's
+  const float* zeros_ = nullptr;   // [sequences][rank], the RNN's initial state
+  Activations* joined_ = nullptr;  // [sequences][state, embedding]
 };
 
 }  // namespace

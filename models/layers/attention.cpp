@@ -7,7 +7,7 @@
 namespace draftline {
 namespace {
 
-Attention read_heads(const Block& block, const AttentionStyle& style) {
+Attention read_heads(const BlockLoader& block, const AttentionConfig& config) {
   const int heads = block.integer("attention.head_count", 1, kMaxHeads);
   const int kv_heads = block.integer("attention.head_count_kv", 1, heads, heads);
   if (heads % kv_heads != 0) {
@@ -15,14 +15,14 @@ Attention read_heads(const Block& block, const AttentionStyle& style) {
   }
   return {.heads = heads,
           .kv_heads = kv_heads,
-          .head_size = style.head_size,
-          .window = style.window,
-          .causal = style.causal};
+          .head_size = config.head_size,
+          .window = config.window,
+          .causal = config.causal};
 }
 
 }  // namespace
 
-int read_head_size(const Block& block, const std::string& suffix) {
+int read_head_size(const BlockLoader& block, const std::string& suffix) {
   const Metadata& keys = block.keys();
   const std::string prefix = block.prefix + "attention.";
   const std::string key = prefix + "key_length" + suffix;
@@ -39,7 +39,7 @@ int read_head_size(const Block& block, const std::string& suffix) {
   return size;
 }
 
-AttentionStyle load_attention_style(const Block& block, bool interleaved_rope) {
+AttentionConfig load_attention_config(const BlockLoader& block, bool interleaved_rope) {
   const int size = read_head_size(block);
   const double scale = block.keys().real(block.prefix + "attention.scale", 0, 0);
   return {.head_size = size,
@@ -47,31 +47,32 @@ AttentionStyle load_attention_style(const Block& block, bool interleaved_rope) {
           .rope = load_rope(block.loader, block.prefix, size, interleaved_rope)};
 }
 
-SelfAttention::SelfAttention(const Block& block, const AttentionStyle& style,
+SelfAttention::SelfAttention(const BlockLoader& block, const AttentionConfig& config,
                              std::optional<int> shared_cache)
-    : scale_(style.scale), qkv_{.rope = style.rope} {
-  const Attention heads = read_heads(block, style);
+    : scale_(config.scale), qkv_{.rope = config.rope} {
+  const Attention heads = read_heads(block, config);
+  block.require(block.loader.traits().attention(heads), "attention");
   cache_ = shared_cache ? *shared_cache : block.shape.declare(heads);
   const Attention& cached = block.shape.cache[cache_];
   if (heads.heads != cached.heads || heads.kv_heads != cached.kv_heads) {
     block.keys().refuse(Fault::Format, "layer ", block.index,
                         " has other head counts than the layer whose keys it shares");
   }
-  const int q_width = heads.heads * style.head_size;
-  const int kv_width = shared_cache ? 0 : heads.kv_heads * style.head_size;
-  load_projections(block, style, style.gated ? 2 * q_width : q_width, kv_width);
+  const int q_width = heads.heads * config.head_size;
+  const int kv_width = shared_cache ? 0 : heads.kv_heads * config.head_size;
+  load_projections(block, config, config.gated ? 2 * q_width : q_width, kv_width);
   output_ = block.linear("attn_output", q_width, block.hidden_size());
 
   Loader& loader = block.loader;
   queries_ = {loader.shared_rows("queries", q_width),
-              style.gated ? loader.shared_rows("query gates", q_width) : nullptr};
+              config.gated ? loader.shared_rows("query gates", q_width) : nullptr};
   attended_ = loader.shared_activations("attended", q_width);
 }
 
-void SelfAttention::load_projections(const Block& block, const AttentionStyle& style, int q_width,
-                                     int kv_width) {
+void SelfAttention::load_projections(const BlockLoader& block, const AttentionConfig& config,
+                                     int q_width, int kv_width) {
   const int width = block.hidden_size();
-  if (style.qk_norm) qkv_.q_norm = block.norm("attn_q_norm", style.head_size);
+  if (config.qk_norm) qkv_.q_norm = block.norm("attn_q_norm", config.head_size);
   if (kv_width == 0) {
     qkv_.q = block.linear("attn_q", width, q_width);
     // Some files keep these, although nothing reads them.
@@ -89,22 +90,22 @@ void SelfAttention::load_projections(const Block& block, const AttentionStyle& s
   } else {
     qkv_.q = block.linear("attn_q", width, q_width);
     qkv_.k = block.linear("attn_k", width, kv_width);
-    if (block.has("attn_v.weight") || !style.values_from_keys) {
+    if (block.has("attn_v.weight") || !config.values_from_keys) {
       qkv_.v = block.linear("attn_v", width, kv_width);
     }
   }
-  if (style.qk_norm) qkv_.k_norm = block.norm("attn_k_norm", style.head_size);
-  qkv_.v_norm = style.v_norm;
+  if (config.qk_norm) qkv_.k_norm = block.norm("attn_k_norm", config.head_size);
+  qkv_.v_norm = config.v_norm;
 }
 
-Branch SelfAttention::operator()(const Pass& pass, const Activations& in) const {
+OutputProjection SelfAttention::operator()(const ForwardPass& pass, const Activations& in) const {
   const Attention& attention = pass.shape.cache[cache_];
   pass.ops.project_qkv(in, qkv_, attention, pass.batch, queries_);
   pass.ops.attend(queries_, attention, scale_, pass.batch, *attended_);
   return {*attended_, output_};
 }
 
-void SelfAttention::cache_context(const Pass& pass, const Activations& context) const {
+void SelfAttention::cache_context(const ForwardPass& pass, const Activations& context) const {
   QkvProjection kv = qkv_;
   kv.q = {};
   pass.ops.project_qkv(context, kv, pass.shape.cache[cache_], pass.batch, {});

@@ -1,4 +1,4 @@
-// The attention sublayer.
+// The self-attention sublayer: QKV projection, RoPE, paged GQA and the output projection.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 namespace draftline {
 
 // What the layers of one kind have in common.
-struct AttentionStyle {
+struct AttentionConfig {
   int head_size = 0;
   float scale = 1;
   Rope rope;
@@ -21,24 +21,25 @@ struct AttentionStyle {
 };
 
 // Reads attention.key_length<suffix>, which value_length must match.
-int read_head_size(const Block& block, const std::string& suffix = "");
+int read_head_size(const BlockLoader& block, const std::string& suffix = "");
 
 // Reads the head size, the scale and RoPE. Any block will do.
-AttentionStyle load_attention_style(const Block& block, bool interleaved_rope = false);
+AttentionConfig load_attention_config(const BlockLoader& block, bool interleaved_rope = false);
 
 class SelfAttention {
  public:
   // Declares a cache in block.shape, unless it is to read the one that an earlier layer writes.
-  SelfAttention(const Block& block, const AttentionStyle& style,
+  SelfAttention(const BlockLoader& block, const AttentionConfig& config,
                 std::optional<int> shared_cache = {});
 
-  Branch operator()(const Pass& pass, const Activations& in) const;
-  void cache_context(const Pass& pass, const Activations& context) const;
+  OutputProjection operator()(const ForwardPass& pass, const Activations& in) const;
+  void cache_context(const ForwardPass& pass, const Activations& context) const;
 
  private:
-  void load_projections(const Block& block, const AttentionStyle& style, int q_width, int kv_width);
+  void load_projections(const BlockLoader& block, const AttentionConfig& config, int q_width,
+                        int kv_width);
 
-  int cache_;  // its place in the model's shape
+  int cache_;  // an index into ModelShape::cache
   float scale_;
   QkvProjection qkv_;
   Linear output_;

@@ -1,5 +1,7 @@
 #include "models/layers/decoder.h"
 
+#include "models/layers/rope.h"
+
 namespace draftline {
 namespace {
 
@@ -12,7 +14,7 @@ std::vector<AuxHiddenSlot> aux_slots_at(int depth, const AuxHidden* aux_hidden, 
   return found;
 }
 
-void store_aux_hidden(const Pass& pass) {
+void store_aux_hidden(const ForwardPass& pass) {
   for (const AuxHiddenSlot& slot : *pass.aux_hidden) {
     pass.ops.store_activations(pass.x, pass.rows(), pass.shape.hidden_size, slot.scale, *slot.out,
                                slot.column);
@@ -28,7 +30,7 @@ int read_block_count(const Metadata& keys, const std::string& prefix) {
 Decoder::Decoder(Loader& loader, const std::string& prefix) : prefix_(prefix) {
   const Metadata& keys = loader.keys();
   shape_.hidden_size = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
-  shape_.context = keys.integer(prefix + "context_length", 1, kMaxContext);
+  shape_.context = read_context_length(keys, prefix);
   const double epsilon = keys.real(prefix + "attention.layer_norm_rms_epsilon", 0);
   norms_ = {loader.norm("output_norm", shape_.hidden_size, static_cast<float>(epsilon))};
   x_ = loader.rows(shape_.hidden_size);
@@ -39,7 +41,7 @@ const Activations& Decoder::forward(Backend& ops, const Weight& embedding, float
                                     const ForwardBatch& batch, const int32_t* tokens,
                                     const AuxHidden* aux_hidden) const {
   std::vector<AuxHiddenSlot> due = aux_slots_at(0, aux_hidden, shape_.hidden_size);
-  const Pass pass{ops, batch, shape_, tokens, x_, *normed_, &due};
+  const ForwardPass pass{ops, batch, shape_, tokens, x_, *normed_, &due};
   ops.embed(embedding, tokens, pass.rows(), embedding_scale, x_);
   store_aux_hidden(pass);
   ops.rms_norm(x_, nullptr, pass.rows(), norms_.front(), *normed_);
@@ -58,7 +60,7 @@ const Activations& Decoder::select(Backend& ops, const int32_t* rows, int count)
 
 void Decoder::cache_context(Backend& ops, const Activations& context,
                             const ForwardBatch& batch) const {
-  const Pass pass{ops, batch, shape_, nullptr, x_, *normed_};
+  const ForwardPass pass{ops, batch, shape_, nullptr, x_, *normed_};
   for (const auto& layer : layers_) layer->cache_context(pass, context);
 }
 

@@ -14,16 +14,18 @@ int read_block_count(const Metadata& keys, const std::string& prefix);
 
 class Decoder final : public LayerStack {
  public:
-  // Reads the width, the context and epsilon from the `<prefix>*` keys, and output_norm.
+  // Reads the hidden size, the context and epsilon from the `<prefix>*` keys, and output_norm.
   Decoder(Loader& loader, const std::string& prefix);
 
-  // That of the layer to be added next.
-  Block next_block(Loader& loader) { return {loader, prefix_, shape_.layers, epsilon(), shape_}; }
+  // The BlockLoader of the layer that add() will load next.
+  BlockLoader next_block(Loader& loader) {
+    return {loader, prefix_, shape_.layers, epsilon(), shape_};
+  }
 
   // Loads attn_norm, and then a layer as Kind(next_block(), arguments...).
   template <typename Kind, typename... Arguments>
   void add(Loader& loader, const Arguments&... arguments) {
-    const Block block = next_block(loader);
+    const BlockLoader block = next_block(loader);
     norms_.insert(norms_.end() - 1, block.norm("attn_norm"));
     layers_.push_back(std::make_unique<Kind>(block, arguments...));
     ++shape_.layers;
@@ -42,8 +44,8 @@ class Decoder final : public LayerStack {
   std::vector<std::unique_ptr<Layer>> layers_;
   std::vector<RmsNorm> norms_;  // before each layer, and after the last
 
-  float* x_;             // [rows][width], the residual stream
-  Activations* normed_;  // [rows][width]
+  float* x_;             // [rows][hidden_size], the residual stream
+  Activations* normed_;  // [rows][hidden_size]
 };
 
 }  // namespace draftline

@@ -3,14 +3,14 @@
 namespace draftline {
 namespace {
 
-DeltaNet read_net(const Block& block) {
+DeltaNet read_net(const BlockLoader& block) {
   const Metadata& keys = block.keys();
   const int taps = block.integer("ssm.conv_kernel", 1, kMaxWidth);
   if (taps != DeltaNet::kTaps) {
     keys.refuse(Fault::Unsupported, block.prefix, "ssm.conv_kernel is ", taps, "; only ",
                 DeltaNet::kTaps, " is supported");
   }
-  // The keys' names come from another kind of layer.
+  // GGUF reuses the names of Mamba's keys.
   const DeltaNet net{.key_heads = block.integer("ssm.group_count", 1, kMaxHeads),
                      .value_heads = block.integer("ssm.time_step_rank", 1, kMaxHeads),
                      .head_size = block.integer("ssm.state_size", 1, kMaxWidth)};
@@ -31,7 +31,7 @@ DeltaNet read_net(const Block& block) {
 }
 
 // Two matrices, or one that holds the rows of both.
-void load_pair(const Block& block, const char* both, const char* first, int first_outputs,
+void load_pair(const BlockLoader& block, const char* both, const char* first, int first_outputs,
                const char* second, int second_outputs, Linear* pair) {
   if (block.has(concat(both, ".weight"))) {
     pair[0] = block.linear(both, block.hidden_size(), first_outputs + second_outputs);
@@ -43,8 +43,9 @@ void load_pair(const Block& block, const char* both, const char* first, int firs
 
 }  // namespace
 
-DeltaMixer::DeltaMixer(const Block& block) : net_(read_net(block)) {
+GatedDeltaNet::GatedDeltaNet(const BlockLoader& block) : net_(read_net(block)) {
   Loader& loader = block.loader;
+  block.require(loader.traits().delta_net(net_), "Gated DeltaNet");
   const int heads = net_.value_heads, values = net_.value_width();
   const int channels = 2 * net_.key_width() + values;
   load_pair(block, "attn_qkv_gate", "attn_qkv", channels, "attn_gate", values, net_.projections);
@@ -62,7 +63,7 @@ DeltaMixer::DeltaMixer(const Block& block) : net_(read_net(block)) {
       });
 }
 
-Branch DeltaMixer::operator()(const Pass& pass, const Activations& in) const {
+OutputProjection GatedDeltaNet::operator()(const ForwardPass& pass, const Activations& in) const {
   pass.ops.recurrent().delta_net(in, net_, pass.shape.recurrent_layouts[recurrent_layout_],
                                  pass.batch, *mixed_);
   return {*mixed_, output_};

@@ -6,16 +6,16 @@
 
 namespace draftline {
 
-class DeltaMixer {
+class GatedDeltaNet {
  public:
-  // Reads the ssm.* keys, and declares a recurrence in block.shape.
-  explicit DeltaMixer(const Block& block);
+  // Reads the ssm.* keys, and declares its recurrent state in block.shape.
+  explicit GatedDeltaNet(const BlockLoader& block);
 
-  Branch operator()(const Pass& pass, const Activations& in) const;
+  OutputProjection operator()(const ForwardPass& pass, const Activations& in) const;
 
  private:
   DeltaNet net_;
-  int recurrent_layout_;  // its place in the model's shape
+  int recurrent_layout_;  // an index into ModelShape::recurrent_layouts
   Linear output_;
   Activations* mixed_;  // [rows][net_.value_width()]
 };

@@ -2,7 +2,7 @@
 
 namespace draftline {
 
-Mlp::Mlp(const Block& block, const GluActivation& gating) : gating_(gating) {
+Mlp::Mlp(const BlockLoader& block, const GluActivation& gating) : gating_(gating) {
   const int hidden = block.integer("feed_forward_length", 1, kMaxWidth);
   gate_ = block.linear("ffn_gate", block.hidden_size(), hidden);
   up_ = block.linear("ffn_up", block.hidden_size(), hidden);
@@ -10,20 +10,20 @@ Mlp::Mlp(const Block& block, const GluActivation& gating) : gating_(gating) {
   hidden_ = block.loader.shared_activations("hidden", hidden);
 }
 
-Branch Mlp::operator()(const Pass& pass, const Activations& in) const {
+OutputProjection Mlp::operator()(const ForwardPass& pass, const Activations& in) const {
   pass.ops.project_gated(in, gate_, up_, gating_, pass.rows(), *hidden_);
   return {*hidden_, down_};
 }
 
-FeedForward::FeedForward(const Block& block, const RmsNorm& norm, const MoeConfig& style) {
-  if (has_moe(block.loader, block.name(""))) {
-    kind_ = load_moe(block.loader, block.prefix, block.name(""), block.hidden_size(), norm, style);
+FeedForward::FeedForward(const BlockLoader& block, const RmsNorm& norm, const MoeConfig& config) {
+  if (has_moe(block)) {
+    kind_ = load_moe(block, norm, config);
   } else {
-    kind_ = Mlp(block, style.gating);
+    kind_ = Mlp(block, config.gating);
   }
 }
 
-void FeedForward::add(const Pass& pass, const RmsNorm& next) const {
+void FeedForward::add(const ForwardPass& pass, const RmsNorm& next) const {
   if (const auto* mlp = std::get_if<Mlp>(&kind_)) {
     return pass.add_last((*mlp)(pass, pass.normed), next);
   }

@@ -11,9 +11,9 @@ namespace draftline {
 // ffn_down(gating(ffn_gate(in), ffn_up(in)))
 class Mlp {
  public:
-  explicit Mlp(const Block& block, const GluActivation& gating = {});
+  explicit Mlp(const BlockLoader& block, const GluActivation& gating = {});
 
-  Branch operator()(const Pass& pass, const Activations& in) const;
+  OutputProjection operator()(const ForwardPass& pass, const Activations& in) const;
 
  private:
   GluActivation gating_;
@@ -25,10 +25,10 @@ class Mlp {
 class FeedForward {
  public:
   // `norm` is the one before this sublayer.
-  FeedForward(const Block& block, const RmsNorm& norm, const MoeConfig& style = {});
+  FeedForward(const BlockLoader& block, const RmsNorm& norm, const MoeConfig& config = {});
 
   // x += this(normed), then normed = next(x). It must end its layer.
-  void add(const Pass& pass, const RmsNorm& next) const;
+  void add(const ForwardPass& pass, const RmsNorm& next) const;
 
  private:
   std::variant<Moe, Mlp> kind_;

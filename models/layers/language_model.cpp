@@ -11,38 +11,39 @@ constexpr const char* kSuppressKey = "tokenizer.ggml.suppress_tokens";
 
 class LanguageModel final : public Target {
  public:
-  LanguageModel(std::unique_ptr<LayerStack> stack, Ends ends)
-      : stack_(std::move(stack)), ends_(std::move(ends)) {
-    stack_->shape().vocabulary = ends_.vocabulary;
+  LanguageModel(std::unique_ptr<LayerStack> stack, EmbeddingAndHead lm)
+      : stack_(std::move(stack)), lm_(std::move(lm)) {
+    stack_->shape().vocabulary = lm_.vocabulary;
   }
 
   const ModelShape& shape() const override { return stack_->shape(); }
-  const Weight* embedding() const override { return ends_.embedding; }
-  const Weight* head() const override { return ends_.head; }
-  const Tensor& stored_head() const override { return ends_.stored_head; }
-  const Metadata& stored_keys() const override { return *ends_.stored_keys; }
+  const Weight* embedding() const override { return lm_.embedding; }
+  const Weight* head() const override { return lm_.head; }
+  const Tensor& stored_head() const override { return lm_.stored_head; }
+  const Metadata& stored_keys() const override { return *lm_.stored_keys; }
 
   void forward(Backend& ops, const ForwardBatch& batch, const int32_t* tokens,
                const AuxHidden* aux_hidden, float* logits) const override {
     const Activations& states =
-        stack_->forward(ops, *ends_.embedding, ends_.embedding_scale, batch, tokens, aux_hidden);
-    if (logits) ends_.project(ops, states, batch.row_count, logits);
+        stack_->forward(ops, *lm_.embedding, lm_.embedding_scale, batch, tokens, aux_hidden);
+    if (logits) lm_.project(ops, states, batch.row_count, logits);
   }
 
  private:
   std::unique_ptr<LayerStack> stack_;
-  Ends ends_;
+  EmbeddingAndHead lm_;
 };
 
 }  // namespace
 
-Ends::Ends(Loader& loader, int width)
+EmbeddingAndHead::EmbeddingAndHead(Loader& loader, int width)
     : vocabulary(loader.rows_of("token_embd.weight")), stored_keys(&loader.keys()) {
   const Metadata& keys = loader.keys();
   if (vocabulary > kMaxVocabulary) {
     keys.refuse(Fault::Unsupported, "the vocabulary has ", vocabulary, " tokens; the limit is ",
                 kMaxVocabulary);
   }
+  loader.require(loader.traits().sampling(vocabulary), "its vocabulary");
   const bool tied = !loader.has("output.weight");
   embedding = loader.matrix("token_embd.weight", width, vocabulary);
   head = tied ? embedding : loader.matrix("output.weight", width, vocabulary);
@@ -56,17 +57,18 @@ Ends::Ends(Loader& loader, int width)
   }
 }
 
-void Ends::project(Backend& ops, const Activations& states, int rows, float* logits) const {
+void EmbeddingAndHead::project(Backend& ops, const Activations& states, int rows,
+                               float* logits) const {
   ops.project_logits(states, *head, rows, 1, softcap, logits);
   if (suppressed_count > 0) ops.suppress(logits, rows, vocabulary, suppressed, suppressed_count);
 }
 
-std::unique_ptr<Target> make_target(std::unique_ptr<LayerStack> stack, const Ends& ends) {
-  return std::make_unique<LanguageModel>(std::move(stack), ends);
+std::unique_ptr<Target> make_target(std::unique_ptr<LayerStack> stack, const EmbeddingAndHead& lm) {
+  return std::make_unique<LanguageModel>(std::move(stack), lm);
 }
 
-std::unique_ptr<Target> make_target(Decoder decoder, const Ends& ends) {
-  return make_target(std::make_unique<Decoder>(std::move(decoder)), ends);
+std::unique_ptr<Target> make_target(Decoder decoder, const EmbeddingAndHead& lm) {
+  return make_target(std::make_unique<Decoder>(std::move(decoder)), lm);
 }
 
 }  // namespace draftline

@@ -1,4 +1,4 @@
-// The two ends of a target: from tokens to the residual stream, and from that to logits.
+// Makes a Target of a stack of layers, by adding the embedding and the LM head.
 #pragma once
 
 #include <memory>
@@ -8,8 +8,8 @@
 namespace draftline {
 
 // Reads token_embd, output if there is one, and tokenizer.ggml.suppress_tokens.
-struct Ends {
-  Ends(Loader& loader, int width);
+struct EmbeddingAndHead {
+  EmbeddingAndHead(Loader& loader, int width);
 
   void project(Backend& ops, const Activations& states, int rows, float* logits) const;
 
@@ -24,7 +24,7 @@ struct Ends {
   int suppressed_count = 0;
 };
 
-std::unique_ptr<Target> make_target(std::unique_ptr<LayerStack> stack, const Ends& ends);
-std::unique_ptr<Target> make_target(Decoder decoder, const Ends& ends);
+std::unique_ptr<Target> make_target(std::unique_ptr<LayerStack> stack, const EmbeddingAndHead& lm);
+std::unique_ptr<Target> make_target(Decoder decoder, const EmbeddingAndHead& lm);
 
 }  // namespace draftline

@@ -15,7 +15,7 @@ constexpr int kMaxChosen = 1 << 14;
 constexpr int kIndexedRatio = 4;  // such blocks also overlap
 constexpr int kHeavyRatio = 128;
 
-int read_multiple(const Block& block, const std::string& key, int unit, int most) {
+int read_multiple(const BlockLoader& block, const std::string& key, int unit, int most) {
   const int value = block.integer(key, 1, most);
   if (value % unit != 0) {
     block.keys().refuse(Fault::Unsupported, block.prefix, key, " is ", value,
@@ -24,8 +24,8 @@ int read_multiple(const Block& block, const std::string& key, int unit, int most
   return value;
 }
 
-// Only layers that compress stretch their positions, and YaRN then leaves magnitudes alone.
-Rope load_latent_rope(const Block& block, int size, bool compressed) {
+// Only layers that compress use YaRN, and without its attention factor.
+Rope load_latent_rope(const BlockLoader& block, int size, bool compressed) {
   const std::string& prefix = block.prefix;
   const std::string dimensions = prefix + "rope.dimension_count";
   block.keys().integer(dimensions, 2, size);
@@ -41,29 +41,6 @@ Rope load_latent_rope(const Block& block, int size, bool compressed) {
   return load_rope(block.loader, prefix, size, true, base);
 }
 
-// One matrix of several, one above the other. If their types differ it holds floats.
-const Weight* load_joined(Loader& loader, const std::vector<const Tensor*>& parts) {
-  Tensor joined = *parts.front();
-  if (std::ranges::count(parts, joined.type, &Tensor::type) < std::ssize(parts)) {
-    joined.type = DType::F32;
-  }
-  joined.shape[1] = 0;
-  for (const Tensor* part : parts) joined.shape[1] += part->rows();
-  loader.count(joined);
-  if (!loader.backend()) return nullptr;
-
-  std::vector<std::byte> bytes;
-  for (const Tensor* part : parts) {
-    std::vector<float> floats(part->type == joined.type ? 0 : part->rows() * part->columns());
-    dequantize_row(part->type, part->row(0), std::ssize(floats), floats.data());
-    const auto data = floats.empty() ? part->data : std::as_bytes(std::span(floats));
-    bytes.insert(bytes.end(), data.begin(), data.end());
-    MappedFile::release(part->data);
-  }
-  joined.data = bytes;
-  return loader.keep(loader.backend()->load(joined));
-}
-
 // Those that a layer lacks have no row_bytes.
 std::array<AuxCache*, 4> aux_caches_of(LatentLayer& layer) {
   return {&layer.window, &layer.compressor_state, &layer.compressor.rows, &layer.indexer.keys.rows};
@@ -71,7 +48,7 @@ std::array<AuxCache*, 4> aux_caches_of(LatentLayer& layer) {
 
 }  // namespace
 
-LatentAttention::LatentAttention(const Block& block, bool drafting) {
+LatentAttention::LatentAttention(const BlockLoader& block, bool drafting) {
   Loader& loader = block.loader;
   const Metadata& keys = block.keys();
   const int width = block.hidden_size();
@@ -113,8 +90,8 @@ LatentAttention::LatentAttention(const Block& block, bool drafting) {
   }
 }
 
-// Both compressors and the indexer's weights come from one product, and share one frontier.
-void LatentAttention::load_compressors(const Block& block, int ratio, int rank) {
+// Both compressors and the indexer's weights come from one matmul, and share one compressor state.
+void LatentAttention::load_compressors(const BlockLoader& block, int ratio, int rank) {
   Loader& loader = block.loader;
   std::vector<const Tensor*> matrices;
   std::vector<std::vector<float>> biases(ratio);  // the rows of position_bias
@@ -161,12 +138,12 @@ void LatentAttention::load_compressors(const Block& block, int ratio, int rank) 
   std::vector<float> bias;
   for (const auto& row : biases) bias.insert(bias.end(), row.begin(), row.end());
   layer_.position_bias = loader.constants(bias);
-  layer_.compressing = load_joined(loader, matrices);
+  layer_.compressing = loader.concatenate(matrices);
   layer_.compressor_state = {static_cast<int>(sizeof(float) * biases.front().size()), 1,
                              layer_.compressor.slots()};
 }
 
-void LatentAttention::load_output(const Block& block) {
+void LatentAttention::load_output(const BlockLoader& block) {
   Loader& loader = block.loader;
   groups_ = block.integer("attention.output_group_count", 1, layer_.heads);
   if (layer_.heads % groups_ != 0) {
@@ -177,18 +154,18 @@ void LatentAttention::load_output(const Block& block) {
   const int width = layer_.heads * layer_.size();
   const Tensor& down =
       loader.take(block.name("attn_output_a.weight"), width / groups_, groups_ * rank);
-  loader.count(down);
-  if (Backend* backend = loader.backend()) {
-    output_down_ = loader.keep(backend->latent().load_groups(down, groups_));
-    MappedFile::release(down.data);
-  }
+  block.require(loader.traits().latent_attention(layer_, down), "latent attention");
+  output_down_ = loader.weight(loader.traits().weight_bytes(down), [&](Backend& backend) {
+    return backend.latent().load_groups(down, groups_);
+  });
+  loader.release(down);
   output_up_ = {
       loader.matrix(block.name("attn_output_b.weight"), groups_ * rank, block.hidden_size())};
   attended_ = loader.shared_activations("attended", width);
   grouped_ = loader.shared_activations("grouped", groups_ * rank);
 }
 
-// The layer, with its tracks' places in the finished page table.
+// The layer, with its caches' columns in the finished page table.
 LatentLayer LatentAttention::placed(const ModelShape& shape) const {
   LatentLayer layer = layer_;
   int index = first_aux_cache_;
@@ -198,7 +175,7 @@ LatentLayer LatentAttention::placed(const ModelShape& shape) const {
   return layer;
 }
 
-Branch LatentAttention::operator()(const Pass& pass, const Activations& in) const {
+OutputProjection LatentAttention::operator()(const ForwardPass& pass, const Activations& in) const {
   LatentOps& ops = pass.ops.latent();
   const LatentLayer layer = placed(pass.shape);
   ops.project(in, layer, pass.batch, queries_);
@@ -208,7 +185,7 @@ Branch LatentAttention::operator()(const Pass& pass, const Activations& in) cons
   return {*grouped_, output_up_};
 }
 
-void LatentAttention::cache_context(const Pass& pass, const Activations& context) const {
+void LatentAttention::cache_context(const ForwardPass& pass, const Activations& context) const {
   LatentLayer layer = placed(pass.shape);
   layer.query_down = nullptr;
   pass.ops.latent().project(context, layer, pass.batch, {});

@@ -8,16 +8,16 @@ namespace draftline {
 
 class LatentAttention {
  public:
-  // Reads the layer's `attention.*` keys and tensors, and declares its tracks. A drafter's layer
+  // Reads the layer's `attention.*` keys and tensors, and declares its caches. A drafter's layer
   // compresses nothing, and is causal only if the file says so.
-  LatentAttention(const Block& block, bool drafting);
+  LatentAttention(const BlockLoader& block, bool drafting);
 
-  Branch operator()(const Pass& pass, const Activations& in) const;
-  void cache_context(const Pass& pass, const Activations& context) const;
+  OutputProjection operator()(const ForwardPass& pass, const Activations& in) const;
+  void cache_context(const ForwardPass& pass, const Activations& context) const;
 
  private:
-  void load_compressors(const Block& block, int ratio, int rank);
-  void load_output(const Block& block);
+  void load_compressors(const BlockLoader& block, int ratio, int rank);
+  void load_output(const BlockLoader& block);
   LatentLayer placed(const ModelShape& shape) const;
 
   LatentLayer layer_;

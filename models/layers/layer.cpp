@@ -2,11 +2,10 @@
 
 namespace draftline {
 
-int Block::integer(const std::string& key, int low, int high, std::optional<int> fallback) const {
+int BlockLoader::integer(const std::string& key, int low, int high,
+                         std::optional<int> fallback) const {
   const std::string full = prefix + key;
-  const auto found = keys().entries().find(full);
-  const auto* list =
-      found == keys().entries().end() ? nullptr : std::get_if<std::vector<int64_t>>(&found->second);
+  const auto* list = std::get_if<std::vector<int64_t>>(keys().find(full));
   if (!list) return keys().integer(full, low, high, fallback);
   if (std::ssize(*list) <= index) {
     keys().refuse(Fault::Format, full, " has no entry for layer ", index);

@@ -1,4 +1,4 @@
-// What every layer is given: a Block when it is loaded, and a Pass when it runs.
+// What every layer is given: a BlockLoader when it is loaded, and a ForwardPass when it runs.
 #pragma once
 
 #include <optional>
@@ -14,11 +14,13 @@ namespace draftline {
 inline constexpr int kMaxWidth = 1 << 18;
 inline constexpr int kMaxHeads = 512;
 
-// Raw residual streams can pass the largest half, so they enter products scaled down by this.
+// A residual stream that enters a matmul without a norm is scaled by this, to keep it well inside
+// fp16's range.
 inline constexpr float kResidualScale = 0x1p-4F;
 
-// One layer's part of a file. Tensors are named without "blk.<index>.", and keys without `prefix`.
-struct Block {
+// Loads one transformer block. It takes tensor names without "blk.<index>.", and keys without
+// `prefix`.
+struct BlockLoader {
   Loader& loader;
   std::string prefix;  // "qwen3."
   int index;
@@ -29,6 +31,11 @@ struct Block {
   int hidden_size() const { return shape.hidden_size; }
   std::string name(const std::string& tensor) const { return concat("blk.", index, ".", tensor); }
   bool has(const std::string& tensor) const { return loader.has(name(tensor)); }
+
+  // Takes an answer of the back end's traits about this layer's `part`.
+  void require(const Support& support, const char* part) const {
+    loader.require(support, concat("layer ", index, "'s ", part));
+  }
 
   // The key's value, or this layer's entry if it is an array.
   int integer(const std::string& key, int low, int high, std::optional<int> fallback = {}) const;
@@ -41,37 +48,37 @@ struct Block {
   }
 };
 
-// A sublayer's result, short of its last product. That is left for the op that joins it to the
-// residual stream.
-struct Branch {
+// A sublayer's output projection, not yet run: the op that adds it to the residual stream fuses it.
+struct OutputProjection {
   const Activations& in;
   const Linear& linear;
 };
 
-// A step on its way through the layers.
-struct Pass {
+// A batch on its way through the layers.
+struct ForwardPass {
   Backend& ops;
   const ForwardBatch& batch;
   const ModelShape& shape;
   const int32_t* tokens;
-  float* x;             // [rows][width], the residual stream
-  Activations& normed;  // the stream under the norm of the sublayer that comes next
-  std::vector<AuxHiddenSlot>* aux_hidden =
-      nullptr;  // still to be made of the stream that this layer leaves
+  float* x;             // [rows][hidden_size], the residual stream
+  Activations& normed;  // RMSNorm(x), under the weights of the sublayer that comes next
+  // The auxiliary hidden states that are still to be copied from this layer's output.
+  std::vector<AuxHiddenSlot>* aux_hidden = nullptr;
 
   int rows() const { return batch.row_count; }
 
-  // x += branch, then normed = next(x)
-  void add(const Branch& branch, const RmsNorm& next) const {
-    ops.project_residual(branch.in, branch.linear, rows(), true, x, next, normed);
+  // x += output, then normed = next(x)
+  void add(const OutputProjection& output, const RmsNorm& next) const {
+    ops.project_residual(output.in, output.linear, rows(), true, x, next, normed);
   }
-  void add(const Branch& branch, const SandwichNorm& sandwich, const RmsNorm& next) const {
-    ops.gemma().project_sandwich(branch.in, branch.linear, rows(), sandwich, x, next, normed);
+  void add(const OutputProjection& output, const SandwichNorm& sandwich,
+           const RmsNorm& next) const {
+    ops.gemma().project_sandwich(output.in, output.linear, rows(), sandwich, x, next, normed);
   }
-  // As add, for a layer's last branch. It makes one of the taps on the way.
-  void add_last(const Branch& branch, const RmsNorm& next) const {
-    if (!aux_hidden || aux_hidden->empty()) return add(branch, next);
-    ops.project_residual_aux(branch.in, branch.linear, rows(), x, next, normed, aux_hidden->back());
+  // add() for a layer's last sublayer, fused with the copy of one auxiliary hidden state.
+  void add_last(const OutputProjection& output, const RmsNorm& next) const {
+    if (!aux_hidden || aux_hidden->empty()) return add(output, next);
+    ops.project_residual_aux(output.in, output.linear, rows(), x, next, normed, aux_hidden->back());
     aux_hidden->pop_back();
   }
 };
@@ -80,11 +87,11 @@ class Layer {
  public:
   virtual ~Layer() = default;
 
-  // Finds pass.normed under the layer's attn_norm, and leaves it under `next`.
-  virtual void run(const Pass& pass, const RmsNorm& next) const = 0;
+  // On entry pass.normed = RMSNorm(x, attn_norm). On return it must be RMSNorm(x, next).
+  virtual void run(const ForwardPass& pass, const RmsNorm& next) const = 0;
 
   // In a block drafter: caches keys and values made from `context`, and nothing else.
-  virtual void cache_context(const Pass& /*pass*/, const Activations& /*context*/) const {}
+  virtual void cache_context(const ForwardPass& /*pass*/, const Activations& /*context*/) const {}
 };
 
 }  // namespace draftline

@@ -1,4 +1,4 @@
-// The layers between the embedding and the head, of a target or of a block drafter.
+// The layers between the embedding and the LM head, of a target or of a block drafter.
 #pragma once
 
 #include "model/loader.h"
@@ -18,7 +18,7 @@ class LayerStack {
   virtual const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
                                      const ForwardBatch& batch, const int32_t* tokens,
                                      const AuxHidden* aux_hidden) const = 0;
-  // The same for chosen rows of the last pass.
+  // Returns the final, normalized states of chosen rows of the last pass.
   virtual const Activations& select(Backend& ops, const int32_t* rows, int count) const = 0;
   // If a confidence head is to read those rows before their norm: where select() leaves them.
   virtual const Activations* unnormed() const { return nullptr; }

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "quant/blocks.h"
+#include "model/matrix_parts.h"
 
 namespace draftline {
 namespace {
@@ -14,11 +14,13 @@ constexpr int kMaxExpertWidth = 1 << 17;
 constexpr auto kInt32 = static_cast<DType>(26);  // GGUF's id; nothing computes with it
 
 // `kind` is "exps" or "shexp". Gate and up may share a tensor, each expert's gate first.
-Experts load_experts(Loader& loader, const std::string& block, const char* kind, int count,
-                     int inputs, int width, const GluActivation& gating) {
-  const auto name = [&](const char* role) { return concat(block, role, kind, ".weight"); };
+Experts load_experts(const BlockLoader& block, const char* kind, int count, int width,
+                     const GluActivation& gating) {
+  Loader& loader = block.loader;
+  const int inputs = block.hidden_size();
+  const auto name = [&](const char* role) { return block.name(concat(role, kind, ".weight")); };
   const auto stack = [&](const char* role, int columns, int rows) {
-    return ExpertMatrix{loader.load_mapped(loader.take(name(role), columns, rows, count)), rows};
+    return ExpertMatrix{loader.expert_matrices(name(role), columns, rows, count), rows};
   };
   Experts experts{.count = count, .width = width, .gating = gating};
   if (loader.has(name("ffn_gate_up_"))) {
@@ -32,21 +34,22 @@ Experts load_experts(Loader& loader, const std::string& block, const char* kind,
   return experts;
 }
 
-void append_rows(const Tensor& tensor, std::vector<float>& values) {
-  const int64_t count = tensor.rows() * tensor.columns();
-  values.resize(values.size() + count);
-  dequantize_row(tensor.type, tensor.row(0), count, values.data() + values.size() - count);
-  MappedFile::release(tensor.data);
-}
-
-const Weight* load_router(Loader& loader, const std::string& block, int width, int experts,
-                          bool gates_shared) {
-  std::vector<const Tensor*> parts{&loader.take(block + "ffn_gate_inp.weight", width, experts)};
-  if (gates_shared) parts.push_back(&loader.take(block + "ffn_gate_inp_shexp.weight", width, 1));
-  if (!loader.backend()) return nullptr;
-  std::vector<float> matrix;
-  for (const Tensor* part : parts) append_rows(*part, matrix);
-  return loader.keep(loader.backend()->moe().load_router(matrix, width));
+// The gate of the shared expert, if it has one, becomes the router's last output.
+const Weight* load_router(const BlockLoader& block, int experts, bool gates_shared) {
+  Loader& loader = block.loader;
+  const int width = block.hidden_size();
+  std::vector parts{&loader.take(block.name("ffn_gate_inp.weight"), width, experts)};
+  if (gates_shared)
+    parts.push_back(&loader.take(block.name("ffn_gate_inp_shexp.weight"), width, 1));
+  return loader.weight(sizeof(float) * width * (experts + gates_shared), [&](Backend& backend) {
+    std::vector<float> matrix;
+    for (const Tensor* part : parts) {
+      const std::vector<float> rows = dequantized(*part);
+      matrix.insert(matrix.end(), rows.begin(), rows.end());
+      loader.release(*part);
+    }
+    return backend.moe().load_router(matrix, width);
+  });
 }
 
 const int32_t* load_table(Loader& loader, const std::string& name, int top_k, int ids,
@@ -73,14 +76,14 @@ const float* scaled(Loader& loader, std::vector<float> values, float scale) {
 
 }  // namespace
 
-bool has_moe(const Loader& loader, const std::string& block) {
-  return loader.has(block + "ffn_gate_inp.weight");
-}
+bool has_moe(const BlockLoader& block) { return block.has("ffn_gate_inp.weight"); }
 
-Moe load_moe(Loader& loader, const std::string& prefix, const std::string& block, int width,
-             const RmsNorm& norm, const MoeConfig& style) {
+Moe load_moe(const BlockLoader& block, const RmsNorm& norm, const MoeConfig& config) {
   using enum MoeConfig::Shared;
-  const Metadata& keys = loader.keys();
+  Loader& loader = block.loader;
+  const Metadata& keys = block.keys();
+  const std::string& prefix = block.prefix;
+  const int width = block.hidden_size();
   const int count = keys.integer(prefix + "expert_count", 1, kMaxExperts);
   const int top_k =
       keys.integer(prefix + "expert_used_count", 1, std::min(count, kMaxExpertsPerToken));
@@ -89,34 +92,35 @@ Moe load_moe(Loader& loader, const std::string& prefix, const std::string& block
   const int expert_width = keys.integer(
       keys.has(own_key) ? own_key : prefix + "feed_forward_length", 1, kMaxExpertWidth);
 
-  Moe moe{{.norm = norm, .top_k = top_k, .scoring = style.scoring}};
+  Moe moe{{.norm = norm, .top_k = top_k, .scoring = config.scoring}};
   Router& router = moe.router;
-  router.weight = load_router(loader, block, width, count, style.shared == Gated);
-  if (const std::string name = block + "ffn_gate_inp.scale"; loader.has(name)) {
+  router.weight = load_router(block, count, config.shared == Gated);
+  if (const std::string name = block.name("ffn_gate_inp.scale"); loader.has(name)) {
     router.norm.weight =
         scaled(loader, loader.host_vector(name, width), 1 / std::sqrt(static_cast<float>(width)));
   }
-  if (const std::string name = block + "ffn_down_exps.scale"; loader.has(name)) {
-    router.expert_scales = scaled(loader, loader.host_vector(name, count), style.scale);
-  } else if (style.scale != 1) {
-    router.expert_scales = scaled(loader, std::vector<float>(count, 1), style.scale);
+  if (const std::string name = block.name("ffn_down_exps.scale"); loader.has(name)) {
+    router.expert_scales = scaled(loader, loader.host_vector(name, count), config.scale);
+  } else if (config.scale != 1) {
+    router.expert_scales = scaled(loader, std::vector<float>(count, 1), config.scale);
   }
-  if (style.hashed_ids > 0) {
+  if (config.hashed_ids > 0) {
     router.table =
-        load_table(loader, block + "ffn_gate_tid2eid.weight", top_k, style.hashed_ids, count);
-  } else if (style.scoring == Scoring::SqrtSoftplus) {
-    router.bias = loader.vector(block + "exp_probs_b.bias", count);
+        load_table(loader, block.name("ffn_gate_tid2eid.weight"), top_k, config.hashed_ids, count);
+  } else if (config.scoring == Scoring::SqrtSoftplus) {
+    router.bias = loader.vector(block.name("exp_probs_b.bias"), count);
   }
 
-  moe.routed = load_experts(loader, block, "exps", count, width, expert_width, style.gating);
-  if (style.shared != None) {
+  moe.routed = load_experts(block, "exps", count, expert_width, config.gating);
+  if (config.shared != None) {
     // Several shared experts are stored as one wide one.
     const int most = kMaxExpertWidth / expert_width;
     const int shared_width =
         keys.integer(prefix + "expert_shared_feed_forward_length", 1, kMaxExpertWidth,
                      expert_width * keys.integer(prefix + "expert_shared_count", 1, most, 1));
-    moe.shared = load_experts(loader, block, "shexp", 1, width, shared_width, style.gating);
+    moe.shared = load_experts(block, "shexp", 1, shared_width, config.gating);
   }
+  block.require(loader.traits().moe(moe, width), "MoE");
   return moe;
 }
 

@@ -5,6 +5,8 @@
 #include <limits>
 #include <numbers>
 
+#include "model/target.h"
+
 namespace draftline {
 namespace {
 
@@ -25,20 +27,41 @@ void refuse_unknown_scaling(const Metadata& keys, const std::string& scaling) {
   }
 }
 
-// Pairs that turn many times within the original context keep their frequency, pairs that turn
+double read_scaling_factor(const Metadata& keys, const std::string& prefix) {
+  return keys.real(prefix + "rope.scaling.factor", kTiny,
+                   keys.real(prefix + "rope.scale_linear", kTiny, 1));
+}
+
+int read_original_context(const Metadata& keys, const std::string& scaling) {
+  return keys.integer(scaling + "original_context_length", 1, std::numeric_limits<int>::max());
+}
+
+// YaRN's multiplier of the cosine and the sine. Checkpoints state it in two ways: transformers'
+// `attention_factor` replaces the default, and the `attn_factor` of YaRN's authors multiplies it.
+// draftline's converter stores the result. llama.cpp's stores either value as it stands, and is
+// known by the size label that it adds. Its value is an `attn_factor`, unless it spells out the
+// default.
+double read_attention_factor(const Metadata& keys, const std::string& scaling, double factor) {
+  const double standard = 1 + 0.1 * std::log(std::max(factor, 1.0));
+  const double stored = keys.real(scaling + "yarn_attn_factor", kTiny, standard);
+  const bool multiplies = keys.has("general.size_label") && std::abs(stored - standard) > 1e-3;
+  return multiplies ? stored * standard : stored;
+}
+
+// Pairs that rotate many times within the original context keep their frequency, pairs that rotate
 // less than once are slowed by the whole factor, and those between are blended.
 void apply_yarn(const Metadata& keys, const std::string& scaling, double base, double factor,
                 std::vector<double>& frequencies) {
   const double dimensions = 2.0 * static_cast<double>(frequencies.size());
-  const int context =
-      keys.integer(scaling + "original_context_length", 1, std::numeric_limits<int>::max());
-  const auto pair_turning = [&](double turns) {
-    return dimensions * std::log(context / (2 * std::numbers::pi * turns)) / (2 * std::log(base));
+  const int context = read_original_context(keys, scaling);
+  const auto pair_with = [&](double rotations) {
+    return dimensions * std::log(context / (2 * std::numbers::pi * rotations)) /
+           (2 * std::log(base));
   };
   const double fast = keys.real(scaling + "yarn_beta_fast", kTiny, 32);
   const double slow = keys.real(scaling + "yarn_beta_slow", kTiny, 1);
-  const double low = std::max(0.0, std::floor(pair_turning(fast)));
-  const double high = std::min(dimensions - 1, std::ceil(pair_turning(slow)));
+  const double low = std::max(0.0, std::floor(pair_with(fast)));
+  const double high = std::min(dimensions - 1, std::ceil(pair_with(slow)));
   for (size_t j = 0; j < frequencies.size(); ++j) {
     const double ramp = (static_cast<double>(j) - low) / std::max(high - low, 0.001);
     frequencies[j] *= std::lerp(1.0, 1 / factor, std::clamp(ramp, 0.0, 1.0));
@@ -67,6 +90,15 @@ Rope upload(Loader& loader, const std::vector<double>& frequencies, bool interle
 
 }  // namespace
 
+// Model cards add YaRN to a config and leave its context length as it was.
+int read_context_length(const Metadata& keys, const std::string& prefix) {
+  const int stated = keys.integer(prefix + "context_length", 1, kMaxContext);
+  const std::string scaling = prefix + "rope.scaling.";
+  if (keys.text(scaling + "type", "none") != "yarn") return stated;
+  const double extended = read_scaling_factor(keys, prefix) * read_original_context(keys, scaling);
+  return static_cast<int>(std::clamp<double>(extended, stated, kMaxContext));
+}
+
 Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool interleaved,
                const std::string& base_key) {
   const Metadata& keys = loader.keys();
@@ -82,15 +114,13 @@ Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool in
   const std::string scaling = prefix + "rope.scaling.";
   refuse_unknown_scaling(keys, scaling);
   const std::string type = keys.text(scaling + "type", "linear");
-  const double older_factor = keys.real(prefix + "rope.scale_linear", kTiny, 1);
-  const double factor = keys.real(scaling + "factor", kTiny, older_factor);
+  const double factor = read_scaling_factor(keys, prefix);
   double attention_factor = 1;
   if (type == "linear") {
     for (double& frequency : frequencies) frequency /= factor;
   } else if (type == "yarn") {
     apply_yarn(keys, scaling, base, factor, frequencies);
-    attention_factor =
-        keys.real(scaling + "yarn_attn_factor", kTiny, 1 + 0.1 * std::log(std::max(factor, 1.0)));
+    attention_factor = read_attention_factor(keys, scaling, factor);
   } else if (type != "none") {
     keys.refuse(Fault::Unsupported, "RoPE scaling of type '", type, "' is not supported");
   }

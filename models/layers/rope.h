@@ -1,3 +1,4 @@
+// Turns a file's RoPE keys into frequencies, and into the context length that they allow.
 #pragma once
 
 #include <string>
@@ -6,11 +7,14 @@
 
 namespace draftline {
 
+// `<prefix>context_length`, or the length that YaRN extends the model to if that is more.
+int read_context_length(const Metadata& keys, const std::string& prefix);
+
 // Reads the `<prefix>rope.*` keys and the rope_freqs tensor: plain, linear, YaRN or Llama 3.
 Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool interleaved,
                const std::string& base_key = "rope.freq_base");
 
-// For layers that turn at rates of their own, which nothing scales. The keys are given in full.
+// For layers with a base of their own, and no scaling. The keys are given in full.
 Rope load_plain_rope(Loader& loader, const std::string& base_key, const std::string& dimension_key,
                      int head_size, bool interleaved);
 

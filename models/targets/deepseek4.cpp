@@ -9,6 +9,7 @@
 #include "models/layers/language_model.h"
 #include "models/layers/latent_attention.h"
 #include "models/layers/moe.h"
+#include "models/layers/rope.h"
 #include "ops/hyper.h"
 
 namespace draftline {
@@ -18,7 +19,7 @@ constexpr int kMaxIterations = 1000;
 constexpr int kSqrtSoftplus = 4;  // in expert_gating_func
 
 // `stem` names three tensors. With no iterations, it is the connection before the head.
-HyperConnection load_connection(const Block& block, const std::string& stem, int iterations,
+HyperConnection load_connection(const BlockLoader& block, const std::string& stem, int iterations,
                                 const RmsNorm& norm) {
   Loader& loader = block.loader;
   const double epsilon = block.keys().real(block.prefix + "hyper_connection.epsilon", 0);
@@ -32,11 +33,8 @@ HyperConnection load_connection(const Block& block, const std::string& stem, int
 }
 
 // The key holds one limit, or one for each layer. 0 is none.
-GluActivation read_clamp(const Block& block, const std::string& key) {
-  const auto found = block.keys().entries().find(key);
-  const auto* list = found == block.keys().entries().end()
-                         ? nullptr
-                         : std::get_if<std::vector<double>>(&found->second);
+GluActivation read_clamp(const BlockLoader& block, const std::string& key) {
+  const auto* list = std::get_if<std::vector<double>>(block.keys().find(key));
   if (list && (std::ssize(*list) <= block.index || !((*list)[block.index] >= 0))) {
     block.keys().refuse(Fault::Format, key, " has no usable entry for layer ", block.index);
   }
@@ -44,7 +42,7 @@ GluActivation read_clamp(const Block& block, const std::string& key) {
   return {.limit = limit > 0 ? static_cast<float>(limit) : INFINITY};
 }
 
-Moe load_experts(const Block& block, const RmsNorm& norm) {
+Moe load_deepseek4_moe(const BlockLoader& block, const RmsNorm& norm) {
   const Metadata& keys = block.keys();
   const std::string& prefix = block.prefix;
   const bool hashed = block.index < block.integer("hash_layer_count", 0, kMaxLayers, 0);
@@ -52,7 +50,7 @@ Moe load_experts(const Block& block, const RmsNorm& norm) {
     keys.refuse(Fault::Unsupported, "a drafter cannot route by token (", prefix,
                 "hash_layer_count)");
   }
-  Moe moe = load_moe(block.loader, prefix, block.name(""), block.hidden_size(), norm,
+  Moe moe = load_moe(block, norm,
                      {.gating = read_clamp(block, prefix + "swiglu_clamp_exp"),
                       .scoring = Scoring::SqrtSoftplus,
                       .scale = static_cast<float>(keys.real(prefix + "expert_weights_scale", 0)),
@@ -87,20 +85,21 @@ class DeepSeekStack final : public LayerStack {
     shape_.layers = layers;
     shape_.vocabulary = vocabulary;
     const int width = shape_.hidden_size = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
-    shape_.context = keys.integer(prefix + "context_length", 1, kMaxContext);
+    loader.require(loader.traits().hyper_connections(width), "its hyper-connections");
+    shape_.context = read_context_length(keys, prefix);
     const auto epsilon =
         static_cast<float>(keys.real(prefix + "attention.layer_norm_rms_epsilon", 0));
     const int iterations =
         keys.integer(prefix + "hyper_connection.sinkhorn_iterations", 1, kMaxIterations);
 
-    Block block{loader, prefix, 0, epsilon, shape_};
+    BlockLoader block{loader, prefix, 0, epsilon, shape_};
     for (; block.index < layers; ++block.index) {
       const RmsNorm ffn_norm = block.norm("ffn_norm");
       layers_.push_back(
           {load_connection(block, block.name("hc_attn_"), iterations, block.norm("attn_norm")),
            LatentAttention(block, vocabulary == 0),
            load_connection(block, block.name("hc_ffn_"), iterations, ffn_norm),
-           load_experts(block, ffn_norm)});
+           load_deepseek4_moe(block, ffn_norm)});
     }
     last_ = load_connection(block, "output_hc_", 0, loader.norm("output_norm", width, epsilon));
 
@@ -116,13 +115,13 @@ class DeepSeekStack final : public LayerStack {
   const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
                              const ForwardBatch& batch, const int32_t* tokens,
                              const AuxHidden* aux_hidden) const override {
-    const Pass pass{ops, batch, shape_, tokens, streams_.input, *normed_};
+    const ForwardPass pass{ops, batch, shape_, tokens, streams_.input, *normed_};
     const int rows = pass.rows();
     ops.embed(embedding, tokens, rows, embedding_scale, y_);
     for (int depth = 0; depth < shape_.layers; ++depth) {
       const DeepSeekLayer& layer = layers_[depth];
       connect_at(pass, depth, layer.before_attention, aux_hidden);
-      const Branch attention = layer.attention(pass, *normed_);
+      const OutputProjection attention = layer.attention(pass, *normed_);
       ops.hyper().connect({.in = &attention.in, .weight = attention.linear.weight}, streams_,
                           layer.before_experts, rows, *normed_, nullptr);
       ops.moe().forward(layer.experts, {streams_.input, *normed_, tokens, rows}, y_);
@@ -140,7 +139,7 @@ class DeepSeekStack final : public LayerStack {
 
   void cache_context(Backend& ops, const Activations& context,
                      const ForwardBatch& batch) const override {
-    const Pass pass{ops, batch, shape_, nullptr, streams_.input, *normed_};
+    const ForwardPass pass{ops, batch, shape_, nullptr, streams_.input, *normed_};
     for (const DeepSeekLayer& layer : layers_) layer.attention.cache_context(pass, context);
   }
 
@@ -152,13 +151,14 @@ class DeepSeekStack final : public LayerStack {
     Moe experts;
   };
 
-  // Joins y_ to the streams, which have then passed `depth` layers. A tap is their mean.
-  void connect_at(const Pass& pass, int depth, const HyperConnection& next,
+  // Adds y_ to the streams, which have then passed `depth` layers. An auxiliary hidden state is the
+  // mean of the streams.
+  void connect_at(const ForwardPass& pass, int depth, const HyperConnection& next,
                   const AuxHidden* aux_hidden) const {
-    const bool tapped = aux_hidden && std::ranges::count(aux_hidden->depths, depth) > 0;
+    const bool wanted = aux_hidden && std::ranges::count(aux_hidden->depths, depth) > 0;
     pass.ops.hyper().connect({.values = y_, .embedding = depth == 0}, streams_, next, pass.rows(),
-                             *normed_, tapped ? y_ : nullptr);
-    for (int i = 0; tapped && i < std::ssize(aux_hidden->depths); ++i) {
+                             *normed_, wanted ? y_ : nullptr);
+    for (int i = 0; wanted && i < std::ssize(aux_hidden->depths); ++i) {
       if (aux_hidden->depths[i] != depth) continue;
       pass.ops.store_activations(y_, pass.rows(), shape_.hidden_size, aux_hidden->scale,
                                  *aux_hidden->out, i * shape_.hidden_size);
@@ -169,23 +169,16 @@ class DeepSeekStack final : public LayerStack {
   HyperConnection last_;
 
   ResidualStreams streams_;
-  float* y_;                         // [rows][width]: the embedding, or the experts' result
-  Activations* normed_;              // [rows][width]
-  Activations* unnormed_ = nullptr;  // [rows][width]
+  float* y_;                         // [rows][hidden_size]: the embedding, or the experts' result
+  Activations* normed_;              // [rows][hidden_size]
+  Activations* unnormed_ = nullptr;  // [rows][hidden_size]
 };
 
 }  // namespace
 
-std::unique_ptr<Target> load_deepseek4(Loader& loader) {
+std::unique_ptr<Target> load_deepseek4(Loader& loader, const std::string& prefix) {
   const Metadata& keys = loader.keys();
-  for (const char* name : {"blk.0.attn_kv_latent.weight", "hc_head_fn", "hc_head_fn.weight"}) {
-    if (!loader.has(name)) continue;
-    keys.refuse(Fault::Unsupported, "tensor ", name,
-                " is in the spelling of an early llama.cpp fork; use a file made by llama.cpp's "
-                "own converter or for ds4");
-  }
   // ds4's files count a block for multi-token prediction that they do not hold.
-  const std::string prefix = "deepseek4.";
   const int blocks = read_block_count(keys, prefix);
   int layers = blocks;
   if (loader.has(concat("blk.", blocks - 1, ".nextn.eh_proj.weight"))) {
@@ -193,9 +186,8 @@ std::unique_ptr<Target> load_deepseek4(Loader& loader) {
   }
   for (int block = layers; block < blocks; ++block) loader.skip(concat("blk.", block, "."));
 
-  const Ends ends(loader, keys.integer(prefix + "embedding_length", 1, kMaxWidth));
-  return make_target(std::make_unique<DeepSeekStack>(loader, prefix, layers, ends.vocabulary),
-                     ends);
+  const EmbeddingAndHead lm(loader, keys.integer(prefix + "embedding_length", 1, kMaxWidth));
+  return make_target(std::make_unique<DeepSeekStack>(loader, prefix, layers, lm.vocabulary), lm);
 }
 
 std::unique_ptr<LayerStack> load_deepseek4_stages(Loader& loader) {

@@ -7,7 +7,7 @@
 
 namespace draftline {
 
-std::unique_ptr<Target> load_deepseek4(Loader& loader);
+std::unique_ptr<Target> load_deepseek4(Loader& loader, const std::string& prefix);
 
 // The stages of its DSpark drafter are the same layers, with no compression and no hashing.
 std::unique_ptr<LayerStack> load_deepseek4_stages(Loader& loader);

@@ -11,37 +11,38 @@
 
 namespace draftline {
 
-AttentionStyle load_gemma4_style(const Block& block, bool sliding);
+AttentionConfig load_gemma4_attention(const BlockLoader& block, bool sliding);
 
 class Gemma4Layer final : public Layer {
  public:
-  Gemma4Layer(const Block& block, const AttentionStyle& style, std::optional<int> shared_cache = {},
+  Gemma4Layer(const BlockLoader& block, const AttentionConfig& config,
+              std::optional<int> shared_cache = {},
               const std::optional<PerLayerEmbeddings>& inputs = {});
 
-  void run(const Pass& pass, const RmsNorm& next) const override;
-  void cache_context(const Pass& pass, const Activations& context) const override {
+  void run(const ForwardPass& pass, const RmsNorm& next) const override;
+  void cache_context(const ForwardPass& pass, const Activations& context) const override {
     attention_.cache_context(pass, context);
   }
 
  private:
-  // They run beside the MLP, from a norm of their own.
-  struct Routed {
+  // An MoE that runs beside the MLP, with a norm of its own.
+  struct ParallelMoe {
     RmsNorm norm;
     Moe moe;
-    Activations* normed;  // [rows][width]
-    float* mixed;         // [rows][width]
+    Activations* normed;  // [rows][hidden_size]
+    float* mixed;         // [rows][hidden_size]
   };
 
-  void load_experts(const Block& block);
+  void load_experts(const BlockLoader& block);
 
   SelfAttention attention_;
   RmsNorm ffn_norm_;
   Mlp mlp_;
-  std::optional<Routed> experts_;
+  std::optional<ParallelMoe> experts_;
   std::optional<PerLayerGate> input_;
   SandwichNorm after_attention_, after_ffn_, after_input_;
 };
 
-std::unique_ptr<Target> load_gemma4(Loader& loader);
+std::unique_ptr<Target> load_gemma4(Loader& loader, const std::string& prefix);
 
 }  // namespace draftline

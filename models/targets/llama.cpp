@@ -7,36 +7,37 @@
 namespace draftline {
 namespace {
 
-struct Family {
-  bool interleaved_rope = false;
-  bool qk_norm = false;
-};
-
-std::unique_ptr<Target> load(Loader& loader, const std::string& prefix, Family family) {
-  const Metadata& keys = loader.keys();
-  const int layers = read_block_count(keys, prefix);
-  Decoder decoder(loader, prefix);
-  AttentionStyle style = load_attention_style(decoder.next_block(loader), family.interleaved_rope);
-  style.qk_norm = family.qk_norm;
-  for (int i = 0; i < layers; ++i) decoder.add<LlamaLayer>(loader, style);
-  const Ends ends(loader, decoder.shape().hidden_size);
-  return make_target(std::move(decoder), ends);
+// Each layer's window. 0 is unlimited, as is a window that holds the whole context.
+std::vector<int> read_windows(const Metadata& keys, const std::string& prefix, int layers,
+                              int context) {
+  const std::string key = prefix + "attention.sliding_window";
+  const int window = keys.integer(key, 0, kAnyCount, 0);
+  if (window == 0 || window >= context) return std::vector(layers, 0);
+  if (!keys.has(key + "_pattern")) return std::vector(layers, window);
+  std::vector<int> windows;
+  for (const bool slides : keys.flags(key + "_pattern", layers))
+    windows.push_back(slides ? window : 0);
+  return windows;
 }
 
 }  // namespace
 
-std::unique_ptr<Target> load_llama(Loader& loader) {
-  return load(loader, "llama.", {.interleaved_rope = true});
-}
-
-std::unique_ptr<Target> load_qwen2(Loader& loader) { return load(loader, "qwen2.", {}); }
-
-std::unique_ptr<Target> load_qwen3(Loader& loader) {
-  return load(loader, "qwen3.", {.qk_norm = true});
-}
-
-std::unique_ptr<Target> load_qwen3moe(Loader& loader) {
-  return load(loader, "qwen3moe.", {.qk_norm = true});
+std::unique_ptr<Target> load_llama(Loader& loader, const std::string& prefix, LlamaFamily family) {
+  const Metadata& keys = loader.keys();
+  const int layers = read_block_count(keys, prefix);
+  Decoder decoder(loader, prefix);
+  AttentionConfig config =
+      load_attention_config(decoder.next_block(loader), family.interleaved_rope);
+  config.qk_norm = family.qk_norm;
+  const std::vector<int> windows = family.sliding_window
+                                       ? read_windows(keys, prefix, layers, decoder.shape().context)
+                                       : std::vector(layers, 0);
+  for (const int window : windows) {
+    config.window = window;
+    decoder.add<LlamaLayer>(loader, config);
+  }
+  const EmbeddingAndHead lm(loader, decoder.shape().hidden_size);
+  return make_target(std::move(decoder), lm);
 }
 
 }  // namespace draftline

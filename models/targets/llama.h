@@ -1,5 +1,5 @@
-// Llama and its Qwen relatives, which differ only in RoPE's pairing and in QK-norm. Mixtral is a
-// `llama` with experts.
+// Llama and the families that differ from it only in a few options. models/registry.cpp has a row
+// for each. Any of them may have MoE layers: Mixtral is a `llama`.
 #pragma once
 
 #include "models/layers/attention.h"
@@ -9,15 +9,15 @@ namespace draftline {
 
 class LlamaLayer final : public Layer {
  public:
-  LlamaLayer(const Block& block, const AttentionStyle& style)
-      : attention_(block, style), ffn_norm_(block.norm("ffn_norm")), ffn_(block, ffn_norm_) {}
+  LlamaLayer(const BlockLoader& block, const AttentionConfig& config)
+      : attention_(block, config), ffn_norm_(block.norm("ffn_norm")), ffn_(block, ffn_norm_) {}
 
-  void run(const Pass& pass, const RmsNorm& next) const override {
+  void run(const ForwardPass& pass, const RmsNorm& next) const override {
     pass.add(attention_(pass, pass.normed), ffn_norm_);
     ffn_.add(pass, next);
   }
 
-  void cache_context(const Pass& pass, const Activations& context) const override {
+  void cache_context(const ForwardPass& pass, const Activations& context) const override {
     attention_.cache_context(pass, context);
   }
 
@@ -27,9 +27,14 @@ class LlamaLayer final : public Layer {
   FeedForward ffn_;
 };
 
-std::unique_ptr<Target> load_llama(Loader& loader);
-std::unique_ptr<Target> load_qwen2(Loader& loader);
-std::unique_ptr<Target> load_qwen3(Loader& loader);
-std::unique_ptr<Target> load_qwen3moe(Loader& loader);
+struct LlamaFamily {
+  bool interleaved_rope = false;
+  bool qk_norm = false;
+  // Whether attention.sliding_window applies: to every layer, as in Mistral, or to those that
+  // attention.sliding_window_pattern marks.
+  bool sliding_window = false;
+};
+
+std::unique_ptr<Target> load_llama(Loader& loader, const std::string& prefix, LlamaFamily family);
 
 }  // namespace draftline

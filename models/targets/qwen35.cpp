@@ -13,13 +13,13 @@ namespace {
 template <typename Mixer>
 class HybridLayer final : public Layer {
  public:
-  template <typename... Style>
-  explicit HybridLayer(const Block& block, const Style&... style)
-      : mixer_(block, style...),
+  template <typename... Config>
+  explicit HybridLayer(const BlockLoader& block, const Config&... config)
+      : mixer_(block, config...),
         ffn_norm_(block.norm("post_attention_norm")),
         ffn_(block, ffn_norm_, {.shared = MoeConfig::Shared::Gated}) {}
 
-  void run(const Pass& pass, const RmsNorm& next) const override {
+  void run(const ForwardPass& pass, const RmsNorm& next) const override {
     pass.add(mixer_(pass, pass.normed), ffn_norm_);
     ffn_.add(pass, next);
   }
@@ -52,7 +52,9 @@ std::vector<bool> recurrent_layers(const Metadata& keys, const std::string& pref
   return recurrent;
 }
 
-std::unique_ptr<Target> load_hybrid(Loader& loader, const std::string& prefix) {
+}  // namespace
+
+std::unique_ptr<Target> load_qwen35(Loader& loader, const std::string& prefix) {
   const Metadata& keys = loader.keys();
   if (loader.has("blk.0.ssm_dt")) {
     keys.refuse(Fault::Unsupported,
@@ -62,24 +64,18 @@ std::unique_ptr<Target> load_hybrid(Loader& loader, const std::string& prefix) {
   const int layers = count_layers(loader, prefix);
   const std::vector<bool> recurrent = recurrent_layers(keys, prefix);
   Decoder decoder(loader, prefix);
-  // rope.dimension_sections tells image positions apart. For text, all sections turn alike.
-  AttentionStyle style = load_attention_style(decoder.next_block(loader));
-  style.qk_norm = style.gated = true;
+  // rope.dimension_sections is M-RoPE's, for images. For text it is plain RoPE.
+  AttentionConfig config = load_attention_config(decoder.next_block(loader));
+  config.qk_norm = config.gated = true;
   for (int i = 0; i < layers; ++i) {
     if (recurrent[i]) {
-      decoder.add<HybridLayer<DeltaMixer>>(loader);
+      decoder.add<HybridLayer<GatedDeltaNet>>(loader);
     } else {
-      decoder.add<HybridLayer<SelfAttention>>(loader, style);
+      decoder.add<HybridLayer<SelfAttention>>(loader, config);
     }
   }
-  const Ends ends(loader, decoder.shape().hidden_size);
-  return make_target(std::move(decoder), ends);
+  const EmbeddingAndHead lm(loader, decoder.shape().hidden_size);
+  return make_target(std::move(decoder), lm);
 }
-
-}  // namespace
-
-std::unique_ptr<Target> load_qwen35(Loader& loader) { return load_hybrid(loader, "qwen35."); }
-
-std::unique_ptr<Target> load_qwen35moe(Loader& loader) { return load_hybrid(loader, "qwen35moe."); }
 
 }  // namespace draftline

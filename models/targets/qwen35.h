@@ -6,7 +6,6 @@
 
 namespace draftline {
 
-std::unique_ptr<Target> load_qwen35(Loader& loader);
-std::unique_ptr<Target> load_qwen35moe(Loader& loader);
+std::unique_ptr<Target> load_qwen35(Loader& loader, const std::string& prefix);
 
 }  // namespace draftline

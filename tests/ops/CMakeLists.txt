@@ -10,3 +10,8 @@ if(DRAFTLINE_BUILD_CUDA)
   add_test(NAME ops_cuda COMMAND draftline_op_tests --device cuda)
   add_test(NAME ops_cuda_sm80 COMMAND draftline_op_tests --device cuda --isa sm80)
 endif()
+
+add_executable(draftline_traits_test traits/dry_run.cpp ../smoke/gguf_writer.cpp)
+target_include_directories(draftline_traits_test PRIVATE ../smoke)
+target_link_libraries(draftline_traits_test PRIVATE draftline)
+add_test(NAME traits COMMAND draftline_traits_test)

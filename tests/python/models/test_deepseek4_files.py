@@ -82,7 +82,6 @@ def test_the_two_bit_mix_is_that_of_ds4():
 @pytest.mark.parametrize(
     ("keys", "tensors", "error", "message"),
     [
-        ({}, {"blk.0.attn_kv_latent.weight": np.ones(1)}, UnsupportedError, "early llama.cpp fork"),
         ({}, {TABLE: table(7)}, FormatError, "names expert 7, but there are 7"),
         ({}, {TABLE: table(-1)}, FormatError, "names expert -1"),
         ({}, {TABLE: np.ones(table(0).shape)}, FormatError, "rows of 3 experts, of type I32"),

@@ -1,4 +1,4 @@
-"""Speculation leaves DeepSeek-V4's frontiers, windows and pooled rows as plain decoding does."""
+"""Speculation leaves DeepSeek-V4's compressor state and caches as plain decoding does."""
 
 from dataclasses import dataclass
 

@@ -56,7 +56,7 @@ def test_a_kv_cache_overflow_is_an_error(load, tiny, tmp_path, grown, shrunk):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_no_tensor_can_hide_a_nan(load, tiny, tmp_path, architecture):
-    """One tensor of each kind in turn is all NaN. A router has just one, which could be outvoted."""
+    """One tensor of each kind in turn is all NaN. A router gets one, which top-k could skip."""
     path = shutil.copy(tiny(architecture, "F32"), tmp_path / "poisoned.gguf")
     tensors = [
         each for each in gguf.GGUFReader(path, "r+").tensors if each.data.dtype == np.float32

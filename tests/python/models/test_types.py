@@ -54,7 +54,7 @@ def write_model(path, name, type, rows):
 
 
 def assert_close(actual, expected):
-    """Within the rounding of halves and of 8-bit activations, which is far below one level."""
+    """Within the rounding of fp16 and of 8-bit activations, which is far below one level."""
     allowed = 3e-3 * np.abs(expected).max(axis=1, keepdims=True)
     wrong = np.argwhere(~(np.abs(actual - expected) <= allowed))
     assert len(wrong) == 0, f"{len(wrong)} wrong weights, at (row, column) {wrong[:8].tolist()}"
@@ -72,7 +72,7 @@ def test_the_list_is_everything_that_the_package_can_dequantize():
 
 
 @pytest.mark.parametrize("type", QUANTIZED)
-def test_a_product(load, tmp_path, type):
+def test_a_matmul(load, tmp_path, type):
     rows, values = random_matrix(type)
     model = load(write_model(tmp_path / "model.gguf", "output.weight", type, rows))
     assert_close(model.session().eval(list(range(WIDTH))).T, values)

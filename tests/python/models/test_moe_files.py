@@ -35,7 +35,7 @@ def test_gate_and_up_may_share_a_tensor(load, tiny, tmp_path):
         ),
     ],
 )
-def test_a_faulty_mixture(load, tiny, tmp_path, keys, tensors, message):
+def test_a_faulty_moe_layer(load, tiny, tmp_path, keys, tensors, message):
     keys = {f"qwen3moe.{key}": value for key, value in keys.items()}
     path = models.rewrite(tiny("qwen3moe"), tmp_path / "bad.gguf", keys, tensors)
     with pytest.raises(FormatError, match=rf"bad\.gguf: .*{message}"):
