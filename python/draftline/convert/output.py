@@ -16,7 +16,7 @@ from draftline.fingerprint import FINGERPRINT_KEY
 Command = Literal["convert", "synth", "train"]
 
 SYNTH_SUFFIX = " (random weights)"  # ends the `general.name` of what `synth` writes
-# The `general.*` keys of a conversion. llama.cpp's converter writes more, such as size_label.
+# The `general.*` keys of a conversion. Only llama.cpp's have size_label: the loader relies on that.
 _CONVERSION_KEYS = {"architecture", "type", "name", "file_type", "quantization_version"}
 
 

@@ -105,7 +105,7 @@ def test_a_unified_gemma_suppresses_tokens(tmp_path):
     ("variant", "changes", "error", "message"),
     [
         ("mixtral", {"sliding_window": 64}, UnsupportedError, "sliding_window = 64"),
-        ("mixtral", {"num_experts_per_tok": 6}, FormatError, "per_tok must be .* up to 5"),
+        ("mixtral", {"num_experts_per_tok": 6}, FormatError, "per_tok must be from 1 to 5"),
         ("qwen3moe", {"norm_topk_prob": None}, UnsupportedError, "norm_topk_prob = false"),
         ("qwen3moe", {"mlp_only_layers": [0]}, UnsupportedError, r"mlp_only_layers = \[0\]"),
         ("qwen35", {"linear_value_head_dim": 16}, UnsupportedError, "must equal linear_key_head"),

@@ -195,7 +195,7 @@ def test_tensors_may_not_share_bytes(llama):
     [
         ({"rms_norm_eps": 10**400}, "rms_norm_eps must be positive, from 1e-30 to 1e30, got inf"),
         ({"rms_norm_eps": 1e39}, "rms_norm_eps must be positive, from 1e-30 to 1e30"),
-        ({"head_dim": 2**31 - 2, "rope_parameters": LLAMA3}, "head_dim must be .* up to 4096"),
+        ({"head_dim": 2**31 - 2, "rope_parameters": LLAMA3}, "head_dim must be from 1 to 4096"),
     ],
 )
 def test_numbers_have_limits(llama, changes, message):
