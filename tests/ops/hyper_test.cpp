@@ -12,11 +12,11 @@ namespace {
 constexpr int kMixingFloats = sizeof(MixingWeights) / sizeof(float);
 constexpr float kEpsilon = 1e-3F;  // large enough to be missed
 
-enum class Source { Embedding, Values, Product };
+enum class Source { Embedding, Values, Matmul };
 
 double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
-void add_transfer(const std::vector<double>& logits, int iterations, Estimates& wanted) {
+void add_mixing_weights(const std::vector<double>& logits, int iterations, Estimates& wanted) {
   std::array<double, 16> a{};
   for (int i = 0; i < 16; ++i) a[i] = std::exp(logits[8 + i]);
   const auto divide = [&](int along, int across, double epsilon) {
@@ -45,7 +45,7 @@ void test_connect(const TestDevice& device, int width, int rows, int iterations,
   const Floats weights = random.normals(count * all, 1 / std::sqrt(all));
   const Floats scales{0.7F, 1.3F, 2.1F}, base = random.normals(count);
   const Floats norm = random.normals(width, 0.2F, 1), inner = random.normals(rows * kInner);
-  const Matrix down(DType::F16, source == Source::Product ? width : 32, kInner, random);
+  const Matrix down(DType::F16, source == Source::Matmul ? width : 32, kInner, random);
 
   const Floats got = expect_invariant(device, rows, [&](Backend& backend) -> RowOp {
     struct State {
@@ -62,7 +62,7 @@ void test_connect(const TestDevice& device, int width, int rows, int iterations,
       backend.upload(s->y.data(), &y[first * width], sizeof(float) * n * width);
       backend.upload(s->mixing.data(), &mixing[first * kMixingFloats], sizeof(MixingWeights) * n);
       const SublayerOutput output =
-          source == Source::Product
+          source == Source::Matmul
               ? SublayerOutput{.in = &s->inner.write(&inner[first * kInner], n),
                                .weight = s->down.get()}
               : SublayerOutput{.values = s->y.data(), .embedding = source == Source::Embedding};
@@ -87,7 +87,7 @@ void test_connect(const TestDevice& device, int width, int rows, int iterations,
   };
 
   const Estimates result =
-      source == Source::Product ? matmul_reference(device, down, inner, Input::Dense) : exactly(y);
+      source == Source::Matmul ? matmul_reference(device, down, inner, Input::Dense) : exactly(y);
   Estimates streams;
   for (int i = 0; i < rows * all; ++i) {
     const int row = i / all, to = i % all / width, column = i % width;
@@ -113,7 +113,7 @@ void test_connect(const TestDevice& device, int width, int rows, int iterations,
       for (int i = 0; i < all; ++i) logits[k] += double{weights[k * all + i]} * own[i];
       logits[k] = logits[k] / std::sqrt(squares / all + 0.1) * scales[std::min(k / 4, 2)] + base[k];
     }
-    if (iterations > 0) add_transfer(logits, iterations, next);
+    if (iterations > 0) add_mixing_weights(logits, iterations, next);
     for (int column = 0; column < width; ++column) {
       mean.push_back({0, 1e-5}), input.push_back({0, 1e-4});
       for (int stream = 0; stream < kStreams; ++stream) {
@@ -130,16 +130,46 @@ void test_connect(const TestDevice& device, int width, int rows, int iterations,
               iterations > 0 ? next : exactly(mixing), kMixingFloats, 0);
 }
 
+// A poisoned sublayer output stays in its own row.
+void test_poison(const TestDevice& device) {
+  constexpr int kRows = 6, kWidth = 64, kAll = kStreams * kWidth;
+  Backend& backend = device.backend();
+  Random random(2);
+  const Floats x = random.normals(kRows * kAll), mixing = random.normals(kRows * kMixingFloats);
+  const auto weights = to_device(backend, random.normals(kHyperLogits * kAll, 0.1F));
+  const auto ones = to_device(backend, Floats(kWidth, 1));
+  const auto run = [&](const Floats& values) {
+    const auto y = to_device(backend, values), streams = to_device(backend, x),
+               own_mixing = to_device(backend, mixing);
+    const Buffer<float> input(backend, values.size()), work(backend, values.size());
+    TestActivations out(backend, kWidth);
+    backend.hyper().connect(
+        {.values = y.data()},
+        {streams.data(), reinterpret_cast<MixingWeights*>(own_mixing.data()), input.data(),
+         work.data()},
+        {weights.data(), ones.data(), ones.data(), 3, kEpsilon, {ones.data(), kEpsilon}}, kRows,
+        *out, nullptr);
+    return out.read(kRows);
+  };
+  Floats y = random.normals(kRows * kWidth);
+  const Floats clean = run(y);
+  for (const float poison : kPoisons) {
+    y[2 * kWidth + 9] = poison;
+    expect_poison_in(concat(poison), run(y), clean, kRows, [](int row) { return row == 2; });
+  }
+}
+
 }  // namespace
 
 void add_hyper_cases(Cases& cases) {
+  cases.push_back({"poison/hyper", test_poison});
   const auto add = [&](const char* name, int width, int rows, int iterations, Source source) {
     cases.push_back({concat("hyper/", name), [=](const TestDevice& device) {
                        test_connect(device, width, rows, iterations, source);
                      }});
   };
   add("embedding", 32, 10, 1, Source::Embedding);
-  add("matmul_reference", 160, 43, 20, Source::Product);
+  add("matmul_reference", 160, 43, 20, Source::Matmul);
   add("head", 544, 10, 0, Source::Values);
   add("wide", 4128, 2, 2, Source::Values);
 }

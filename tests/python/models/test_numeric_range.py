@@ -70,3 +70,14 @@ def test_no_tensor_can_hide_a_nan(load, tiny, tmp_path, architecture):
             model.session().generate(ids, max_tokens=1)
             pytest.fail(f"{tensor.name} hid a NaN")
         values[:] = saved
+
+
+@pytest.mark.parametrize("drafter", ["dflash", "dflash2", "dspark", "domino"])
+def test_a_drafter_that_gives_nan_does_not_fail_the_reply(load, tiny, tmp_path, drafter):
+    poisoned = rescaled(tiny(drafter), tmp_path / "nan.gguf", {r"^output_norm\.": np.nan})
+    plain, drafted = (
+        load(tiny(), draft).session().generate(IDS, max_tokens=20, ignore_eos=True)
+        for draft in (None, poisoned)
+    )
+    assert drafted.tokens == plain.tokens
+    assert sum(drafted.stats.drafted) > 0
