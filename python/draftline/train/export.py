@@ -28,12 +28,11 @@ def choose_shortlist(
     Ties go to the tokens that `init` lists, then to low ids, which BPE gives to common tokens.
     """
     earlier = init.metadata().get(SHORTLIST_KEY, []) if init else []
-    if count is None:
-        count = 0 if layout.draft_head else len(earlier)
+    default = 0 if layout.draft_head else len(earlier)
     tokens = np.concatenate([answer.tokens for answer in answers])
     uses = np.bincount(tokens, minlength=layout.backbone.vocab_size)
     order = np.lexsort((~np.isin(np.arange(len(uses)), earlier), -uses))
-    return sorted(order[:count].tolist())
+    return sorted(order[: default if count is None else count].tolist())
 
 
 def write_drafter(

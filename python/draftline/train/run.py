@@ -82,10 +82,10 @@ def train(
         target, ends = Target(file, backend), tokenizer.end_tokens
         log(f"target: {target_path.name} on {backend.device} in {time.monotonic() - started:.1f} s")
         prompts = encode_prompts(texts, tokenizer, settings, literal)
-        if (longest := max(map(len, prompts))) + settings.max_answer_tokens > target.context_length:
+        if (longest := max(map(len, prompts))) + settings.max_answer_tokens > target.max_length:
             raise ContextError(
                 f"a prompt of {longest} tokens and an answer of {settings.max_answer_tokens} "
-                f"exceed the target's context of {target.context_length}"
+                f"exceed the target's context or sliding window of {target.max_length}"
             )
         if init_file:
             layout, given = inherit(init_file, target, file, settings)

@@ -55,6 +55,8 @@ class Target:
         self.kv_heads = int(_scalar(keys, "attention.head_count_kv", self.heads))
         self.head_size = int(_scalar(keys, "attention.key_length", self.hidden_size // self.heads))
         self.context_length = int(_scalar(keys, "context_length"))
+        window = self.architecture == "llama" and int(_scalar(keys, "attention.sliding_window", 0))
+        self.max_length = min(self.context_length, window or math.inf)  # no window slides here
         self.eps = _scalar(keys, "attention.layer_norm_rms_epsilon")
         self.rope_base = _scalar(keys, "rope.freq_base", 10000.0)
         if _scalar(keys, "rope.dimension_count", self.head_size) != self.head_size:
@@ -162,11 +164,9 @@ def _scalar(keys: dict[str, Any], name: str, default: float | None = None) -> fl
     value = keys.get(name, default)
     if value is None:
         raise FormatError(f"the target has no key {name}")
-    if isinstance(value, list):
-        if len(set(value)) != 1:
-            raise UnsupportedError(f"cannot train for a target whose {name} varies by layer")
-        return float(value[0])
-    return float(value)
+    if isinstance(value, list) and len(set(value)) != 1:
+        raise UnsupportedError(f"cannot train for a target whose {name} varies by layer")
+    return float(value[0] if isinstance(value, list) else value)
 
 
 def _rope_frequencies(keys: dict[str, Any], size: int, base: float) -> tuple[Tensor, float]:
@@ -175,10 +175,8 @@ def _rope_frequencies(keys: dict[str, Any], size: int, base: float) -> tuple[Ten
     frequencies: Tensor = base ** (-2 * pairs / size)
     scaling = keys.get("rope.scaling.type", "linear")
     factor = _scalar(keys, "rope.scaling.factor", _scalar(keys, "rope.scale_linear", 1.0))
-    if scaling == "none":
-        return frequencies, 1.0
-    if scaling == "linear":
-        return frequencies / factor, 1.0
+    if scaling in ("none", "linear"):
+        return frequencies / (factor if scaling == "linear" else 1), 1.0
     if scaling != "yarn":
         raise UnsupportedError(f"cannot train for a target with RoPE scaling {scaling!r}")
 
@@ -189,5 +187,8 @@ def _rope_frequencies(keys: dict[str, Any], size: int, base: float) -> tuple[Ten
     low = max(0, math.floor(correction_dim(_scalar(keys, "rope.scaling.yarn_beta_fast", 32))))
     high = min(size - 1, math.ceil(correction_dim(_scalar(keys, "rope.scaling.yarn_beta_slow", 1))))
     ramp = ((pairs - low) / max(high - low, 0.001)).clamp(0, 1)
-    gain = _scalar(keys, "rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    gain = _scalar(keys, "rope.scaling.yarn_attn_factor", usual)
+    if "general.size_label" in keys and abs(gain - usual) > 1e-3:  # from llama.cpp's converter
+        gain *= usual
     return frequencies * (1 - ramp + ramp / factor), gain

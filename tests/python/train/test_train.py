@@ -424,7 +424,7 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path, name):
         ({"steps": None, "minutes": 1e-9}, ValueError, "leaves none for training"),
         ({"mask_token": 509}, ValueError, "mask_token must be below 509"),
         ({"max_prompt_tokens": 2}, ValueError, "needs two different prompts"),
-        ({"max_answer_tokens": 2048}, ContextError, "exceed the target's context of 2048"),
+        ({"max_answer_tokens": 2048}, ContextError, "target's context .* of 2048"),
     ],
 )
 def test_bad_settings(run, changes, error, message):
@@ -450,6 +450,12 @@ def test_a_drafter_is_no_target(prompts, tmp_path):
 def test_a_mixture_is_no_target(prompts, tiny, tmp_path):
     with pytest.raises(UnsupportedError, match="a target with experts: it must be dense"):
         train(tiny("mixtral"), prompts, tmp_path / "out.gguf", QUICK, device="cpu")
+
+
+def test_sequences_must_fit_a_sliding_window(prompts, tiny, tmp_path):
+    path = models.rewrite(tiny("llama"), tmp_path / "m.gguf", {"llama.attention.sliding_window": 8})
+    with pytest.raises(ContextError, match="sliding window of 8"):
+        train(path, prompts, tmp_path / "out.gguf", QUICK, device="cpu")
 
 
 def test_a_missing_gpu(run, monkeypatch):
@@ -518,7 +524,7 @@ def test_missing_and_empty_prompt_files(tmp_path):
 
 def test_a_shortlist_holds_the_commonest_tokens(run):
     answers = [SimpleNamespace(tokens=np.array(ids)) for ids in ([9, 7, 9], [7, 4, 9, 8])]
-    layout = SimpleNamespace(backbone=SimpleNamespace(vocab_size=12))
+    layout = SimpleNamespace(backbone=SimpleNamespace(vocab_size=12), draft_head=None)
     assert choose_shortlist(answers, layout, 3, None) == [4, 7, 9]
     listed = _core.GgufFile(run(shortlist=40)).metadata()["draftline.shortlist"]
     assert len(set(listed)) == 40

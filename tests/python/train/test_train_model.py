@@ -209,6 +209,17 @@ def test_target_scales_rope_as_the_runtime_does(target_path, tmp_path, rope):
     torch.testing.assert_close(actual.log_softmax(-1), expected.log_softmax(-1), atol=0.03, rtol=0)
 
 
+def test_llama_cpps_attn_factor_multiplies_yarns_own(target_path, tmp_path):
+    def logits(name, gain, keys):
+        rope = GGUF_YARN | {"scaling.factor": 4.0, "scaling.yarn_attn_factor": gain}
+        keys |= {f"llama.rope.{key}": value for key, value in rope.items()}
+        return logits_of(load(models.rewrite(target_path, tmp_path / name, keys)), range(10, 50))
+
+    ours = logits("ours.gguf", float(1.5 * (1 + 0.1 * np.log(4))), {})
+    theirs = logits("theirs.gguf", 1.5, {"general.size_label": "1M"})
+    torch.testing.assert_close(theirs, ours, atol=1e-3, rtol=0)
+
+
 def test_target_refuses_a_tensor_it_would_ignore(target_path, tmp_path):
     tensors = [Tensor.from_array(t.name, t.data) for t in gguf.GGUFReader(target_path).tensors]
     tensors.append(Tensor.from_array("blk.0.ffn_up.bias", np.ones(512)))
