@@ -58,8 +58,8 @@ if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 
 add_subdirectory(cpp/cpu)
-foreach(folder cpp/core cpp/quant cpp/gguf cpp/platform cpp/cache cpp/model cpp/speculate cpp/engine
-               models models/layers models/targets models/drafters models/dialects)
+foreach(folder cpp/core cpp/quant cpp/gguf cpp/platform cpp/cache cpp/model cpp/runner cpp/speculate
+               cpp/engine cpp/facade models models/layers models/targets models/drafters models/dialects)
   draftline_folder(${folder})
 endforeach()
 

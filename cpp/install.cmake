@@ -6,8 +6,8 @@ set(headers ${CMAKE_INSTALL_INCLUDEDIR}/draftline)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/draftline)
 
 install(TARGETS draftline EXPORT draftline INCLUDES DESTINATION ${headers})
-install(DIRECTORY cpp/cache cpp/core cpp/engine cpp/gguf cpp/model cpp/ops cpp/platform cpp/quant
-                  cpp/speculate
+install(DIRECTORY cpp/cache cpp/core cpp/engine cpp/facade cpp/gguf cpp/model cpp/ops
+                  cpp/platform cpp/quant cpp/runner cpp/speculate
         DESTINATION ${headers} FILES_MATCHING PATTERN "*.h")
 install(EXPORT draftline NAMESPACE draftline:: FILE draftlineConfig.cmake DESTINATION ${package})
 

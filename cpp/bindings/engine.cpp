@@ -3,14 +3,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include <algorithm>
-#include <filesystem>
-
 #include "bindings/bindings.h"
-#include "cpu/backend.h"
-#include "engine/device.h"
-#include "engine/scheduler.h"
-#include "platform/nvidia_gpu.h"
+#include "facade/draftline.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -28,20 +22,10 @@ std::shared_ptr<Engine> open_engine(const FileOrPath& target,
                                     const std::string& kernels, const DraftOptions& draft_options,
                                     std::optional<TokenMap> token_map) {
   const py::gil_scoped_release unlocked;
-  auto backend = open_backend({device, threads, kernels});
-  const auto file = open_file(target), drafter_file = drafter ? open_file(*drafter) : nullptr;
-  auto engine = std::make_shared<Engine>(std::move(backend), *file,
-                                         token_map ? nullptr : drafter_file.get(), draft_options);
-  engine->file = file;
-  if (device == "auto" && !engine->is_gpu() && has_nvidia_gpu())
-    engine->passed_over = cuda_unavailable_reason();
-  if (drafter && token_map) engine->load_model_drafter(drafter_file->path(), std::move(*token_map));
-  return engine;
-}
-
-void check_context(Engine& engine, int context, DraftSource source) {
-  const std::scoped_lock lock(engine.mutex());
-  engine.check_context(context, source == DraftSource::Model);
+  const auto target_file = open_file(target),
+             drafter_file = drafter ? open_file(*drafter) : nullptr;
+  return load_engine({device, threads, kernels}, *target_file,
+                     {drafter_file.get(), draft_options, std::move(token_map)});
 }
 
 std::shared_ptr<Session> open_session(const std::shared_ptr<Engine>& engine,
@@ -49,43 +33,24 @@ std::shared_ptr<Session> open_session(const std::shared_ptr<Engine>& engine,
                                       DraftFunction function, std::optional<int> draft_tokens,
                                       Commit commit, bool lookup) {
   const py::gil_scoped_release unlocked;
-  auto session = std::make_shared<Session>(
+  return std::make_shared<Session>(
       engine, SessionOptions{context, source, std::move(function), draft_tokens, commit, lookup});
-  if (context) check_context(*engine, *context, source);
-  return session;
 }
 
 void eval_into(Session& session, const Ids& ids, py::array_t<float, py::array::c_style>& out) {
-  if (out.size() != std::ssize(ids) * session.vocabulary()) {
-    fail(Fault::Argument, "the output array has the wrong size");
-  }
-  float* destination = out.mutable_data();
+  const std::span logits(out.mutable_data(), static_cast<size_t>(out.size()));
   const py::gil_scoped_release unlocked;
-  session.eval(ids, [&](std::span<const float> logits) { std::ranges::copy(logits, destination); });
-  if (std::any_of(destination, destination + ids.size() * session.vocabulary(),
-                  [](float x) { return !(x < HUGE_VALF); })) {
-    session.rewind(static_cast<int>(session.tokens().size() - ids.size()));
-    session.evict();
-    fail(Fault::Numeric, "the logits are not finite");
-  }
-}
-
-void step(Session& session, const Ids& ids, bool deliver) {
-  if (deliver) {
-    session.eval(ids, [](std::span<const float>) {});
-  } else {
-    session.eval(ids, nullptr);
-  }
+  session.eval(ids, logits);
 }
 
 template <std::vector<uint16_t> (Session::*Read)()>
 py::bytes state(Session& session) {
-  std::vector<uint16_t> halves;
+  std::vector<uint16_t> words;
   {
     const py::gil_scoped_release unlocked;
-    halves = (session.*Read)();
+    words = (session.*Read)();
   }
-  return {reinterpret_cast<const char*>(halves.data()), halves.size() * sizeof(uint16_t)};
+  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint16_t)};
 }
 
 py::list state_parts(const Engine& engine, int length) {
@@ -130,7 +95,9 @@ void bind_session(py::module_& module) {
       .def(
           "prefill", [](Session& self) { return self.prefill(); }, Unlocked())
       .def("eval_into", eval_into, "ids"_a, "out"_a.noconvert())
-      .def("step", step, "ids"_a, "deliver"_a, Unlocked())
+      .def(
+          "step", [](Session& self, const Ids& ids, bool deliver) { self.forward(ids, deliver); },
+          "ids"_a, "deliver"_a, Unlocked())
       .def("propose", &Session::propose, Unlocked())
       .def("target_state", state<&Session::target_state>)
       .def("draft_state", state<&Session::draft_state>);
@@ -138,7 +105,7 @@ void bind_session(py::module_& module) {
 
 py::list take_scores(Generation& generation) {
   py::list rows;
-  for (const std::vector<Logprob>& scores : generation.take_scores()) {
+  for (const std::vector<Logprob>& scores : generation.take_logprobs()) {
     py::list row;
     for (const auto& [token, value] : scores) row.append(py::make_tuple(token, value));
     rows.append(row);
@@ -147,12 +114,12 @@ py::list take_scores(Generation& generation) {
 }
 
 py::list trace(const Generation& generation) {
-  py::list cycles;
+  py::list steps;
   for (const auto& [position, source, drafts, accepted, seconds] : generation.trace()) {
-    cycles.append(
+    steps.append(
         py::make_tuple(position, source, drafts, accepted, seconds.drafting, seconds.verifying));
   }
-  return cycles;
+  return steps;
 }
 
 void bind_generation(py::module_& module) {
@@ -187,13 +154,13 @@ void bind_generation(py::module_& module) {
            }),
            "session"_a, "prompt"_a, "max_tokens"_a, "sampling"_a, "end_tokens"_a,
            "alternatives"_a = py::none(), "trace"_a = false)
-      .def("advance", &Generation::advance, Unlocked())
+      .def("advance", run_alone, Unlocked())
       .def("take_tokens", &Generation::take_tokens)
       .def("take_scores", take_scores)
       .def("trace", trace)
       .def("stop", &Generation::stop)
       .def_property_readonly("finish", &Generation::finish)
-      .def_property_readonly("stats", &Generation::stats, py::return_value_policy::copy);
+      .def_property_readonly("stats", [](const Generation& self) { return self.stats(); });
 }
 
 std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine, int concurrency,
@@ -201,14 +168,9 @@ std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine,
                                           std::optional<int> context, DraftSource source,
                                           std::optional<int> draft_tokens, bool lookup) {
   const py::gil_scoped_release unlocked;
-  auto scheduler = std::make_unique<Scheduler>(
-      engine,
-      SchedulerOptions{concurrency,
-                       cache_tokens.value_or(std::max(2 * engine->shape().context, 32768)),
-                       engine->captures_graphs()},
+  return std::make_unique<Scheduler>(
+      engine, SchedulerOptions{concurrency, cache_tokens},
       SessionOptions{context, source, {}, draft_tokens, Commit::Direct, lookup});
-  if (context) check_context(*engine, *context, source);
-  return scheduler;
 }
 
 void bind_scheduler(py::module_& module) {
@@ -227,6 +189,7 @@ void bind_scheduler(py::module_& module) {
           "scope"_a = "")
       .def("advance", &Scheduler::advance, Unlocked())
       .def_property_readonly("context", &Scheduler::context)
+      .def_property_readonly("cache_tokens", &Scheduler::cache_tokens)
       .def_property_readonly("running", &Scheduler::running)
       .def_property_readonly("cached_tokens", &Scheduler::cached_tokens);
 }
@@ -236,15 +199,15 @@ void bind_scheduler(py::module_& module) {
 void bind_engine(py::module_& module) {
   module.attr("MAX_LOGIT_ROWS") = kMaxLogitRows;
   module.def("cuda_unavailable_reason", cuda_unavailable_reason);
-  module.def("cpu_kernels", cpu::available_isas);
-  module.def("default_threads", cpu::default_threads);
+  module.def("cpu_kernels", cpu_kernels);
+  module.def("default_threads", default_threads);
   module.def(
       "read_bandwidth",
       [](const std::string& device, int threads) { return read_bandwidth({device, threads}); },
       Unlocked());
 
   module.def("is_block_drafter",
-             [](const FileOrPath& file) { return is_drafter(open_file(file)->metadata()); });
+             [](const FileOrPath& file) { return is_block_drafter(*open_file(file)); });
 
   using Integer = std::optional<int>;
   using Flag = std::optional<bool>;
@@ -259,15 +222,15 @@ void bind_engine(py::module_& module) {
       .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a,
            "draft_options"_a, "token_map"_a)
       .def("state_parts", state_parts)
-      .def_readonly("file", &Engine::file)
-      .def_readonly("passed_over", &Engine::passed_over)
-      .def_property_readonly("is_gpu", &Engine::is_gpu)
-      .def_property_readonly("device", &Engine::device)
+      .def_property_readonly("passed_over", &Engine::passed_over)
+      .def_property_readonly("is_gpu", [](const Engine& self) { return self.backend().is_gpu(); })
+      .def_property_readonly("device",
+                             [](const Engine& self) { return self.backend().description(); })
       .def_property_readonly("vocabulary",
                              [](const Engine& self) { return self.shape().vocabulary; })
       .def_property_readonly("context", [](const Engine& self) { return self.shape().context; })
       .def_property_readonly("max_drafts", [](const Engine& self) {
-        return self.drafter() ? self.drafter()->max_drafts() : 0;
+        return self.drafter() && self.drafter()->in_graph() ? self.drafter()->max_drafts(false) : 0;
       });
   bind_session(module);
   bind_generation(module);

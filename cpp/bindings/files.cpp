@@ -4,10 +4,7 @@
 #include <filesystem>
 
 #include "bindings/bindings.h"
-#include "cpu/backend.h"
-#include "cuda/gemm/weight_bytes.h"
-#include "gguf/gguf_file.h"
-#include "models/registry.h"
+#include "facade/draftline.h"
 
 namespace py = pybind11;
 
@@ -56,56 +53,34 @@ py::bytes tensor_bytes(const GgufFile& file, const std::string& name) {
   return {reinterpret_cast<const char*>(tensor->data.data()), tensor->data.size()};
 }
 
-struct Description : ModelShape {
-  std::string role;
-  std::string architecture;
-  std::vector<int> taps;  // a drafter's
-  int block_size = 0;
-  size_t cpu_weight_bytes = 0;
-  size_t cuda_weight_bytes = 0;
+size_t cache_bytes_per_token(const ModelDescription& model) {
+  size_t bytes = 0;
+  for (const Attention& layer : model.cache) bytes += layer.page_bytes() / kPageSize;
+  return bytes;
+}
 
-  size_t cache_bytes_per_token() const {
-    size_t bytes = 0;
-    for (const Attention& layer : cache) bytes += layer.page_bytes() / kPageSize;
-    return bytes;
-  }
-  std::vector<int> cache_windows() const {
-    std::vector<int> windows;
-    windows.reserve(cache.size());
-    for (const Attention& layer : cache) windows.push_back(layer.window);
-    return windows;
-  }
-  // Latent attention keeps tracks instead of a cache, and the first is a layer's window.
-  int latent_window() const { return aux_caches.empty() ? 0 : aux_caches.front().window; }
-  size_t recurrent_layers() const { return recurrent_layouts.size(); }
-  // The most that one sequence keeps, when it is drafted in blocks of the usual 16 rows.
-  size_t state_bytes(int length) const {
-    if (length < 0 || length > kMaxContext) throw py::value_error("length is out of range");
-    return role == "target" ? target_bytes(length, 15) : draft_bytes(length, 16, false);
-  }
-};
+std::vector<int> cache_windows(const ModelDescription& model) {
+  std::vector<int> windows(model.cache.size());
+  std::ranges::transform(model.cache, windows.begin(), &Attention::window);
+  return windows;
+}
 
-// Checks a file as loading it would, without touching its weights.
-Description describe(const FileOrPath& source) {
-  const std::shared_ptr<GgufFile> opened = open_file(source);
-  const GgufFile& file = *opened;
-  Loader loader(file, cpu::traits());
-  const std::string architecture = file.metadata().text("general.architecture");
-  const auto drafter = is_drafter(file.metadata()) ? load_drafter(loader, nullptr) : nullptr;
-  Description model = drafter ? Description{drafter->shape(), "drafter", architecture,
-                                            drafter->aux_hidden().depths, drafter->block_size()}
-                              : Description{load_target(loader)->shape(), "target", architecture};
-  for (const Tensor& tensor : file.tensors()) {
-    const bool matrix = tensor.rank > 1 && is_supported(tensor.type);
-    model.cpu_weight_bytes += matrix ? cpu::traits().weight_bytes(tensor) : tensor.data.size();
-    model.cuda_weight_bytes += matrix ? cuda_bytes(tensor) : tensor.data.size();
-  }
-  return model;
+// Latent attention keeps only auxiliary caches, and the first is a layer's sliding window.
+int latent_window(const ModelDescription& model) {
+  return model.aux_caches.empty() ? 0 : model.aux_caches.front().window;
+}
+
+// The most that one sequence keeps, when it is drafted in blocks of the usual 16 rows.
+size_t state_bytes(const ModelDescription& model, int length) {
+  if (length < 0 || length > kMaxContext) throw py::value_error("length is out of range");
+  return model.role == "target" ? model.target_bytes(length, 15)
+                                : model.draft_bytes(length, 16, false);
 }
 
 }  // namespace
 
 void bind_files(py::module_& module) {
+  using Description = ModelDescription;
   py::class_<Description>(module, "Description")
       .def_readonly("role", &Description::role)
       .def_readonly("architecture", &Description::architecture)
@@ -113,17 +88,18 @@ void bind_files(py::module_& module) {
       .def_readonly("width", &Description::hidden_size)
       .def_readonly("vocabulary", &Description::vocabulary)
       .def_readonly("context", &Description::context)
-      .def_readonly("taps", &Description::taps)
+      .def_readonly("taps", &Description::aux_depths)
       .def_readonly("block_size", &Description::block_size)
       .def_readonly("cpu_weight_bytes", &Description::cpu_weight_bytes)
       .def_readonly("cuda_weight_bytes", &Description::cuda_weight_bytes)
-      .def_property_readonly("cache_bytes_per_token", &Description::cache_bytes_per_token)
-      .def_property_readonly("cache_windows", &Description::cache_windows)
-      .def_property_readonly("latent_window", &Description::latent_window)
-      .def_property_readonly("recurrent_layers", &Description::recurrent_layers)
+      .def_property_readonly("cache_bytes_per_token", cache_bytes_per_token)
+      .def_property_readonly("cache_windows", cache_windows)
+      .def_property_readonly("latent_window", latent_window)
+      .def_property_readonly("recurrent_layers",
+                             [](const Description& self) { return self.recurrent_layouts.size(); })
       .def_property_readonly("state_bytes_per_token", &Description::bytes_per_token)
-      .def("state_bytes", &Description::state_bytes);
-  module.def("describe", describe);
+      .def("state_bytes", state_bytes);
+  module.def("describe", [](const FileOrPath& file) { return describe(*open_file(file)); });
 
   py::class_<TensorInfo>(module, "TensorInfo")
       .def_readonly("name", &TensorInfo::name)

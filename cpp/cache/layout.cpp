@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "cache/sequence.h"
+#include "cache/paged_cache.h"
+#include "cache/recurrent_state.h"
 #include "core/error.h"
 
 namespace draftline {
@@ -38,23 +39,23 @@ int StateLayout::declare(RecurrentLayout recurrent_layout, ReplayLog replay_log)
   return static_cast<int>(recurrent_layouts.size()) - 1;
 }
 
-bool StateLayout::forgets() const {
+bool StateLayout::needs_checkpoints() const {
   return !recurrent_layouts.empty() || std::ranges::any_of(cache, &Attention::window) ||
          std::ranges::any_of(aux_caches, &AuxCache::window);
 }
 
 size_t StateLayout::target_bytes(int length, int drafts) const {
-  return PagedCache::most_bytes(*this, length, kMaxRows, kCheckpoints) +
-         RecurrentState::most_bytes(*this, std::max(drafts + 1, kPromptTail), kCheckpoints);
+  return PagedCache::max_bytes(*this, length, kMaxRows, kCheckpoints) +
+         RecurrentState::max_bytes(*this, std::max(drafts + 1, kPromptTail), kCheckpoints);
 }
 
 size_t StateLayout::draft_bytes(int length, int block, bool checkpointed) const {
-  return PagedCache::most_bytes(*this, length + block, std::max(block, kPromptTail),
-                                checkpointed ? kCheckpoints : 0);
+  return PagedCache::max_bytes(*this, length + block, std::max(block, kPromptTail),
+                               checkpointed ? kCheckpoints : 0);
 }
 
 size_t StateLayout::bytes_per_token() const {
-  const auto bytes = [&](int length) { return PagedCache::most_bytes(*this, length, 0, 0); };
+  const auto bytes = [&](int length) { return PagedCache::max_bytes(*this, length, 0, 0); };
   constexpr int kFar = 1 << 30;
   return (bytes(kFar + kPageSize) - bytes(kFar)) / kPageSize;
 }
@@ -69,7 +70,7 @@ std::vector<StatePart> StateLayout::parts(int length) const {
   for (size_t i = 0; i < aux_caches.size(); ++i) {
     const auto& [row_bytes, ratio, window, layer, layers] = aux_caches[i];
     const int first = PagedCache::first_visible(window, length) / ratio;
-    list.push_back({concat("track ", i), (first + 1) * ratio - 1, ratio, length / ratio - first,
+    list.push_back({concat("aux cache ", i), (first + 1) * ratio - 1, ratio, length / ratio - first,
                     static_cast<size_t>(row_bytes)});
   }
   for (size_t i = 0; i < recurrent_layouts.size() && length > 0; ++i) {

@@ -9,6 +9,11 @@
 
 namespace draftline {
 
+inline constexpr int kCheckpoints = 2;  // that a sequence keeps
+// A checkpoint stands this far before the end of a prompt, since a chat template may spell the
+// opening of the reply differently once that is an earlier turn.
+inline constexpr int kPromptTail = 8;
+
 // A run of equal rows in an audit of a sequence's state.
 struct StatePart {
   std::string name;  // "cache 3"
@@ -22,21 +27,21 @@ struct StatePart {
 // every pass, since later declarations change the entry. A layer that shares another's state uses
 // the other's index.
 struct StateLayout {
-  // Runs a layer's logged rows for a step whose segments have no rows of their own.
+  // Runs a layer's logged rows for a step whose slices have no rows of their own.
   using ReplayLog = std::function<void(Backend&, const RecurrentLayout&, const ForwardBatch&)>;
 
-  // With a window, each of these is a ring.
+  // With a sliding window, a cache is a ring buffer of pages.
   int declare(const Attention& attention);
   int declare(const AuxCache& aux_cache);
   int declare(RecurrentLayout recurrent_layout, ReplayLog replay_log);
 
-  // Whether running on destroys state that a rewind may want back.
-  bool forgets() const;
+  // Whether later tokens overwrite state that a rewind may need.
+  bool needs_checkpoints() const;
 
   // The most that a target's sequence of `length` tokens takes, checkpoints included, when it
   // verifies up to `drafts` drafts at a time.
   size_t target_bytes(int length, int drafts) const;
-  // The same for the sequence's draft cache. `checkpointed` is whether its target forgets().
+  // The most that a draft cache takes. `checkpointed` is whether its target needs_checkpoints().
   size_t draft_bytes(int length, int block, bool checkpointed) const;
   // What each further token adds once every window is full.
   size_t bytes_per_token() const;
@@ -46,7 +51,7 @@ struct StateLayout {
   std::vector<Attention> cache;
   std::vector<AuxCache> aux_caches;
   std::vector<RecurrentLayout> recurrent_layouts;
-  std::vector<ReplayLog> replay_logs;  // one for each of those
+  std::vector<ReplayLog> replay_logs;  // one for each recurrent layout
 };
 
 }  // namespace draftline

@@ -21,15 +21,15 @@ PagedCache::PagedCache(Backend& backend, const StateLayout& layout, int capacity
       groups_(groups_of(layout, capacity, lookahead)),
       device_table_(backend, std::max<size_t>(ceil_div(capacity, kPageSize) * columns_, 1)) {}
 
-std::vector<PagedCache::Group> PagedCache::groups_of(const StateLayout& layout, int capacity,
-                                                     int lookahead) {
-  std::vector<Group> groups;
+std::vector<PagedCache::LayerGroup> PagedCache::groups_of(const StateLayout& layout, int capacity,
+                                                          int lookahead) {
+  std::vector<LayerGroup> groups;
   const auto add = [&](const auto& layer) {
-    auto group = std::ranges::find(groups, layer.window, &Group::window);
+    auto group = std::ranges::find(groups, layer.window, &LayerGroup::window);
     if (group == groups.end()) {
       const int ring = layer.window > 0 ? pages_touched(layer.window + lookahead)
                                         : ceil_div(capacity, kPageSize);
-      group = groups.insert(group, Group{.window = layer.window, .ring = ring});
+      group = groups.insert(group, LayerGroup{.window = layer.window, .ring = ring});
     }
     group->columns.push_back({layer.table_column, group->slot_bytes});
     group->slot_bytes +=
@@ -40,9 +40,9 @@ std::vector<PagedCache::Group> PagedCache::groups_of(const StateLayout& layout, 
   return groups;
 }
 
-size_t PagedCache::most_bytes(const StateLayout& layout, int length, int lookahead, int snapshots) {
+size_t PagedCache::max_bytes(const StateLayout& layout, int length, int lookahead, int snapshots) {
   size_t total = 0;
-  for (const Group& group : groups_of(layout, length, lookahead)) {
+  for (const LayerGroup& group : groups_of(layout, length, lookahead)) {
     const int slots = group.ring + snapshots * pages_touched(group.window);
     total += std::min(slots, ceil_div(length, kPageSize)) * group.slot_bytes;
   }
@@ -54,7 +54,7 @@ PageTable PagedCache::prepare(int begin, int end) {
   mapped_pages_ = std::max(mapped_pages_, end_page);
   table_.resize(mapped_pages_ * columns_);
   for (int page = begin / kPageSize; page < end_page; ++page) {
-    for (Group& group : groups_) map(group, page);
+    for (LayerGroup& group : groups_) map(group, page);
   }
   if (first_stale_ < table_.size()) {
     backend_.upload(device_table_.data() + first_stale_, table_.data() + first_stale_,
@@ -64,7 +64,7 @@ PageTable PagedCache::prepare(int begin, int end) {
   return device_table_.data();
 }
 
-void PagedCache::map(Group& group, int page) {
+void PagedCache::map(LayerGroup& group, int page) {
   const size_t index = page % group.ring;
   if (group.slots.size() <= index) group.slots.resize(index + 1);
   const Slot& old = group.slots[index];
@@ -80,16 +80,16 @@ void PagedCache::map(Group& group, int page) {
   }
 }
 
-void PagedCache::place(Group& group, Slot slot) {
+void PagedCache::place(LayerGroup& group, Slot slot) {
   const Slot old = std::exchange(group.slots[slot.page % group.ring], slot);
-  if (old.page >= 0) point(group, old.page, nullptr);
-  point(group, slot.page, slot.memory.get());
-  std::erase_if(group.lent,
+  if (old.page >= 0) set_table_row(group, old.page, nullptr);
+  set_table_row(group, slot.page, slot.memory.get());
+  std::erase_if(group.retired,
                 [&](const auto& each) { return each.expired() || each.lock() == slot.memory; });
-  if (old.memory != slot.memory && old.memory.use_count() > 1) group.lent.push_back(old.memory);
+  if (old.memory != slot.memory && old.memory.use_count() > 1) group.retired.push_back(old.memory);
 }
 
-void PagedCache::point(const Group& group, int page, std::byte* memory) {
+void PagedCache::set_table_row(const LayerGroup& group, int page, std::byte* memory) {
   const size_t row = page * columns_;
   first_stale_ = std::min(first_stale_, row);
   for (const auto& [index, offset] : group.columns) {
@@ -97,25 +97,25 @@ void PagedCache::point(const Group& group, int page, std::byte* memory) {
   }
 }
 
-bool PagedCache::holds(int position) const {
-  return std::ranges::all_of(groups_, [&](const Group& group) {
+bool PagedCache::can_resume(int position) const {
+  return std::ranges::all_of(groups_, [&](const LayerGroup& group) {
     return first_visible(group.window, position) >= group.first_valid;
   });
 }
 
 int PagedCache::reopen(int length) {
   int kept = length;
-  for (const Group& group : groups_) {
+  for (const LayerGroup& group : groups_) {
     const int first_needed = first_visible(group.window, length);
     if (first_needed < group.first_valid) kept = std::min(kept, first_needed);
   }
-  for (Group& group : groups_) group.first_valid = std::min(group.first_valid, kept);
+  for (LayerGroup& group : groups_) group.first_valid = std::min(group.first_valid, kept);
   return kept;
 }
 
 PagedCache::Snapshot PagedCache::snapshot(int position) const {
   Snapshot snapshot;
-  for (const Group& group : groups_) {
+  for (const LayerGroup& group : groups_) {
     std::vector<Slot>& slots = snapshot.emplace_back();
     if (group.window == 0) continue;
     for (int page = first_visible(group.window, position) / kPageSize; page * kPageSize < position;
@@ -130,13 +130,13 @@ void PagedCache::restore(const Snapshot& snapshot, int position) {
   for (size_t i = 0; i < snapshot.size(); ++i) {
     for (const Slot& slot : snapshot[i]) place(groups_[i], slot);
   }
-  for (Group& group : groups_) group.first_valid = first_visible(group.window, position);
+  for (LayerGroup& group : groups_) group.first_valid = first_visible(group.window, position);
 }
 
 void PagedCache::clear() {
-  for (Group& group : groups_) {
+  for (LayerGroup& group : groups_) {
     group.slots.clear();
-    group.lent.clear();
+    group.retired.clear();
     group.first_valid = 0;
   }
   mapped_pages_ = 0;
@@ -146,10 +146,10 @@ void PagedCache::clear() {
 
 size_t PagedCache::bytes() const {
   size_t total = 0;
-  for (const Group& group : groups_) {
-    const auto lent =
-        std::ranges::count_if(group.lent, [](const auto& each) { return !each.expired(); });
-    total += (group.slots.size() + lent) * group.slot_bytes;
+  for (const LayerGroup& group : groups_) {
+    const auto retired =
+        std::ranges::count_if(group.retired, [](const auto& each) { return !each.expired(); });
+    total += (group.slots.size() + retired) * group.slot_bytes;
   }
   return total;
 }

@@ -8,9 +8,9 @@
 
 namespace draftline {
 
-// One sequence's keys, values and tracks for one model, addressed by absolute position through a
-// page table. It keeps no length: a rejected row is simply overwritten later. Pages are allocated
-// as positions are reached, and a layer with a window reuses those that have left it.
+// One sequence's keys, values and auxiliary caches for one model, addressed by absolute position
+// through a page table. It keeps no length: a rejected row is simply overwritten later. Pages are
+// allocated as positions are reached, and a layer with a window reuses those that have left it.
 class PagedCache {
  public:
   // One page of every layer that has a given window.
@@ -18,8 +18,8 @@ class PagedCache {
     std::shared_ptr<std::byte> memory;
     int page = -1;
   };
-  // What was in the windows at some position, window by window. It copies nothing: a ring leaves
-  // the slots that a snapshot shares alone, and allocates others.
+  // The pages in each sliding window at some position. They are shared and not copied: a ring
+  // buffer allocates a new page rather than overwrite one that a snapshot holds.
   using Snapshot = std::vector<std::vector<Slot>>;
 
   // Positions stay below `capacity`, and are written at most `lookahead` past the committed ones.
@@ -28,19 +28,19 @@ class PagedCache {
   static int first_visible(int window, int position) {
     return window > 0 && position >= window ? position - window + 1 : 0;
   }
-  static size_t most_bytes(const StateLayout& layout, int length, int lookahead, int snapshots);
+  static size_t max_bytes(const StateLayout& layout, int length, int lookahead, int snapshots);
 
   // Maps positions [begin, end) for writing. Windows keep only the last of a longer range than the
   // lookahead.
   PageTable prepare(int begin, int end);
 
-  // Whether the windows still have all that a row at `position` sees.
-  bool holds(int position) const;
+  // Whether the sliding windows still have all that a row at `position` sees.
+  bool can_resume(int position) const;
   // For a cache whose rows do not depend on each other: goes back to `length` positions and returns
   // how many may be kept. The caller writes the rest anew.
   int reopen(int length);
 
-  // It needs holds(position), and is good until an earlier position is written.
+  // It needs can_resume(position), and is good until an earlier position is written.
   Snapshot snapshot(int position) const;
   // An empty snapshot stands for position 0.
   void restore(const Snapshot& snapshot, int position);
@@ -48,7 +48,7 @@ class PagedCache {
   // Frees every page.
   void clear();
 
-  // With the pages that only snapshots have.
+  // Includes the pages that only snapshots have.
   size_t bytes() const;
   // How many positions have been mapped since it was last cleared.
   int extent() const { return mapped_pages_ * kPageSize; }
@@ -62,25 +62,26 @@ class PagedCache {
     size_t offset;  // in a slot
   };
   // The layers with one window.
-  struct Group {
+  struct LayerGroup {
     int window = 0;
     std::vector<Column> columns;
     size_t slot_bytes = 0;
-    int ring = 0;  // page p lives in slot p % ring
+    int ring = 0;  // the number of slots; page p lives in slot p % ring
     std::vector<Slot> slots;
-    std::vector<std::weak_ptr<std::byte>> lent;  // left the ring while snapshots had them
-    int first_valid = 0;                         // positions below this were dropped
+    std::vector<std::weak_ptr<std::byte>>
+        retired;          // pages that left the ring but live in snapshots
+    int first_valid = 0;  // positions below this were dropped
   };
 
-  static std::vector<Group> groups_of(const StateLayout& layout, int capacity, int lookahead);
-  void map(Group& group, int page);
-  void place(Group& group, Slot slot);
-  void point(const Group& group, int page, std::byte* memory);
+  static std::vector<LayerGroup> groups_of(const StateLayout& layout, int capacity, int lookahead);
+  void map(LayerGroup& group, int page);
+  void place(LayerGroup& group, Slot slot);
+  void set_table_row(const LayerGroup& group, int page, std::byte* memory);
 
   Backend& backend_;
   const StateLayout& layout_;
   size_t columns_;
-  std::vector<Group> groups_;
+  std::vector<LayerGroup> groups_;
   int mapped_pages_ = 0;
   std::vector<std::byte*> table_;  // the host's copy, as far as pages have been mapped
   size_t first_stale_ = 0;         // entries from here on differ on the device

@@ -22,7 +22,7 @@ int RecurrentState::Sizes::slots(int undo) const {
 RecurrentState::RecurrentState(Backend& backend, const StateLayout& layout)
     : backend_(backend), layout_(layout), sizes_(layout) {}
 
-size_t RecurrentState::most_bytes(const StateLayout& layout, int undo, int snapshots) {
+size_t RecurrentState::max_bytes(const StateLayout& layout, int undo, int snapshots) {
   const Sizes sizes(layout);
   return sizes.state + sizes.slots(undo) * sizes.slot + snapshots * sizes.snapshot();
 }
@@ -32,12 +32,12 @@ RecurrentView RecurrentState::prepare(int begin, int end, int undo) {
   if (!state_) state_ = backend_.allocate(sizes_.state);
   if (const int slots = sizes_.slots(undo); slots > slots_) {
     Memory log = backend_.allocate(slots * sizes_.slot);
-    copy_inputs(settled_ - sizes_.history, begin, log.get(), slots, log_.get(), slots_);
+    copy_inputs(position_ - sizes_.history, begin, log.get(), slots, log_.get(), slots_);
     log_ = std::move(log);
     slots_ = slots;
   }
-  const int from = std::exchange(settled_, std::max(settled_, end - undo));
-  return {state_.get(), log_.get(), sizes_.slot, slots_, from, settled_};
+  const int from = std::exchange(position_, std::max(position_, end - undo));
+  return {state_.get(), log_.get(), sizes_.slot, slots_, from, position_};
 }
 
 void RecurrentState::copy_inputs(int begin, int end, std::byte* to, int to_slots,
@@ -52,14 +52,14 @@ Memory RecurrentState::snapshot() const {
   if (empty()) return {};
   Memory copy = backend_.allocate(sizes_.snapshot());
   backend_.copy(copy.get(), state_.get(), sizes_.state);
-  copy_inputs(settled_ - sizes_.history, settled_, copy.get() + sizes_.state, sizes_.history,
+  copy_inputs(position_ - sizes_.history, position_, copy.get() + sizes_.state, sizes_.history,
               log_.get(), slots_);
   return copy;
 }
 
 void RecurrentState::restore(const Memory& snapshot, int position) {
   if (empty()) return;
-  settled_ = position;
+  position_ = position;
   if (position == 0) return;
   backend_.copy(state_.get(), snapshot.get(), sizes_.state);
   copy_inputs(position - sizes_.history, position, log_.get(), slots_,
@@ -69,15 +69,16 @@ void RecurrentState::restore(const Memory& snapshot, int position) {
 void RecurrentState::clear() {
   state_.reset();
   log_.reset();
-  slots_ = settled_ = 0;
+  slots_ = position_ = 0;
 }
 
-// Where the state is settled depends on how it was reached, so a copy is folded up to `length`.
+// position() depends on how the state was reached, so the log is replayed on a copy up to `length`.
 void RecurrentState::read(int length, std::vector<uint16_t>& out) const {
   if (empty() || length == 0) return;
   const Memory replayed = backend_.allocate(sizes_.state);
   backend_.copy(replayed.get(), state_.get(), sizes_.state);
-  const RecurrentView state_view{replayed.get(), log_.get(), sizes_.slot, slots_, settled_, length};
+  const RecurrentView state_view{replayed.get(), log_.get(), sizes_.slot,
+                                 slots_,         position_,  length};
   const SequenceSlice slice{.position = length, .state_view = state_view};
   const Buffer<SequenceSlice> slices(backend_, std::span(&slice, 1));
   const ForwardBatch batch{.slice_count = 1, .slices = slices.data()};

@@ -7,22 +7,22 @@
 
 namespace draftline {
 
-// One sequence's RecurrentView. Any position from settled() to the end of the last pass can be
-// resumed, so committing and rejecting rows cost nothing. Memory is allocated when it is first
-// needed.
+// One sequence's recurrent state, for all layers. The stored state is that of position(), and a log
+// holds the inputs since, so any position from there to the end of the last pass can be resumed:
+// committing and rejecting rows cost nothing. Memory is allocated when it is first needed.
 class RecurrentState {
  public:
   RecurrentState(Backend& backend, const StateLayout& layout);
 
-  static size_t most_bytes(const StateLayout& layout, int undo, int snapshots);
+  static size_t max_bytes(const StateLayout& layout, int undo, int snapshots);
 
   bool empty() const { return layout_.recurrent_layouts.empty(); }
-  int settled() const { return settled_; }
+  int position() const { return position_; }
 
-  // For a pass over [begin, end), after which it can go back `undo` positions, or to settled().
+  // For a pass over [begin, end), after which it can go back `undo` positions, or to position().
   RecurrentView prepare(int begin, int end, int undo);
 
-  // A copy of the state at settled().
+  // A copy of the state at position().
   Memory snapshot() const;
   // Position 0 needs no snapshot.
   void restore(const Memory& snapshot, int position);
@@ -35,7 +35,7 @@ class RecurrentState {
   void read(int length, std::vector<uint16_t>& out) const;
 
  private:
-  // Of all layers together.
+  // In bytes over all layers, and `history` in positions.
   struct Sizes {
     explicit Sizes(const StateLayout& layout);
     int slots(int undo) const;
@@ -54,7 +54,7 @@ class RecurrentState {
   Sizes sizes_;
   Memory state_, log_;
   int slots_ = 0;
-  int settled_ = 0;
+  int position_ = 0;
 };
 
 }  // namespace draftline

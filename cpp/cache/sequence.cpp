@@ -5,11 +5,19 @@
 
 namespace draftline {
 
+void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= vocabulary) {
+      fail(Fault::Argument, origin, " ", id, " is outside the vocabulary of ", vocabulary);
+    }
+  }
+}
+
 Sequence::Sequence(Backend& backend, int context, const StateLayout& target,
                    const StateLayout* draft, int block)
     : backend_(backend),
       context_(context),
-      forgets_(target.forgets()),
+      needs_checkpoints_(target.needs_checkpoints()),
       target_(backend, target, context, kMaxRows),
       recurrent_(backend, target),
       history_(backend) {
@@ -24,11 +32,11 @@ void Sequence::append(std::span<const int32_t> tokens) {
 void Sequence::rewind(int length) {
   tokens_.resize(length);
   computed_ = std::min(computed_, length);
-  if (forgets_) {
+  if (needs_checkpoints_) {
     while (usable_ > 0 && checkpoints_[usable_ - 1].position > computed_) --usable_;
-    if (lost_ || !holds(computed_)) fall_back();
+    if (needs_restore_ || !can_resume(computed_)) fall_back_to_checkpoint();
   } else if (draft_) {
-    // A draft cache is filled from the target's streams, so what it lacks the target runs again.
+    // A draft cache is filled from the target's hidden states, so the target reruns what it lacks.
     computed_ = std::min(computed_, draft_->reopen(length));
   }
   history_.rewind(computed_);
@@ -36,7 +44,9 @@ void Sequence::rewind(int length) {
 
 int Sequence::resumable(int length) const {
   const int position = std::min(computed_, length);
-  return !forgets_ || (!lost_ && holds(position)) ? position : last_checkpoint(position);
+  return !needs_checkpoints_ || (!needs_restore_ && can_resume(position))
+             ? position
+             : last_checkpoint(position);
 }
 
 void Sequence::reset() {
@@ -47,9 +57,16 @@ void Sequence::reset() {
   if (draft_) draft_->clear();
 }
 
-bool Sequence::holds(int position) const {
-  return recurrent_.settled() <= position && target_.holds(position) &&
-         (!draft_ || draft_->holds(position));
+void Sequence::evict() {
+  std::vector<int32_t> kept = std::move(tokens_);
+  tokens_.clear();
+  reset();
+  tokens_ = std::move(kept);
+}
+
+bool Sequence::can_resume(int position) const {
+  return recurrent_.position() <= position && target_.can_resume(position) &&
+         (!draft_ || draft_->can_resume(position));
 }
 
 int Sequence::last_checkpoint(int position) const {
@@ -60,46 +77,47 @@ int Sequence::last_checkpoint(int position) const {
   return last;
 }
 
-void Sequence::fall_back() {
-  lost_ = true;
+void Sequence::fall_back_to_checkpoint() {
+  needs_restore_ = true;
   computed_ = last_checkpoint(computed_);
   history_.rewind(computed_);
 }
 
 // Pages are only ever written past the computed positions, but recurrent state is updated in place.
 void Sequence::abandon() {
-  if (!recurrent_.empty()) fall_back();
+  if (!recurrent_.empty()) fall_back_to_checkpoint();
 }
 
-// Does on the device what rewinding decided.
-void Sequence::recover() {
+// Frees the checkpoints that rewind() passed, and restores the one that it fell back to.
+void Sequence::apply_rewind() {
   checkpoints_.resize(usable_);
-  if (!lost_) return;
+  if (!needs_restore_) return;
   const Checkpoint start;
   const Checkpoint& checkpoint = checkpoints_.empty() ? start : checkpoints_.back();
   target_.restore(checkpoint.target, checkpoint.position);
   recurrent_.restore(checkpoint.recurrent, checkpoint.position);
   if (draft_) draft_->restore(checkpoint.draft, checkpoint.position);
-  lost_ = false;
+  needs_restore_ = false;
 }
 
 // Less than a page is computed again in about the time of one token.
 bool Sequence::worth_a_checkpoint(int position) const {
-  return forgets_ && position >= last_checkpoint(computed_) + kPageSize;
+  return needs_checkpoints_ && position >= last_checkpoint(computed_) + kPageSize;
 }
 
-// The older one goes, unless it is the fork's and saves more tokens than the newer one adds.
+// Evicts the older checkpoint. If that covers a shared prefix which is longer than the gap between
+// the two, the newer one goes instead.
 void Sequence::drop_checkpoint() {
   static_assert(kCheckpoints == 2);
   const int older = checkpoints_[0].position, newer = checkpoints_[1].position;
-  const bool spared = older <= fork_ && fork_ < newer && older > newer - older;
+  const bool spared = older <= shared_prefix_ && shared_prefix_ < newer && older > newer - older;
   checkpoints_.erase(checkpoints_.begin() + (spared ? 1 : 0));
   --usable_;
 }
 
 void Sequence::take_checkpoint() {
-  const int position = recurrent_.empty() ? computed_ - kPromptTail : recurrent_.settled();
-  if (!worth_a_checkpoint(position) || !holds(position)) return;
+  const int position = recurrent_.empty() ? computed_ - kPromptTail : recurrent_.position();
+  if (!worth_a_checkpoint(position) || !can_resume(position)) return;
   if (checkpoints_.size() == kCheckpoints) drop_checkpoint();
   checkpoints_.push_back({position, target_.snapshot(position),
                           draft_ ? draft_->snapshot(position) : PagedCache::Snapshot{},
@@ -108,27 +126,27 @@ void Sequence::take_checkpoint() {
 }
 
 void Sequence::end_prompt() {
-  recover();
+  apply_rewind();
   if (std::exchange(after_prompt_, false)) take_checkpoint();
 }
 
-int Sequence::until_fork(int rows) const {
-  const bool stops = computed_ < fork_ && worth_a_checkpoint(fork_ - kPromptTail);
-  return stops ? std::min(rows, fork_ - computed_) : rows;
+int Sequence::chunk_rows(int rows) const {
+  const bool stops = computed_ < shared_prefix_ && worth_a_checkpoint(shared_prefix_ - kPromptTail);
+  return stops ? std::min(rows, shared_prefix_ - computed_) : rows;
 }
 
-SequenceSlice Sequence::stage(int rows, Rows kind) {
-  recover();
-  if (computed_ == fork_) take_checkpoint();
-  if (kind != Rows::Prompt) end_prompt();
-  after_prompt_ = kind == Rows::Prompt;
+SequenceSlice Sequence::stage(int rows, RowKind kind) {
+  apply_rewind();
+  if (computed_ == shared_prefix_) take_checkpoint();
+  if (kind != RowKind::Prompt) end_prompt();
+  after_prompt_ = kind == RowKind::Prompt;
   const int end = computed_ + rows;
   return {target_.prepare(computed_, end), 0, rows, computed_,
-          recurrent_.prepare(computed_, end, kind == Rows::Tentative ? rows : kPromptTail)};
+          recurrent_.prepare(computed_, end, kind == RowKind::Speculative ? rows : kPromptTail)};
 }
 
 SequenceSlice Sequence::stage_draft(int rows) {
-  recover();
+  apply_rewind();
   return {draft_ ? draft_->prepare(computed_, computed_ + rows) : nullptr, 0, rows, computed_};
 }
 
@@ -137,7 +155,7 @@ std::span<const TokenCount> Sequence::history(int prompt_length) {
 }
 
 std::vector<uint16_t> Sequence::target_state() {
-  recover();
+  apply_rewind();
   std::vector<uint16_t> state;
   target_.read(computed_, state);
   recurrent_.read(computed_, state);
@@ -145,7 +163,7 @@ std::vector<uint16_t> Sequence::target_state() {
 }
 
 std::vector<uint16_t> Sequence::draft_state() {
-  recover();
+  apply_rewind();
   std::vector<uint16_t> state;
   if (draft_) draft_->read(computed_, state);
   return state;
@@ -157,7 +175,7 @@ size_t Sequence::target_bytes() const {
 
 PassGuard::~PassGuard() {
   if (std::uncaught_exceptions() == exceptions_) return;
-  for (const Run& run : runs_) run.sequence->abandon();
+  for (const Chunk& chunk : chunks_) chunk.sequence->abandon();
 }
 
 }  // namespace draftline

@@ -12,24 +12,22 @@
 
 namespace draftline {
 
-inline constexpr int kCheckpoints = 2;  // that a sequence keeps
-// A checkpoint stands this far before the end of a prompt, since a chat template may spell the
-// opening of the reply differently once that is an earlier turn.
-inline constexpr int kPromptTail = 8;
-
-// What will become of a pass's rows.
-enum class Rows {
-  Prompt,     // they are committed
-  Backlog,    // the same, but no prompt ends with them
-  Tentative,  // any number of them may be, and taking those back is free until the next pass
+// What will become of a forward pass's rows.
+enum class RowKind {
+  Prompt,       // all are committed, and a prompt may end with them
+  CatchUp,      // all are committed, in the middle of a reply
+  Speculative,  // any number of them may be committed, and undoing them is free until the next pass
 };
 
-// A list of tokens and the state that models derive from it. The state may lag: tokens from
-// computed() on have yet to be run.
+// Refuses ids outside the vocabulary, calling them `origin`.
+void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin);
+
+// A list of tokens, and the KV cache and recurrent state that models derive from it. The state may
+// lag: the tokens from computed() on are pending.
 //
-// Windows and recurrences forget, and a rewind past what they hold falls back to a checkpoint, or
-// to the start. For a target that has them, the first other pass after a prompt takes one. So does
-// a pass that starts at the fork: the place where later texts are expected to part from this one.
+// Sliding windows and recurrent layers overwrite old state, so a long rewind falls back to a
+// checkpoint, or to the start. A target that has them gets a checkpoint near the end of each
+// prompt, and one near the end of a prefix that other prompts are expected to share.
 //
 // append, commit and rewind never touch the device, so they need no lock.
 class Sequence {
@@ -42,6 +40,7 @@ class Sequence {
   const std::vector<int32_t>& tokens() const { return tokens_; }
   int length() const { return static_cast<int>(tokens_.size()); }
   int computed() const { return computed_; }
+  int pending() const { return length() - computed_; }
   const PagedCache* draft_cache() const { return draft_ ? &*draft_ : nullptr; }
 
   void append(std::span<const int32_t> tokens);
@@ -49,21 +48,23 @@ class Sequence {
   void commit(int rows) { computed_ += rows; }
   // computed() may end up well below `length`.
   void rewind(int length);
-  // Where a rewind to `length` would let the target go on from.
+  // What computed() would be after a rewind to `length`.
   int resumable(int length) const;
-  // Also frees the state's memory.
+  // Both free the state's memory. evict() keeps the tokens, which are all pending again.
   void reset();
+  void evict();
 
-  int fork() const { return fork_; }
-  void set_fork(int position) { fork_ = position; }
-  // The rows that a pass should take of the next `rows`: it ends at a fork that lacks a checkpoint.
-  int until_fork(int rows) const;
+  int shared_prefix() const { return shared_prefix_; }
+  void set_shared_prefix(int length) { shared_prefix_ = length; }
+  // How many of the next `rows` a prefill chunk should take: it stops at the end of the shared
+  // prefix if that needs a checkpoint.
+  int chunk_rows(int rows) const;
 
   // Makes room for a pass of the target over `rows` positions from computed() on. The pass must
-  // then run, under a PassGuard. Filler may stage one sequence several times for a pass, from
-  // position 0 and the longest first.
-  SequenceSlice stage(int rows, Rows kind);
-  // The same in the draft cache. Without one, the segment has no pages.
+  // then run, under a PassGuard. Runner::pad stages one sequence several times for a pass,
+  // from position 0 and the longest first.
+  SequenceSlice stage(int rows, RowKind kind);
+  // Makes that room in the draft cache. Without one, the slice has no pages.
   SequenceSlice stage_draft(int rows);
   // Takes a prompt's checkpoint without waiting for another pass.
   void end_prompt();
@@ -90,17 +91,17 @@ class Sequence {
     Memory recurrent;
   };
 
-  bool holds(int position) const;
+  bool can_resume(int position) const;
   int last_checkpoint(int position) const;
-  void fall_back();
-  void recover();
+  void fall_back_to_checkpoint();
+  void apply_rewind();
   bool worth_a_checkpoint(int position) const;
   void drop_checkpoint();
   void take_checkpoint();
 
   Backend& backend_;
   int context_;
-  bool forgets_;
+  bool needs_checkpoints_;
   std::vector<int32_t> tokens_;
   int computed_ = 0;
   PagedCache target_;
@@ -109,29 +110,29 @@ class Sequence {
 
   std::vector<Checkpoint> checkpoints_;  // in order of position
   size_t usable_ = 0;                    // the rest were rewound past, and wait to be freed
-  bool lost_ = false;                    // computed_ is a checkpoint's, yet to be restored, or 0
+  bool needs_restore_ = false;  // the device's state is stale: restore the checkpoint at computed_
   bool after_prompt_ = false;
-  int fork_ = 0;
+  int shared_prefix_ = 0;
 
   History history_;
 };
 
 // The next `rows` tokens of a sequence.
-struct Run {
+struct Chunk {
   Sequence* sequence;
   int rows;
 };
 
-// Abandons the runs' sequences if an exception ends its scope.
+// Abandons the chunks' sequences if an exception ends its scope.
 class PassGuard {
  public:
-  explicit PassGuard(std::span<const Run> runs) : runs_(runs) {}
+  explicit PassGuard(std::span<const Chunk> chunks) : chunks_(chunks) {}
   PassGuard(const PassGuard&) = delete;
   PassGuard& operator=(const PassGuard&) = delete;
   ~PassGuard();
 
  private:
-  std::span<const Run> runs_;
+  std::span<const Chunk> chunks_;
   int exceptions_ = std::uncaught_exceptions();
 };
 

@@ -1,21 +1,26 @@
-// Refuses what cannot fit a device's memory, before any of it is allocated.
+// Finds out what fits in a device's free memory, before any of it is allocated.
 #pragma once
 
+#include <functional>
 #include <string>
 
-#include "model/draft_model.h"
-#include "model/loader.h"
+#include "ops/device.h"
 
 namespace draftline {
 
-// After a dry run, which counted `footprint`. Caches grow on demand, so the models need only leave
-// room for a short sequence. In both of these `drafter` may be null.
-void check_models_fit(const Backend& backend, const std::string& path, const Footprint& footprint,
-                      const Target& target, const DraftModel* drafter);
+// The memory needed with a context of `length` tokens. It never falls as the length grows.
+using BytesForLength = std::function<size_t(int length)>;
 
-// For a context that was asked for by number, with the models loaded. `follower` is the shape of an
-// ordinary model that drafts.
-void check_context_fits(const Backend& backend, int context, const Target& target,
-                        const DraftModel* drafter, const ModelShape* follower = nullptr);
+// What must stay free for CUDA graphs, which the driver allocates as they are captured.
+inline size_t graph_reserve(const Device& device) {
+  return device.captures_graphs() ? size_t{256} << 20 : 0;
+}
+
+// The longest context, up to `most`, that needs at most `bytes`; 0 if there is none.
+int longest_context(size_t bytes, int most, const BytesForLength& needed);
+
+// Throws unless `context` fits, saying what `subject` needs and which context would fit.
+void check_fits(const Device& device, const std::string& subject, int context,
+                const BytesForLength& needed);
 
 }  // namespace draftline

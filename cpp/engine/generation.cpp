@@ -6,9 +6,6 @@
 #include <iterator>
 #include <utility>
 
-#include "core/stopwatch.h"
-#include "engine/stepper.h"
-
 namespace draftline {
 namespace {
 
@@ -57,77 +54,65 @@ Generation::Generation(const std::shared_ptr<Session>& session, std::span<const 
   start(session);
 }
 
-void Generation::start(std::shared_ptr<Session> session, int fork) {
+void Generation::start(std::shared_ptr<Session> session, int shared) {
   session_ = std::move(session);
-  stats_.reused_tokens = session_->adopt(prompt_, fork);
-}
-
-void Generation::advance(double seconds) {
-  Stepper stepper(session_->engine(), session_->policy(), false);
-  const Stopwatch total;
-  while (finish_ == Finish::Running) {
-    stepper.step(std::array{this});
-    if (total.seconds() >= seconds) break;
-  }
+  stats_.reused_tokens = session_->adopt(prompt_, shared);
 }
 
 Request Generation::request() const {
   return {.sequence = &session_->sequence(),
           .sampling = options_.sampling,
           .prompt_length = static_cast<int>(prompt_.size()),
-          .scores = options_.alternatives.value_or(-1) + 1};
+          .logprob_count = options_.alternatives.value_or(-1) + 1};
 }
 
-void Generation::settle(Verdict verdict, DraftSource source, CycleSeconds seconds) {
+void Generation::commit(VerifyResult result, DraftSource source, StepSeconds seconds) {
   const int position = session_->sequence().length();
-  std::vector<int32_t> drafts = std::move(verdict.drafts);
-  const auto& tokens = verdict.tokens;
-  auto& scores = verdict.scores;
-  if ((session_->options().commit == Commit::Replay || tokens.back() < 0) && !drafts.empty()) {
-    verdict = replay(tokens);
+  std::vector<int32_t> drafts = std::move(result.drafts);
+  if (session_->commit() == Commit::Replay && !drafts.empty()) {
+    result = replay(result.tokens);
   } else {
-    commit(tokens);
+    append(result.tokens);
   }
-  last_accepted_ = static_cast<int>(tokens.size()) - 1;
-  if (tokens.back() < 0) {
-    verdict.tokens.pop_back();
-    Sequence& sequence = session_->sequence();
-    const std::vector<int32_t> kept(sequence.tokens().begin(), sequence.tokens().end() - 1);
-    sequence.reset();
-    sequence.append(kept);
+  last_accepted_ = result.accepted();
+  std::vector<int32_t>& tokens = result.tokens;
+  if (tokens.back() == kNoToken) {
+    tokens.pop_back();
+    session_->sequence().evict();  // no later request is to inherit pages that hold a NaN
     finish_ = Finish::NotFinite;
   }
   last_tokens_ = static_cast<int>(tokens.size());
   if (drafts.empty()) source = DraftSource::None;
   count({position, source, std::move(drafts), last_accepted_, seconds});
-  if (const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
-      end != tokens.end()) {
-    stop(static_cast<int>(tokens.end() - end) - 1);
-  }
+  // Plain decoding would not have run the rows after an end token, so their faults do not count.
+  const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
+  if (end != tokens.end()) stop(static_cast<int>(tokens.end() - end) - 1);
   remaining_ -= last_tokens_;
   if (finish_ == Finish::Running && remaining_ == 0) finish_ = Finish::Length;
   std::copy_n(tokens.begin(), last_tokens_, std::back_inserter(new_tokens_));
   if (options_.alternatives) {
-    std::move(scores.begin(), scores.begin() + last_tokens_, std::back_inserter(new_scores_));
+    const auto first = result.logprobs.begin();
+    std::move(first, first + last_tokens_, std::back_inserter(new_logprobs_));
   }
 }
 
 // The anchor and all tokens but the last have been run; the last is the next anchor.
-void Generation::commit(const std::vector<int32_t>& tokens) {
+void Generation::append(std::span<const int32_t> tokens) {
+  if (tokens.back() == kNoToken) tokens = tokens.first(tokens.size() - 1);
   session_->sequence().append(tokens);
   session_->sequence().commit(static_cast<int>(tokens.size()));
 }
 
-// Takes nothing from the verifying pass but a guess at how far the drafts hold.
-Verdict Generation::replay(const std::vector<int32_t>& verified) {
+// Decodes one token at a time. The verifying pass only says how far to go.
+VerifyResult Generation::replay(const std::vector<int32_t>& verified) {
   const std::array plain{request()};
-  Verdict replayed;
+  VerifyResult replayed;
   for (const int32_t expected : verified) {
-    Verdict next = std::move(session_->engine()->cycle(plain).front());
-    commit(next.tokens);
+    VerifyResult next = std::move(session_->engine()->runner().verify(plain).front());
+    append(next.tokens);
     replayed.tokens.push_back(next.tokens.front());
-    std::ranges::move(next.scores, std::back_inserter(replayed.scores));
-    if (next.tokens.front() != expected || expected < 0) break;
+    std::ranges::move(next.logprobs, std::back_inserter(replayed.logprobs));
+    if (next.tokens.front() != expected) break;
   }
   return replayed;
 }
@@ -141,20 +126,20 @@ void Generation::stop(int surplus) {
   finish_ = Finish::Stop;
 }
 
-void Generation::count(TracedCycle cycle) {
-  const int drafted = static_cast<int>(cycle.drafts.size());
+void Generation::count(TracedStep step) {
+  const int drafted = static_cast<int>(step.drafts.size());
   ++stats_.passes;
-  stats_.lookup_passes += cycle.source == DraftSource::Ngram ? 1 : 0;
-  stats_.draft_seconds += cycle.seconds.drafting;
-  stats_.verify_seconds += cycle.seconds.verifying;
+  stats_.lookup_passes += step.source == DraftSource::Ngram ? 1 : 0;
+  stats_.draft_seconds += step.seconds.drafting;
+  stats_.verify_seconds += step.seconds.verifying;
   const size_t positions = std::max<size_t>(stats_.drafted.size(), drafted);
   stats_.drafted.resize(positions);
   stats_.accepted.resize(positions);
   for (int j = 0; j < drafted; ++j) {
     ++stats_.drafted[j];
-    stats_.accepted[j] += j < cycle.accepted ? 1 : 0;
+    stats_.accepted[j] += j < step.accepted ? 1 : 0;
   }
-  if (options_.trace) trace_.push_back(std::move(cycle));
+  if (options_.trace) trace_.push_back(std::move(step));
 }
 
 }  // namespace draftline

@@ -5,30 +5,36 @@
 #include <utility>
 
 #include "core/stopwatch.h"
+#include "engine/decode_loop.h"
 
 namespace draftline {
 namespace {
 
-SchedulerOptions checked(SchedulerOptions options) {
-  if (options.concurrency < 1 || options.concurrency > kMaxLogitRows) {
-    fail(Fault::Argument, "concurrency must be from 1 to ", kMaxLogitRows, ", not ",
-         options.concurrency);
+constexpr int kLeastDefaultTokens = 32768;
+
+int checked_concurrency(int concurrency) {
+  if (concurrency < 1 || concurrency > kMaxLogitRows) {
+    fail(Fault::Argument, "concurrency must be from 1 to ", kMaxLogitRows, ", not ", concurrency);
   }
-  if (options.cache_tokens < kPageSize) {
-    fail(Fault::Argument, "cache_tokens must be at least ", kPageSize, ", not ",
-         options.cache_tokens);
-  }
-  options.cache_tokens -= options.cache_tokens % kPageSize;
-  return options;
+  return concurrency;
 }
 
-SessionOptions within(int cache_tokens, const Engine& engine, SessionOptions session) {
-  if (session.context && *session.context > cache_tokens) {
-    fail(Fault::Argument, "a context of ", *session.context, " does not fit a cache of ",
-         cache_tokens, " tokens");
+// Checks the budget, or chooses one, and checks an explicit context against it and the memory.
+int cache_budget(Engine& engine, std::optional<int> given, const SessionOptions& session) {
+  const bool with_drafter = session.source == DraftSource::Model;
+  const int context = session.context.value_or(1);
+  if (given && *given < kPageSize) {
+    fail(Fault::Argument, "cache_tokens must be at least ", kPageSize, ", not ", *given);
   }
-  if (!session.context) session.context = std::min(engine.shape().context, cache_tokens);
-  return session;
+  if (given) *given -= *given % kPageSize;
+  if (given && context > *given) {
+    fail(Fault::Argument, "a context of ", context, " does not fit a cache of ", *given, " tokens");
+  }
+  if (session.context) engine.check_context(context, with_drafter);
+  if (given) return *given;
+  const int wanted = std::max(2 * engine.shape().context, kLeastDefaultTokens);
+  const int affordable = engine.affordable_tokens(wanted, with_drafter);
+  return std::max(affordable - affordable % kPageSize, round_up(context, kPageSize));
 }
 
 bool ended(const std::shared_ptr<Generation>& generation) {
@@ -38,12 +44,14 @@ bool ended(const std::shared_ptr<Generation>& generation) {
 }  // namespace
 
 Scheduler::Scheduler(const std::shared_ptr<Engine>& engine, SchedulerOptions options,
-                     SessionOptions session)
+                     const SessionOptions& session)
     : vocabulary_(engine->shape().vocabulary),
-      options_(checked(options)),
-      pool_(engine, within(options_.cache_tokens, *engine, std::move(session)),
-            options_.concurrency),
-      stepper_(engine, policy_, options_.padded) {}
+      concurrency_(checked_concurrency(options.concurrency)),
+      cache_tokens_(cache_budget(*engine, options.cache_tokens, session)),
+      pool_(engine, session,
+            session.context.value_or(std::min(engine->shape().context, cache_tokens_)),
+            concurrency_),
+      policy_(options.padded.value_or(engine->backend().captures_graphs())) {}
 
 std::shared_ptr<Generation> Scheduler::submit(std::span<const int32_t> prompt,
                                               GenerationOptions options) {
@@ -63,12 +71,12 @@ std::vector<std::shared_ptr<Generation>> Scheduler::advance(double seconds) {
     const std::vector<Generation*> batch = plan();
     running_ = static_cast<int>(batch.size());
     if (batch.empty()) break;
-    stepper_.step(batch);
+    run_step(batch, policy_);
   } while (clock.seconds() < seconds && std::ranges::none_of(started_, ended));
 
-  std::vector<std::shared_ptr<Generation>> news;
-  std::ranges::copy_if(started_, std::back_inserter(news), &Generation::has_news);
-  return news;
+  std::vector<std::shared_ptr<Generation>> updated;
+  std::ranges::copy_if(started_, std::back_inserter(updated), &Generation::has_output);
+  return updated;
 }
 
 int Scheduler::cached_tokens() const {
@@ -85,48 +93,51 @@ void Scheduler::retire() {
   std::erase_if(started_, ended);
 }
 
-int Scheduler::fork_with(std::span<const int32_t> prompt, const std::string& scope) const {
-  int fork = pool_.fork_with(prompt, scope);
-  for (const auto& each : started_)
-    if (each->scope() == scope) fork = std::max(fork, each->session().fork_with(prompt));
-  return fork;
+int Scheduler::shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const {
+  int longest = pool_.shared_prefix(prompt, scope);
+  for (const auto& each : started_) {
+    if (each->scope() != scope) continue;
+    longest = std::max(longest, each->session().shared_prefix(prompt));
+  }
+  return longest;
 }
 
-// What a cache may come to in the next step, from `length` tokens.
-int64_t Scheduler::charge_for(size_t length) const {
-  return pool_.charge(std::min(static_cast<int>(length) + pool_.max_drafts(), context()));
+// The most that the state of `length` tokens takes after one more step.
+int64_t Scheduler::bytes_after_step(size_t length) const {
+  return pool_.state_bytes(std::min(static_cast<int>(length) + pool_.max_drafts(), context()));
 }
 
 // Shares the budget out: to the next step's requests, then to those that must wait, and then to
 // idle sessions.
 std::vector<Generation*> Scheduler::plan() {
   std::vector<Generation*> batch;
-  int64_t left = pool_.charge(options_.cache_tokens);
+  int64_t left = pool_.state_bytes(cache_tokens_);
   bool full = false;
-  const auto held = [&](const Session& session) { return pool_.charge(session.cache_extent()); };
+  const auto held = [&](const Session& session) {
+    return pool_.state_bytes(session.cache_extent());
+  };
   const auto place = [&](Generation& generation) {
     Session& session = generation.session();
     if (held(session) > left) session.evict();
-    const int64_t need = std::max(held(session), charge_for(session.tokens().size()));
+    const int64_t need = std::max(held(session), bytes_after_step(session.tokens().size()));
     full = full || need > left;
     left -= full ? held(session) : need;
     if (!full) batch.push_back(&generation);
   };
 
   for (const auto& generation : started_) place(*generation);
-  while (!full && !queued_.empty() && std::ssize(started_) < options_.concurrency) {
+  while (!full && !queued_.empty() && std::ssize(started_) < concurrency_) {
     if (ended(queued_.front())) {
       queued_.pop_front();
       continue;
     }
     Generation& next = *queued_.front();
-    full = charge_for(next.prompt().size()) > left;
+    full = bytes_after_step(next.prompt().size()) > left;
     if (full) break;
-    const int fork = fork_with(next.prompt(), next.scope());
+    const int shared = shared_prefix(next.prompt(), next.scope());
     std::shared_ptr<Session> session = pool_.take(next.prompt(), next.scope());
-    session->scope = next.scope();
     if (held(*session) > left) session->reset();
-    next.start(std::move(session), fork);
+    next.start(std::move(session), shared);
     started_.push_back(std::move(queued_.front()));
     queued_.pop_front();
     place(next);
@@ -134,7 +145,7 @@ std::vector<Generation*> Scheduler::plan() {
   // A session that was reused keeps its pages, and they must not make others wait.
   for (const auto& generation : started_) {
     Session& session = generation->session();
-    if (full && held(session) > 2 * charge_for(session.tokens().size())) session.evict();
+    if (full && held(session) > 2 * bytes_after_step(session.tokens().size())) session.evict();
   }
   pool_.shrink_to(left);
   return batch;

@@ -2,34 +2,37 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "engine/generation.h"
 #include "engine/session_pool.h"
-#include "engine/stepper.h"
 
 namespace draftline {
 
 struct SchedulerOptions {
-  int concurrency;   // the most requests in one step
-  int cache_tokens;  // the most positions that their caches hold together, in whole pages
-  bool padded;       // see Stepper
+  int concurrency;  // the most requests in one step
+  // The most positions that their caches hold together, in whole pages. By default it is two
+  // contexts and at least 32,768, or as many as the free memory affords if that is less.
+  std::optional<int> cache_tokens;
+  std::optional<bool> padded;  // see run_step; by default, where the device captures CUDA graphs
 };
 
 // Continuous batching: requests join and leave between steps, in order of arrival.
 //
-// The budget is what one sequence of cache_tokens takes, and each request is charged for its own
-// windows, recurrent state and checkpoints too.
+// The budget is what one sequence of cache_tokens takes, and each request's sliding windows,
+// recurrent state and checkpoints count against it too.
 //
-// Memory is granted as replies grow. When the budget is spent, the latest arrivals wait, and give
-// their pages up if earlier ones need them; computing them again later gives the same bits. No
+// Memory is granted as replies grow. When the budget is spent, the latest arrivals wait, and are
+// preempted if earlier ones need their pages; computing those again later gives the same bits. No
 // context exceeds the budget, so the earliest request can always go on.
 //
 // It serves one caller at a time, and so do its generations.
 class Scheduler {
  public:
   Scheduler(const std::shared_ptr<Engine>& engine, SchedulerOptions options,
-            SessionOptions session);
+            const SessionOptions& session);
 
   // Checks a request and queues it. Stopping the generation cancels it.
   std::shared_ptr<Generation> submit(std::span<const int32_t> prompt, GenerationOptions options);
@@ -39,6 +42,7 @@ class Scheduler {
   std::vector<std::shared_ptr<Generation>> advance(double seconds);
 
   int context() const { return pool_.context(); }
+  int cache_tokens() const { return cache_tokens_; }
   // How many requests took part in the latest step.
   int running() const { return running_; }
   int cached_tokens() const;
@@ -46,14 +50,14 @@ class Scheduler {
  private:
   void retire();
   std::vector<Generation*> plan();
-  int fork_with(std::span<const int32_t> prompt, const std::string& scope) const;
-  int64_t charge_for(size_t length) const;
+  int shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const;
+  int64_t bytes_after_step(size_t length) const;
 
   int vocabulary_;
-  SchedulerOptions options_;
+  int concurrency_;
+  int cache_tokens_;
   SessionPool pool_;
   DraftPolicy policy_;
-  Stepper stepper_;
   // In order of arrival: those that have a session, then those that have none.
   std::vector<std::shared_ptr<Generation>> started_;
   std::deque<std::shared_ptr<Generation>> queued_;

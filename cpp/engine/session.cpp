@@ -1,70 +1,80 @@
 #include "engine/session.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <utility>
 
 namespace draftline {
 namespace {
 
-int resolve_context(const Engine& engine, std::optional<int> context) {
-  const int limit = engine.shape().context;
-  if (context && (*context < 1 || *context > limit)) {
-    fail(Fault::Argument, "context must be from 1 to this model's ", limit, ", not ", *context);
-  }
-  return context.value_or(limit);
+int checked_context(Engine& engine, const SessionOptions& options) {
+  if (options.context) engine.check_context(*options.context, options.source == DraftSource::Model);
+  return options.context.value_or(engine.shape().context);
 }
 
-int resolve_max_drafts(const Engine& engine, const SessionOptions& options) {
-  const bool own = options.source == DraftSource::Model;
-  const bool block = own && engine.drafter();
-  if (own && !block && !engine.model_drafter()) fail(Fault::Argument, "the model has no drafter");
-  const int limit = block ? engine.drafter()->max_drafts() : kMaxDrafts;
-  if (options.source == DraftSource::None) {
-    if (options.draft_tokens.value_or(0) != 0) {
-      fail(Fault::Argument, "draft_tokens is set, but the session has no drafter");
+// The only place that turns a DraftSource into proposers. Their states are yet to be made.
+std::vector<Session::Drafter> choose_drafters(const Engine& engine, const SessionOptions& options) {
+  std::vector<Session::Drafter> drafters;
+  const auto add = [&](std::shared_ptr<Proposer> proposer) {
+    const int most = proposer->max_drafts(!options.draft_tokens);
+    const int limit = options.draft_tokens.value_or(most);
+    if (limit < 0 || limit > most) {
+      fail(Fault::Argument, "draft_tokens must be from 0 to ", most, " with this drafter, not ",
+           limit);
     }
-    return 0;
+    drafters.push_back({std::move(proposer), limit});
+  };
+  switch (options.source) {
+    case DraftSource::None:
+      if (options.draft_tokens.value_or(0) == 0) break;
+      fail(Fault::Argument, "draft_tokens is set, but the session has no drafter");
+    case DraftSource::Model:
+      if (!engine.drafter()) fail(Fault::Argument, "the model has no drafter");
+      add(engine.drafter());
+      if (options.lookup && !options.draft_tokens) add(std::make_shared<NgramProposer>());
+      break;
+    case DraftSource::Ngram:
+      add(std::make_shared<NgramProposer>());
+      break;
+    case DraftSource::Function:
+      add(std::make_shared<FunctionProposer>(options.function, engine.shape().vocabulary));
   }
-  if (!options.draft_tokens) return block ? limit : kLookupDrafts;
-  if (*options.draft_tokens < 0 || *options.draft_tokens > limit) {
-    fail(Fault::Argument, "draft_tokens must be from 0 to ", limit, " with this drafter, not ",
-         *options.draft_tokens);
-  }
-  return *options.draft_tokens;
+  return drafters;
+}
+
+// Minus infinity is a suppressed token's logit, but some token must be possible.
+bool can_be_sampled(std::span<const float> logits) {
+  return std::ranges::all_of(logits, [](float x) { return x < HUGE_VALF; }) &&
+         std::ranges::any_of(logits, [](float x) { return x > -HUGE_VALF; });
 }
 
 }  // namespace
 
-void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin) {
-  for (const int32_t id : ids) {
-    if (id < 0 || id >= vocabulary) {
-      fail(Fault::Argument, origin, " ", id, " is outside the vocabulary of ", vocabulary);
-    }
-  }
-}
-
-int shared_length(std::span<const int32_t> a, std::span<const int32_t> b) {
+int common_prefix_length(std::span<const int32_t> a, std::span<const int32_t> b) {
   return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
 }
 
-Session::Session(std::shared_ptr<Engine> engine, SessionOptions options)
+Session::Session(const std::shared_ptr<Engine>& engine, const SessionOptions& options)
+    : Session(engine, options, checked_context(*engine, options)) {}
+
+Session::Session(std::shared_ptr<Engine> engine, const SessionOptions& options, int context)
     : engine_(std::move(engine)),
-      options_(std::move(options)),
-      own_drafts_(resolve_max_drafts(*engine_, options_)) {
-  const int context = resolve_context(*engine_, options_.context);
+      drafters_(choose_drafters(*engine_, options)),
+      adaptive_(!drafters_.empty() && !options.draft_tokens),
+      commit_(options.commit) {
+  const bool in_graph = !drafters_.empty() && drafters_.front().proposer->in_graph();
   const std::scoped_lock lock(engine_->mutex());
-  const bool own = options_.source == DraftSource::Model;
-  auto sequence =
-      std::make_unique<Sequence>(engine_->new_sequence(context, own && engine_->drafter()));
-  if (own && !engine_->drafter()) follower_ = engine_->model_drafter()->new_follower(context);
+  // It stays local until nothing can throw, so that it is never freed without the lock.
+  auto sequence = std::make_unique<Sequence>(engine_->runner().new_sequence(context, in_graph));
+  for (Drafter& drafter : drafters_) drafter.state = drafter.proposer->new_state(context);
   sequence_ = std::move(sequence);
 }
 
+// The proposers themselves go after the lock is released: see FunctionProposer.
 Session::~Session() {
   const std::scoped_lock lock(engine_->mutex());
   sequence_.reset();
-  follower_.reset();
+  for (Drafter& drafter : drafters_) drafter.state.reset();
 }
 
 void Session::check(std::span<const int32_t> ids, size_t kept) const {
@@ -85,47 +95,49 @@ void Session::rewind(int length) {
          sequence_->length());
   }
   sequence_->rewind(length);
-  ngrams_.rewind(length);
-  if (follower_) follower_->agreed = std::min(follower_->agreed, length);
+  for (const Drafter& drafter : drafters_) drafter.state->rewind(length);
 }
 
 void Session::reset() {
-  const std::scoped_lock lock(engine_->mutex());
-  sequence_->reset();
-  ngrams_ = {};
-  if (follower_) follower_->sequence.reset();
+  rewind(0);
+  evict();
 }
 
 void Session::evict() {
-  const std::vector<int32_t> kept = tokens();
-  reset();
-  sequence_->append(kept);
+  const std::scoped_lock lock(engine_->mutex());
+  sequence_->evict();
+  for (const Drafter& drafter : drafters_) drafter.state->reset();
 }
 
-int Session::fork_with(std::span<const int32_t> prompt) const {
-  const int shared = shared_length(prompt, tokens());
-  return shared + kPromptTail < prompt_length_ ? shared : 0;
+int Session::shared_prefix(std::span<const int32_t> prompt) const {
+  const int common = common_prefix_length(prompt, tokens());
+  return common + kPromptTail < prompt_length_ ? common : 0;
 }
 
-int Session::adopt(std::span<const int32_t> prompt, int fork) {
+int Session::adopt(std::span<const int32_t> prompt, int shared) {
   if (prompt.empty()) fail(Fault::Argument, "the prompt is empty");
   check(prompt, 0);
   // The last token is always run again: its logits were not kept.
-  const int shared = shared_length(prompt.first(prompt.size() - 1), tokens());
-  fork = std::max({fork, fork_with(prompt), std::min(sequence_->fork(), shared)});
-  sequence_->set_fork(fork);
-  if (follower_) follower_->sequence.set_fork(fork);
+  const int kept = common_prefix_length(prompt.first(prompt.size() - 1), tokens());
+  shared = std::max({shared, shared_prefix(prompt), std::min(sequence_->shared_prefix(), kept)});
+  sequence_->set_shared_prefix(shared);
+  for (const Drafter& drafter : drafters_) drafter.state->set_shared_prefix(shared);
   prompt_length_ = static_cast<int>(prompt.size());
-  rewind(shared);
-  sequence_->append(prompt.subspan(shared));
+  rewind(kept);
+  sequence_->append(prompt.subspan(kept));
   return sequence_->computed();
 }
 
+void Session::set_scope(const std::string& scope) {
+  if (scope != scope_) rewind(0);
+  scope_ = scope;
+}
+
 bool Session::prefill(int spare) {
-  const int rows = std::min(sequence_->length() - spare - sequence_->computed(), kMaxRows);
+  const int rows = std::min(sequence_->pending() - spare, kMaxRows);
   if (rows <= 0) return false;
   const std::scoped_lock lock(engine_->mutex());
-  engine_->prefill(*sequence_, rows);
+  engine_->runner().prefill({{sequence_.get(), rows}});
   return true;
 }
 
@@ -134,8 +146,7 @@ void Session::catch_up(int spare) {
   }
 }
 
-void Session::eval(std::span<const int32_t> ids,
-                   const std::function<void(std::span<const float>)>& read) {
+void Session::run(std::span<const int32_t> ids, bool to_host, float* logits) {
   if (ids.empty() || ids.size() > kMaxLogitRows) {
     fail(Fault::Argument, "one pass gives logits for 1 to ", kMaxLogitRows, " rows");
   }
@@ -143,33 +154,51 @@ void Session::eval(std::span<const int32_t> ids,
   append(ids);
   catch_up(rows);
   const std::scoped_lock lock(engine_->mutex());
-  const std::span<const float> logits = engine_->evaluate(*sequence_, rows, read != nullptr);
-  if (read) read(logits);
+  const std::span<const float> host = engine_->runner().evaluate({sequence_.get(), rows}, to_host);
+  if (logits) std::ranges::copy(host, logits);
+}
+
+void Session::eval(std::span<const int32_t> ids, std::span<float> logits) {
+  const size_t columns = vocabulary();
+  if (logits.size() != ids.size() * columns) fail(Fault::Argument, "the output has the wrong size");
+  const int first = sequence_->length();
+  run(ids, true, logits.data());
+  for (size_t row = 0; row < ids.size(); ++row) {
+    if (can_be_sampled(logits.subspan(row * columns, columns))) continue;
+    rewind(first);
+    evict();
+    fail(Fault::Numeric, "the logits at position ", first + row, " are not finite");
+  }
 }
 
 Proposal Session::propose(int32_t anchor) {
   check({&anchor, 1}, tokens().size());
-  if (options_.source == DraftSource::None) fail(Fault::Argument, "the session has no drafter");
-  if (drafts_blocks()) {
-    catch_up();
-    const std::scoped_lock lock(engine_->mutex());
-    return engine_->propose(*sequence_, anchor, own_drafts_);
-  }
+  if (drafters_.empty()) fail(Fault::Argument, "the session has no drafter");
+  const auto& [proposer, limit, state] = drafters_.front();
   std::vector<int32_t> text = tokens();
   text.push_back(anchor);
-  if (!follower_) return {look_up(text, own_drafts_)};
-  const std::array jobs{ModelDrafter::Job{follower_.get(), text, own_drafts_}};
+  Request request{.sequence = sequence_.get()};
+  DraftJob job{state.get(), text, &request, proposer->offer(*state, text, limit, 1).drafts};
+  if (job.count == 0) return {};
+  catch_up();
+  proposer->propose_on_host({&job, 1});
+  std::vector<float> logits;
   const std::scoped_lock lock(engine_->mutex());
-  return engine_->model_drafter()->draft(jobs, false).front();
+  proposer->observe({&job, 1}, RowKind::CatchUp, false);
+  proposer->propose_on_device({&job, 1}, {.logits = &logits});
+  return {std::move(request.drafts), std::move(logits), std::move(job.confidence)};
 }
 
-std::vector<int32_t> Session::look_up(const std::vector<int32_t>& text, int count) {
-  if (count == 0) return {};
-  if (options_.source == DraftSource::Ngram) return ngrams_.find(text, count).drafts;
-  std::vector<int32_t> drafts = options_.function(text);
-  drafts.resize(std::min<size_t>(drafts.size(), count));
-  check_ids(drafts, vocabulary(), "the drafter's token id");
-  return drafts;
+int Session::max_drafts() const {
+  int most = 0;
+  for (const Drafter& drafter : drafters_) most = std::max(most, drafter.limit);
+  return most;
+}
+
+size_t Session::draft_cache_bytes() const {
+  size_t bytes = sequence_->draft_bytes();
+  for (const Drafter& drafter : drafters_) bytes += drafter.state->device_bytes();
+  return bytes;
 }
 
 std::vector<uint16_t> Session::target_state() {

@@ -5,16 +5,17 @@
 
 namespace draftline {
 
-SessionPool::SessionPool(std::shared_ptr<Engine> engine, SessionOptions options, int size)
+SessionPool::SessionPool(std::shared_ptr<Engine> engine, SessionOptions options, int context,
+                         int size)
     : engine_(std::move(engine)),
       options_(std::move(options)),
+      context_(context),
       unmade_(size),
       idle_{make()},
-      context_(idle_.front()->context()),
       max_drafts_(idle_.front()->max_drafts()) {}
 
 std::shared_ptr<Session> SessionPool::make() {
-  auto session = std::make_shared<Session>(engine_, options_);
+  auto session = std::make_shared<Session>(engine_, options_, context_);
   --unmade_;
   return session;
 }
@@ -26,7 +27,9 @@ std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt,
   for (auto each = idle_.begin(); each != idle_.end(); ++each) {
     const std::vector<int32_t>& held = (*each)->tokens();
     const std::ptrdiff_t shared =
-        (*each)->scope != scope ? 0 : (*each)->sequence().resumable(shared_length(prompt, held));
+        (*each)->scope() != scope
+            ? 0
+            : (*each)->sequence().resumable(common_prefix_length(prompt, held));
     // While sessions are left, a conversation is not overwritten for the sake of a few tokens.
     const bool worthwhile = 2 * shared >= std::min(std::ssize(held), std::ssize(prompt));
     if (shared > longest && (worthwhile || unmade_ == 0)) {
@@ -34,18 +37,18 @@ std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt,
       longest = shared;
     }
   }
-  if (best == idle_.end()) return make();
-  std::shared_ptr<Session> session = std::move(*best);
-  idle_.erase(best);
-  if (session->scope != scope) session->rewind(0);
+  std::shared_ptr<Session> session = best == idle_.end() ? make() : std::move(*best);
+  if (best != idle_.end()) idle_.erase(best);
+  session->set_scope(scope);
   return session;
 }
 
-int SessionPool::fork_with(std::span<const int32_t> prompt, const std::string& scope) const {
-  int fork = 0;
-  for (const auto& session : idle_)
-    if (session->scope == scope) fork = std::max(fork, session->fork_with(prompt));
-  return fork;
+int SessionPool::shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const {
+  int longest = 0;
+  for (const auto& session : idle_) {
+    if (session->scope() == scope) longest = std::max(longest, session->shared_prefix(prompt));
+  }
+  return longest;
 }
 
 int SessionPool::cache_extent() const {
@@ -54,16 +57,16 @@ int SessionPool::cache_extent() const {
   return total;
 }
 
-int64_t SessionPool::charge(int positions) const {
+int64_t SessionPool::state_bytes(int positions) const {
   if (positions == 0) return 0;
   return static_cast<int64_t>(engine_->shape().target_bytes(positions, max_drafts_));
 }
 
 void SessionPool::shrink_to(int64_t bytes) {
   int64_t excess = -bytes;
-  for (const auto& session : idle_) excess += charge(session->cache_extent());
+  for (const auto& session : idle_) excess += state_bytes(session->cache_extent());
   for (auto each = idle_.begin(); excess > 0 && each != idle_.end(); ++each) {
-    excess -= charge((*each)->cache_extent());
+    excess -= state_bytes((*each)->cache_extent());
     (*each)->reset();
   }
 }

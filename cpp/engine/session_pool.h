@@ -8,24 +8,25 @@
 
 namespace draftline {
 
-// Sessions between requests. They keep their caches, so that a later prompt can reuse a prefix.
+// The prefix cache: idle sessions keep their state, so that a later prompt in the same scope can
+// reuse a prefix.
 class SessionPool {
  public:
-  // It makes at most `size` sessions, and checks `options` at once.
-  SessionPool(std::shared_ptr<Engine> engine, SessionOptions options, int size);
+  // It makes at most `size` sessions, each with that `context`, and checks `options` at once.
+  SessionPool(std::shared_ptr<Engine> engine, SessionOptions options, int context, int size);
 
-  // The session that suits `prompt` best. Fewer than `size` must be out.
+  // The session that can reuse the most of `prompt`. Fewer than `size` must be in use.
   std::shared_ptr<Session> take(std::span<const int32_t> prompt, const std::string& scope);
   void give_back(std::shared_ptr<Session> session) { idle_.push_back(std::move(session)); }
 
-  // The furthest that `prompt` goes with an idle session's before they part.
-  int fork_with(std::span<const int32_t> prompt, const std::string& scope) const;
+  // The longest Session::shared_prefix among the idle sessions of the scope.
+  int shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const;
 
   // Of the idle sessions, in positions.
   int cache_extent() const;
   // The most bytes that the target's state takes in a session with memory for `positions`.
-  int64_t charge(int positions) const;
-  // Empties the longest idle until they are charged no more than `bytes`.
+  int64_t state_bytes(int positions) const;
+  // Evicts the least recently used until the rest take at most `bytes`.
   void shrink_to(int64_t bytes);
 
   int context() const { return context_; }
@@ -36,9 +37,9 @@ class SessionPool {
 
   std::shared_ptr<Engine> engine_;
   SessionOptions options_;
-  int unmade_;
-  std::vector<std::shared_ptr<Session>> idle_;  // the longest idle first
   int context_;
+  int unmade_;
+  std::vector<std::shared_ptr<Session>> idle_;  // the least recently used first
   int max_drafts_;
 };
 

@@ -1,6 +1,8 @@
+// Estimates how likely draft tokens are to be accepted, from those that were verified before.
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -8,54 +10,63 @@
 
 namespace draftline {
 
-// For each draft of a request, the chance that it and all before it are accepted.
+// What a proposer could draft for one request, as far as that is known before drafting.
+struct DraftOffer {
+  int drafts = 0;                    // the most
+  bool has_confidence = false;       // whether it can rate its drafts before they are verified
+  int match_length = 0;              // of the suffix that n-gram lookup matched; else 0
+  std::span<const int32_t> matched;  // the drafts that follow from that match
+};
+
+// For each draft, the chance that it and all before it are accepted. The sum is the number of
+// drafts that are expected to be accepted.
 using Survival = std::vector<double>;
 
-// How often something held, of the times that it was tried. Old trials count for less.
-struct Tally {
-  double tried = 0;
-  double held = 0;
+// A success rate in which old trials count for less.
+struct DecayedRate {
+  double trials = 0;
+  double successes = 0;
 
-  // As if `weight` more trials had come out at `prior`.
-  double chance(double prior, double weight) const {
-    return (held + weight * prior) / (tried + weight);
+  // As if `weight` more trials had succeeded at the rate `prior`.
+  double estimate(double prior, double weight) const {
+    return (successes + weight * prior) / (trials + weight);
   }
-  void add(double outcome, double weight = 1) { tried += weight, held += weight * outcome; }
-  void fade(double factor) { tried *= factor, held *= factor; }
+  void add(double outcome, double weight = 1) { trials += weight, successes += weight * outcome; }
+  void decay(double factor) { trials *= factor, successes *= factor; }
 };
 
-// How often each draft position was accepted, when all before it were.
-class Acceptance {
+// The acceptance rate of each draft position, given that all before it were accepted.
+using PositionRates = std::array<DecayedRate, kMaxDrafts>;
+
+// A draft's chance is looked up by the best feature at hand: its confidence once it is drafted, the
+// length of the n-gram match that it continues, or else its position in the draft.
+class AcceptanceModel {
  public:
-  // From these counts alone.
-  std::vector<double> chances(int drafts) const;
-  // For one request, which is taken to be like the `usual` chances until it shows otherwise.
-  Survival survival(std::span<const double> usual) const;
+  static constexpr int kMatchBins = 10;
+  static int match_bin(int match_length);
 
-  void record(int drafted, int accepted, double weight = 1);
-  // What was only expected of a draft that was not put to the test.
-  void presume(int position, double chance);
-  void fade(double factor);
+  // Before drafting. A request with the rates `own` is like the others until it shows otherwise.
+  Survival survival(const DraftOffer& offer, const PositionRates& own) const;
+  // After drafting.
+  Survival survival(std::span<const float> confidence) const;
+  // The chance of a draft whose confidence is not known yet.
+  double mean_confident_chance() const;
 
- private:
-  std::array<Tally, kMaxDrafts> positions_;
-};
-
-// Turns the confidence that a drafter claims into the chance that it has been seen to mean.
-class Calibration {
- public:
-  double chance(float confidence) const;
-  // Of a draft whose confidence is not known yet.
-  double usual_chance() const;
-
-  // `confidence` has each verified draft's.
+  // Ages the rates by one step. Rates return to their prior, so a paused drafter is tried again.
+  void decay();
+  // One request's drafts, in a step of `batch_size` requests.
+  void record(PositionRates& own, int drafted, int accepted, int batch_size);
   void record(std::span<const float> confidence, int accepted);
+  // A match can be compared with the tokens that came even if it was not verified.
+  void record(const DraftOffer& offer, std::span<const int32_t> tokens);
 
  private:
-  static constexpr int kBins = 10;
-  static int bin_of(float confidence);
+  static constexpr int kConfidenceBins = 10;
+  static int confidence_bin(float confidence);
 
-  std::array<Tally, kBins> bins_;
+  PositionRates by_position_;
+  std::array<DecayedRate, kMatchBins> by_match_;
+  std::array<DecayedRate, kConfidenceBins> by_confidence_;
 };
 
 }  // namespace draftline

@@ -1,47 +1,84 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <span>
+#include <vector>
 
-#include "speculate/draft_cut.h"
-#include "speculate/draft_length.h"
-#include "speculate/lookup_odds.h"
+#include "speculate/acceptance.h"
+#include "speculate/cost_model.h"
 
 namespace draftline {
 
-// The least of a few batch sizes that holds `requests`, of which there are up to kMaxLogitRows.
-int size_class(int requests);
+inline constexpr int kMaxProposers = 2;  // of a session: its own, and n-gram lookup beside it
 
-// What became of one request's drafts.
-struct Outcome {
-  Acceptance* own;  // that request's record
-  int drafted;
-  int accepted;
-  std::span<const float> confidence;  // the drafter's in each draft; may be empty
+struct StepSeconds {
+  double drafting = 0;
+  double verifying = 0;
 };
 
-// All that a session or a batch has learnt about when drafting pays. It fades, so what did not pay
-// is tried again later.
+// One request of a step, as the policy sees it.
+struct DraftCandidate {
+  PositionRates* rates;                          // its own acceptance, which record() updates
+  std::array<DraftOffer, kMaxProposers> offers;  // by proposer
+  // For record():
+  int drafted = 0;                    // how many drafts were verified
+  std::span<const int32_t> tokens;    // the accepted ones, then the target's own token
+  std::span<const float> confidence;  // of the verified ones, if the plan truncates
+};
+
+struct DraftPlan {
+  int proposer = 0;
+  std::vector<int> drafts;  // the draft rows of each request, and then of each padding request
+  double mean = 0;          // over those
+  int longest = 0;          // or more
+  bool truncates = false;   // whether to draft first, and then ask truncate() how many to verify
+  double rate = 0;          // expected tokens per second
+  double correction = 1;    // of `rate`, by how such forecasts have turned out
+};
+
+// Chooses each step's proposer and draft lengths by one rule: the most expected tokens per measured
+// second. It sees only counts and seconds, so tests run it on a simulated clock.
 class DraftPolicy {
  public:
-  // What a request with the record `own` can expect of up to `drafts` drafts.
-  Survival survival(const Acceptance& own, int drafts) const;
-  // One step, with an outcome for every request in it.
-  void record(std::span<const Outcome> outcomes);
+  // With `padded`, a batch is padded to its bucket, and its graph must follow from the mean length
+  // alone: all requests get a draft or none does, and none gets over about twice the mean.
+  explicit DraftPolicy(bool padded = false) : padded_(padded) {}
 
-  // A draft row that is nearly free beside one request is dear once the batch fills the device, so
-  // each class of sizes has costs of its own.
-  DraftLength& length(int requests, bool padded);
-  // Takes the place of that for a lone request whose drafts can be rated before they are verified.
-  DraftCut& cut() { return cut_; }
-  LookupOdds& lookup() { return lookup_; }
+  bool padded() const { return padded_; }
+  // How many requests a step of `count` has once it is padded.
+  int batch_size(size_t count) const;
+
+  // Gives every request the longest offer of the first proposer, as far as the rows allow.
+  DraftPlan fixed_plan(std::span<const DraftCandidate> requests) const;
+  DraftPlan plan(std::span<const DraftCandidate> requests);
+
+  // Under a plan that truncates, a draft is worth making, or verifying, if it is expected to yield
+  // more tokens than its time would at the plan's rate. truncate() keeps at least one.
+  bool worth_another(const DraftPlan& plan, std::span<const float> confidence, double pass_seconds);
+  int truncate(const DraftPlan& plan, std::span<const float> confidence);
+
+  void record(const DraftPlan& plan, std::span<const DraftCandidate> requests, StepSeconds seconds);
 
  private:
-  Acceptance usual_;
-  Calibration calibration_;
-  std::map<int, DraftLength> lengths_;
-  DraftCut cut_;
-  LookupOdds lookup_;
+  // Seconds per request. A draft row is nearly free beside one request and dear once the batch
+  // fills the device, so each batch-size bucket has its own.
+  struct Costs {
+    CostModel verifying;
+    std::array<CostModel, kMaxProposers> drafting;
+  };
+
+  Costs& costs(size_t count);
+  DraftPlan best_length(std::span<const DraftCandidate> requests, int proposer);
+  DecayedRate& forecasts(const DraftCandidate& request);
+
+  bool padded_;
+  bool drafting_ = false;  // whether the latest step had drafts
+  AcceptanceModel acceptance_;
+  std::map<int, Costs> costs_;  // by bucket
+  // The tokens that the first proposer yielded for a lone request, over those forecast, by the
+  // length of the n-gram match at hand. Drafters too do better where the text repeats itself.
+  std::array<DecayedRate, AcceptanceModel::kMatchBins> forecasts_;
 };
 
 }  // namespace draftline

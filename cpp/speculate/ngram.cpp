@@ -9,12 +9,12 @@
 namespace draftline {
 namespace {
 
-constexpr int kMostCompared = 64;  // places, at each level
+constexpr int kMostCompared = 64;  // occurrences, at each level
 
-int ending_of(int level) { return 2 << level; }
+int ngram_size(int level) { return 2 << level; }
 
 // How many tokens before `end` equal the text's last ones.
-int shared_ending(std::span<const int32_t> tokens, int end) {
+int common_suffix(std::span<const int32_t> tokens, int end) {
   int shared = 0;
   while (shared < std::min(kLongestMatch, end) &&
          tokens[end - 1 - shared] == tokens[tokens.size() - 1 - shared]) {
@@ -30,7 +30,7 @@ NgramIndex::ByLevel<uint32_t> NgramIndex::hashes_of(std::span<const int32_t> tok
   ByLevel<uint32_t> hashes{};
   uint64_t hash = 0;
   for (int level = 0, taken = 0; level < kLevels; ++level) {
-    for (; taken < std::min<int64_t>(ending_of(level), std::ssize(tokens)); ++taken) {
+    for (; taken < std::min<int64_t>(ngram_size(level), std::ssize(tokens)); ++taken) {
       hash = mix_counter(hash, tokens[tokens.size() - 1 - taken]);
     }
     hashes[level] = static_cast<uint32_t>(hash);
@@ -39,15 +39,15 @@ NgramIndex::ByLevel<uint32_t> NgramIndex::hashes_of(std::span<const int32_t> tok
 }
 
 void NgramIndex::link(int end) {
-  auto& [hashes, previous] = places_[end - 1];
+  auto& [hashes, previous] = entries_[end - 1];
   for (int level = 0; level < kLevels; ++level) {
     previous[level] = std::exchange(latest(level, hashes[level]), end);
   }
 }
 
 void NgramIndex::rewind(int length) {
-  for (; std::ssize(places_) > length; places_.pop_back()) {
-    const auto& [hashes, previous] = places_.back();
+  for (; std::ssize(entries_) > length; entries_.pop_back()) {
+    const auto& [hashes, previous] = entries_.back();
     for (int level = 0; level < kLevels; ++level) latest(level, hashes[level]) = previous[level];
   }
 }
@@ -58,10 +58,10 @@ Match NgramIndex::find(std::span<const int32_t> tokens, int count) {
   rewind(length - 1);
   if (latest_.size() < tokens.size()) {
     latest_.assign(std::bit_ceil(tokens.size()), {});
-    for (int end = 1; end <= std::ssize(places_); ++end) link(end);
+    for (int end = 1; end <= std::ssize(entries_); ++end) link(end);
   }
-  for (int end = static_cast<int>(places_.size()) + 1; end < length; ++end) {
-    places_.push_back({hashes_of(tokens.first(end))});
+  for (int end = static_cast<int>(entries_.size()) + 1; end < length; ++end) {
+    entries_.push_back({hashes_of(tokens.first(end))});
     link(end);
   }
 
@@ -71,9 +71,9 @@ Match NgramIndex::find(std::span<const int32_t> tokens, int count) {
   for (int level = kLevels - 1; level >= 0 && source == 0; --level) {
     int end = latest(level, hashes[level]);
     for (int left = kMostCompared; left > 0 && end > 0 && match.length < kLongestMatch; --left) {
-      const int shared = shared_ending(tokens, end);
-      if (shared >= ending_of(level) && shared > match.length) match.length = shared, source = end;
-      end = places_[end - 1].previous[level];
+      const int shared = common_suffix(tokens, end);
+      if (shared >= ngram_size(level) && shared > match.length) match.length = shared, source = end;
+      end = entries_[end - 1].previous[level];
     }
   }
   // A copy that reaches the end of the text goes on through its own output.

@@ -10,12 +10,12 @@ namespace draftline {
 inline constexpr int kLongestMatch = 16;
 
 struct Match {
-  int length = 0;               // of the ending that occurred before; 0 if none did
+  int length = 0;               // of the suffix that occurred before; 0 if none did
   std::vector<int32_t> drafts;  // what followed it
 };
 
-// Finds the longest, then latest, earlier occurrence of a text's ending, of two tokens or more. The
-// time does not grow with the text: of the places that share its last 2, 4, 8 or 16 tokens, only
+// Finds the longest, then latest, earlier occurrence of a text's suffix, of two tokens or more. The
+// time does not grow with the text: of the positions that share its last 2, 4, 8 or 16 tokens, only
 // the latest few dozen are compared.
 class NgramIndex {
  public:
@@ -28,8 +28,9 @@ class NgramIndex {
   template <typename T>
   using ByLevel = std::array<T, kLevels>;
 
-  // The text's first so many tokens. That number is the place's name, and 0 is none.
-  struct Place {
+  // The hash chains' entry for the n-grams that end after some number of tokens. Entries refer to
+  // each other by that number, and 0 is none.
+  struct Entry {
     ByLevel<uint32_t> hashes;
     ByLevel<int32_t> previous;  // in the same bucket
   };
@@ -38,7 +39,7 @@ class NgramIndex {
   int32_t& latest(int level, uint32_t hash) { return latest_[hash & (latest_.size() - 1)][level]; }
   void link(int end);
 
-  std::vector<Place> places_;
+  std::vector<Entry> entries_;
   std::vector<ByLevel<int32_t>> latest_;  // by bucket; a power of two of them
 };
 

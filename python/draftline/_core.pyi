@@ -74,7 +74,6 @@ class Engine:
         draft_options: DraftOptions,
         token_map: TokenMap | None,
     ) -> None: ...
-    file: GgufFile
     device: str
     is_gpu: bool
     passed_over: str
@@ -187,6 +186,7 @@ class Scheduler:
         lookup: bool,
     ) -> None: ...
     context: int
+    cache_tokens: int
     running: int
     cached_tokens: int
     def submit(

@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-foreach(name draft_cut draft_length incremental lookup_odds state_kinds threads)
+foreach(name draft_policy graph_keys incremental limits state_kinds threads)
   add_executable(engine_${name} ${name}.cpp)
   target_link_libraries(engine_${name} PRIVATE draftline_smoke Threads::Threads)
   add_test(NAME engine_${name} COMMAND engine_${name})

@@ -1,5 +1,5 @@
-// Sequence, under a toy model that has tracks and a recurrence and runs on the host. All that it
-// writes for a position is a hash of the tokens so far, so anything stale shows.
+// Sequence, under a toy model that has auxiliary caches and a recurrence and runs on the host. All
+// that it writes for a position is a hash of the tokens so far, so anything stale shows.
 #include <array>
 #include <cstring>
 
@@ -24,7 +24,7 @@ std::vector<Word> hashes_of(const std::vector<int32_t>& tokens) {
   return hashes;
 }
 
-// Returns the state after the segment, whose own rows are `tokens`.
+// Returns the state after the slice, whose own rows are `tokens`.
 Word recur(const RecurrentLayout& layer, const SequenceSlice& slice, const int32_t* tokens) {
   const RecurrentView& state_view = slice.state_view;
   std::vector<Word> inputs;
@@ -67,7 +67,7 @@ void run_aux_caches(const StateLayout& layout, const SequenceSlice& slice,
     for (int index = first; reads && index < end; ++index) {
       std::byte* row = aux_cache.row(slice.pages, index);
       expect(row && word(row) == hashes[(index + 1) * aux_cache.ratio], "a pass at ",
-             slice.position, " finds row ", index, " of track ", aux_cache.table_column,
+             slice.position, " finds row ", index, " of auxiliary cache ", aux_cache.table_column,
              row ? " stale" : " missing");
     }
   }
@@ -80,7 +80,7 @@ std::vector<uint16_t> expected_state(const StateLayout& layout,
   for (const StatePart& part : layout.parts(static_cast<int>(tokens.size()))) {
     for (int i = 0; i < part.rows; ++i) {
       const int position = part.first_position + i * part.stride;
-      const Word value = part.name.starts_with("track")             ? hashes[position + 1]
+      const Word value = part.name.starts_with("aux cache")         ? hashes[position + 1]
                          : part.name.starts_with("recurrent state") ? hashes[position]
                                                                     : tokens[position];
       state.resize(state.size() + part.row_bytes / 2);
@@ -94,9 +94,9 @@ struct Failure : std::exception {};
 
 struct Toy {
   // Runs the next `rows` tokens. A pass that fails leaves rubbish in the recurrent state.
-  void run(int rows, Rows kind, bool fails = false) {
-    const std::array runs{Run{&sequence, rows}};
-    const PassGuard guard(runs);
+  void run(int rows, RowKind kind, bool fails = false) {
+    const std::array chunks{Chunk{&sequence, rows}};
+    const PassGuard guard(chunks);
     const std::vector<Word> hashes = hashes_of(sequence.tokens());
     const SequenceSlice slice = sequence.stage(rows, kind);
     run_aux_caches(target, slice, hashes, true);
@@ -114,8 +114,8 @@ struct Toy {
 
   void catch_up() {
     while (const int backlog = sequence.length() - sequence.computed()) {
-      const int rows = sequence.until_fork(std::min(backlog, kMaxRows));
-      run(rows, Rows::Prompt);
+      const int rows = sequence.chunk_rows(std::min(backlog, kMaxRows));
+      run(rows, RowKind::Prompt);
       sequence.commit(rows);
     }
   }
@@ -126,11 +126,11 @@ struct Toy {
     sequence.append(tokens);
   }
 
-  void cycle(bool fails = false) {
+  void speculate(bool fails = false) {
     catch_up();
     const int begin = sequence.length(), rows = 1 + below(kMostDrafts + 1), kept = below(rows + 1);
     append(rows);
-    run(rows, Rows::Tentative, fails);
+    run(rows, RowKind::Speculative, fails);
     sequence.commit(rows);
     sequence.rewind(begin + kept);
     expect(sequence.computed() == begin + kept, "rejecting drafts lost committed state");
@@ -160,15 +160,15 @@ void check_any_moves(Toy toy) {
     if (choice < 5 || length > kContext - 1200) {
       const int kept = std::max(length - distance, 0), promised = toy.sequence.resumable(kept);
       toy.sequence.rewind(kept);
-      if (choice < 2) toy.sequence.set_fork(kept);
+      if (choice < 2) toy.sequence.set_shared_prefix(kept);
       expect(toy.sequence.computed() == promised, "a rewind keeps other than it promised");
     } else if (choice < 11) {
       toy.append(distance);
     } else if (choice < 16) {
-      for (int i = 0; i < std::min(distance, 60); ++i) toy.cycle();
+      for (int i = 0; i < std::min(distance, 60); ++i) toy.speculate();
     } else if (choice < 17) {
       try {
-        toy.cycle(true);
+        toy.speculate(true);
       } catch (const Failure&) {
         toy.audit();
       }
@@ -185,7 +185,7 @@ void check_checkpoints(Toy toy) {
   for (int turn = 0; turn < 3; ++turn) {
     toy.append(100);
     prompts.push_back(toy.sequence.length());
-    while (toy.sequence.length() < prompts.back() + 800) toy.cycle();
+    while (toy.sequence.length() < prompts.back() + 800) toy.speculate();
   }
   for (int turn = 2; turn >= 0; --turn) {
     toy.sequence.rewind(prompts[turn] - 2);
@@ -205,7 +205,7 @@ void check(const DeviceOptions& /*device*/) {
   for (const StateLayout* layout : {&rings, &recurrent, &both}) {
     check_any_moves({*backend, *layout});
     check_checkpoints({*backend, *layout});
-    passed(layout->aux_caches.size(), " tracks and ", layout->recurrent_layouts.size(),
+    passed(layout->aux_caches.size(), " auxiliary caches and ", layout->recurrent_layouts.size(),
            " recurrences");
   }
 }

@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "cpu/thread_pool.h"
-#include "engine/scheduler.h"
 #include "smoke.h"
 
 namespace draftline::smoke {
@@ -63,10 +62,10 @@ Replies in_sessions(const std::shared_ptr<Engine>& engine, const SessionOptions&
     if (request % 3 == 0) session = std::make_shared<Session>(engine, options);
     if (request % 3 == 2) session->reset();
     Generation generation(session, prompt_of(request), options_of(request));
-    while (generation.finish() == Finish::Running) generation.advance(0);
+    while (generation.finish() == Finish::Running) run_alone(generation, 0);
     replies.push_back(generation.take_tokens());
     session->rewind(1);
-    session->eval(std::array{1, 2}, [](std::span<const float>) {});
+    session->forward(std::array{1, 2}, true);
     if (options.source != DraftSource::None) session->propose(3);
   }
   return replies;

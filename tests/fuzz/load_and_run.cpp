@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "cpu/backend.h"
-#include "engine/generation.h"
+#include "facade/draftline.h"
 #include "input.h"
 
 namespace draftline::fuzz {
@@ -54,13 +54,13 @@ std::vector<int32_t> reply(const std::shared_ptr<Session>& session, std::span<co
                            const Sampling& sampling) {
   Generation generation(session, prompt,
                         {.max_tokens = kReply, .sampling = sampling, .alternatives = 2});
-  while (generation.finish() == Finish::Running) generation.advance(1);
+  while (generation.finish() == Finish::Running) run_alone(generation, 1);
   std::vector<int32_t> tokens = generation.take_tokens();
   check_ids(tokens, session->vocabulary(), "the drawn token");
   return tokens;
 }
 
-// A prefill and cycles with drafts, then the same reply after a rewind, and then without drafts.
+// A prefill and steps with drafts, then the same reply after a rewind, and then without drafts.
 void run(const std::shared_ptr<Engine>& engine, int length, bool greedy) {
   const int context = std::min(engine->shape().context, length + kReply);
   std::vector<int32_t> prompt(std::min(length, context - 1));
@@ -77,7 +77,7 @@ void run(const std::shared_ptr<Engine>& engine, int length, bool greedy) {
     options.source = DraftSource::Function;
     options.function = [](const auto& tokens) { return std::vector(2, tokens.back()); };
   }
-  options.draft_tokens = engine->drafter() ? engine->drafter()->max_drafts() : 2;
+  options.draft_tokens = engine->drafter() ? engine->drafter()->max_drafts(false) : 2;
   const auto drafted = std::make_shared<Session>(engine, options);
   const std::vector<int32_t> tokens = reply(drafted, prompt, sampling);
   drafted->rewind(static_cast<int>(prompt.size()) / 2);
@@ -102,9 +102,8 @@ bool test(std::string_view input) {
     length = files.front().parse().metadata.integer("fuzz.prompt", 1, 2 * kMaxRows, 3);
     if (!filled || footprint.buffers > kMostBytes || footprint.weights * length > kMostWork)
       return true;
-    engine = std::make_shared<Engine>(
-        cpu::make_backend({.threads = 1, .isa = "portable"}), files.front().path(),
-        files.size() > 1 ? std::optional(files.back().path()) : std::nullopt);
+    const GgufFile target(files.front().path()), drafter(files.back().path());
+    engine = load_engine({"cpu", 1, "portable"}, target, {files.size() > 1 ? &drafter : nullptr});
   } catch (const Error&) {
     return false;
   }

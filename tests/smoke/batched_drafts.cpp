@@ -7,18 +7,18 @@ namespace draftline::smoke {
 namespace {
 
 // How many drafts each request wants. The plans have equal totals and are each run three times, so
-// a recorded pass is replayed, and would be for the wrong plan if its key said too little.
+// a CUDA graph is replayed, and would be for the wrong plan if its key said too little.
 constexpr int kPlans[][4] = {{7, 1, 4, 0}, {4, 4, 0, 4}, {1, 7, 0, 4}, {0, 5, 5, 2}};
 
 void check_head(const DeviceOptions& device, const char* name, Head head,
                 const DraftOptions& options = {}) {
   const Models models(device, head, options);
-  Engine& engine = *models.engine;
+  Runner& runner = models.engine->runner();
   std::vector<Sequence> sequences;
   for (const int length : {5, 61, 130, 20}) {
-    Sequence& sequence = sequences.emplace_back(engine.new_sequence(kContext, true));
+    Sequence& sequence = sequences.emplace_back(runner.new_sequence(kContext, true));
     sequence.append(random_tokens(length + 1, length));
-    engine.prefill(sequence, length);
+    runner.prefill({{&sequence, length}});
   }
 
   std::set<int32_t> seen;
@@ -30,9 +30,9 @@ void check_head(const DeviceOptions& device, const char* name, Head head,
         requests.push_back({&sequences[s], sampling, {}, plan[s]});
         if (plan[s] == 0) requests.back().drafts = random_tokens(7, 1);
       }
-      const std::vector<Verdict> together = engine.cycle(requests);
+      const std::vector<VerifyResult> together = runner.verify(requests);
       for (size_t s = 0; s < requests.size(); ++s) {
-        const Verdict alone = engine.cycle({&requests[s], 1}).front();
+        const VerifyResult alone = runner.verify({&requests[s], 1}).front();
         expect(together[s].drafts == alone.drafts && together[s].tokens == alone.tokens, name,
                ": request ", s, " with ", plan[s], " drafts differs in a batch");
         seen.insert(alone.drafts.begin(), alone.drafts.end());

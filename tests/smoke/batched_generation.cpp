@@ -1,10 +1,6 @@
-// Continuous batching: with or without filler rows, each reply is the solo plain one.
-#include <unistd.h>
-
-#include <filesystem>
+// Continuous batching: with or without padding, each reply is the solo plain one.
 #include <numeric>
 
-#include "engine/scheduler.h"
 #include "smoke.h"
 
 namespace draftline::smoke {
@@ -28,7 +24,7 @@ GenerationOptions options_of(int request) {
 std::vector<int32_t> solo(const Models& models, int request) {
   const auto session = std::make_shared<Session>(models.engine, SessionOptions{kShortContext});
   Generation generation(session, prompt_of(request), options_of(request));
-  while (generation.finish() == Finish::Running) generation.advance(1);
+  while (generation.finish() == Finish::Running) run_alone(generation, 1);
   return generation.take_tokens();
 }
 
@@ -78,17 +74,8 @@ void check(const DeviceOptions& device) {
   }
 
   Models drafting(device);
-  const auto path =
-      std::filesystem::temp_directory_path() / concat("draftline-", getpid(), ".gguf");
-  write_target(drafting.target, path);
-  drafting.engine = std::make_shared<Engine>(open_backend(device), path, std::nullopt);
-  TokenMap map{std::vector<int32_t>(kVocabulary)};
-  std::iota(map.to_drafter.begin(), map.to_drafter.end(), 0);
-  // Two of its tokens change places, so that it draws as a model with another tokenizer does.
-  std::swap(map.to_drafter[1], map.to_drafter[2]);
-  map.to_target = map.to_drafter;
-  drafting.engine->load_model_drafter(path, map);
-  std::filesystem::remove(path);
+  const auto file = target_file(drafting.target);
+  drafting.engine = load_engine(device, *file, {.file = file.get(), .token_map = swapped_tokens()});
   for (const std::optional<int> drafts : {std::optional(3), {}}) {
     check_batches(drafting, "a model", DraftSource::Model, drafts);
   }

@@ -8,20 +8,15 @@ namespace draftline::smoke {
 namespace {
 
 void check_drafts(const Models& models) {
-  Engine& engine = *models.engine;
-  expect(engine.drafter()->max_drafts() == kBlockSize - 1, "the block size was misread");
-
-  Sequence sequence = engine.new_sequence(kContext, true);
+  Session session(models.engine, {.source = DraftSource::Model});
   // Within the window, with the block across a page's edge, and after the ring has wrapped.
   for (const int length : {5, 60, 61, 200, 330}) {
-    const int rows = length - sequence.length();
-    sequence.append(random_tokens(rows, length));
-    engine.prefill(sequence, rows);
-
+    session.append(random_tokens(length - session.sequence().length(), length));
     const int32_t anchor = length % kVocabulary;
-    const Proposal proposal = engine.propose(sequence, anchor, kBlockSize - 1);
+    const Proposal proposal = session.propose(anchor);
+    expect(proposal.tokens.size() == kBlockSize - 1, "the block size was misread");
     const double error = models.compare(
-        proposal.logits, draft_logits(models.target, models.drafter, sequence.tokens(), anchor));
+        proposal.logits, draft_logits(models.target, models.drafter, session.tokens(), anchor));
     for (int j = 0; j < kBlockSize - 1; ++j) {
       const auto row = proposal.logits.begin() + j * kVocabulary;
       const auto best = std::max_element(row, row + kVocabulary) - row;
@@ -30,9 +25,9 @@ void check_drafts(const Models& models) {
     passed("after ", length, " tokens, draft logits are within ", error, " of their spread");
   }
 
-  expect(sequence.draft_cache()->bytes() > 0, "the draft cache is empty");
-  sequence.reset();
-  expect(sequence.draft_cache()->bytes() == 0, "a reset does not free the draft cache");
+  expect(session.draft_cache_bytes() > 0, "the draft cache is empty");
+  session.reset();
+  expect(session.draft_cache_bytes() == 0, "a reset does not free the draft cache");
 }
 
 }  // namespace

@@ -4,11 +4,12 @@
 
 #include <cmath>
 #include <filesystem>
+#include <numeric>
 
 namespace draftline::smoke {
 namespace {
 
-// Both devices cache keys and values as halves, and CUDA also multiplies in halves.
+// Both devices cache keys and values as fp16, and CUDA's matmul inputs are fp16 too.
 constexpr double kCpuTolerance = 5e-3;
 constexpr double kCudaTolerance = 2e-2;
 
@@ -32,16 +33,31 @@ DeviceOptions parse(std::span<char*> words) {
 
 }  // namespace
 
+std::unique_ptr<GgufFile> target_file(const Weights& target) {
+  const TemporaryFile file("target.gguf");
+  write_target(target, file.path);
+  return std::make_unique<GgufFile>(file.path);
+}
+
+std::unique_ptr<GgufFile> drafter_file(const Weights& drafter, const Weights& target) {
+  const TemporaryFile file("drafter.gguf");
+  write_drafter(drafter, target, file.path);
+  return std::make_unique<GgufFile>(file.path);
+}
+
+TokenMap swapped_tokens() {
+  std::vector<int32_t> ids(kVocabulary);
+  std::iota(ids.begin(), ids.end(), 0);
+  std::swap(ids[1], ids[2]);
+  return {ids, ids};
+}
+
 Models::Models(const DeviceOptions& device, Head head, const DraftOptions& options,
                Family target_family, Family draft_family)
     : target(random_target(target_family)), drafter(random_drafter(head, draft_family)) {
-  const TemporaryFile target_file("target.gguf");
-  const TemporaryFile drafter_file("drafter.gguf");
-  write_target(target, target_file.path);
-  write_drafter(drafter, target, drafter_file.path);
   engine =
-      std::make_shared<Engine>(open_backend(device), target_file.path, drafter_file.path, options);
-  passed("loaded on ", engine->device());
+      load_engine(device, *target_file(target), {drafter_file(drafter, target).get(), options});
+  passed("loaded on ", engine->backend().description());
 }
 
 double Models::compare(std::span<const float> actual, std::span<const double> expected) const {
@@ -49,7 +65,7 @@ double Models::compare(std::span<const float> actual, std::span<const double> ex
   double squares = 0;
   for (const double logit : expected) squares += logit * logit;
   const double spread = std::sqrt(squares / static_cast<double>(expected.size()));
-  const double tolerance = engine->device().starts_with("cuda") ? kCudaTolerance : kCpuTolerance;
+  const double tolerance = engine->backend().is_gpu() ? kCudaTolerance : kCpuTolerance;
   double largest = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
     const double error = std::abs(actual[i] - expected[i]) / spread;

@@ -7,8 +7,7 @@
 #include <stdexcept>
 
 #include "core/error.h"
-#include "engine/device.h"
-#include "engine/engine.h"
+#include "facade/draftline.h"
 #include "tiny_model.h"
 
 namespace draftline::smoke {
@@ -25,6 +24,13 @@ template <typename... Parts>
 void passed(const Parts&... what) {
   std::cout << "ok: " << concat(what...) << '\n' << std::flush;
 }
+
+// Writes a model to a temporary file and opens it. The mapping outlives the file.
+std::unique_ptr<GgufFile> target_file(const Weights& target);
+std::unique_ptr<GgufFile> drafter_file(const Weights& drafter, const Weights& target);
+// For the tiny target as its own draft model. Two tokens change places, so that it samples as a
+// model with another tokenizer does.
+TokenMap swapped_tokens();
 
 // The tiny models, written to temporary files and loaded from there.
 struct Models {

@@ -1,7 +1,6 @@
 // The whole loop: drafted generation gives the tokens and state of plain generation.
 #include <numeric>
 
-#include "engine/generation.h"
 #include "smoke.h"
 
 namespace draftline::smoke {
@@ -20,7 +19,7 @@ struct Run {
 Run generate(const Models& models, const SessionOptions& options, const Sampling& sampling) {
   const auto session = std::make_shared<Session>(models.engine, options);
   Generation generation(session, random_tokens(kPromptTokens, 1), {kReplyTokens, sampling, {}});
-  while (generation.finish() == Finish::Running) generation.advance(1);
+  while (generation.finish() == Finish::Running) run_alone(generation, 1);
   const auto total = [](const auto& counts) { return std::reduce(counts.begin(), counts.end()); };
   return {session->tokens(), session->target_state(), total(generation.stats().drafted),
           total(generation.stats().accepted)};

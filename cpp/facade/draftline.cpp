@@ -1,0 +1,156 @@
+#include "facade/draftline.h"
+
+#include <utility>
+
+#include "cpu/backend.h"
+#include "cuda/gemm/weight_bytes.h"
+#include "engine/fit.h"
+#include "models/registry.h"
+#include "platform/nvidia_gpu.h"
+#include "speculate/block_proposer.h"
+
+#ifdef DRAFTLINE_WITH_CUDA
+#include "cuda/runtime/backend.h"
+#endif
+
+namespace draftline {
+namespace {
+
+// Caches grow on demand, so a model need only leave room for this many tokens.
+constexpr int kShortContext = 512;
+
+bool chooses_cuda(const std::string& device) {
+  if (device != "auto" && device != "cpu" && device != "cuda") {
+    fail(Fault::Argument, "device must be 'auto', 'cpu' or 'cuda', not '", device, "'");
+  }
+  if (device == "cpu") return false;
+  const std::string reason = cuda_unavailable_reason();
+  if (device == "cuda" && !reason.empty()) fail(Fault::Device, "CUDA cannot be used: ", reason);
+  return reason.empty();
+}
+
+// A target, and either kind of drafter or none.
+struct Models {
+  Loaded<Target> target, draft_model;
+  Loaded<DraftModel> block_drafter;
+  Footprint footprint;
+};
+
+// A dry run, unless there is a `backend`.
+Models load_models(const BackendTraits& traits, Backend* backend, const GgufFile& target,
+                   const DrafterSource& drafter) {
+  Models models;
+  const auto loader_for = [&](const GgufFile& file, Storage& storage) {
+    return backend ? Loader(file, *backend, storage) : Loader(file, traits);
+  };
+  Loader target_loader = loader_for(target, models.target.storage);
+  models.target.model = load_target(target_loader);
+  models.footprint = target_loader.footprint();
+  if (!drafter.file) return models;
+  Loader loader = loader_for(
+      *drafter.file, drafter.token_map ? models.draft_model.storage : models.block_drafter.storage);
+  if (drafter.token_map) {
+    models.draft_model.model = load_target(loader);
+  } else {
+    models.block_drafter.model = load_drafter(loader, models.target.model.get(), drafter.options);
+  }
+  models.footprint += loader.footprint();
+  return models;
+}
+
+void check_models_fit(const Backend& backend, const std::string& path, const Models& models) {
+  const ModelShape& shape = models.target.model->shape();
+  const DraftModel* block = models.block_drafter.model.get();
+  const Target* small = models.draft_model.model.get();
+  const size_t logits = shape.vocabulary + (small ? small->shape().vocabulary : 0);
+  const size_t fixed =
+      models.footprint.total() + graph_reserve(backend) + sizeof(float) * kMaxLogitRows * logits;
+  const int context = std::min(shape.context, kShortContext);
+  const std::string subject = concat(path, ": with ", block || small ? "its drafter and " : "",
+                                     "a context of ", context, " tokens, the model");
+  check_fits(backend, subject, context, [&](int length) {
+    return fixed + shape.target_bytes(length, block ? block->max_drafts() : 0) +
+           (block ? BlockProposer::cache_bytes(*block, shape, length) : 0) +
+           (small ? small->shape().target_bytes(length, 0) : 0);
+  });
+}
+
+}  // namespace
+
+std::string cuda_unavailable_reason() {
+#ifdef DRAFTLINE_WITH_CUDA
+  return cuda::unavailable_reason();
+#else
+  return "draftline was built without it; reinstall with -C cmake.define.DRAFTLINE_CUDA=ON";
+#endif
+}
+
+std::vector<std::string> cpu_kernels() { return cpu::available_isas(); }
+
+int default_threads() { return cpu::default_threads(); }
+
+std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
+  [[maybe_unused]] const bool on_gpu = chooses_cuda(options.device);
+#ifdef DRAFTLINE_WITH_CUDA
+  if (on_gpu) return cuda::make_backend(cuda::options_named(options.kernels));
+#endif
+  return cpu::make_backend({options.threads, options.kernels});
+}
+
+double read_bandwidth(const DeviceOptions& options) {
+  [[maybe_unused]] const bool on_gpu = chooses_cuda(options.device);
+#ifdef DRAFTLINE_WITH_CUDA
+  if (on_gpu) return cuda::read_bandwidth();
+#endif
+  return cpu::read_bandwidth(options.threads);
+}
+
+std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, const GgufFile& target,
+                                    DrafterSource drafter) {
+  drafter.options.shortlist_by_default = !backend->is_gpu();
+  const BackendTraits& traits = backend->traits();
+  check_models_fit(*backend, target.path(), load_models(traits, nullptr, target, drafter));
+  Models models = load_models(traits, backend.get(), target, drafter);
+  auto engine =
+      std::make_shared<Engine>(backend, std::move(models.target), models.footprint.workspace);
+  if (models.block_drafter.model) {
+    engine->set_drafter(
+        std::make_shared<BlockProposer>(engine->runner(), std::move(models.block_drafter)));
+  } else if (drafter.file && drafter.token_map) {
+    engine->set_drafter(std::make_shared<ModelProposer>(*backend, std::move(models.draft_model),
+                                                        std::move(*drafter.token_map),
+                                                        engine->shape().vocabulary));
+  }
+  return engine;
+}
+
+std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile& target,
+                                    DrafterSource drafter) {
+  // The reason is taken once: a GPU that was busy may be free by the time the model is loaded.
+  DeviceOptions chosen = device;
+  const std::string reason = device.device == "auto" ? cuda_unavailable_reason() : "";
+  if (device.device == "auto") chosen.device = reason.empty() ? "cuda" : "cpu";
+  std::shared_ptr<Engine> engine = load_engine(open_backend(chosen), target, std::move(drafter));
+  if (!reason.empty() && has_nvidia_gpu()) engine->set_passed_over(reason);
+  return engine;
+}
+
+bool is_block_drafter(const GgufFile& file) { return is_drafter(file.metadata()); }
+
+ModelDescription describe(const GgufFile& file) {
+  Loader loader(file, cpu::traits());
+  const std::string architecture = file.metadata().text("general.architecture");
+  const auto drafter = is_block_drafter(file) ? load_drafter(loader, nullptr) : nullptr;
+  ModelDescription model =
+      drafter ? ModelDescription{drafter->shape(), "drafter", architecture,
+                                 drafter->aux_hidden().depths, drafter->block_size()}
+              : ModelDescription{load_target(loader)->shape(), "target", architecture};
+  for (const Tensor& tensor : file.tensors()) {
+    const bool matrix = tensor.rank > 1 && is_supported(tensor.type);
+    model.cpu_weight_bytes += matrix ? cpu::traits().weight_bytes(tensor) : tensor.data.size();
+    model.cuda_weight_bytes += matrix ? cuda_bytes(tensor) : tensor.data.size();
+  }
+  return model;
+}
+
+}  // namespace draftline

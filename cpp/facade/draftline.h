@@ -1,0 +1,59 @@
+// The library's entry point, and the only code that names every device and every architecture.
+// The rest of cpp/ knows them by interface alone.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/decode_loop.h"
+#include "engine/scheduler.h"
+#include "gguf/gguf_file.h"
+#include "speculate/model_proposer.h"
+
+namespace draftline {
+
+struct DeviceOptions {
+  std::string device = "auto";  // "cpu", "cuda", or "auto": CUDA if it can be used
+  int threads = 0;              // of the CPU back end; 0 is all that the process may use
+  // The CPU's instruction set, or on CUDA "sm80" (nothing newer than Ampere has) or "eager" (no
+  // CUDA graphs). Empty is the fastest.
+  std::string kernels;
+};
+
+// Why CUDA cannot be used; empty if it can.
+std::string cuda_unavailable_reason();
+std::vector<std::string> cpu_kernels();
+int default_threads();
+std::unique_ptr<Backend> open_backend(const DeviceOptions& options);
+// Measures the bytes per second at which the device reads its memory.
+double read_bandwidth(const DeviceOptions& options);
+
+struct DrafterSource {
+  const GgufFile* file = nullptr;     // null for no drafter
+  DraftOptions options;               // for a block drafter
+  std::optional<TokenMap> token_map;  // if set, the file is an ordinary model
+};
+
+// A dry run comes first, so a faulty file or a model that does not fit the device's memory is
+// refused before any weight is moved. The files are not needed afterwards.
+std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, const GgufFile& target,
+                                    DrafterSource drafter = {});
+std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile& target,
+                                    DrafterSource drafter = {});
+
+struct ModelDescription : ModelShape {
+  std::string role;  // "target" or "drafter"
+  std::string architecture;
+  std::vector<int> aux_depths;  // of the target's hidden states that a drafter reads
+  int block_size = 0;
+  size_t cpu_weight_bytes = 0;
+  size_t cuda_weight_bytes = 0;
+};
+
+bool is_block_drafter(const GgufFile& file);
+// Checks a file as loading it would, without touching its weights.
+ModelDescription describe(const GgufFile& file);
+
+}  // namespace draftline
