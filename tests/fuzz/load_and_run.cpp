@@ -10,6 +10,7 @@
 #include "cpu/backend.h"
 #include "facade/draftline.h"
 #include "input.h"
+#include "models/registry.h"
 
 namespace draftline::fuzz {
 namespace {
