@@ -83,6 +83,8 @@ if(DRAFTLINE_TESTS)
   add_subdirectory(tests/engine)
   add_subdirectory(tests/ops)
   add_subdirectory(tests/fuzz)
+elseif(SKBUILD)
+  add_subdirectory(tests/ops EXCLUDE_FROM_ALL)  # so that a wheel's own library can be tested
 endif()
 if(DRAFTLINE_TESTS OR SKBUILD)
   add_subdirectory(tests/smoke)
