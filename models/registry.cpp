@@ -26,6 +26,7 @@ std::unique_ptr<Target> llama_like(Loader& loader, const std::string& prefix) {
 
 constexpr Architecture kTargets[] = {
     {"llama", llama_like<LlamaFamily{.interleaved_rope = true, .sliding_window = true}>},
+    {"smollm3", llama_like<LlamaFamily{.interleaved_rope = true, .nope_interval = 4}>},
     {"qwen2", llama_like<LlamaFamily{}>},
     {"qwen3", llama_like<LlamaFamily{.qk_norm = true}>},
     {"qwen3moe", llama_like<LlamaFamily{.qk_norm = true}>},

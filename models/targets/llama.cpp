@@ -32,8 +32,10 @@ std::unique_ptr<Target> load_llama(Loader& loader, const std::string& prefix, Ll
   const std::vector<int> windows = family.sliding_window
                                        ? read_windows(keys, prefix, layers, decoder.shape().context)
                                        : std::vector(layers, 0);
-  for (const int window : windows) {
-    config.window = window;
+  const Rope rope = config.rope;
+  for (int i = 0; i < layers; ++i) {
+    config.window = windows[i];
+    config.rope = family.nope_interval && (i + 1) % family.nope_interval == 0 ? Rope{} : rope;
     decoder.add<LlamaLayer>(loader, config);
   }
   const EmbeddingAndHead lm(loader, decoder.shape().hidden_size);

@@ -33,6 +33,7 @@ struct LlamaFamily {
   // Whether attention.sliding_window applies: to every layer, as in Mistral, or to those that
   // attention.sliding_window_pattern marks.
   bool sliding_window = false;
+  int nope_interval = 0;  // if set, every layer of this many has no RoPE (NoPE)
 };
 
 std::unique_ptr<Target> load_llama(Loader& loader, const std::string& prefix, LlamaFamily family);

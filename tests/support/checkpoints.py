@@ -62,6 +62,7 @@ _GEMMA4 = {
 VARIANTS = {
     "llama": ("llama", {}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": None}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),

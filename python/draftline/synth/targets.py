@@ -64,6 +64,14 @@ DEEPSEEK4 = DeepSeek4(
 PUBLISHED: dict[str, Layout] = {
     "smollm2-135m": _smollm2(30, 576, 9, 3, 64, 1536),
     "smollm2-360m": _smollm2(32, 960, 15, 5, 64, 2560),
+    "smollm3-3b": replace(
+        _smollm2(36, 2048, 16, 4, 128, 11008),
+        architecture="smollm3",
+        vocab_size=128256,
+        context=65536,
+        rope_base=5e6,
+        norm_epsilon=1e-6,
+    ),
     "qwen3-0.6b": _qwen3(28, 1024, 16, 8, 128, 3072, lm_head=False),
     "qwen3-4b": _qwen3(36, 2560, 32, 8, 128, 9728, lm_head=False),
     "qwen3-8b": _qwen3(36, 4096, 32, 8, 128, 12288),
@@ -136,6 +144,7 @@ TINY_DEEPSEEK4 = DeepSeek4(
 TARGETS = PUBLISHED | {
     "tiny-llama": replace(_LLAMA, heads=12, kv_heads=4, ffn_size=512),
     "tiny-mixtral": replace(_LLAMA, ffn_size=512, experts=Experts(count=4, top_k=2, ffn_size=512)),
+    "tiny-smollm3": replace(_LLAMA, architecture="smollm3", layers=5, lm_head=False),
     "tiny-qwen2": replace(_LLAMA, architecture="qwen2", lm_head=False, biases=QKV),
     "tiny-qwen3": replace(_LLAMA, architecture="qwen3", qk_norm=True, kv_heads=4, rope_base=1e6),
     "tiny-qwen3moe": replace(_LLAMA, architecture="qwen3moe", qk_norm=True, experts=_EXPERTS),

@@ -64,7 +64,7 @@ def compare(load, tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen35", "gemma4"])
+@pytest.mark.parametrize("architecture", ["llama", "smollm3", "qwen2", "qwen3", "qwen35", "gemma4"])
 def test_each_architecture(compare, tolerance, architecture, tied):
     assert compare(architecture, tie_word_embeddings=tied) < tolerance
 

@@ -24,6 +24,7 @@ class Row:
     biases: tuple[str, ...] = ()  # if set, `attention_bias` is ignored
     reads_mlp_bias: bool = False
     always_slides: bool = False  # `sliding_window` applies without `use_sliding_window`
+    nope_interval: int = 0  # GGUF has no key for this: every layer of this many has no RoPE
     expert_size_key: str = ""  # if set, the FFN is a mixture of experts
 
     def read(self, config: Config) -> Layout:
@@ -37,6 +38,11 @@ class Row:
                 "(use_sliding_window, layer_types) is not supported"
             )
         config.require_neutral({"partial_rotary_factor": 1})
+        if self.nope_interval:
+            rotates = list(map(int, common.all_but_every(self.nope_interval, layout.layers)))
+            config.require_neutral(
+                {"no_rope_layer_interval": self.nope_interval, "no_rope_layers": rotates}
+            )
         return layout
 
     def read_layers(self, config: Config) -> Layout:
@@ -75,6 +81,14 @@ ROWS = {
         interleaved_rope=True,
         always_slides=True,
         expert_size_key="intermediate_size",
+    ),
+    "smollm3": Row(
+        "smollm3",
+        {"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True},
+        {"use_sliding_window": False},
+        interleaved_rope=True,
+        reads_mlp_bias=True,
+        nope_interval=4,
     ),
     "qwen2": Row("qwen2", biases=QKV),
     "qwen3": Row("qwen3", {"head_dim": 128}, qk_norm=True),
