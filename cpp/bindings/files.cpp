@@ -1,3 +1,4 @@
+#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
@@ -5,6 +6,7 @@
 
 #include "bindings/bindings.h"
 #include "facade/draftline.h"
+#include "quant/k_quants.h"
 
 namespace py = pybind11;
 
@@ -51,6 +53,14 @@ py::bytes tensor_bytes(const GgufFile& file, const std::string& name) {
   const Tensor* tensor = file.find(name);
   if (!tensor) fail(Fault::Format, file.path(), ": tensor ", name, " is missing");
   return {reinterpret_cast<const char*>(tensor->data.data()), tensor->data.size()};
+}
+
+void encode_blocks(uint32_t type, const py::array_t<float, py::array::c_style>& values,
+                   py::array_t<uint8_t, py::array::c_style>& blocks) {
+  const std::span in(values.data(), values.size());
+  const std::span out(blocks.mutable_data(), blocks.size());
+  const py::gil_scoped_release unlocked;
+  encode_k_quant(static_cast<DType>(type), in, std::as_writable_bytes(out));
 }
 
 size_t cache_bytes_per_token(const ModelDescription& model) {
@@ -116,6 +126,8 @@ void bind_files(py::module_& module) {
       .def("metadata", metadata)
       .def("tensors", tensors)
       .def("tensor_bytes", tensor_bytes);
+  module.def("encode_k_quant", encode_blocks, py::arg("type"), py::arg("values"),
+             py::arg("blocks").noconvert());
 }
 
 }  // namespace draftline::bindings

@@ -7,13 +7,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.convert import kquants
+from draftline import _core
 
-_K_ENCODERS = {
-    "Q4_K": kquants.encode_q4_k,
-    "Q5_K": kquants.encode_q5_k,
-    "Q6_K": kquants.encode_q6_k,
-}
+_K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")  # which the gguf package can only decode
 
 
 def block_size(type: str) -> tuple[int, int]:
@@ -29,6 +25,8 @@ def byte_size(shape: Sequence[int], type: str) -> int:
 def encode(rows: NDArray[np.float32], type: str) -> NDArray[np.uint8]:
     """The bytes of `rows` in a tensor type, one row of bytes for each row of values."""
     rows = np.ascontiguousarray(rows, dtype=np.float32)
-    if type in _K_ENCODERS:
-        return _K_ENCODERS[type](rows).reshape(*rows.shape[:-1], -1)
-    return gguf.quantize(rows, gguf.GGMLQuantizationType[type]).view(np.uint8)
+    if type not in _K_QUANTS:
+        return gguf.quantize(rows, gguf.GGMLQuantizationType[type]).view(np.uint8)
+    blocks = np.empty((*rows.shape[:-1], byte_size(rows.shape[-1:], type)), np.uint8)
+    _core.encode_k_quant(gguf.GGMLQuantizationType[type], rows, blocks)
+    return blocks

@@ -1,0 +1,14 @@
+// Encoders for Q4_K, Q5_K and Q6_K. Their bytes do not depend on the instruction set.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "core/dtype.h"
+
+namespace draftline {
+
+// Writes a block to `blocks` for every 256 `values`, which must be finite and within F16's range.
+void encode_k_quant(DType type, std::span<const float> values, std::span<std::byte> blocks);
+
+}  // namespace draftline
