@@ -13,6 +13,7 @@ from draftline.convert import hf_dflash, hf_model, quants, recipes
 from draftline.convert.config import Config
 from draftline.convert.drafter import D2T, DrafterLayout
 from draftline.convert.files import input_files
+from draftline.convert.hf_generation import read_generation
 from draftline.convert.hf_tokenizer import read_tokenizer
 from draftline.convert.hf_weights import Source
 from draftline.convert.output import check_output, is_private
@@ -48,7 +49,7 @@ def convert(
             raise ValueError(f"{folder} holds a {layout.architecture} model, not a drafter")
         layout, sources = hf_model.read_target(config, layout)
         metadata = read_tokenizer(folder, layout.vocab_size)
-        metadata["tokenizer.ggml.suppress_tokens"] = _suppressed_tokens(folder, layout.vocab_size)
+        metadata |= read_generation(folder, layout.vocab_size)
     elif target is None:
         raise ValueError(f"{folder} holds a drafter, which can only be converted for a target")
     else:
@@ -67,15 +68,6 @@ def convert(
     metadata |= recipes.quant_metadata(recipe) | {"general.name": title or folder.resolve().name}
     private = is_private(folder, inputs, output)
     write_gguf(output, metadata, tensors, progress=True, private=private)
-
-
-def _suppressed_tokens(folder: Path, vocab_size: int) -> list[int]:
-    """The tokens that transformers never generates, such as a unified Gemma's for images."""
-    generation = Config.read(folder / "generation_config.json", optional=True)
-    ids = generation.items("suppress_tokens", int, [])
-    if not all(0 <= id < vocab_size for id in ids):
-        raise generation.fault("suppress_tokens", f"must list tokens below {vocab_size}")
-    return ids
 
 
 def _encode(name: str, source: Source, type: str) -> Iterator[NDArray[Any]]:

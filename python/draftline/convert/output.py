@@ -94,6 +94,6 @@ def _written_by(path: Path) -> Command | None:
     if FINGERPRINT_KEY in metadata:
         return "train"
     general = {key.removeprefix("general.") for key in metadata if key.startswith("general.")}
-    if general != _CONVERSION_KEYS:
+    if {key for key in general if not key.startswith("sampling.")} != _CONVERSION_KEYS:
         return None
     return "synth" if str(metadata["general.name"]).endswith(SYNTH_SUFFIX) else "convert"

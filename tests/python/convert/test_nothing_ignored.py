@@ -7,6 +7,7 @@ from math import log
 import pytest
 import torch
 
+from draftline.convert.checkpoint import convert
 from draftline.errors import Error, FormatError, UnsupportedError
 from support import checkpoints, gguf_files, models
 from support.checkpoints import build_target, converted, edit_config, edit_weights, save
@@ -108,3 +109,17 @@ def test_rope_keys_that_speculators_copies_from_qwen35_change_nothing(folder, tm
         return converted(drafter, target=target).read_bytes()
 
     assert contents(stack | changes) == contents(stack)
+
+
+def test_recommended_sampling_is_stored_under_llama_cpps_keys(folder, tmp_path):
+    settings = {"temperature": 1, "top_k": 20, "top_p": 0.5, "repetition_penalty": 1.25}
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"min_p": None}))
+    for _ in range(2):  # the second conversion must recognize the first as its own
+        convert(folder, tmp_path / "model.gguf")
+    metadata = gguf_files.metadata(tmp_path / "model.gguf")
+    stored = {key[17:]: metadata[key] for key in metadata if key.startswith("general.sampling.")}
+    assert stored == {"temp": 1.0, "top_k": 20, "top_p": 0.5, "penalty_repeat": 1.25}
+    assert type(stored["temp"]) is float and type(stored["top_k"]) is int
+    (folder / "generation_config.json").write_text('{"top_p": 95}')
+    with pytest.raises(FormatError, match="top_p must be from 0 to 1"):
+        convert(folder, tmp_path / "model.gguf")
