@@ -25,6 +25,8 @@ def read_generation(folder: Path, vocab_size: int) -> dict[str, Any]:
     for setting, name in _SAMPLING.items():
         if setting in config:
             keys[f"general.sampling.{name}"] = _sampling_value(config, setting)
+    if not config.get("do_sample", bool, True):
+        keys["general.sampling.temp"] = 0.0
     return keys
 
 

@@ -52,6 +52,7 @@ class Tokenizer:
     adds_space_prefix: bool  # whether a text's first space was added by `encode`, not written
     uses_bos: bool  # whether the model's prompts begin with `bos_token`
     thought_marks: ThoughtMarks  # what encloses the model's thinking, if it does any
+    markup: dict[str, int]  # control tokens and chat marks such as "<think>", by their spelling
 
     def __init__(
         self, path: str | os.PathLike[str] | Mapping[str, Any], *, name: str = "the model"
@@ -75,6 +76,7 @@ class Tokenizer:
             self._merge = bpe.byte_fallback_encoder(vocabulary)
         else:
             self._merge = SentencePiece(vocabulary).encode
+        self.markup = {token: vocabulary.added[token] for token in vocabulary.markup}
         self._escaper = Escaper(vocabulary.markup)
         self._added = AddedTokens(vocabulary, self._escaper.escape)
         self._prepend_scheme = vocabulary.value("hf.prepend_scheme", str, "never")
@@ -120,6 +122,18 @@ class Tokenizer:
         """The ids of a whole prompt: control tokens parsed, and one BOS if the model uses one."""
         ids = self._with_one_bos(self.encode(text, special=True))
         return ids + self._vocabulary.ids("hf.suffix_ids")
+
+    def encode_piece(self, text: str) -> list[int]:
+        """The ids of part of a text, with no added tokens, space prefix or normalization.
+
+        Their `token_bytes` join to exactly the UTF-8 of `text`.
+        """
+        if self._vocabulary.model == "gpt2" or SPACE not in text:
+            return self._merge(text)
+        # Merging would take this character for a space.
+        spelled = list(map(self._vocabulary.byte_ids().__getitem__, SPACE.encode()))
+        ids = [id for part in text.split(SPACE) for id in spelled + self._merge(part)]
+        return ids[len(spelled) :]
 
     def encode_chat(
         self, messages: Sequence[Message], /, *, literal_messages: bool = True, **options: Any

@@ -120,6 +120,8 @@ def test_recommended_sampling_is_stored_under_llama_cpps_keys(folder, tmp_path):
     stored = {key[17:]: metadata[key] for key in metadata if key.startswith("general.sampling.")}
     assert stored == {"temp": 1.0, "top_k": 20, "top_p": 0.5, "penalty_repeat": 1.25}
     assert type(stored["temp"]) is float and type(stored["top_k"]) is int
+    (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.7}')
+    assert gguf_files.metadata(converted(folder))["general.sampling.temp"] == 0
     (folder / "generation_config.json").write_text('{"top_p": 95}')
     with pytest.raises(FormatError, match="top_p must be from 0 to 1"):
         convert(folder, tmp_path / "model.gguf")
