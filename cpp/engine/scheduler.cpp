@@ -79,9 +79,18 @@ std::vector<std::shared_ptr<Generation>> Scheduler::advance(double seconds) {
   return updated;
 }
 
+// Those of the prefix cache, and those in use.
+std::vector<const Session*> Scheduler::sessions() const {
+  std::vector<const Session*> all;
+  all.reserve(concurrency_);
+  for (const auto& session : pool_.idle()) all.push_back(session.get());
+  for (const auto& generation : started_) all.push_back(&generation->session());
+  return all;
+}
+
 int Scheduler::cached_tokens() const {
-  int total = pool_.cache_extent();
-  for (const auto& generation : started_) total += generation->session().cache_extent();
+  int total = 0;
+  for (const Session* session : sessions()) total += session->cache_extent();
   return total;
 }
 
@@ -94,10 +103,9 @@ void Scheduler::retire() {
 }
 
 int Scheduler::shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const {
-  int longest = pool_.shared_prefix(prompt, scope);
-  for (const auto& each : started_) {
-    if (each->scope() != scope) continue;
-    longest = std::max(longest, each->session().shared_prefix(prompt));
+  int longest = 0;
+  for (const Session* session : sessions()) {
+    if (session->scope() == scope) longest = std::max(longest, session->shared_prefix(prompt));
   }
   return longest;
 }

@@ -48,6 +48,7 @@ class Scheduler {
   int cached_tokens() const;
 
  private:
+  std::vector<const Session*> sessions() const;
   void retire();
   std::vector<Generation*> plan();
   int shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const;

@@ -43,20 +43,6 @@ std::shared_ptr<Session> SessionPool::take(std::span<const int32_t> prompt,
   return session;
 }
 
-int SessionPool::shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const {
-  int longest = 0;
-  for (const auto& session : idle_) {
-    if (session->scope() == scope) longest = std::max(longest, session->shared_prefix(prompt));
-  }
-  return longest;
-}
-
-int SessionPool::cache_extent() const {
-  int total = 0;
-  for (const auto& session : idle_) total += session->cache_extent();
-  return total;
-}
-
 int64_t SessionPool::state_bytes(int positions) const {
   if (positions == 0) return 0;
   return static_cast<int64_t>(engine_->shape().target_bytes(positions, max_drafts_));

@@ -18,12 +18,8 @@ class SessionPool {
   // The session that can reuse the most of `prompt`. Fewer than `size` must be in use.
   std::shared_ptr<Session> take(std::span<const int32_t> prompt, const std::string& scope);
   void give_back(std::shared_ptr<Session> session) { idle_.push_back(std::move(session)); }
+  const std::vector<std::shared_ptr<Session>>& idle() const { return idle_; }
 
-  // The longest Session::shared_prefix among the idle sessions of the scope.
-  int shared_prefix(std::span<const int32_t> prompt, const std::string& scope) const;
-
-  // Of the idle sessions, in positions.
-  int cache_extent() const;
   // The most bytes that the target's state takes in a session with memory for `positions`.
   int64_t state_bytes(int positions) const;
   // Evicts the least recently used until the rest take at most `bytes`.

@@ -179,11 +179,10 @@ void ModelProposer::propose_on_device(std::span<DraftJob> jobs, const ProposeOpt
   for (DraftJob& job : jobs) active.push_back(&job);
   const Stopwatch clock;
   for (int made = 1; !active.empty(); ++made) {
-    std::vector<Request> requests;
-    for (const DraftJob* job : active) {
-      requests.push_back({.sequence = &State::sequence_of(*job),
-                          .sampling = job->request->sampling,
-                          .prompt_length = job->request->prompt_length});
+    std::vector<Request> requests(active.size());
+    for (size_t i = 0; i < active.size(); ++i) {
+      requests[i] = {&State::sequence_of(*active[i]), active[i]->request->sampling};
+      requests[i].prompt_length = active[i]->request->prompt_length;
     }
     const std::vector<Logprob> next = next_tokens(std::move(requests), options.padded);
     for (size_t i = 0; i < active.size(); ++i) {

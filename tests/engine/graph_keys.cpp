@@ -44,10 +44,10 @@ void verify_splits(Runner& runner) {
                                 {-2, 2, 2}, {-2, 3, 1}, {-4, 2, 0}, {-4, -1, -1}};
   for (const int longest : {0, 4}) {
     for (const auto& split : kSplits) {
-      std::vector<Request> requests;
+      std::vector<Request> requests(3);
       for (int i = 0; i < 3; ++i) {
-        requests.push_back(
-            {&sequences[i], {}, random_tokens(std::max(-split[i], 0), 0), std::max(split[i], 0)});
+        requests[i] = {
+            &sequences[i], {}, random_tokens(std::max(-split[i], 0), 0), std::max(split[i], 0)};
       }
       runner.verify(requests, longest);
     }
