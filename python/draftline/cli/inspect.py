@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline import _core
+from draftline.cli.display import format_size, print_table
 from draftline.errors import FormatError, UnsupportedError
 from draftline.hub.resolve import local_path, resolve_target
 
@@ -44,14 +45,14 @@ def _inspect(arguments: argparse.Namespace) -> int:
     except (UnsupportedError, FormatError) as error:
         rows.append(("supported", f"no: {error}"))
         status = 1
-    _print_table([*rows, *_weight_rows(tensors), *_text_rows(path, metadata)])
+    print_table([*rows, *_weight_rows(tensors), *_text_rows(path, metadata)])
 
     if arguments.keys:
         print()
-        _print_table([(key, _abridge(value)) for key, value in metadata.items()])
+        print_table([(key, _abridge(value)) for key, value in metadata.items()])
     if arguments.tensors:
         print()
-        _print_table([(one.name, f"{one.type:8} {list(one.shape)}") for one in tensors])
+        print_table([(one.name, f"{one.type:8} {list(one.shape)}") for one in tensors])
     return status
 
 
@@ -69,10 +70,10 @@ def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
         yield "experts", f"{used} of {experts} for each token"
     yield "layer state", ", ".join(_kinds_of_state(model))
     usual = [_USUAL_CONTEXT] if model.context > _USUAL_CONTEXT else []
-    sizes = [f"{_size(model.state_bytes(length))} at {length} tokens" for length in usual]
-    sizes.append(f"{_size(model.state_bytes(model.context))} at full context")
-    yield "cache", f"{_size(model.state_bytes_per_token)} a token, {', '.join(sizes)}"
-    cpu, cuda = _size(model.cpu_weight_bytes), _size(model.cuda_weight_bytes)
+    sizes = [f"{format_size(model.state_bytes(length))} at {length} tokens" for length in usual]
+    sizes.append(f"{format_size(model.state_bytes(model.context))} at full context")
+    yield "cache", f"{format_size(model.state_bytes_per_token)} a token, {', '.join(sizes)}"
+    cpu, cuda = format_size(model.cpu_weight_bytes), format_size(model.cuda_weight_bytes)
     yield "loaded weights", f"about {cpu} on the CPU, {cuda} on CUDA"
 
 
@@ -94,9 +95,9 @@ def _weight_rows(tensors: "Sequence[_core.TensorInfo]") -> Rows:
     for tensor in tensors:
         sizes[tensor.type] += tensor.nbytes
     parameters = sum(prod(tensor.shape) for tensor in tensors)
-    yield "weights", f"{_size(sizes.total())}, {parameters:,} parameters"
+    yield "weights", f"{format_size(sizes.total())}, {parameters:,} parameters"
     for type, size in sizes.most_common():
-        yield f"  {type}", f"{_size(size)} in {counts[type]} of {len(tensors)} tensors"
+        yield f"  {type}", f"{format_size(size)} in {counts[type]} of {len(tensors)} tensors"
 
 
 def _text_rows(path: Path, metadata: dict[str, Any]) -> Rows:
@@ -118,23 +119,8 @@ def _text_rows(path: Path, metadata: dict[str, Any]) -> Rows:
     yield "chat template", "yes" if metadata.get("tokenizer.chat_template") or fallback else "no"
 
 
-def _print_table(rows: Sequence[tuple[str, str]]) -> None:
-    width = max((len(label) for label, _ in rows), default=0)
-    for label, value in rows:
-        # Each row stays one line, with its invisible characters spelled out.
-        line = f"{label:{width}}  {value}"
-        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
-
-
 def _abridge(value: object) -> str:
     if isinstance(value, list) and len(value) > 8:
         return f"{str(value[:4])[:-1]}, ...] ({len(value)} items)"
     text = f"{value:g}" if isinstance(value, float) else str(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def _size(size: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >> shift:
-            return f"{size / (1 << shift):.1f} {unit}"
-    return f"{size} B"

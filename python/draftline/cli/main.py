@@ -11,7 +11,7 @@ from itertools import takewhile
 
 import draftline
 from draftline import _core
-from draftline.cli import bench, convert, inspect, run, serve, smoke, synth, train, verify
+from draftline.cli import bench, convert, inspect, models, run, serve, smoke, synth, train, verify
 from draftline.cli.options import warn
 from draftline.text.terminal import escape_output
 
@@ -56,7 +56,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         "--version", action=_Version, nargs=0, help="show the version and the usable devices"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, serve, verify, smoke, bench, convert, synth, inspect, train):
+    for command in (run, serve, models, verify, smoke, bench, convert, synth, inspect, train):
         command.register(commands)
     # argparse would read llama.cpp's -md as `-m d`, and then blame a later word.
     for word in takewhile("--".__ne__, words):

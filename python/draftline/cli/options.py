@@ -29,7 +29,9 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    target = f"a GGUF file, a safetensors folder or a hub name (default: {DEFAULT_MODEL})"
+    target = (
+        f"GGUF file, safetensors folder, hub name or Ollama name (default: {DEFAULT_MODEL})"
+    )
     add("-m", "--model", metavar="TARGET", help=target)
     draft = "a block drafter or a smaller model, ngram or none (default: bundled, else ngram)"
     add("-d", "--draft", type=lambda s: None if s == "none" else s, default="auto", help=draft)

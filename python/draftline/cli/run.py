@@ -12,6 +12,7 @@ from pathlib import Path
 
 from draftline.cli.chat import Chat
 from draftline.cli.options import add_model_options, at_least, load_model, summarize, warn
+from draftline.hub import ollama
 from draftline.model import Model
 from draftline.reply import Cycle, Reply
 from draftline.session import Session, Stream
@@ -77,7 +78,8 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
     """The text piped to stdin, followed by PROMPT."""
     typed: str = "" if arguments.prompt == "-" else arguments.prompt
     is_checkpoint = typed and os.access(Path(typed, "config.json"), os.F_OK)
-    if arguments.model is None and (is_checkpoint or _MODEL_NAME.fullmatch(typed)):
+    is_model = is_checkpoint or _MODEL_NAME.fullmatch(typed) or ollama.find(typed)
+    if arguments.model is None and is_model:
         raise ValueError(f"{typed} looks like a model: use -m {typed}, or pipe it in as a prompt")
     piped = ""
     if arguments.prompt == "-" or not stat.S_ISCHR(os.fstat(0).st_mode):  # a pipe or a file

@@ -11,21 +11,44 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import platformdirs
+import xxhash
 
 from draftline import _core
 from draftline.errors import Error
+from draftline.hub import ollama
+from draftline.hub.gguf_names import TARGET_KINDS, kind_of
 
 # Part of a conversion's file name. Raise it when the converter's output is corrected.
 VERSION = "v2"
 CONVERSION_NAME = re.compile(r"(\w+-)*[0-9a-f]{12}\.gguf")
 
+_BLOCK_BYTES = 1 << 26  # that one thread hashes at a time
+
 
 def cache_root() -> Path:
     return platformdirs.user_cache_path("draftline")
+
+
+def repository_folder(name: str) -> Path:
+    """Holds the conversions of a hub repository, and records of what its names mean."""
+    return cache_root() / "hub" / name.replace("/", "--")
+
+
+def recorded_model(record: Path) -> Path | None:
+    """The GGUF model whose parts a record lists, if it is still whole."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        first = Path(json.loads(record.read_bytes())[0])
+        # Version 1 recorded relative paths, and could take a draft head for the model.
+        trusted = first.is_absolute() or kind_of(str(first)) in TARGET_KINDS
+        if trusted and is_whole(record.parent / first):
+            return record.parent / first
+    return None
 
 
 def digest(*parts: object) -> str:
@@ -34,19 +57,29 @@ def digest(*parts: object) -> str:
 
 
 def file_digest(file: Path) -> str:
-    """The SHA-256 of a file, which is remembered until the file is written to or replaced."""
+    """A hash of a file's content. A large file's is remembered until it is written or replaced."""
     status, memo = file.stat(), cache_root() / "digests" / digest(file)
+    if status.st_size <= _BLOCK_BYTES:
+        return _block_digest(file, 0)
     # tar and cp can preserve the size and mtime of other content, but not the ctime.
-    state = digest(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    state = digest("xxh3", status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     with suppress(OSError, ValueError, LookupError):
         return str(json.loads(memo.read_bytes())[state])
-    content = hashlib.sha256()
-    with file.open("rb") as stream:
-        while chunk := stream.read(1 << 20):
-            content.update(chunk)
+    with ThreadPoolExecutor(_core.default_threads()) as pool:
+        blocks = pool.map(partial(_block_digest, file), range(0, status.st_size, _BLOCK_BYTES))
+        content = xxhash.xxh3_128_hexdigest("".join(blocks).encode())
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(json.dumps({state: content.hexdigest()}))
+        memo.write_text(json.dumps({state: content}))
+    return content
+
+
+def _block_digest(file: Path, start: int) -> str:
+    content = xxhash.xxh3_128()
+    with file.open("rb") as stream:
+        stream.seek(start)
+        while stream.tell() < start + _BLOCK_BYTES and (chunk := stream.read(1 << 18)):
+            content.update(chunk)
     return content.hexdigest()
 
 
@@ -58,16 +91,16 @@ def is_whole(path: Path) -> bool:
 
 
 def title(path: Path) -> str | None:
-    """The name of the checkpoint that `path` was converted from, if it is in the cache."""
+    """The name of a model whose file is named by a hash: a conversion, or one of Ollama's."""
     if CONVERSION_NAME.fullmatch(path.name) and path.is_relative_to(cache_root()):
         with suppress(Error, OSError):
             name = _core.GgufFile(path).metadata().get("general.name")
             return name if isinstance(name, str) and name.isprintable() else None
-    return None
+    return ollama.name_of(path)
 
 
 def display_name(path: Path) -> str:
-    """What to call a model in messages. A conversion's own file name is only a hash."""
+    """What to call a model in messages."""
     return title(path) or path.name
 
 

@@ -21,7 +21,7 @@ def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path
     source = source.resolve()
     inputs = input_files(source)
     needed, name = target if is_block_drafter(source) else None, _conversion_name(inputs)
-    folder = _cache_folder(source, quant, cache.target_key(needed))
+    folder = cache_folder(source, quant, cache.target_key(needed))
     if cache.is_whole(output := folder / name):
         if is_private(source, inputs, output):  # perhaps only since it was converted
             with suppress(OSError):
@@ -31,7 +31,7 @@ def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path
         convert_once(source.name, source, output, quant, needed, folder.glob("*.gguf"))
     except OSError as error:
         changed = max(path.stat().st_ctime for path in inputs)
-        earlier = _cache_folder(source, quant, target and target.resolve())  # as version 1 had it
+        earlier = cache_folder(source, quant, target and target.resolve())  # as version 1 had it
         found = cache.outdated(folder) + cache.outdated(earlier)
         return cache.fall_back([path for path in found if path.stat().st_mtime >= changed], error)
     if _conversion_name(input_files(source)) != name:
@@ -58,7 +58,7 @@ def convert_once(
     return to
 
 
-def _cache_folder(source: Path, quant: str | None, target: object) -> Path:
+def cache_folder(source: Path, quant: str | None, target: object) -> Path:
     label = "-".join(filter(None, (source.name, quant, cache.digest(source, target))))
     while len(os.fsencode(label)) > MAX_NAME_BYTES:
         label = label[1:]

@@ -68,28 +68,41 @@ class Snapshot:
 
 def fetch(name: str, pick: Callable[[Snapshot], Path], *folders: Path) -> Path:
     """Applies `pick` to the main branch, or offline to each copy in the hub cache and `folders`."""
-    stored = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
     try:
         with _hub_errors(name):
             info = huggingface_hub.model_info(name, files_metadata=True, timeout=10)
     except HubError as error:
         problem = str(error)
-        for folder in (*folders, *_main_snapshots(stored)):
-            files = [
-                path.relative_to(folder).as_posix()
-                for path in folder.rglob("[!.]*")
-                if path.is_file() and not cache.CONVERSION_NAME.fullmatch(path.name)
-            ]
+        for snapshot in on_disk(name, *folders):
             try:
-                if files:
-                    found = pick(Snapshot(name, dict.fromkeys(files), folder))
-                    cache.announce(f"Using {found} ({error})")
-                    return found
+                found = pick(snapshot)
+                cache.announce(f"Using {found} ({error})")
+                return found
             except HubError as lack:
                 problem = f"{error}; on this machine, {lack}"
         raise HubError(problem) from error
     sizes = {file.rfilename: file.size for file in info.siblings or ()}
-    return pick(Snapshot(name, sizes, stored / "snapshots" / str(info.sha), info.sha))
+    return pick(Snapshot(name, sizes, _stored(name) / "snapshots" / str(info.sha), info.sha))
+
+
+def hub_cache() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser()
+
+
+def on_disk(name: str, *folders: Path) -> Iterator[Snapshot]:
+    """The copies of a repository in `folders`, and then those in the hub cache."""
+    for folder in (*folders, *_main_snapshots(_stored(name))):
+        files = [
+            path.relative_to(folder).as_posix()
+            for path in folder.rglob("[!.]*")
+            if path.is_file() and not cache.CONVERSION_NAME.fullmatch(path.name)
+        ]
+        if files:
+            yield Snapshot(name, dict.fromkeys(files), folder)
+
+
+def _stored(name: str) -> Path:
+    return hub_cache() / f"models--{name.replace('/', '--')}"
 
 
 def _main_snapshots(stored: Path) -> list[Path]:

@@ -33,10 +33,7 @@ def choose_gguf(
     name: str, files: Collection[str], quant: str | None, kinds: Collection[str], optional: bool
 ) -> list[str]:
     """The parts of the chosen model, in order. If none fits: [] if `optional`, else HubError."""
-    models: dict[str, str] = {}  # each model's first part, by its path less part number and suffix
-    for file in sorted(files):
-        if file.endswith(".gguf") and kind_of(file) != "no model":
-            models.setdefault(_SPLIT_SUFFIX.sub("", file).removesuffix(".gguf"), file)
+    models = _first_parts(files)
     groups = [group for kind in kinds if (group := [m for m in models if kind_of(m) == kind])]
     # Any kind will do if the user spells it out (":mtp-m-Q8_0"), or if there is no other.
     if (quant and kind_of(quant) != "model") or not (groups or optional):
@@ -73,11 +70,36 @@ def _matching(models: list[str], quant: str) -> list[str]:
     )
 
 
-def _parts(name: str, files: Collection[str], first: str) -> list[str]:
+def part_names(first: str) -> list[str]:
+    """The files of a model that may be split, from the name of its first."""
     if (split := _SPLIT_SUFFIX.search(first)) is None:
         return [first]
     numbers = range(1, max(int(split[2]), 1) + 1)
-    parts = [_SPLIT_SUFFIX.sub(f"-{number:05}-of-{split[2]}", first) for number in numbers]
+    return [_SPLIT_SUFFIX.sub(f"-{number:05}-of-{split[2]}", first) for number in numbers]
+
+
+def tags(files: Collection[str]) -> dict[str, str]:
+    """The first part of each model, by the shortest tag that means it: usually its quantization."""
+    models, found = _first_parts(files), {}
+    for model, first in models.items():
+        quant = re.split("[-./]", model)[-1]
+        alone = kind_of(model) in TARGET_KINDS and _QUANT_WORD.match(quant.lower())
+        rivals = [other for other in models if kind_of(other) in TARGET_KINDS]
+        found[quant if alone and _matching(rivals, quant) == [model] else model] = first
+    return found
+
+
+def _first_parts(files: Collection[str]) -> dict[str, str]:
+    """Each model's first part, by its path less part number and suffix."""
+    models: dict[str, str] = {}
+    for file in sorted(files):
+        if file.endswith(".gguf") and kind_of(file) != "no model":
+            models.setdefault(_SPLIT_SUFFIX.sub("", file).removesuffix(".gguf"), file)
+    return models
+
+
+def _parts(name: str, files: Collection[str], first: str) -> list[str]:
+    parts = part_names(first)
     if missing := [part for part in parts if part not in files]:
         raise HubError(f"{name} lacks {missing[0]}, a part of a split model")
     return parts

@@ -13,12 +13,12 @@ from urllib.parse import quote, unquote
 from draftline import _core
 from draftline.convert.quant_names import parse_quant
 from draftline.errors import Error
-from draftline.hub import cache
-from draftline.hub.gguf_names import DRAFTER_KINDS, TARGET_KINDS, choose_gguf, kind_of
+from draftline.hub import cache, ollama
+from draftline.hub.gguf_names import DRAFTER_KINDS, TARGET_KINDS, choose_gguf
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_QUANT = "Q8_0"  # of a checkpoint on the hub
 
-_DEFAULT_QUANT = "Q8_0"
 _HUB_NAME = re.compile(
     r"(?P<host>hf://|(https?://)?(www\.)?(hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(:(?P<quant>\w[\w./-]*))?"
@@ -28,7 +28,7 @@ _HUB_NAME = re.compile(
 
 
 def resolve_target(name: str | os.PathLike[str] | None) -> Path:
-    """The GGUF file for a GGUF path, "folder[:QUANT]", a hub name, or the default model."""
+    """The GGUF file for a GGUF path, "folder[:QUANT]", a hub or Ollama name, or the default."""
     return _resolve(f"hf.co/{DEFAULT_MODEL}" if name is None else name, target=None)
 
 
@@ -41,7 +41,7 @@ def resolve_checkpoint(name: str) -> Path:
     """The safetensors folder for a path, or for a hub name, which is downloaded."""
     if (path := local_path(name)).exists():
         return path
-    repository, quant = _parse_hub_name(name)
+    repository, quant = parse_hub_name(name)
     if quant:
         raise ValueError(f"name the checkpoint as {repository}, and its quantization with --quant")
     from draftline.hub.download import Snapshot, fetch
@@ -69,14 +69,17 @@ def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
     stem, _, suffix = path.name.rpartition(":")
     if stem and (path.parent / stem).is_dir():
         return _resolve_folder(path.parent / stem, parse_quant(suffix), target)
-    return _resolve_hub_name(*_parse_hub_name(name), target)
+    if isinstance(name, str) and (stored := ollama.find(name)):
+        return stored.open()
+    return _resolve_hub_name(*parse_hub_name(name), target)
 
 
-def _parse_hub_name(name: str | os.PathLike[str]) -> tuple[str, str | None]:
+def parse_hub_name(name: str | os.PathLike[str]) -> tuple[str, str | None]:
     """The repository, and the quantization or file name, in a name that is no local path."""
     if not (match := isinstance(name, str) and _HUB_NAME.fullmatch(name)):
         raise FileNotFoundError(
-            f"{name} does not exist, and is not a hub name (owner/repo, or its main branch's URL)"
+            f"{name} does not exist, and is not a hub name (owner/repo, or its main branch's URL) "
+            "or a model that Ollama has pulled; `draftline list` shows the models on this machine"
         )
     # A mistyped path can have the form of a hub name, and must not be sent to the hub.
     path = Path(match["repo"])
@@ -95,20 +98,16 @@ def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Pat
 
 
 def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path:
-    folder = cache.cache_root() / "hub" / name.replace("/", "--")
+    folder = cache.repository_folder(name)
     # Lists the parts of the GGUF model that the name means, so that later loads need no network.
     record = folder / f"{quote(quant or 'default', safe='')}{'.draft' if target else ''}.json"
-    prefix = f"{quote(quant or _DEFAULT_QUANT, safe='')}-"
+    prefix = f"{quote(quant or DEFAULT_QUANT, safe='')}-"
 
     def converted(target: Path | None) -> Path:
         return folder / f"{prefix}{cache.VERSION}-{cache.digest(cache.target_key(target))}.gguf"
 
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        first = Path(json.loads(record.read_bytes())[0])
-        # Version 1 recorded relative paths, and could take a draft head for the model.
-        trusted = first.is_absolute() or kind_of(str(first)) in TARGET_KINDS
-        if trusted and cache.is_whole(folder / first):
-            return folder / first
+    if recorded := cache.recorded_model(record):
+        return recorded
     for path in map(converted, (None, target)):
         if cache.is_whole(path):
             return path
@@ -121,7 +120,7 @@ def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path
         files = () if snapshot.has_checkpoint and not quant else snapshot.files
         kinds = DRAFTER_KINDS if target else TARGET_KINDS
         if not (parts := choose_gguf(name, files, quant, kinds, snapshot.has_checkpoint)):
-            parse_quant(quant or _DEFAULT_QUANT)
+            parse_quant(quant or DEFAULT_QUANT)
             return snapshot.download_checkpoint()
         here = all(snapshot.is_at(folder, part) for part in parts)  # version 1 downloaded here
         home = folder if here and snapshot.revision else snapshot.download(parts)
@@ -136,7 +135,7 @@ def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path
         if (source := fetch(name, pick, folder)).is_file():
             return source
         target = target if checkpoints.is_block_drafter(source) else None
-        recipe = quant or _DEFAULT_QUANT
+        recipe = quant or DEFAULT_QUANT
         return checkpoints.convert_once(name, source, converted(target), recipe, target, outdated)
     except (Error, OSError) as error:
         return cache.fall_back(outdated, error)

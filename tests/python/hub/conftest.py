@@ -24,6 +24,7 @@ def hub(tmp_path, monkeypatch, private_cache):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield hub
         hub.shutdown()

@@ -14,7 +14,7 @@ import pytest
 import draftline
 from draftline.cli.main import main
 from draftline.errors import Error, HubError, UnsupportedError
-from draftline.hub import checkpoints
+from draftline.hub import cache, checkpoints
 from draftline.hub.cache import cache_root
 from draftline.hub.resolve import DEFAULT_MODEL, resolve_draft, resolve_target
 from support import gguf_files, models, vocabularies
@@ -396,11 +396,12 @@ def test_other_weights_with_the_same_size_and_time_are_noticed(tmp_path):
 
 
 def test_a_second_load_does_not_read_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_BLOCK_BYTES", 1 << 16)
     first = resolve_target(folder := save(build_target("qwen2"), tmp_path / "model"))
-    hashed, sha256 = [], hashlib.sha256
-    monkeypatch.setattr(hashlib, "sha256", lambda *data: hashed.append(data) or sha256(*data))
+    hashed, digest = [], cache._block_digest
+    monkeypatch.setattr(cache, "_block_digest", lambda f, at: hashed.append(f) or digest(f, at))
     assert resolve_target(folder) == first
-    assert hashed and all(data and len(data[0]) < 1000 for data in hashed)
+    assert [file.name for file in hashed] == ["config.json"]
 
 
 def test_a_folder_that_changes_while_it_is_converted_is_not_cached(tmp_path, monkeypatch):

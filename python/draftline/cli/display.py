@@ -1,0 +1,54 @@
+"""How the commands show sizes, tables and the progress of a long wait."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from draftline.text.terminal import escape, unescaped
+
+_PATIENCE_SECONDS = 0.5  # a shorter wait shows nothing
+_REDRAW_SECONDS = 0.1
+
+
+def format_size(size: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >> shift:
+            return f"{size / (1 << shift):.1f} {unit}"
+    return f"{size} B"
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Each row stays one line, with its invisible characters spelled out."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  ".join([*map(str.ljust, row[:-1], widths), row[-1]])
+        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+
+
+@contextmanager
+def waiting(status: Callable[[], str]) -> Iterator[None]:
+    """While a long block runs, shows `status()` and the seconds so far, if stderr is a terminal."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield
+        return
+    screen, done, start = unescaped(sys.stderr), threading.Event(), time.monotonic()
+
+    def draw(text: str) -> None:
+        # Wrapping is off meanwhile, since only one line is erased.
+        print(f"\r\x1b[K\x1b[?7l{escape(text)}\x1b[?7h", end="", file=screen, flush=True)
+
+    def keep_drawing() -> None:
+        if not done.wait(_PATIENCE_SECONDS):
+            while not done.is_set():
+                draw(f"{status()} [{time.monotonic() - start:.0f} s]")
+                done.wait(_REDRAW_SECONDS)
+            draw("")
+
+    (thread := threading.Thread(target=keep_drawing, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
