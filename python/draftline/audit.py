@@ -79,7 +79,7 @@ def compare_with_cpu(model: Model, prompt: list[int], threads: int | None) -> Ch
     note = f"{error:.1%} apart over {len(actual)} rows, where {_TOLERANCE:.0%} is allowed"
     if error <= _TOLERANCE:
         return Check(name, None, note, "close")
-    random = str(model.native.file.metadata().get("general.name")).endswith(SYNTH_SUFFIX)
+    random = str(_core.GgufFile(model.path).metadata().get("general.name")).endswith(SYNTH_SUFFIX)
     if random and _core.describe(model.path).layers > _STABLE_RANDOM_LAYERS:
         return Check(name, None, f"{note}, but deep random weights amplify rounding", "skipped")
     return Check(name, note)

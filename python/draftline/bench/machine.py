@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from draftline import _core
 from draftline.errors import DeviceError
 from draftline.model import Model
 
@@ -34,7 +35,7 @@ def pass_bytes(model: Model, context: int, rows: int = 1) -> int:
 
     Of the routed experts, that is as many as `rows` rows touch on average if they choose at random.
     """
-    file = model.native.file
+    file = _core.GgufFile(model.path)
     keys, sizes = file.metadata(), {tensor.name: tensor.nbytes for tensor in file.tensors()}
     if "output.weight" in sizes:  # the embedding is then only looked up, a row per token
         del sizes["token_embd.weight"]
