@@ -10,7 +10,7 @@ from typing import Any
 
 from draftline.convert.config import Config, check_file
 from draftline.errors import FormatError, UnsupportedError
-from draftline.text.bpe import DIGIT_PATTERN, GPT2_PATTERN, SPLIT_PATTERNS
+from draftline.text.pre_tokenizers import DIGIT_PATTERN, GPT2_PATTERN, PRE_TOKENIZERS
 from draftline.text.thoughts import VISIBLE_TOKENS
 from draftline.text.tokenizer import fallback_template
 from draftline.text.vocabulary import BYTE_ALPHABET, BYTE_TOKEN, MORE_ENDS_KEY, TokenType, full_key
@@ -151,21 +151,25 @@ def _byte_level_keys(spec: Config) -> dict[str, Any]:
         match step.values:
             case {"type": type} if (type == "ByteLevel") != (step is steps[-1]):
                 raise spec.unsupported("pre_tokenizer", "ByteLevel must be its last step")
-            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
-                if step.get("invert", bool, False):
-                    raise spec.unsupported("pre_tokenizer")
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": behavior}:
                 patterns.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
+                # A pattern that is a pre-tokenizer alone leaves no text unmatched, so keeping only
+                # its matches, as Phi-4 does, is the same as isolating them.
+                alone = any(row.patterns == (patterns[-1],) for row in PRE_TOKENIZERS.values())
+                allowed = [("Isolated", False), *[("Removed", True)] * alone]
+                if (behavior, step.get("invert", bool, False)) not in allowed:
+                    raise spec.unsupported("pre_tokenizer")
             case {"type": "Digits", "individual_digits": True}:
                 patterns.append(DIGIT_PATTERN)
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 patterns += [GPT2_PATTERN] if step.get("use_regex", bool, True) else []
             case _:
                 raise spec.unsupported("pre_tokenizer")
-    for name, known in SPLIT_PATTERNS.items():
-        if tuple(patterns) == known:
+    for name, known in PRE_TOKENIZERS.items():
+        if tuple(patterns) == known.patterns:
             keys = {"model": "gpt2", "pre": name, "add_space_prefix": False}
             return keys | {"hf.normalizers": normalizers}
-    raise spec.unsupported("pre_tokenizer", f"it is none of {', '.join(SPLIT_PATTERNS)}")
+    raise spec.unsupported("pre_tokenizer", f"it is none of {', '.join(sorted(PRE_TOKENIZERS))}")
 
 
 def _byte_fallback_keys(

@@ -14,15 +14,18 @@ from draftline.text.literal import unescape
 from draftline.text.vocabulary import SPACE, Vocabulary
 
 _NFC = normalizers.NFC()  # its Unicode tables differ from those of unicodedata
+# No combining mark is below U+0300.
+_ESCAPED_BEFORE_MARKS = re.compile("[\ud800-\udfff]{2}[^\0-\u02ff\ud800-\udfff]+")
 _WHITESPACE = re.compile(r"[^\S\x1c-\x1f]*")  # Unicode's White_Space
 
 
 class AddedTokens:
     def __init__(self, vocabulary: Vocabulary, escape: Callable[[str], str]) -> None:
-        self._lstrip, self._rstrip, self._single_word, self._normalized = (
+        self._lstrip, self._single_word, self._normalized = (
             set(vocabulary.ids(f"hf.{flag}_ids"))
-            for flag in ("lstrip", "rstrip", "single_word", "normalized")
+            for flag in ("lstrip", "single_word", "normalized")
         )
+        self._rstrip, self._escape = set(vocabulary.stripping_ids()), escape
         prepends = vocabulary.adds_space_prefix and not vocabulary.from_transformers
         self._normalizers = vocabulary.array("hf.normalizers", str, ["Prepend"] * prepends)
         added = list(vocabulary.added.items())
@@ -39,7 +42,7 @@ class AddedTokens:
                 yield raw
                 continue
             for part in self._cut(self.normalize(raw), self._normal_pattern, self._normal, skip):
-                yield part if isinstance(part, int) else self._compose(unescape(part))
+                yield part if isinstance(part, int) else unescape(part)
 
     def normalize(self, text: str) -> str:
         text = self._compose(text)
@@ -54,8 +57,14 @@ class AddedTokens:
     def _compose(self, text: str) -> str:
         if "NFC" not in self._normalizers or text.isascii():
             return text
-        # The package takes no surrogates, so escaped characters wait until they are unescaped.
+        # The package takes no surrogates, so escaped characters are composed apart from the rest.
+        text = _ESCAPED_BEFORE_MARKS.sub(self._compose_escaped, text)
         return re.sub("[^\ud800-\udfff]+", lambda run: _NFC.normalize_str(run[0]), text)
+
+    def _compose_escaped(self, match: re.Match[str]) -> str:
+        """An escaped "<" and U+0338, for example, are the one character U+226E."""
+        composed = _NFC.normalize_str(plain := unescape(match[0]))
+        return match[0] if composed[0] == plain[0] else self._escape(composed)
 
     def _cut(
         self, text: str, pattern: re.Pattern[str], ids: dict[str, int], skip: Container[int]

@@ -7,59 +7,32 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from draftline.errors import UnsupportedError
+from draftline.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from draftline.text.vocabulary import SPACE, Vocabulary
 
 Encoder = Callable[[str], list[int]]
 
-DIGIT_PATTERN = r"\p{N}"
-GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DEEPSEEK_WORDS = (
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
-    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
-)
-_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 
-
-def _word_pattern(word: str, number: str, not_symbol: str) -> str:
-    """The pattern of Llama 3 and Qwen, which differ only in these three classes."""
-    contraction = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-    symbols = rf" ?[^\s{not_symbol}]+[\r\n]*"
-    return "|".join([contraction, r"[^\r\n\p{L}\p{N}]?" + word, number, symbols, _SPACES])
-
-
-# The pre-tokenizers, by `tokenizer.ggml.pre`. Each pattern splits the pieces of the one before.
-SPLIT_PATTERNS: dict[str, tuple[str, ...]] = {
-    "gpt-2": (GPT2_PATTERN,),
-    "smollm": (DIGIT_PATTERN, GPT2_PATTERN),
-    "llama-bpe": (_word_pattern(r"\p{L}+", r"\p{N}{1,3}", r"\p{L}\p{N}"),),
-    "qwen2": (_word_pattern(r"\p{L}+", r"\p{N}", r"\p{L}\p{N}"),),
-    "qwen35": (_word_pattern(r"[\p{L}\p{M}]+", r"\p{N}", r"\p{L}\p{M}\p{N}"),),
-    "joyai-llm": (r"\p{N}{1,3}", _HAN_AND_KANA, _DEEPSEEK_WORDS),
-}
-_ALIASES = {
-    "llama3": "llama-bpe",
-    "llama-v3": "llama-bpe",
-    "deepseek-r1-qwen": "qwen2",
-    "deepseek-v3": "joyai-llm",
-}
-
-
-def pre_tokenizer_name(vocabulary: Vocabulary) -> str:
-    name = vocabulary.value("pre", str, "")
-    return _ALIASES.get(name, name)
+def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
+    # llama.cpp guesses for a file that names none, and warns that the text will suffer.
+    if not (name := vocabulary.value("pre", str, "")):
+        raise UnsupportedError(
+            f"{vocabulary.source} names no pre-tokenizer (tokenizer.ggml.pre), so its text cannot "
+            "be split as in training; use a newer conversion of the model"
+        )
+    if name not in PRE_TOKENIZERS:
+        raise UnsupportedError(
+            f"{vocabulary.source}: the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre) is not "
+            f"supported; known ones are {', '.join(sorted(PRE_TOKENIZERS))}"
+        )
+    return PRE_TOKENIZERS[name]
 
 
 def byte_level_encoder(vocabulary: Vocabulary) -> Encoder:
-    if (name := pre_tokenizer_name(vocabulary)) not in SPLIT_PATTERNS:
-        raise UnsupportedError(
-            f"{vocabulary.source}: the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre) is not "
-            f"supported; known ones are {', '.join([*SPLIT_PATTERNS, *_ALIASES])}"
-        )
-    patterns = map(tokenizers.Regex, SPLIT_PATTERNS[name])
-    splits = [pre_tokenizers.Split(pattern, "isolated") for pattern in patterns]
+    patterns, ignore_merges, _ = pre_tokenizer(vocabulary)
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return _encoder(vocabulary, [*splits, to_bytes], ignore_merges=name == "llama-bpe")
+    return _encoder(vocabulary, [*splits, to_bytes], ignore_merges)
 
 
 def byte_fallback_encoder(vocabulary: Vocabulary) -> Encoder:

@@ -26,10 +26,12 @@ _END_SPELLINGS = frozenset(
         *("</s>", "<|endoftext|>", "<|im_end|>"),
         *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
         *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+        *("<|end|>", "<|return|>", "<|call|>"),
         "<\uff5cend▁of▁sentence\uff5c>",
     }
 )
-_GEMMA_END_SPELLINGS = frozenset({"<eos>", "<turn|>", "<|tool_response>"})  # "</s>" is HTML here
+# "</s>" is HTML to Gemma.
+_GEMMA_END_SPELLINGS = frozenset({"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"})
 
 
 def has_tokenizer(metadata: Mapping[str, Any]) -> bool:
@@ -85,12 +87,12 @@ class Tokenizer:
         self.thought_marks = CHANNEL if CHANNEL.close in vocabulary.added else THINK
 
         self.bos_token, self.eos_token = vocabulary.bos, vocabulary.eos
-        usual = model != "gpt2" or bpe.pre_tokenizer_name(vocabulary) == "llama-bpe"
+        usual = model != "gpt2" or bpe.pre_tokenizer(vocabulary).adds_bos
         # Gemma 4 needs BOS, though its early files say otherwise.
         wanted = vocabulary.value("add_bos_token", bool, usual) or model == "gemma4"
         self.uses_bos = wanted and self.bos_token is not None
         self._bos = [self.bos_token] if wanted and self.bos_token is not None else []
-        spellings = _GEMMA_END_SPELLINGS if model == "gemma4" else _END_SPELLINGS
+        spellings = _GEMMA_END_SPELLINGS if vocabulary.is_gemma else _END_SPELLINGS
         self._ends = [self.eos_token, vocabulary.special_id("eot"), vocabulary.special_id("eom")]
         self._ends += more_ends(metadata, len(self), source)
         self._ends += map(vocabulary.added.get, spellings)
@@ -105,7 +107,9 @@ class Tokenizer:
         with suppress(TemplateError):  # a model with no usable template still takes plain prompts
             rest = self.chat_template.after_answer()
         closer = max(filter(rest.startswith, self._vocabulary.markup), key=len, default="")
-        ends = [*self._ends, self._vocabulary.added.get(closer)]
+        ends = {*self._ends, self._vocabulary.added.get(closer)}
+        if "<|return|>" in self.markup:  # in Harmony, <|end|> closes each message within a reply
+            ends.discard(self.markup.get("<|end|>"))
         return frozenset(id for id in ends if id is not None)
 
     def encode(self, text: str, add_bos: bool = False, special: bool = False) -> list[int]:

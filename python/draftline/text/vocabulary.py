@@ -90,6 +90,7 @@ class Vocabulary:
         self.bos = self.special_id("bos", default_bos)
         self.eos = self.special_id("eos", default_eos)
         self._correct_types(template)
+        self.is_gemma = self.model == "gemma4" or "<start_of_turn>" in self.tokens
 
         # Added tokens are found in a text whole, before any merging. Control tokens are the added
         # tokens that decoding hides.
@@ -108,7 +109,7 @@ class Vocabulary:
             for token, id in self.added.items()
             if id in self.control
             or _BARRED.fullmatch(token)
-            or (_BRACKETED.fullmatch(token) and self.model != "gemma4")
+            or (_BRACKETED.fullmatch(token) and not self.is_gemma)
             or (token in template and len(token) > 2 and re.search(r"[^\w\s]", token))
         }
 
@@ -127,6 +128,15 @@ class Vocabulary:
                     self.types[id] = TokenType.USER_DEFINED
             if self.types[id] == TokenType.CONTROL and token in VISIBLE_TOKENS:
                 self.types[id] = TokenType.USER_DEFINED
+
+    def stripping_ids(self) -> list[int]:
+        """The added tokens that swallow the whitespace after them."""
+        phi3 = self._metadata.get("general.architecture") == "phi3" and self.model == "llama"
+        if self.from_transformers or not phi3:
+            return self.ids("hf.rstrip_ids")
+        # llama.cpp has no key for this, and treats Phi-3 as a special case.
+        plain = ("<unk>", "<s>", "<|endoftext|>")
+        return [id for token, id in self.added.items() if token not in plain]
 
     def spell(self, token: str) -> bytes:
         """The bytes of text that a token stands for."""

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer as Backend
 
 from draftline.convert.hf_tokenizer import read_tokenizer
 from draftline.errors import UnsupportedError
-from draftline.text.bpe import SPLIT_PATTERNS
+from draftline.text.pre_tokenizers import PRE_TOKENIZERS
 from support.vocabularies import BYTE_TOKENS, write_vocabulary
 
 transformers = pytest.importorskip("transformers")
@@ -40,8 +40,9 @@ def merged(rng, alphabet, letters):
 def byte_level(rng):
     vocabulary = merged(rng, sorted(pre_tokenizers.ByteLevel.alphabet()), "abc1ĠĊ")
     backend = Backend(models.BPE(*vocabulary, ignore_merges=rng.random() < 0.5))
-    patterns = rng.choice(list(SPLIT_PATTERNS.values()))
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    patterns = rng.choice(sorted({row.patterns for row in PRE_TOKENIZERS.values()}))
+    behavior = ("removed", True) if len(patterns) == 1 and rng.random() < 0.5 else ("isolated",)
+    steps = [pre_tokenizers.Split(Regex(pattern), *behavior) for pattern in patterns]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     backend.normalizer = normalizers.Sequence([normalizers.NFC()] * rng.randrange(2))
@@ -118,6 +119,19 @@ def test_ids_text_and_chats_are_those_of_transformers(tmp_path, make, seed):
         check_chat(text, literal_messages=False)
         if "bab" not in (text := "".join(rng.choices([*WORDS, *ADDED[4:]], k=8))):
             check_chat(text)  # it holds no markup
+
+
+def test_a_message_is_composed_before_a_single_word_marker_looks_at_its_neighbour(tmp_path):
+    backend, _ = byte_level(random.Random(0))
+    backend.normalizer = normalizers.NFC()
+    backend.add_tokens([AddedToken("<|end|>", special=True, single_word=True, normalized=True)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text("{}")
+    keys, template = read_tokenizer(tmp_path, SIZE), "{{ messages[0].content }}<|end|>"
+    ours = write_vocabulary(tmp_path / "v.gguf", keys, template=template)
+    expected = backend.encode("<\u0338<|end|>").ids
+    assert expected[-1] == backend.token_to_id("<|end|>")
+    assert ours.encode_chat([{"role": "user", "content": "<\u0338"}]) == expected
 
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False}

@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from draftline.errors import FormatError, TemplateError, UnsupportedError
 from draftline.synth import tiny_vocabulary
 from draftline.text.tokenizer import has_tokenizer
-from draftline.text.vocabulary import TokenType
+from draftline.text.vocabulary import BYTE_ALPHABET, TokenType
 from support import vocabularies
 from support.vocabularies import (
     SENTENCEPIECE_SCORES,
@@ -72,6 +74,62 @@ def test_each_scheme_splits_in_its_own_places(tmp_path, pre, expected):
     tokens = TOKENS[:262] + [merge.replace(" ", "") for merge in merges]
     tokenizer = byte_pair(tmp_path, pre=pre, tokens=tokens, merges=merges, token_type=None)
     assert pieces(tokenizer, "1234  a'S(e\u0301.\n") == expected
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("gpt-4o", "camel|Case's| |123|45|+/\n| 中a"),
+        ("tekken", "camel|Case|'s| |1|2|3|4|5|+/\n| 中a"),
+        ("glm4", "camelCase|'s| |123|45|+/\n| 中a"),
+        ("starcoder", "camelCase|'s| |1|2|3|4|5|+/|\n| 中a"),
+        ("falcon", "camelCase|'|s| |123|45|+/|\n| 中a"),
+        ("deepseek-coder", "camelCase|'|s| |1|2|3|4|5|+|/|\n| |中|a"),
+        ("deepseek-llm", "camelCase|'|s| |12345|+/|\n| |中|a"),
+    ],
+)
+def test_a_vocabulary_of_every_substring_shows_where_a_scheme_cuts(tmp_path, pre, expected):
+    text = expected.replace("|", "")
+    spelled = "".join(BYTE_ALPHABET[byte] for byte in text.encode())
+    spans = [spelled[start:end] for start, end in combinations(range(len(spelled) + 1), 2)]
+    merges = [f"{span[:cut]} {span[cut:]}" for span in spans for cut in range(1, len(span))]
+    tokens = list(dict.fromkeys([*TOKENS[:262], *spans]))
+    tokenizer = byte_pair(tmp_path, pre=pre, tokens=tokens, merges=merges, token_type=None)
+    assert "|".join(pieces(tokenizer, text)) == expected
+
+
+def test_a_piece_of_text_is_spelled_exactly(bpe, spm, gemma):
+    text = "ab <think>▁a</s>e\u0301"
+    for tokenizer in (bpe, spm, gemma):
+        ids = tokenizer.encode_piece(text)
+        assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
+        assert set(ids).isdisjoint(tokenizer.markup.values())
+
+
+def marked_sentencepiece(folder, architecture, marks, **changes):
+    tokens = ["<unk>", "<s>", "</s>", *vocabularies.BYTE_TOKENS, *SENTENCEPIECE_SCORES, *marks]
+    types = [2, 3, 4] + [6] * 256 + [1] * len(SENTENCEPIECE_SCORES) + [3] * len(marks)
+    keys = {"model": "llama", "tokens": tokens, "token_type": types} | changes
+    return write_vocabulary(folder / "v.gguf", {"general.architecture": architecture}, **keys)
+
+
+def test_the_marks_of_phi_3_swallow_the_whitespace_after_them(tmp_path):
+    for architecture, after in [("phi3", [" a"]), ("llama", [" ", "\n", "a"])]:
+        tokenizer = marked_sentencepiece(tmp_path, architecture, ["<|end|>"])
+        assert pieces(tokenizer, "<|end|>\na", special=True) == ["<|end|>", *after]
+        assert tokenizer.markup["<|end|>"] in tokenizer.end_tokens
+
+
+def test_html_neither_ends_a_reply_of_gemma_3_nor_is_markup(tmp_path):
+    marks = ["<eos>", "<start_of_turn>", "<end_of_turn>"]
+    tokenizer = marked_sentencepiece(tmp_path, "gemma3", marks, eos_token_id=268)
+    assert tokenizer.end_tokens == {268, 270} and "</s>" not in tokenizer.markup
+
+
+def test_a_harmony_reply_goes_on_after_the_end_of_a_message(tmp_path):
+    tokens = [*TOKENS, "<|end|>", "<|return|>", "<|call|>"]
+    tokenizer = byte_pair(tmp_path, pre="gpt-4o", tokens=tokens, token_type=None)
+    assert {tokens[id] for id in tokenizer.end_tokens} & {*tokens[-3:]} == {*tokens[-2:]}
 
 
 @pytest.mark.parametrize(("pre", "expected"), [("llama-bpe", ["xyz"]), ("qwen2", ["x", "y", "z"])])
@@ -328,7 +386,8 @@ def test_bad_arguments_are_named(bpe):
     [
         ({"model": "bert"}, UnsupportedError, "the tokenizer 'bert'"),
         ({"model": "none"}, UnsupportedError, "has no tokenizer"),
-        ({"pre": "falcon"}, UnsupportedError, "the pre-tokenizer 'falcon'"),
+        ({"pre": "viking"}, UnsupportedError, "the pre-tokenizer 'viking'"),
+        ({"pre": None}, UnsupportedError, "names no pre-tokenizer"),
         ({"pre": 3}, FormatError, "pre must be of type str"),
         ({"tokens": None}, FormatError, "tokens is missing"),
         ({"tokens": [1, 2]}, FormatError, "tokens must be an array of str"),
