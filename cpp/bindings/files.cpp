@@ -55,12 +55,15 @@ py::bytes tensor_bytes(const GgufFile& file, const std::string& name) {
   return {reinterpret_cast<const char*>(tensor->data.data()), tensor->data.size()};
 }
 
-void encode_blocks(uint32_t type, const py::array_t<float, py::array::c_style>& values,
+using Floats = py::array_t<float, py::array::c_style>;
+
+void encode_blocks(uint32_t type, const Floats& values, const Floats& importance,
                    py::array_t<uint8_t, py::array::c_style>& blocks) {
   const std::span in(values.data(), values.size());
+  const std::span weights(importance.data(), importance.size());
   const std::span out(blocks.mutable_data(), blocks.size());
   const py::gil_scoped_release unlocked;
-  encode_k_quant(static_cast<DType>(type), in, std::as_writable_bytes(out));
+  encode_k_quant(static_cast<DType>(type), in, weights, std::as_writable_bytes(out));
 }
 
 size_t cache_bytes_per_token(const ModelDescription& model) {
@@ -127,7 +130,7 @@ void bind_files(py::module_& module) {
       .def("tensors", tensors)
       .def("tensor_bytes", tensor_bytes);
   module.def("encode_k_quant", encode_blocks, py::arg("type"), py::arg("values"),
-             py::arg("blocks").noconvert());
+             py::arg("importance"), py::arg("blocks").noconvert());
 }
 
 }  // namespace draftline::bindings

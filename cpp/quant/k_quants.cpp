@@ -64,20 +64,24 @@ struct Fit {
 template <int kSize>
 class Groups {
  public:
-  Groups(const float* values, Range codes) : codes_(codes) {
+  Groups(const float* values, const float* importance, Range codes) : codes_(codes) {
     Lanes rms = {};
     for (int i = 0; i < kSize; ++i) {
-      for (int lane = 0; lane < kLanes; ++lane) x_[i][lane] = values[lane * kSize + i];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        x_[i][lane] = values[lane * kSize + i];
+        weight_[i][lane] = importance[lane * kSize + i];
+      }
       rms += x_[i] * x_[i];
       lowest_ = lesser(lowest_, x_[i]);
       highest_ = greater(highest_, x_[i]);
     }
     for (int lane = 0; lane < kLanes; ++lane) rms[lane] = std::sqrt(rms[lane] / kSize);
-    // Plain least squares clips a group's largest values, on which a model depends most. The
-    // weights are near 1, so that the sums' products neither overflow nor underflow.
-    const Lanes inverse = ratio(kZeros + 1, rms);
+    // A model depends most on a group's outliers and on its values near zero, which tend to
+    // multiply the largest activations. The shape follows the Fisher information of SmolLM2.
+    const Lanes inverse = ratio(kZeros + 1, 3 * rms);
     for (int i = 0; i < kSize; ++i) {
-      weight_[i] = 1 + magnitude(x_[i]) * inverse;
+      const Lanes squared = (x_[i] * inverse) * (x_[i] * inverse);
+      weight_[i] *= squared * squared + (10 * magnitude(x_[i]) < rms ? kZeros + 2 : kZeros + 1);
       sum_ += weight_[i];
       sum_x_ += weight_[i] * x_[i];
     }
@@ -201,10 +205,11 @@ uint8_t* pack_codes(const uint8_t* codes, int first_bit, size_t width, uint8_t* 
 
 // Q4_K and Q5_K: two units, twelve bytes of scales and offsets, any fifth bits, the low bits.
 template <int kBits>
-void encode_affine_block(const float* values, uint8_t* out) {
+void encode_affine_block(const float* values, const float* importance, uint8_t* out) {
   constexpr Range kCodes = {0, (1 << kBits) - 1};
   constexpr Range kMultiples = {0, 63};
-  const std::array halves = {Groups<32>(values, kCodes), Groups<32>(values + 128, kCodes)};
+  const std::array halves = {Groups<32>(values, importance, kCodes),
+                             Groups<32>(values + 128, importance + 128, kCodes)};
   const std::array fits = {halves[0].fit_affine(), halves[1].fit_affine()};
   const std::array units = {unit_for(fits, &Fit::scale, kMultiples.high),
                             unit_for(fits, &Fit::offset, kMultiples.high)};
@@ -240,10 +245,10 @@ void encode_affine_block(const float* values, uint8_t* out) {
 }
 
 // Q6_K: the low bits, the high bits, sixteen signed scales, one unit.
-void encode_symmetric_block(const float* values, uint8_t* out) {
+void encode_symmetric_block(const float* values, const float* importance, uint8_t* out) {
   constexpr Range kMultiples = {-128, 127};
-  const auto quarter = [values](size_t index) {
-    return Groups<16>(values + index * 64, {-32, 31});
+  const auto quarter = [=](size_t index) {
+    return Groups<16>(values + index * 64, importance + index * 64, {-32, 31});
   };
   const std::array quarters = {quarter(0), quarter(1), quarter(2), quarter(3)};
   std::array<Fit, 4> fits;
@@ -269,7 +274,8 @@ void encode_symmetric_block(const float* values, uint8_t* out) {
 
 }  // namespace
 
-void encode_k_quant(DType type, std::span<const float> values, std::span<std::byte> blocks) {
+void encode_k_quant(DType type, std::span<const float> values, std::span<const float> importance,
+                    std::span<std::byte> blocks) {
   const auto encode = type == DType::Q4_K   ? encode_affine_block<4>
                       : type == DType::Q5_K ? encode_affine_block<5>
                       : type == DType::Q6_K ? encode_symmetric_block
@@ -277,12 +283,16 @@ void encode_k_quant(DType type, std::span<const float> values, std::span<std::by
   if (!encode) fail(Fault::Unsupported, "there is no encoder for type ", static_cast<int>(type));
   const TypeInfo& info = type_info(type);
   const size_t count = values.size() / kBlockValues;
-  if (values.size() % kBlockValues != 0 || blocks.size() != count * info.block_bytes) {
-    fail(Fault::Argument, values.size(), " values do not fill ", blocks.size(), " bytes of ",
-         info.name);
+  const size_t columns = importance.size();
+  if (columns == 0 || columns % kBlockValues != 0 || values.size() % columns != 0 ||
+      blocks.size() != count * info.block_bytes) {
+    fail(Fault::Argument, values.size(), " values in rows of ", columns, " do not fill ",
+         blocks.size(), " bytes of ", info.name);
   }
   auto* out = reinterpret_cast<uint8_t*>(blocks.data());
-  for (size_t i = 0; i < count; ++i) encode(&values[i * kBlockValues], out + i * info.block_bytes);
+  for (size_t at = 0; at < values.size(); at += kBlockValues, out += info.block_bytes) {
+    encode(&values[at], &importance[at % columns], out);
+  }
 }
 
 }  // namespace draftline

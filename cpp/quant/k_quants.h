@@ -9,6 +9,8 @@
 namespace draftline {
 
 // Writes a block to `blocks` for every 256 `values`, which must be finite and within F16's range.
-void encode_k_quant(DType type, std::span<const float> values, std::span<std::byte> blocks);
+// `values` is [rows, columns], and `importance` [columns] weights each column's squared error.
+void encode_k_quant(DType type, std::span<const float> values, std::span<const float> importance,
+                    std::span<std::byte> blocks);
 
 }  // namespace draftline

@@ -20,7 +20,12 @@ class GgufFile:
     def tensors(self) -> list[TensorInfo]: ...
     def tensor_bytes(self, name: str) -> bytes: ...
 
-def encode_k_quant(type: int, values: NDArray[np.float32], blocks: NDArray[np.uint8]) -> None: ...
+def encode_k_quant(
+    type: int,
+    values: NDArray[np.float32],
+    importance: NDArray[np.float32],
+    blocks: NDArray[np.uint8],
+) -> None: ...
 
 class Description:
     role: str

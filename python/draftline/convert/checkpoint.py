@@ -18,6 +18,7 @@ from draftline.convert.hf_tokenizer import read_tokenizer
 from draftline.convert.hf_weights import Source
 from draftline.convert.output import check_output, is_private
 from draftline.convert.quant_names import parse_quant
+from draftline.convert.safetensors import StoredTensor
 from draftline.convert.writer import Tensor, tokenizer_metadata, write_gguf
 from draftline.errors import FormatError
 
@@ -73,16 +74,26 @@ def convert(
 def _encode(name: str, source: Source, type: str) -> Iterator[NDArray[Any]]:
     """The tensor's bytes in `type`, a few rows at a time."""
     for part in source.parts:
-        for chunk in part.chunks(source.rows):
-            stored = chunk if source.columns is None else chunk[:, source.columns]
-            with np.errstate(over="ignore", invalid="ignore"):
-                values = stored.astype(np.float32)
-                values = source.transform(values) if source.transform else values
-            peak = float(np.abs(values).max())
-            if not np.isfinite(peak):
-                raise FormatError(f"the weights of {name} hold NaN or infinity")
-            # Quantized blocks keep their scales as F16.
-            if type not in ("F32", "BF16", "I64") and peak > float(np.finfo(np.float16).max):
-                raise ValueError(f"{name} holds {peak:g}, which {type} cannot; choose BF16 or F32")
-            unchanged = type == part.type and not source.transform
-            yield stored if unchanged else quants.encode(values, type)
+        read = partial(_read, name, source, part, type)
+        importance = quants.column_importance((values for _, values in read()), type)
+        unchanged = type == part.type and not source.transform
+        for stored, values in read():
+            yield stored if unchanged else quants.encode(values, type, importance)
+
+
+def _read(
+    name: str, source: Source, part: StoredTensor, type: str
+) -> Iterator[tuple[NDArray[Any], quants.Floats]]:
+    """A few rows at a time in GGUF's order: as they are stored, and as values that fit `type`."""
+    for chunk in part.chunks(source.rows):
+        stored = chunk if source.columns is None else chunk[:, source.columns]
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = stored.astype(np.float32)
+            values = source.transform(values) if source.transform else values
+        peak = float(np.abs(values).max())
+        if not np.isfinite(peak):
+            raise FormatError(f"the weights of {name} hold NaN or infinity")
+        # Quantized blocks keep their scales as F16.
+        if type not in ("F32", "BF16", "I64") and peak > float(np.finfo(np.float16).max):
+            raise ValueError(f"{name} holds {peak:g}, which {type} cannot; choose BF16 or F32")
+        yield stored, values

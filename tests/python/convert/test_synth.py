@@ -39,6 +39,18 @@ def test_q6_k_halves_the_error_of_q5_k():
     assert errors[0] < errors[1] / 2
 
 
+@pytest.mark.parametrize("type", ["Q4_K", "Q5_K", "Q6_K"])
+def test_k_types_favour_the_columns_of_unusual_size(type):
+    values = np.random.default_rng(0).standard_normal((256, 512), dtype=np.float32)
+    values[:, 300] /= 4
+    importance = quants.column_importance(np.split(values, 4), type)
+    blocks = quants.encode(values, type, importance)
+    weighted = gguf.dequantize(blocks, gguf.GGMLQuantizationType[type]) - values
+    plain = round_trip(values, type) - values
+    assert weighted[:, 300].std() < 0.8 * plain[:, 300].std()
+    assert weighted.std() < 1.05 * plain.std()
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("type", ["Q4_K", "Q5_K", "Q6_K"])
 def test_k_types_encode_constant_blocks(type):
