@@ -10,7 +10,7 @@ from typing import Any
 from draftline.errors import Error
 from draftline.reply import Reply
 from draftline.task import Messages
-from draftline.text.prompts import decode_text
+from draftline.text.records import decode_text
 from draftline.text.terminal import unescaped
 
 _HELP = """\

@@ -17,7 +17,7 @@ from draftline.model import Model
 from draftline.reply import Cycle, Reply
 from draftline.session import Session, Stream
 from draftline.task import Messages, Options
-from draftline.text.prompts import decode_text
+from draftline.text.records import decode_text
 from draftline.text.terminal import escape, unescaped
 
 _OPEN_ENDED_TOKENS = 1024  # the limit for a reply that may have no end token

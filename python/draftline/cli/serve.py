@@ -10,7 +10,7 @@ from pathlib import Path
 
 from draftline.cli.options import add_model_options, at_least, load_model, summarize
 from draftline.server import Settings, create_app, require_packages
-from draftline.text.prompts import decode_text
+from draftline.text.records import decode_text
 
 _GRACE_SECONDS = 30
 

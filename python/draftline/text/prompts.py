@@ -1,16 +1,20 @@
-"""Reads prompts: a file of them for `bench` and `train`, and the text piped to `run`."""
+"""Makes conversations of a prompt file's records, for `bench`, `train` and `batch`."""
 
 import json
-import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from draftline.errors import FormatError
+from draftline.text.messages import normalize
+from draftline.text.records import Record, read_records
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_NOT_SPACE = re.compile(r"\S")
+_TEXT_KEYS = ("instruction", "prompt", "input", "context")  # in the order in which they are joined
+_CONVERSATION_KEYS = ("messages", "conversations")
+_KNOWN_KEYS = {*_TEXT_KEYS, *_CONVERSATION_KEYS, "system", "task", "id", "output"}
 
 
 @dataclass(frozen=True)
@@ -31,81 +35,80 @@ class Prompt:
         return json.dumps(self.messages) if self.history else self.text
 
 
-def decode_text(data: bytes, source: object, line: int = 1) -> str:
-    """UTF-8 without its BOM. An error names `source`, in which `data` begins at `line`."""
-    text = data.decode("utf-8-sig", "surrogateescape")
-    if bad := re.search("[\0\udc80-\udcff]", text):  # UTF-16 with no BOM is valid, but has NULs
-        line += text.count("\n", 0, bad.start())
-        raise FormatError(f"{source}, line {line}: not UTF-8 text; if it is UTF-16, convert it")
-    return text
-
-
 def read_prompts(path: Path) -> list[Prompt]:
-    """Reads JSON Lines, a JSON array, or a .txt file with a prompt on each line."""
-    if not path.exists() or path.is_dir():  # a pipe will do
-        raise FileNotFoundError(f"prompt file not found: {path}")
-    text = re.sub("\r\n?", "\n", decode_text(path.read_bytes(), path))
-    if path.suffix.lower() == ".txt" and not re.match(r'[\s\[]*\{\s*"', text):
-        prompts = [Prompt(line.strip()) for line in text.split("\n") if line.strip()]
-    else:
-        prompts = [_prompt(record, where) for record, where in _records(text, path)]
+    """All of a file's prompts. The first bad record is an error, and unused keys get a warning."""
+    prompts, unused = [], set[str]()
+    for record in read_records(path):
+        try:
+            prompts.append(_prompt(given := fields_of(record)))
+        except (TypeError, ValueError) as error:
+            raise FormatError(f"{path}, {record.place}: {error}") from None
+        unused |= given.keys() - _KNOWN_KEYS
     if not prompts:
         raise FormatError(f"{path} holds no prompts")
+    if unused:
+        warnings.warn(f"{path}: the prompts leave out {_quoted(sorted(unused))}", stacklevel=2)
     return prompts
 
 
-def _records(text: str, path: Path) -> Iterator[tuple[object, str]]:
-    """Each JSON value in `text`, or each item of it if it is an array, and its place."""
-    decoder, end, line = json.JSONDecoder(), 0, 1
-    while found := _NOT_SPACE.search(text, end):
-        line += text.count("\n", end, found.start())
-        where = f"{path}, line {line}"
-        try:
-            value, end = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            reason = f"{error.msg} at {error.lineno}:{error.colno}"
-            raise FormatError(f"{where}: not JSON ({reason}); name plain text .txt") from error
-        except (ValueError, RecursionError) as error:
-            raise FormatError(f"{where}: too deeply nested, or holds too long a number") from error
-        line += text.count("\n", found.start(), end)
-        if isinstance(value, list):
-            yield from ((item, f"{where}, record {n}") for n, item in enumerate(value, start=1))
-        else:
-            yield value, where
+def fields_of(record: Record) -> dict[str, Any]:
+    """A record's values that are not empty, under keys in lower case."""
+    if not isinstance(record.value, dict):
+        raise ValueError(record.problem or 'expected an object such as {"prompt": "..."}')
+    given: dict[str, Any] = {}
+    for key, value in record.value.items():
+        if value not in (None, "", []) and given.setdefault(key.strip().lower(), value) != value:
+            raise ValueError(f'"{key}" is given twice, with different values')
+    return given
 
 
-def _prompt(record: object, where: str) -> Prompt:
+def conversation(given: Mapping[str, Any]) -> list[dict[str, Any]]:
     """From our own form, Alpaca's, OpenAI's or ShareGPT's. Only reference answers are left out."""
-    if not isinstance(record, dict):
-        raise FormatError(f'{where}: expected an object such as {{"prompt": "..."}}')
-    given = {key.lower(): value for key, value in record.items() if value not in (None, "", [])}
-    for key in given.keys() & {"history", "tools", "images"}:
-        raise FormatError(f'{where}: "{key}" is not supported')
-    for key in given.keys() & {"prompt", "instruction", "input", "context", "system", "task"}:
+    for key in given.keys() & {"history", "images"}:
+        raise ValueError(f'"{key}" is not supported')
+    for key in given.keys() & {*_TEXT_KEYS, "system"}:
         if not isinstance(given[key], str):
-            raise FormatError(f'{where}: "{key}" must be a string')
-
-    turns = given.get("messages") or given.get("conversations") or []
+            raise ValueError(f'"{key}" must be a string')
+    turns, *others = [given[key] for key in _CONVERSATION_KEYS if key in given] or [[]]
+    if others:
+        raise ValueError(f"has both {' and '.join(_CONVERSATION_KEYS)}; keep one")
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise FormatError(f"{where}: a conversation must be a list of objects")
+        raise ValueError("a conversation must be a list of objects")
+
     messages = [_message(turn) for turn in turns]
-    while messages and messages[-1].get("role") == "assistant":
+    while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if "system" in given and {"role": "system", "content": given["system"]} not in messages:
         messages.insert(0, {"role": "system", "content": given["system"]})
-    parts = (given[key] for key in ("instruction", "prompt", "input", "context") if key in given)
-    text: object = "\n\n".join(parts)
-    if messages and messages[-1].get("role") == "user":
+    text = "\n\n".join(given[key] for key in _TEXT_KEYS if key in given)
+    if messages and messages[-1]["role"] in ("user", "tool"):
         if text and text not in (message.get("content") for message in messages):
-            raise FormatError(f"{where}: the prompt is not part of the conversation beside it")
-        text = messages.pop().get("content")
-    if not text or not isinstance(text, str):
-        raise FormatError(f'{where}: needs a "prompt", or "messages" that end in a user\'s string')
-    return Prompt(text, given.get("task"), tuple(messages))
+            raise ValueError("the prompt is not part of the conversation beside it")
+        return messages
+    if not text.strip():
+        found = f", but has {_quoted(list(given))}" if given else ""
+        raise ValueError(f'needs a "prompt", or "messages" that end in a user\'s turn{found}')
+    return [*messages, {"role": "user", "content": text}]
+
+
+def _prompt(given: Mapping[str, Any]) -> Prompt:
+    *history, last = conversation(given)
+    if "tools" in given or last["role"] != "user":
+        raise ValueError('"tools" is not supported here; `draftline batch` takes it')
+    if not isinstance(task := given.get("task"), str | None):
+        raise ValueError('"task" must be a string')
+    if not (text := normalize([last], developer_role=True, marks=None)[0]["content"]):
+        raise ValueError("the user's last turn is empty")
+    return Prompt(text, task, tuple(history))
+
+
+def _quoted(keys: list[str]) -> str:
+    return ", ".join(map(json.dumps, keys[:8])) + ", ..." * (len(keys) > 8)
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
     """An OpenAI or ShareGPT turn, in OpenAI's form."""
+    turn = {key.strip().lower(): value for key, value in turn.items()}
     if "from" in turn:
         turn = {"role": turn["from"], "content": turn.get("value")}
     role = str(turn.get("role", "")).strip().lower()

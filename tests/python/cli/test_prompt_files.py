@@ -5,7 +5,9 @@ import json
 import pytest
 
 from draftline.errors import FormatError
+from draftline.text import records
 from draftline.text.prompts import read_prompts
+from draftline.text.records import read_records
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Translate.\n\nÉté"}
@@ -65,6 +67,10 @@ def test_plain_text_has_a_prompt_on_each_line(read):
         ('{"messages": "a"}', "must be a list of objects"),
         (json.dumps({"messages": [SYSTEM, ANSWER]}), 'needs a "prompt"'),
         (json.dumps({"messages": [USER], "prompt": "b"}), "not part of the conversation"),
+        ('{"question": "a"}', 'needs a "prompt".* but has "question"'),
+        ('{"prompt": "a", "Prompt": "b"}', '"Prompt" is given twice'),
+        ('[{"prompt": "a"},\n{"prompt": "b"}', "cut short: its array has no end after record 2"),
+        ('[{"prompt": "a"},\n{"prompt" "b"}]', "line 2, record 2: not JSON"),
         ("Why?", r"line 1: not JSON .* name plain text \.txt"),
     ],
 )
@@ -77,3 +83,23 @@ def test_what_cannot_be_used_is_refused_with_its_place(read, text, message):
 def test_utf_16_is_named(read, encoding):
     with pytest.raises(FormatError, match=r"line 1: not UTF-8 text.*UTF-16"):
         read("Why?", "p.txt", encoding)
+
+
+def test_keys_that_are_left_out_are_named(read):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    record = {"messages": [{"role": "user", "content": parts}], "id": 1, "hint": "c"}
+    with pytest.warns(UserWarning, match='the prompts leave out "hint"$'):
+        assert read(json.dumps(record))[0].text == "a\nb"
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1 << 16])
+def test_a_broken_line_costs_only_its_record_wherever_reading_stops(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(records, "_CHUNK", chunk)
+    lines = [b'{"n": "\\u00e9"}', b'{"n": "cut', b'{"n":', b'{"n": true}', b"", b"word", b"word"]
+    lines += [b'{"n": "\xe9"}', b"{", b'  "n" 1', b"}", b"{", b'  "n": -1.5e3', b"}", b'{"n": 2']
+    (path := tmp_path / "p.jsonl").write_bytes(b"\r\n".join(lines))
+    read = {record.line: record.value for record in read_records(path)}
+    good = {1: {"n": "é"}, 4: {"n": True}, 12: {"n": -1500}}
+    assert read == good | dict.fromkeys([2, 3, 6, 7, 8, 9, 15])
+    path.write_text(json.dumps(list(good.values())))
+    assert [record.value for record in read_records(path)] == list(good.values())
