@@ -39,6 +39,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         help="the depth of a target, or of the target that a drafter is to fit",
     )
     parser.add_argument(
+        "--tokenizer", action="store_true", help="add a made-up tokenizer, as tiny shapes have"
+    )
+    parser.add_argument(
         "--force", action="store_true", help="replace FILE even if synth did not write it"
     )
     parser.set_defaults(handler=_synthesize)
@@ -53,6 +56,7 @@ def _synthesize(arguments: argparse.Namespace) -> int:
         arguments.output,
         seed=arguments.seed,
         layers=arguments.layers,
+        tokenizer=arguments.tokenizer,
         force=arguments.force,
     )
     print(f"Wrote {arguments.output}")

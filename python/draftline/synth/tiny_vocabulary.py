@@ -1,6 +1,6 @@
 """The byte-level BPE tokenizer and ChatML template that the tiny models share."""
 
-from itertools import product
+from itertools import chain, islice, product
 from typing import Any
 
 from draftline.text.vocabulary import BYTE_ALPHABET, TokenType
@@ -23,20 +23,26 @@ _TEMPLATE = (
 )
 
 
-def metadata() -> dict[str, Any]:
+def metadata(size: int = SIZE) -> dict[str, Any]:
+    """A larger `size` adds made-up words of two and three syllables, for a full-size shape."""
     # Syllables and word beginnings, so that ordinary text takes merges of merges.
-    syllables = list(product("tnshrdlcmwfgypbvk", "eaoiu"))
-    space = BYTE_ALPHABET[ord(" ")]
-    merges = [
-        *syllables,
-        *((space, consonant + vowel) for consonant, vowel in syllables),
-        *product("eaoiu", "tnshrdlcmwfgypbvk"),
-    ][: SIZE - len(_CONTROL) - len(_USER_DEFINED) - len(BYTE_ALPHABET) - _UNUSED]
+    pairs = list(product("tnshrdlcmwfgypbvk", "eaoiu"))
+    space, syllables = BYTE_ALPHABET[ord(" ")], list(map("".join, pairs))
+    starts = [prefix + syllable for syllable in syllables for prefix in ("", space)]
+    every_merge = chain(
+        pairs,
+        product(space, syllables),
+        product("eaoiu", "tnshrdlcmwfgypbvk"),
+        product(starts, syllables),
+        product(map("".join, product(starts, syllables)), syllables),
+    )
+    count = size - len(_CONTROL) - len(_USER_DEFINED) - len(BYTE_ALPHABET) - _UNUSED
+    merges = list(islice(every_merge, count))
     groups = {
         TokenType.CONTROL: _CONTROL,
         TokenType.USER_DEFINED: _USER_DEFINED,
         TokenType.NORMAL: [*BYTE_ALPHABET, *(left + right for left, right in merges)],
-        TokenType.UNUSED: [f"[PAD{id}]" for id in range(SIZE - _UNUSED, SIZE)],
+        TokenType.UNUSED: [f"[PAD{id}]" for id in range(size - _UNUSED, size)],
     }
     return {
         "tokenizer.ggml.model": "gpt2",

@@ -31,13 +31,14 @@ def synthesize(
     *,
     seed: int = 0,
     layers: int | None = None,
+    tokenizer: bool = False,
     force: bool = False,
 ) -> None:
     """Writes a model of one of SHAPES in one of RANDOM_QUANTS.
 
     A seed gives the same weights, before rounding, in every type that has a quantizer. `layers`
-    sets the depth of a target, or that of the target which a drafter is to fit. `force` replaces a
-    file that this function did not write.
+    sets the depth of a target, or that of the target which a drafter is to fit. `tokenizer` gives a
+    full-size shape one, as tiny shapes have. `force` replaces a file that synth did not write.
     """
     if shape not in SHAPES:
         raise ValueError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
@@ -72,7 +73,9 @@ def synthesize(
 
     metadata = layout.metadata() | recipes.quant_metadata(quant)
     metadata["general.name"] = shape + SYNTH_SUFFIX
-    metadata |= tiny_vocabulary.metadata() if tiny else {"tokenizer.ggml.model": "none"}
+    metadata["tokenizer.ggml.model"] = "none"
+    if tiny or tokenizer:
+        metadata |= tiny_vocabulary.metadata(backbone.vocab_size)
     write_gguf(Path(path), metadata, tensors, progress=not tiny)
 
 
