@@ -24,7 +24,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # a row's bits depend on the row count, so every FMA is written out.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 # Our programs must load the library beside them, even if LD_LIBRARY_PATH leads to another version.
-add_link_options(LINKER:--disable-new-dtags)
+if(APPLE)
+  set(DRAFTLINE_ORIGIN @loader_path)
+else()
+  set(DRAFTLINE_ORIGIN $ORIGIN)
+  add_link_options(LINKER:--disable-new-dtags)
+endif()
 
 if(DRAFTLINE_SANITIZE)
   string(REGEX REPLACE "^fuzzer$" address,undefined,fuzzer-no-link sanitizers ${DRAFTLINE_SANITIZE})
@@ -39,8 +44,10 @@ add_library(draftline SHARED)
 add_library(draftline::draftline ALIAS draftline)
 set_target_properties(draftline PROPERTIES UNITY_BUILD_MODE GROUP)
 target_compile_features(draftline PUBLIC cxx_std_20)
-target_compile_options(draftline PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
-target_link_options(draftline PRIVATE LINKER:-Bsymbolic-functions,--exclude-libs,ALL)
+if(NOT APPLE)  # whose linker binds so by default
+  target_compile_options(draftline PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+  target_link_options(draftline PRIVATE LINKER:-Bsymbolic-functions,--exclude-libs,ALL)
+endif()
 target_include_directories(draftline PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 
@@ -74,7 +81,10 @@ if(DRAFTLINE_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS OPT_SIZE
     cpp/bindings/engine.cpp cpp/bindings/files.cpp cpp/bindings/module.cpp)
-  set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH ${DRAFTLINE_ORIGIN})
+  if(APPLE)  # where a hidden copy of an exception's type does not catch the library's
+    set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET default)
+  endif()
   target_link_libraries(_core PRIVATE draftline)
 endif()
 

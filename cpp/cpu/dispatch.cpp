@@ -2,13 +2,10 @@
 #include <string>
 #include <vector>
 
-#ifdef __linux__
-#include <sys/auxv.h>
-#endif
-
 #include "core/error.h"
 #include "cpu/backend.h"
 #include "cpu/kernels.h"
+#include "platform/system.h"
 
 namespace draftline::cpu {
 
@@ -33,10 +30,8 @@ std::vector<Isa> runnable() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     isas.push_back({"avx2", &kAvx2Kernels});
   }
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back({"neon", &kNeonKernels});
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
-  isas.push_back({"neon", &kNeonKernels});
+#elif defined(__aarch64__)
+  if (has_arm_dot_product()) isas.push_back({"neon", &kNeonKernels});
 #endif
   isas.push_back({"portable", &kPortableKernels});
   return isas;

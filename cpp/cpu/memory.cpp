@@ -1,13 +1,12 @@
 #include "cpu/memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 
 #include "core/error.h"
+#include "platform/system.h"
 
 namespace draftline::cpu {
 namespace {
@@ -39,9 +38,9 @@ Memory allocate_zeroed(size_t bytes) {
     std::memset(block, 0, padded);
     return {static_cast<std::byte*>(block), [](std::byte* at) { std::free(at); }};
   }
-  void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block == MAP_FAILED) out_of_memory(bytes);
-  return {static_cast<std::byte*>(block), [bytes](std::byte* at) { munmap(at, bytes); }};
+  std::byte* block = map_pages(bytes);
+  if (!block) out_of_memory(bytes);
+  return {block, [bytes](std::byte* at) { unmap_pages(at, bytes); }};
 }
 
 std::shared_ptr<std::byte> WeightArena::allocate(size_t bytes) {
@@ -52,9 +51,7 @@ std::shared_ptr<std::byte> WeightArena::allocate(size_t bytes) {
     left_ = std::max(bytes, kChunk);
     chunk_ = chunk = allocate_zeroed(left_ + kHugePage);
     next_ = chunk.get() + -reinterpret_cast<uintptr_t>(chunk.get()) % kHugePage;
-#ifdef MADV_HUGEPAGE
-    madvise(next_, left_, MADV_HUGEPAGE);  // only advice: small pages work too
-#endif
+    prefer_huge_pages(next_, left_);
   }
   std::shared_ptr<std::byte> block(chunk, next_);
   next_ += bytes;

@@ -1,13 +1,12 @@
 #include "cpu/thread_pool.h"
 
-#include <unistd.h>
-
 #include <chrono>
 #include <new>
 #include <system_error>
 #include <utility>
 
 #include "core/error.h"
+#include "platform/system.h"
 
 namespace draftline::cpu {
 namespace {
@@ -26,7 +25,7 @@ void relax() {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : process_(getpid()), queues_(threads) {
+ThreadPool::ThreadPool(int threads) : process_(process_id()), queues_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -38,7 +37,7 @@ ThreadPool::ThreadPool(int threads) : process_(getpid()), queues_(threads) {
 }
 
 ThreadPool::~ThreadPool() {
-  if (getpid() == process_) {
+  if (process_id() == process_) {
     stop();
     return;
   }
@@ -66,7 +65,7 @@ void ThreadPool::await(const Ready& ready) {
   } while (std::chrono::steady_clock::now() < deadline);
 
   // A worker that was inside when the process forked will never leave.
-  if (getpid() != process_) state_ &= ~kInside;
+  if (process_id() != process_) state_ &= ~kInside;
   ++sleepers_;
   for (int seen = alarms_; !ready(); seen = alarms_) alarms_.wait(seen);
   --sleepers_;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -61,7 +59,7 @@ class ThreadPool {
   void await(const Ready& ready);
   void wake();
 
-  pid_t process_;
+  int process_;
   std::vector<WorkQueue> queues_;
   std::vector<std::thread> workers_;
 

@@ -15,6 +15,9 @@
 
 #ifdef __linux__
 #include <sched.h>
+#elif defined(__APPLE__)
+#include <mach/mach.h>
+#include <sys/sysctl.h>
 #endif
 
 #include "core/error.h"
@@ -39,6 +42,13 @@ int allowed_cores() {
       cores.insert(siblings);
     }
     return static_cast<int>(cores.size());
+  }
+#elif defined(__APPLE__)
+  // Only the performance cores, since a forward pass waits for its slowest thread.
+  for (const char* name : {"hw.perflevel0.physicalcpu", "hw.physicalcpu"}) {
+    int cores = 0;
+    size_t size = sizeof cores;
+    if (sysctlbyname(name, &cores, &size, nullptr, 0) == 0) return cores;
   }
 #endif
   return static_cast<int>(std::thread::hardware_concurrency());
@@ -89,7 +99,18 @@ size_t system_memory() {
   if (kilobytes.contains("MemAvailable:")) {
     return (kilobytes["MemAvailable:"] + kilobytes["SwapFree:"]) << 10;
   }
-  return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  auto pages = static_cast<size_t>(sysconf(_SC_PHYS_PAGES));
+#ifdef __APPLE__
+  // macOS compresses or swaps out all other pages at need.
+  static const mach_port_t host = mach_host_self();
+  vm_statistics64_data_t used{};
+  mach_msg_type_number_t words = HOST_VM_INFO64_COUNT;
+  if (host_statistics64(host, HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&used), &words) ==
+      KERN_SUCCESS) {
+    pages -= std::min(pages, size_t{used.wire_count} + used.compressor_page_count);
+  }
+#endif
+  return pages * sysconf(_SC_PAGESIZE);
 }
 
 // What one control group has left, under version 2 or version 1. It gives up cached files at need.

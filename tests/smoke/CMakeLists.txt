@@ -13,7 +13,7 @@ foreach(name target_forward draft_forward batched_drafts speculative_generation 
     add_test(NAME smoke_${name}_cuda COMMAND smoke_${name} --device cuda)
   endif()
   if(SKBUILD)
-    set_target_properties(smoke_${name} PROPERTIES INSTALL_RPATH $ORIGIN/..)
+    set_target_properties(smoke_${name} PROPERTIES INSTALL_RPATH ${DRAFTLINE_ORIGIN}/..)
     install(TARGETS smoke_${name} DESTINATION draftline/bin)
   endif()
 endforeach()

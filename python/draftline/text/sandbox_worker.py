@@ -66,10 +66,11 @@ def answer(request: dict[str, Any], max_bytes: int) -> dict[str, Any]:
 
 def main(max_bytes: int) -> None:
     """Answers each line of JSON with another, until the parent closes the pipe or exits."""
-    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    inherited = [each for each in resource.getrlimit(resource.RLIMIT_AS) if each > 0]
-    limit = min([mapped + max_bytes, *inherited])
-    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    if sys.platform == "linux":  # macOS does not enforce this limit
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        inherited = [each for each in resource.getrlimit(resource.RLIMIT_AS) if each > 0]
+        limit = min([mapped + max_bytes, *inherited])
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # SIGPROF's default action ends the process, but the parent may have ignored or blocked it.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
