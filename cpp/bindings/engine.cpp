@@ -83,6 +83,7 @@ void bind_session(py::module_& module) {
            "draft_tokens"_a, "commit"_a, "lookup"_a)
       .def_property_readonly("tokens", &Session::tokens)
       .def_property_readonly("length", [](const Session& self) { return self.tokens().size(); })
+      .def_property_readonly("computed", [](Session& self) { return self.sequence().computed(); })
       .def_property_readonly("context", &Session::context)
       .def_property_readonly("vocabulary", &Session::vocabulary)
       .def_property_readonly("target_cache_bytes", &Session::target_cache_bytes)

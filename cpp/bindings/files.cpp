@@ -114,6 +114,17 @@ void bind_files(py::module_& module) {
       .def("state_bytes", state_bytes);
   module.def("describe", [](const FileOrPath& file) { return describe(*open_file(file)); });
 
+  py::class_<Fit>(module, "Fit")
+      .def_readonly("device", &Fit::device)
+      .def_readonly("free_bytes", &Fit::free_bytes)
+      .def_readonly("needed_bytes", &Fit::needed_bytes)
+      .def_readonly("context", &Fit::context)
+      .def_readonly("longest_context", &Fit::longest_context);
+  module.def("fit", [](const std::string& device, const FileOrPath& target,
+                       const std::optional<FileOrPath>& drafter) {
+    return fit({device}, *open_file(target), drafter ? open_file(*drafter).get() : nullptr);
+  });
+
   py::class_<TensorInfo>(module, "TensorInfo")
       .def_readonly("name", &TensorInfo::name)
       .def_readonly("shape", &TensorInfo::shape)

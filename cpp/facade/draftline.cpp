@@ -58,21 +58,26 @@ Models load_models(const BackendTraits& traits, Backend* backend, const GgufFile
   return models;
 }
 
-void check_models_fit(const Backend& backend, const std::string& path, const Models& models) {
+BytesForLength bytes_needed(const Backend& backend, const Models& models) {
   const ModelShape& shape = models.target.model->shape();
   const DraftModel* block = models.block_drafter.model.get();
   const Target* small = models.draft_model.model.get();
   const size_t logits = shape.vocabulary + (small ? small->shape().vocabulary : 0);
   const size_t fixed =
       models.footprint.total() + graph_reserve(backend) + sizeof(float) * kMaxLogitRows * logits;
-  const int context = std::min(shape.context, kShortContext);
-  const std::string subject = concat(path, ": with ", block || small ? "its drafter and " : "",
-                                     "a context of ", context, " tokens, the model");
-  check_fits(backend, subject, context, [&](int length) {
+  return [&shape, block, small, fixed](int length) {
     return fixed + shape.target_bytes(length, block ? block->max_drafts() : 0) +
            (block ? BlockProposer::cache_bytes(*block, shape, length) : 0) +
            (small ? small->shape().target_bytes(length, 0) : 0);
-  });
+  };
+}
+
+void check_models_fit(const Backend& backend, const std::string& path, const Models& models) {
+  const bool drafter = models.block_drafter.model || models.draft_model.model;
+  const int context = std::min(models.target.model->shape().context, kShortContext);
+  const std::string subject = concat(path, ": with ", drafter ? "its drafter and " : "",
+                                     "a context of ", context, " tokens, the model");
+  check_fits(backend, subject, context, bytes_needed(backend, models));
 }
 
 }  // namespace
@@ -133,6 +138,18 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
   std::shared_ptr<Engine> engine = load_engine(open_backend(chosen), target, std::move(drafter));
   if (!reason.empty() && has_nvidia_gpu()) engine->set_passed_over(reason);
   return engine;
+}
+
+Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter) {
+  const std::unique_ptr<Backend> backend = open_backend(device);
+  DrafterSource source{drafter};
+  if (drafter && !is_block_drafter(*drafter)) source.token_map.emplace();
+  const Models models = load_models(backend->traits(), nullptr, target, source);
+  const BytesForLength needed = bytes_needed(*backend, models);
+  const int context = models.target.model->shape().context;
+  const size_t free = backend->free_memory(), least = needed(std::min(context, kShortContext));
+  return {backend->description(), free, least, context,
+          least <= free ? longest_context(free, context, needed) : 0};
 }
 
 bool is_block_drafter(const GgufFile& file) { return is_drafter(file.metadata()); }

@@ -43,6 +43,17 @@ std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, con
 std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile& target,
                                     DrafterSource drafter = {});
 
+struct Fit {
+  std::string device;
+  size_t free_bytes;
+  size_t needed_bytes;  // with a short context
+  int context;          // the model's own
+  int longest_context;  // that the free memory holds; 0 if the model would not load
+};
+
+// What load_engine's dry run would find, with either kind of drafter or none.
+Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter);
+
 struct ModelDescription : ModelShape {
   std::string role;  // "target" or "drafter"
   std::string architecture;

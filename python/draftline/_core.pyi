@@ -47,6 +47,19 @@ class Description:
 
 def describe(file: GgufFile | str | PathLike[str]) -> Description: ...
 
+class Fit:
+    device: str
+    free_bytes: int
+    needed_bytes: int
+    context: int
+    longest_context: int
+
+def fit(
+    device: str,
+    target: GgufFile | str | PathLike[str],
+    drafter: GgufFile | str | PathLike[str] | None,
+) -> Fit: ...
+
 MAX_LOGIT_ROWS: int
 
 def cuda_unavailable_reason() -> str: ...
@@ -123,6 +136,7 @@ class Session:
     ) -> None: ...
     tokens: list[int]
     length: int
+    computed: int
     context: int
     vocabulary: int
     target_cache_bytes: int

@@ -4,6 +4,7 @@ It has a process of its own, so that its memory is not counted as ours and its a
 """
 
 import multiprocessing
+import re
 import signal
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -18,8 +19,13 @@ class BaselineError(Error):
     """llama.cpp could not do what was asked."""
 
 
+def features(system_info: str) -> str:
+    """Shortens llama.cpp's "CPU : AVX2 = 1 | FMA = 1 | " to "CPU: AVX2 FMA"."""
+    return " ".join(re.sub(r" = 1\b|\w+ = 0\b|\|", "", system_info).replace(" :", ":").split())
+
+
 class Baseline:
-    """A `LlamaRunner` in a child process. The first `receive` waits for it to load."""
+    """A `LlamaRunner` in a child process. The first `receive` gives its version and build."""
 
     def __init__(self, path: Path, context: int, threads: int, gpu: bool) -> None:
         processes = multiprocessing.get_context("spawn")
@@ -56,7 +62,7 @@ def _serve(connection: Connection, path: Path, context: int, threads: int, gpu: 
         from draftline.bench.llama import LlamaRunner
 
         runner = LlamaRunner(path, context, threads, gpu)
-        result: object = runner.version
+        result: object = (runner.version, features(runner.system_info))
         while True:
             wait_until_idle()
             connection.send(result)

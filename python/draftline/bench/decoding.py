@@ -10,6 +10,7 @@ from typing import Final, Literal
 from tqdm import tqdm
 
 from draftline.bench.baseline import Baseline
+from draftline.bench.llama_server import LlamaServer, ServerReply
 from draftline.model import Model
 from draftline.reply import Reply, Stats
 from draftline.session import Session, Stream
@@ -59,6 +60,16 @@ class Mode:
 
 
 @dataclass(frozen=True)
+class ServerMode:
+    command: str
+    build: str
+    tokens_per_second: float
+    drafted: int
+    accepted: int
+    differing_prompts: list[int]  # counted from 1: those whose tokens were not the first server's
+
+
+@dataclass(frozen=True)
 class Decoding:
     prompts: int
     tokens: int
@@ -67,6 +78,7 @@ class Decoding:
     modes: dict[str, Mode]
     peer_tokens_per_second: float | None
     identical: bool  # whether every mode gave the tokens of plain decoding
+    peer_servers: list[ServerMode]
 
 
 def measure_decoding(
@@ -74,6 +86,7 @@ def measure_decoding(
     prompts: Sequence[Prompt],
     options: Options,
     draft_tokens: int | None,
+    servers: Sequence[LlamaServer],
     baseline: Baseline | None,
 ) -> Decoding:
     """Runs every setup on one prompt before the next, so that all see the same noise."""
@@ -98,20 +111,25 @@ def measure_decoding(
     # On CUDA the warm-up is a whole reply, so that it captures every CUDA graph.
     brief = replace(options, max_tokens=CPU_WARM_UP_TOKENS)
     list(run(prompts[:1], options if model.device == "cuda" else brief))
+    for server in servers:  # on other text, since it may draft from its past replies
+        server.decode(model.tokenizer.encode_prompt("Warm up."), replace(brief, seed=0))
 
-    by_prompt, baseline_seconds = [], 0.0
-    for replies, prompt in zip(run(prompts, options), prompts, strict=True):
+    by_prompt, served, baseline_seconds = [], [], 0.0
+    for seed, (replies, prompt) in enumerate(zip(run(prompts, options), prompts, strict=True)):
         by_prompt.append(replies)
+        ids = model.tokenizer.encode_chat(prompt.messages)
         if baseline:
-            ids = model.tokenizer.encode_chat(prompt.messages)
             baseline_seconds += baseline.call("decode", ids, len(replies[0].tokens))
+        served.append([server.decode(ids, replace(options, seed=seed)) for server in servers])
 
     by_setup = {name: [each[at] for each in by_prompt] for at, name in enumerate(setups)}
     tokens = sum(len(reply.tokens) for reply in by_setup["plain"])
     speed = tokens / baseline_seconds if baseline else None
     modes = {name: _summarize(by_setup[name], by_setup["plain"], prompts, speed) for name in setups}
     same = not any(mode.differing_prompts for mode in modes.values())
-    return Decoding(len(prompts), tokens, options.temperature, draft_tokens, modes, speed, same)
+    theirs = [_summarize_server(server, at, served) for at, server in enumerate(servers)]
+    temperature = options.temperature or 0.0
+    return Decoding(len(prompts), tokens, temperature, draft_tokens, modes, speed, same, theirs)
 
 
 def _take_turns(streams: list[Stream]) -> list[Reply]:
@@ -152,6 +170,20 @@ def _summarize(
         draft_share=sum(s.draft_seconds for s in stats) / sum(s.decode_seconds for s in stats),
         lookup_share=sum(s.lookup_passes for s in stats) / sum(s.passes for s in stats),
         differing_prompts=[number for number, (a, b) in pairs if a.tokens != b.tokens],
+    )
+
+
+def _summarize_server(server: LlamaServer, at: int, served: list[list[ServerReply]]) -> ServerMode:
+    """`served` is [prompt][server]."""
+    replies = [each[at] for each in served]
+    differ = (each[at].tokens != each[0].tokens for each in served)
+    return ServerMode(
+        command=server.command,
+        build=server.build,
+        tokens_per_second=sum(len(r.tokens) for r in replies) / sum(r.seconds for r in replies),
+        drafted=sum(reply.drafted for reply in replies),
+        accepted=sum(reply.accepted for reply in replies),
+        differing_prompts=[number for number, differs in enumerate(differ, start=1) if differs],
     )
 
 

@@ -32,6 +32,7 @@ class LlamaRunner:
         if not native:
             raise RuntimeError(f"cannot make a context of {context} tokens")
         self.version: str = llama_cpp.__version__
+        self.system_info: str = llama_cpp.llama_print_system_info().decode()
         self._context = native
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)

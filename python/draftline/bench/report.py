@@ -1,12 +1,37 @@
 """Formats the benchmark's results as lines of text."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from draftline.bench.concurrency import Load
 from draftline.bench.decoding import Decoding
+from draftline.bench.options import OptionStep
 from draftline.bench.steps import Steps
 
 Column = Sequence[str | None]
+
+
+def verdict_lines(steps: Steps | None, decoding: Decoding | None) -> Iterator[str]:
+    """Whether this model is faster here than in llama.cpp, in the way that `run` would decode."""
+    if decoding:
+        name = next(name for name in ("drafter", "ngram", "plain") if name in decoding.modes)
+        mode = decoding.modes[name]
+        ratios = [f"{mode.peer_speed_up:.2f}x plain llama.cpp"] if mode.peer_speed_up else []
+        if speeds := [server.tokens_per_second for server in decoding.peer_servers]:
+            fastest = "the fastest " if speeds[1:] else ""
+            ratios.append(f"{mode.tokens_per_second / max(speeds):.2f}x {fastest}llama-server")
+        if name != "plain":
+            tokens = "OTHER tokens" if mode.differing_prompts else "the same tokens"
+            ratios.append(f"{mode.speed_up:.2f}x without drafts, with {tokens}")
+        yield "; ".join([f"Replies: {mode.tokens_per_second:,.1f} tokens/s", *ratios])
+    elif steps:
+        first = steps.by_rows[0]
+        beside = _cell(first.peer_ms and first.peer_ms / first.delivered_ms, "; {:.2f}x llama.cpp")
+        yield f"A step:  {first.delivered_ms:.2f} ms for {_count(first.rows, 'row')}{beside or ''}"
+    if steps:
+        ours, theirs = steps.prefill_tokens_per_second, steps.peer_prefill_tokens_per_second
+        beside = _cell(theirs and ours / theirs, "; {:.2f}x llama.cpp")
+        yield f"Prompts: {ours:,.0f} tokens/s{beside or ''}"
 
 
 def steps_lines(steps: Steps) -> Iterator[str]:
@@ -42,10 +67,30 @@ def steps_lines(steps: Steps) -> Iterator[str]:
         yield f"  with replay: {kept}; it {even}"
 
 
+def options_lines(steps: Sequence[OptionStep]) -> Iterator[str]:
+    def extra(ms: float | None, greedy: float | None) -> str | None:
+        return _cell(ms and greedy and ms / greedy - 1, "{:+.1%}")
+
+    table = _table(
+        {
+            "plain ms": [f"{step.plain_ms:.3f}" for step in steps],
+            "extra": [extra(step.plain_ms, steps[0].plain_ms) for step in steps],
+            "drafted ms": [_cell(step.drafted_ms, "{:.3f}") for step in steps],
+            "extra ": [extra(step.drafted_ms, steps[0].drafted_ms) for step in steps],
+        }
+    )
+    labels = (
+        " ".join(f"{name}={json.dumps(value):.24}" for name, value in step.options.items())
+        for step in steps
+    )
+    for row, label in zip(table, ["options", *labels], strict=True):
+        yield f"{row}  {label or 'greedy'}"
+
+
 def decoding_lines(decoding: Decoding) -> Iterator[str]:
     length = "adaptive" if decoding.draft_tokens is None else decoding.draft_tokens
     yield (
-        f"{decoding.prompts} prompt{'s' * (decoding.prompts != 1)}, {decoding.tokens} tokens, "
+        f"{_count(decoding.prompts, 'prompt')}, {decoding.tokens} tokens, "
         f"temperature {decoding.temperature:g}, draft length {length}"
     )
     modes = decoding.modes.values()
@@ -63,6 +108,14 @@ def decoding_lines(decoding: Decoding) -> Iterator[str]:
     yield from _table(columns)
     if decoding.peer_tokens_per_second is not None:
         yield f"llama.cpp, plain: {decoding.peer_tokens_per_second:,.1f} tokens/s"
+    for server in decoding.peer_servers:
+        facts = [f"{server.tokens_per_second:,.1f} tokens/s"]
+        if server.drafted:
+            facts.append(f"{server.accepted} of {server.drafted} drafts accepted")
+        if server.differing_prompts:
+            facts.append(f"other tokens than the first on prompts {server.differing_prompts}")
+        yield f"{server.command}: {', '.join(facts)}"
+        yield f"  it is {server.build}"
     for name, mode in decoding.modes.items():
         if mode.differing_prompts:
             yield f"MISMATCH: {name} differs from plain on prompts {mode.differing_prompts}"
@@ -95,6 +148,10 @@ def concurrency_lines(loads: Sequence[Load]) -> Iterator[str]:
             )
     if not any(load.differing_prompts for load in loads):
         yield "Every reply had the tokens of solo plain decoding."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _cell(value: float | None, form: str) -> str | None:

@@ -79,7 +79,7 @@ def measure_steps(
             sides = [partial(ours, False), partial(ours, True)]
             if baseline:
                 sides.append(partial(baseline.call, "steps", context, block))
-            on_device, delivered, *theirs = _alternate(sides, repeats)
+            on_device, delivered, *theirs = alternate(sides, repeats)
             size = pass_bytes(model, context, count)
             timed = ForwardPass(
                 rows=count,
@@ -104,7 +104,7 @@ def measure_steps(
     )
 
 
-def _alternate(sides: Sequence[Callable[[int], list[float]]], repeats: int) -> list[float]:
+def alternate(sides: Sequence[Callable[[int], list[float]]], repeats: int) -> list[float]:
     """Each side's median, from bursts taken in turn so that all see the same noise."""
     samples: list[list[float]] = [[] for _ in sides]
     for done in range(0, repeats, _BURST):

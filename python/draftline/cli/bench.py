@@ -1,21 +1,25 @@
 """`draftline bench`: its options, and the checks on them that need no model."""
 
 import argparse
+import json
 import math
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from draftline import _core
 from draftline.cli.options import add_model_options, at_least, warn
 from draftline.errors import UnsupportedError
+from draftline.task import parse_options
 
 # Options and their defaults, under the flags that turn their part of the benchmark off.
 _PARTS: dict[tuple[str, ...], dict[str, object]] = {
     ("concurrency", "no_steps"): {"rows": [1, 2, 4, 8, 16, 32], "context": 512, "repeats": 15}
-    | dict.fromkeys(["plot", "bandwidth"]),
+    | dict.fromkeys(["plot", "bandwidth", "options"]),
     ("no_prompts",): {"max_tokens": 256, "temperature": 0.0}
     | dict.fromkeys(["prompts", "limit", "draft_tokens", "concurrency"]),
     ("concurrency", "no_prompts"): dict.fromkeys(["compare", "lengths", "ignore_eos"]),
+    ("concurrency", "no_prompts", "no_peer"): {"peer_server": None},
 }
 
 
@@ -36,6 +40,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--repeats", type=count, metavar="N", help="timings per median (15)")
     add("--bandwidth", type=float, metavar="GB/S", help="of the memory (default: measured)")
     add("--plot", type=Path, metavar="FILE", help="draw step time against rows")
+    options = """also time a step under these, as in '{"top_p": 0.9}' (default: the usual ones)"""
+    add("--options", type=_keywords, nargs="*", metavar="JSON", help=options)
 
     add = parser.add_argument_group("prompts").add_argument
     add("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON or .txt (default: built in)")
@@ -46,7 +52,17 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--compare", nargs="+", metavar="DRAFT", help="more drafters; `wrong` is never right")
     add("--lengths", type=count, nargs="+", metavar="N", help="also run -d at these fixed lengths")
     add("--concurrency", type=count, nargs="+", metavar="N", help="time only batches of N requests")
+    server = "also time this llama.cpp, as in 'llama-server --spec-type ngram-mod'; may be repeated"
+    add("--peer-server", action="append", metavar="COMMAND", help=server)
     parser.set_defaults(handler=_bench)
+
+
+def _keywords(text: str) -> dict[str, Any]:
+    try:
+        parse_options(keywords := json.loads(text))
+        return dict(keywords)
+    except (ValueError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"not a JSON object of options: {error}") from None
 
 
 def _bench(arguments: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
@@ -17,7 +17,10 @@ from draftline.bench import machine, report
 from draftline.bench.baseline import Baseline, BaselineError
 from draftline.bench.concurrency import measure_concurrency
 from draftline.bench.decoding import BUILT_IN_PROMPTS, WRONG, Setup, measure_decoding
-from draftline.bench.steps import measure_steps
+from draftline.bench.llama_server import LlamaServer
+from draftline.bench.options import USUAL_OPTIONS, measure_options
+from draftline.bench.steps import Steps, measure_steps
+from draftline.cli.display import describe_fit, waiting
 from draftline.cli.options import draft_options, drafter_name, place_model, summarize
 from draftline.draft_options import DraftOptions
 from draftline.errors import ContextError, TemplateError, UnsupportedError
@@ -29,14 +32,18 @@ from draftline.text.prompts import Prompt, read_prompts
 
 T = TypeVar("T")
 
+_NEED_PROMPTS = ("no_steps", "concurrency", "peer_server")
+
 
 class Benchmark:
-    """Prints each part as it ends, or with --json, one object at the end."""
+    """Prints the verdict and then the parts' details, or with --json, one object."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
         self._results: dict[str, Any] = dict.fromkeys(["steps", "decoding", "peer"])
         self._results["skipped"] = []
+        self._lines: list[str] = []
+        self._fit_line = ""
         self._open = ExitStack()
         self._baseline: Baseline | None = None
 
@@ -50,7 +57,9 @@ class Benchmark:
             ignore_eos=bool(arguments.ignore_eos),
         )
         with self._open:
+            self._open.callback(self._print_lines)  # an error or Ctrl-C loses no finished part
             model = self._load()
+            self._print_lines()
             prompts = self._choose_prompts(model, given)
             measure = self._batches if arguments.concurrency else self._single_requests
             identical = measure(model, prompts, options)
@@ -65,7 +74,7 @@ class Benchmark:
         return not any(load.differing_prompts for load in loads)
 
     def _single_requests(self, model: Model, prompts: Sequence[Prompt], options: Options) -> bool:
-        arguments, steps, identical = self._arguments, None, True
+        arguments, decoding = self._arguments, None
         step_context = 0 if arguments.no_steps else arguments.context + max(arguments.rows)
         if step_context > model.context:
             raise ContextError(
@@ -73,28 +82,46 @@ class Benchmark:
                 f"but the model's context is {model.context}"
             )
         setups = self._setups(model) if prompts else {}
+        servers = []
         if not arguments.no_peer:
             ids = (model.tokenizer.encode_chat(prompt.messages) for prompt in prompts)
-            lengths = [len(each) + arguments.max_tokens for each in ids]
-            self._start_baseline(model, max([step_context, *lengths]))
-        if not arguments.no_steps:
-            given = arguments.bandwidth and arguments.bandwidth * 1e9
-            bandwidth = given or machine.measure_bandwidth(model.device, arguments.threads)
-            sizes = {name: getattr(arguments, name) for name in ("rows", "context", "repeats")}
-            steps = self._measure(partial(measure_steps, model, bandwidth=bandwidth, **sizes))
-            self._report(["", *report.steps_lines(steps)], steps=asdict(steps))
+            context = max([step_context, *(len(each) + arguments.max_tokens for each in ids)])
+            threads, gpu = arguments.threads or _core.default_threads(), model.device == "cuda"
+            with waiting(lambda: "Loading the model in llama.cpp"):
+                for command in arguments.peer_server or ():
+                    server = LlamaServer(command, model.path, context, threads, gpu)
+                    servers.append(self._open.enter_context(closing(server)))
+                self._start_baseline(model.path, context, threads, gpu)
+        with waiting(lambda: "Timing single steps"):
+            steps = None if arguments.no_steps else self._steps(model)
         if prompts:
             length = arguments.draft_tokens
-            decoding = self._measure(partial(measure_decoding, setups, prompts, options, length))
-            identical = decoding.identical
+            decode = partial(measure_decoding, setups, prompts, options, length, servers)
+            decoding = self._measure(decode)
             self._report(["", *report.decoding_lines(decoding)], decoding=asdict(decoding))
         peak = machine.peak_resident_bytes()
         self._report(["", f"Peak resident memory: {peak / 1e6:,.0f} MB"], peak_resident_bytes=peak)
+        self._lines[:0] = [*report.verdict_lines(steps, decoding), self._fit_line]
         if steps and arguments.plot:
             from draftline.bench.plot import plot_steps
 
             plot_steps(steps, f"{display_name(model.path)} on {model.description}", arguments.plot)
-        return identical
+        return decoding is None or decoding.identical
+
+    def _steps(self, model: Model) -> Steps:
+        arguments = self._arguments
+        given = arguments.bandwidth and arguments.bandwidth * 1e9
+        bandwidth = given or machine.measure_bandwidth(model.device, arguments.threads)
+        sizes = {"context": arguments.context, "repeats": arguments.repeats}
+        steps = self._measure(
+            partial(measure_steps, model, rows=arguments.rows, bandwidth=bandwidth, **sizes)
+        )
+        self._report(["", *report.steps_lines(steps)], steps=asdict(steps))
+        if arguments.options is not None:
+            usual = USUAL_OPTIONS
+            timed = measure_options(model, arguments.options or usual, **sizes)
+            self._report(["", *report.options_lines(timed)], options=list(map(asdict, timed)))
+        return steps
 
     def _load(self) -> Model:
         arguments = self._arguments
@@ -102,6 +129,8 @@ class Benchmark:
         draft, options = choose_draft(arguments.draft, target), draft_options(arguments)
         if arguments.compare and not isinstance(draft, Path):
             options = replace(options, lookup=None)  # it is meant for the drafters compared
+        fit = _core.fit(arguments.device, target, draft if isinstance(draft, Path) else None)
+        self._fit_line = f"Fits:    {describe_fit(fit)}"
         start = time.perf_counter()
         model = self._open.enter_context(place_model(arguments, target, draft, options))
         seconds = time.perf_counter() - start
@@ -112,6 +141,7 @@ class Benchmark:
             draft=drafter_name(model),
             device=model.description,
             load_seconds=seconds,
+            longest_context=fit.longest_context,
         )
         return model
 
@@ -122,7 +152,7 @@ class Benchmark:
             # A model without a tokenizer has random weights, whose acceptance would mean nothing.
             model.tokenizer.chat_template  # noqa: B018 (raises if there is none)
         except (UnsupportedError, TemplateError) as error:
-            if given or self._arguments.no_steps or self._arguments.concurrency:
+            if given or any(vars(self._arguments)[name] for name in _NEED_PROMPTS):
                 raise
             self._skip(f"acceptance and speed-up: {error}")
             return []
@@ -151,15 +181,14 @@ class Benchmark:
             setup.session([]).close()  # refuses a bad length before anything is timed
         return setups
 
-    def _start_baseline(self, model: Model, context: int) -> None:
+    def _start_baseline(self, path: Path, context: int, threads: int, gpu: bool) -> None:
         if find_spec("llama_cpp") is None:
-            return self._skip("llama.cpp: the llama-cpp-python package is not installed")
-        threads = self._arguments.threads or _core.default_threads()
-        self._baseline = Baseline(model.path, context, threads, gpu=model.device == "cuda")
+            return self._skip("llama.cpp's steps, which need `pip install llama-cpp-python`")
+        self._baseline = Baseline(path, context, threads, gpu)
         self._open.callback(self._baseline.close)
-        if version := self._measure(lambda baseline: baseline and baseline.receive()):
-            name = f"llama-cpp-python {version}, {threads} threads"
-            self._report([f"llama.cpp is {name}"], peer=name)
+        if loaded := self._measure(lambda baseline: baseline and baseline.receive()):
+            name, build = f"llama-cpp-python {loaded[0]}, {threads} threads", loaded[1]
+            self._report([f"llama.cpp is {name}, built with {build}"], peer=name, peer_build=build)
 
     def _measure(self, part: Callable[[Baseline | None], T]) -> T:
         """If llama.cpp fails, it is dropped and the part starts again without it."""
@@ -174,7 +203,11 @@ class Benchmark:
 
     def _report(self, lines: Iterable[str], **values: object) -> None:
         self._results |= values
-        if not self._arguments.json:
+        self._lines += lines
+
+    def _print_lines(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines and not self._arguments.json:
             print(*lines, sep="\n", flush=True)
 
     def _skip(self, reason: str) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from draftline import _core
 from draftline.text.terminal import escape, unescaped
 
 _PATIENCE_SECONDS = 0.5  # a shorter wait shows nothing
@@ -17,6 +18,15 @@ def format_size(size: int) -> str:
         if size >> shift:
             return f"{size / (1 << shift):.1f} {unit}"
     return f"{size} B"
+
+
+def describe_fit(fit: "_core.Fit") -> str:
+    """Whether a model fits in a device's free memory, and with how long a context."""
+    needs = f"it needs {format_size(fit.needed_bytes)} of the {format_size(fit.free_bytes)} free"
+    if fit.longest_context == 0:
+        return f"no: {needs} on {fit.device}"
+    part = "its whole context" if fit.longest_context == fit.context else "a context"
+    return f"yes: {needs} on {fit.device}, with room for {part} of {fit.longest_context:,} tokens"
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from draftline import _core
-from draftline.cli.display import format_size, print_table
+from draftline.cli.display import describe_fit, format_size, print_table
 from draftline.errors import FormatError, UnsupportedError
 from draftline.hub.resolve import local_path, resolve_target
+from draftline.model import DEVICES
 
 Rows = Iterator[tuple[str, str]]
 
@@ -20,7 +21,10 @@ _USUAL_CONTEXT = 4096
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what a GGUF file is, whether it is supported, and the memory it needs"
     parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("file", help="a GGUF file, the first part of a split one, or a hub name")
+    parser.add_argument(
+        "file", help="a GGUF file, the first part of a split one, or any name for -m"
+    )
+    parser.add_argument("--device", choices=DEVICES, default="auto", help="where it is to fit")
     parser.add_argument("--keys", action="store_true", help="list every metadata key")
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.set_defaults(handler=_inspect)
@@ -28,8 +32,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _inspect(arguments: argparse.Namespace) -> int:
     """Exits with 1 if the file cannot be loaded, after showing all that can be read from it."""
-    if (path := local_path(arguments.file)).is_dir():
-        raise ValueError(f"{path} is a folder; `draftline convert` makes a GGUF file from one")
+    if (path := local_path(arguments.file)).is_dir() and not (path / "config.json").exists():
+        raise ValueError(f"{path} is a folder with no checkpoint; name a GGUF file")
     file = _core.GgufFile(path := resolve_target(arguments.file))
     metadata, tensors = file.metadata(), file.tensors()
 
@@ -40,11 +44,12 @@ def _inspect(arguments: argparse.Namespace) -> int:
         if f"general.{key}" in metadata
     ]
     try:
-        rows += [*_model_rows(_core.describe(path), metadata), ("supported", "yes")]
-        status = 0
+        model = _core.describe(file)
+        rows += _model_rows(model, metadata)
+        fits = _fit_rows(file, arguments.device) if model.role == "target" else ()
+        rows[:0], status = [("supported", "yes"), *fits], 0
     except (UnsupportedError, FormatError) as error:
-        rows.append(("supported", f"no: {error}"))
-        status = 1
+        rows[:0], status = [("supported", f"no: {error}")], 1
     print_table([*rows, *_weight_rows(tensors), *_text_rows(path, metadata)])
 
     if arguments.keys:
@@ -54,6 +59,22 @@ def _inspect(arguments: argparse.Namespace) -> int:
         print()
         print_table([(one.name, f"{one.type:8} {list(one.shape)}") for one in tensors])
     return status
+
+
+def _fit_rows(file: _core.GgufFile, device: str) -> Rows:
+    """On the device that would be taken and, if that is a GPU which cannot take it, on the CPU."""
+    reason = "" if device == "cpu" else _core.cuda_unavailable_reason()
+    fits = False
+    try:
+        fit = _core.fit(device, file, None)
+        fits = fit.longest_context > 0
+        yield "fits", describe_fit(fit)
+    except UnsupportedError as error:  # a shape that only the CPU has kernels for
+        yield "fits", f"no: {error}"
+    if reason:
+        yield "GPU", f"none that can be used: {reason}"
+    elif device == "auto" and not fits:
+        yield "with --device cpu", describe_fit(_core.fit("cpu", file, None))
 
 
 def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 
+from draftline.cli.display import waiting
 from draftline.draft_options import DraftOptions
 from draftline.hub.cache import display_name
-from draftline.hub.resolve import DEFAULT_MODEL
-from draftline.model import DEVICES, Model
+from draftline.hub.resolve import DEFAULT_MODEL, resolve_target
+from draftline.model import DEVICES, Model, choose_draft
 
 
 def warn(message: object, *_: object, **__: object) -> None:
@@ -29,9 +30,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    target = (
-        f"GGUF file, safetensors folder, hub name or Ollama name (default: {DEFAULT_MODEL})"
-    )
+    target = f"GGUF file, safetensors folder, hub name or Ollama name (default: {DEFAULT_MODEL})"
     add("-m", "--model", metavar="TARGET", help=target)
     draft = "a block drafter or a smaller model, ngram or none (default: bundled, else ngram)"
     add("-d", "--draft", type=lambda s: None if s == "none" else s, default="auto", help=draft)
@@ -69,7 +68,9 @@ def place_model(
 ) -> Model:
     """Loads these files on the device that the arguments name."""
     device, threads, kernels = arguments.device, arguments.threads, arguments.kernels
-    return Model(target, draft, device, threads, kernels=kernels, draft_options=options)
+    choose_draft(draft, path := resolve_target(target))  # downloads show their own progress
+    with waiting(lambda: f"Loading {display_name(path)}"):
+        return Model(target, draft, device, threads, kernels=kernels, draft_options=options)
 
 
 def drafter_name(model: Model) -> str:

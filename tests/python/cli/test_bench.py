@@ -1,6 +1,8 @@
 """`draftline bench`, with a stand-in for llama.cpp."""
 
 import json
+import re
+import sys
 
 import pytest
 
@@ -97,7 +99,7 @@ def test_bench_fails_if_a_drafter_changed_the_tokens(cli, tiny):
     options = ("-d", tiny("dflash"), "--draft-tokens", 3, "--limit", 1, "--no-steps", "--no-peer")
     status, out, _ = cli("bench", tiny(), *QUICK, *options)
     assert status == 1
-    assert "MISMATCH: drafter differs from plain on prompts [1]" in out
+    assert "MISMATCH: drafter differs from plain on prompts [1]" in out and "OTHER tokens" in out
 
 
 # A stand-in for the llama_cpp package, whose passes do nothing.
@@ -106,6 +108,7 @@ import ctypes
 from unittest.mock import MagicMock
 
 __version__ = "0"
+llama_print_system_info = lambda: b"CPU : AVX2 = 1 | AVX512 = 0 | FMA = 1 | "
 llama_decode = lambda *_: 0
 llama_vocab_n_tokens = lambda _: 4
 llama_get_logits = lambda _: ctypes.pointer(ctypes.c_float.from_buffer(LOGITS))
@@ -129,7 +132,10 @@ def test_bench_runs_llama_cpp_beside_it_and_plots_both(cli, tiny, tmp_path, llam
     llama_cpp()
     options = ("--limit=1", "--bandwidth=1", "--plot", tmp_path / "p.svg")
     status, out, _ = cli("bench", tiny(), *QUICK, *options)
-    assert status == 0 and "llama-cpp-python 0, 1 threads" in out
+    assert status == 0 and "llama-cpp-python 0, 1 threads, built with CPU: AVX2 FMA\n" in out
+    _, replies, prompts, *_ = out.splitlines()
+    assert re.fullmatch(r"Replies: .*x plain llama.cpp; .*x without drafts.* same tokens", replies)
+    assert re.fullmatch(r"Prompts: .* tokens/s; .*x llama.cpp", prompts)
     assert "llama.cpp ms" in out and "llama.cpp, plain: " in out
     assert "llama.cpp" in (tmp_path / "p.svg").read_text()
 
@@ -148,3 +154,41 @@ def test_bench_goes_on_if_llama_cpp_fails(cli, tiny, llama_cpp, code, reason):
     assert (status, out.count("Skipped")) == (0, 1) and f"Skipped: llama.cpp {reason}" in out
     assert "delivered ms" in out and "tokens/pass" in out and "llama.cpp, plain" not in out
     assert ("llama.cpp ms" in out) == (reason == "crashed")
+
+
+# A stand-in for llama-server, which drafts, and drifts, if it has a --spec-type.
+LLAMA_SERVER = """
+import json, sys
+from http.server import BaseHTTPRequestHandler
+from socketserver import UnixStreamServer
+
+if "--bad" in sys.argv:
+    sys.exit("error: invalid argument: --bad\\nusage: ...")
+drafts = {"draft_n": 8, "draft_n_accepted": 6} if "--spec-type" in sys.argv else {}
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self, body={"build_info": "b7"}):
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def do_POST(self):
+        count = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["n_predict"]
+        timings = {"predicted_ms": 100 if drafts else 200, **drafts}
+        self.do_GET({"tokens": [len(drafts)] * count, "timings": timings})
+
+print("system_info: n_threads = 1 / 2 | CPU : NEON = 1 | ", flush=True)
+UnixStreamServer(sys.argv[-1], Handler).serve_forever()
+"""
+
+
+def test_bench_times_llama_cpps_own_speculation(cli, tiny, tmp_path):
+    (server := tmp_path / "server").write_text(f"#!{sys.executable} -S{LLAMA_SERVER}")
+    server.chmod(0o700)
+    options = ("--no-steps", "-n12", "--limit=2", f"--peer-server={server}")
+    _, out, _ = cli("bench", tiny(), *options, f"--peer-server={server} --spec-type ngram-mod")
+    assert "x the fastest llama-server" in out.splitlines()[1]
+    assert f"{server}: 60.0 tokens/s\n  it is b7, built with CPU: NEON\n" in out
+    assert "120.0 tokens/s, 12 of 16 drafts accepted, other tokens than the first on prompts" in out
+    status, _, err = cli("bench", tiny(), *options, f"--peer-server={server} --bad")
+    assert status == 1 and err.endswith("failed: error: invalid argument: --bad\n")

@@ -1,10 +1,14 @@
-"""What `draftline bench` says of a mixture of experts' floor, and of both commit modes."""
+"""What `draftline bench` says of a mixture's floor, of both commit modes and of options."""
+
+import json
 
 import pytest
 
-from draftline import DraftOptions
+from draftline import DraftOptions, Session, Tokenizer
+from draftline.bench.options import USUAL_OPTIONS
 from draftline.bench.report import steps_lines
 from draftline.bench.steps import measure_steps
+from draftline.synth import tiny_vocabulary
 from support import models
 
 
@@ -56,3 +60,26 @@ def test_a_speculative_step_at_the_end_of_the_context_has_fewer_drafts(load, tin
     for context, drafts in ((16, 6), (23, 0)):
         step = measure_steps(model, None, rows=[1], context=context, repeats=1, bandwidth=1).cycle
         assert (step.drafts, step.replay_tokens) == (drafts, drafts + 1)
+
+
+def test_each_timed_step_runs_under_its_options(cli, tiny, monkeypatch):
+    stream, seen = Session.stream, []
+
+    def spy(self, prompt, **options):
+        seen.append((options.get("top_p"), "json_schema" in options, options["ignore_eos"]))
+        return stream(self, prompt, **options)
+
+    monkeypatch.setattr(Session, "stream", spy)
+    quick = ("--no-prompts", "--no-peer", "--rows=1", "--context=8", "--repeats=2", "--bandwidth=1")
+    status, out, _ = cli("bench", tiny(), *quick, "-d", tiny("dflash"), "--json", "--options")
+    steps = json.loads(out)["options"]
+    assert status == 0 and [step["options"] for step in steps] == [{}, *USUAL_OPTIONS]
+    assert all(step["plain_ms"] > 0 and step["drafted_ms"] > 0 for step in steps)
+    assert set(seen) == {(None, False, True), (0.95, False, True)}
+    out = cli("bench", tiny(), *quick, "--options", '{"top_k": 3, "temperature": 1}')[1]
+    assert "+0.0%  greedy\n" in out and "%  top_k=3 temperature=1\n" in out
+
+
+def test_a_full_size_shape_can_have_a_tokenizer_for_timing_schemas():
+    tokenizer = Tokenizer(tiny_vocabulary.metadata(20000), name="made up")
+    assert len(tokenizer) == 20000 and len(tokenizer.encode(" tane")) == 1

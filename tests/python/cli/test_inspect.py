@@ -6,10 +6,13 @@ import re
 import numpy as np
 import pytest
 
+import draftline
 from draftline import _core
 from draftline.cli import convert, inspect, synth
 from draftline.convert.writer import Tensor, write_gguf
 from draftline.errors import FormatError
+from draftline.synth.weights import synthesize
+from support import models
 from support.checkpoints import build_drafter, build_target, save
 
 
@@ -55,6 +58,20 @@ def test_a_target(tmp_path, report):
     }
     assert status == 0
     assert rows.items() >= expected.items()
+    assert list(rows)[:2] == ["supported", "fits"]
+    assert re.fullmatch("yes: it needs .* free on .* whole context of 2,048 tokens", rows["fits"])
+
+
+def test_the_context_that_is_said_to_fit_is_about_the_longest_that_does(tmp_path, report):
+    keys = {"qwen3.context_length": 1 << 24}
+    synthesize("tiny-qwen3", "F16", deep := tmp_path / "deep.gguf", layers=64)
+    path = models.rewrite(deep, tmp_path / "long.gguf", keys)  # a context of 1 TiB
+    fits = report(path, "--device=cpu")[1]["fits"]
+    longest = int(re.search(r"room for a context of ([\d,]+) tokens", fits)[1].replace(",", ""))
+    with draftline.Model(path, None, "cpu", 1) as model:
+        model.session(context=longest // 2).close()
+        with pytest.raises(draftline.DeviceError, match="would fit"):
+            model.session(context=longest * 2)
 
 
 @pytest.mark.parametrize(
