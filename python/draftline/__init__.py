@@ -3,6 +3,7 @@
 from draftline.batch import Batch
 from draftline.draft_options import DraftOptions
 from draftline.errors import (
+    ConstraintError,
     ContextError,
     DeviceError,
     DeviceWarning,
@@ -11,12 +12,22 @@ from draftline.errors import (
     HubError,
     MismatchError,
     NumericError,
+    OptionError,
     StateError,
     TemplateError,
     UnsupportedError,
 )
 from draftline.model import Model
-from draftline.reply import BatchInterrupt, Chunk, Cycle, Logprob, Reply, Stats
+from draftline.reply import (
+    BatchInterrupt,
+    Chunk,
+    Cycle,
+    Logprob,
+    Reply,
+    Stats,
+    ToolCall,
+    ToolCallDelta,
+)
 from draftline.session import Session, Stream
 from draftline.text.tokenizer import Tokenizer
 
@@ -26,6 +37,7 @@ __all__ = [
     "Batch",
     "BatchInterrupt",
     "Chunk",
+    "ConstraintError",
     "ContextError",
     "Cycle",
     "DeviceError",
@@ -38,6 +50,7 @@ __all__ = [
     "MismatchError",
     "Model",
     "NumericError",
+    "OptionError",
     "Reply",
     "Session",
     "StateError",
@@ -45,5 +58,7 @@ __all__ = [
     "Stream",
     "TemplateError",
     "Tokenizer",
+    "ToolCall",
+    "ToolCallDelta",
     "UnsupportedError",
 ]

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from typing import Any, Literal, NoReturn
 
 from draftline import _core, arguments
 from draftline.errors import Error
 from draftline.generation import SLICE_SECONDS, Generation
-from draftline.guard import Guard
+from draftline.guard import Guard, deferred_interrupt
+from draftline.options import Options
 from draftline.reply import BatchInterrupt, Chunk, Reply
 from draftline.runtime import Runtime
-from draftline.task import Prompt, Task
+from draftline.task import Prompt, Task, derive_seed
 
 BatchDraft = bool | Literal["ngram", "none"] | None
 
@@ -51,12 +51,13 @@ class Batch:
         self._generations: dict[int, Generation] = {}  # by ticket (request id), until they end
         self._tickets: dict[_core.Generation, int] = {}
         self._failed: list[_core.Generation] = []  # failed, and yet to report their error
+        self._unread: dict[int, Chunk] = {}  # by ticket: what an interrupted `advance` made
         self._with_stop_strings = 0  # while any request has them, `advance` runs single steps
         runtime.register(self)
 
     def __len__(self) -> int:
         """The requests that have not ended."""
-        return len(self._generations)
+        return len(self._generations) + sum(bool(chunk.reply) for chunk in self._unread.values())
 
     @property
     def running(self) -> int:
@@ -72,11 +73,14 @@ class Batch:
 
     def submit(self, prompt: Prompt, *, cache_scope: str = "", **options: Any) -> int:
         """Queues what `Session.stream` would take, and returns its ticket: 0, then 1, and so on."""
+        return self.submit_task(self.task(prompt, cache_scope=cache_scope, **options))
+
+    def task(self, prompt: Prompt, *, cache_scope: str = "", **options: Any) -> Task:
+        """The first half of `submit`, which checks and encodes. Any thread may call it."""
         self._guard.check()
         if not isinstance(cache_scope, str):
             arguments.refuse_type("cache_scope", "a string", cache_scope)
-        task = Task.of_either(self._runtime, prompt, options)
-        return self.submit_task(replace(task, cache_scope=cache_scope))
+        return replace(Task.of_either(self._runtime, prompt, options), cache_scope=cache_scope)
 
     def submit_task(self, task: Task) -> int:
         """Queues a prompt that has been encoded already, perhaps in another thread."""
@@ -95,27 +99,18 @@ class Batch:
         """Runs one step, and more until `seconds` are up or a reply ends. Keys are tickets."""
         seconds = arguments.real("seconds", seconds)
         seconds = 0 if self._with_stop_strings else seconds
-        try:
-            with self._guard.hold():
-                failed = [native for native in self._failed if native in self._tickets]
-                updated = failed or self._scheduler.advance(seconds)
-                chunks, self._failed = {}, []
-                for native in updated:
-                    ticket = self._tickets[native]
-                    chunks[ticket] = self._generations[ticket].collect()
-                    if chunks[ticket].reply:
-                        self._forget(native)
-                    elif native.finish != _core.Finish.RUNNING:
-                        self._failed.append(native)
-                return chunks
-        except KeyboardInterrupt:
-            self.close()  # the step's tokens may be lost, so going on could leave gaps
-            raise
+        with self._guard.hold():
+            if not self._unread:
+                with deferred_interrupt():  # Ctrl-C amid a step's chunks would leave gaps in them
+                    self._unread = self._step(seconds)
+            chunks, self._unread = self._unread, {}
+            return chunks
 
     def cancel(self, ticket: int) -> None:
         """Ends a request early, with no further chunk. One that has ended already is left alone."""
         with self._guard.hold():
             arguments.integer("ticket", ticket, most=self._submitted - 1)
+            self._unread.pop(ticket, None)
             if (generation := self._generations.get(ticket)) and generation.native:
                 generation.native.stop(0)
                 self._forget(generation.native)
@@ -126,6 +121,7 @@ class Batch:
         self._generations.clear()
         self._tickets.clear()
         self._failed.clear()
+        self._unread.clear()
         self._native = None
 
     def __reduce__(self) -> NoReturn:
@@ -144,12 +140,30 @@ class Batch:
         assert self._native is not None
         return self._native
 
+    def _step(self, seconds: float) -> dict[int, Chunk]:
+        failed = [native for native in self._failed if native in self._tickets]
+        updated = failed or self._scheduler.advance(seconds)
+        chunks, self._failed = {}, []
+        for native in updated:
+            ticket = self._tickets[native]
+            chunks[ticket] = self._generations[ticket].collect()
+            if chunks[ticket].reply:
+                self._forget(native)
+            elif native.finish != _core.Finish.RUNNING:
+                self._failed.append(native)
+        return chunks
+
     def _forget(self, native: _core.Generation) -> None:
         self._with_stop_strings -= self._generations.pop(self._tickets.pop(native)).has_stop_strings
 
 
 def answer_all(
-    batch: Batch, prompts: Iterable[Prompt], options: Mapping[str, Any], progress: bool
+    batch: Batch,
+    prompts: Iterable[Prompt],
+    options: Mapping[str, Any],
+    n: int,
+    seed: Any,
+    progress: bool,
 ) -> list[Reply]:
     """Runs an empty batch until every prompt is answered. All are checked before any starts."""
     from tqdm import tqdm
@@ -157,9 +171,13 @@ def answer_all(
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         arguments.refuse_type("prompts", "a list of prompts", prompts)
     hidden = None if arguments.flag("progress", progress) else True
+    prompts, n = list(prompts), arguments.integer("n", n, least=1)
+    seeds = _seeds(seed, len(prompts) * n)
     for index, prompt in enumerate(prompts):
         try:
-            batch.submit(prompt, **{**options, "seed": _derive_seed(options.get("seed"), index)})
+            task = batch.task(prompt, **options)
+            for each in seeds[index * n : (index + 1) * n]:
+                batch.submit_task(task.with_seed(each))
         except (Error, ValueError, TypeError) as error:
             error.args = (f"prompt {index}: {error}",)
             raise
@@ -169,21 +187,23 @@ def answer_all(
     try:
         with bar:
             while len(batch):
-                ended = {ticket: c.reply for ticket, c in batch.advance().items() if c.reply}
-                replies |= ended
-                bar.update(len(ended))
+                with deferred_interrupt():
+                    replies |= {id: c.reply for id, c in batch.advance().items() if c.reply}
+                bar.update(len(replies) - bar.n)
     except KeyboardInterrupt:
         interrupt = BatchInterrupt(f"its `replies` holds the {len(replies)} of {count} that ended")
         interrupt.replies = [replies.get(ticket) for ticket in range(count)]
         raise interrupt from None
+    except Error as error:
+        error.replies = [replies.get(ticket) for ticket in range(count)]
+        raise
     return [replies[ticket] for ticket in range(count)]
 
 
-def _derive_seed(seed: Any, index: int) -> Any:
-    """Sampling noise depends only on seed, position and token, so one seed would tie the replies.
-
-    A hash, unlike `seed + index`, also keeps apart the batches of neighbouring seeds.
-    """
-    if index == 0 or seed in (None, -1):  # the first request checks the seed
-        return seed
-    return int.from_bytes(sha256(b"%d %d" % (seed, index)).digest()[:8], "little") >> 1
+def _seeds(seed: Any, count: int) -> list[int | None]:
+    if isinstance(seed, str) or not isinstance(seed, Iterable):
+        first = Options(seed=seed).seed
+        return [derive_seed(first, index) for index in range(count)]
+    if len(seeds := list(seed)) != count:
+        raise ValueError(f"a list of seeds needs one for each of {count} replies, not {len(seeds)}")
+    return seeds

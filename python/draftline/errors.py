@@ -1,8 +1,15 @@
 """The exceptions that draftline raises, beside ValueError, TypeError and FileNotFoundError."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from draftline.reply import Reply
+
 
 class Error(Exception):
     """Base of draftline's own exceptions."""
+
+    replies: "list[Reply | None]"  # set if it ended `generate_batch`: those that had finished
 
 
 class FormatError(Error):
@@ -25,6 +32,10 @@ class NumericError(Error):
     """The model computed logits that are not finite."""
 
 
+class ConstraintError(Error):
+    """A grammar allows no next token, or has gone over one of its limits."""
+
+
 class ContextError(Error):
     """The tokens do not fit the session's context."""
 
@@ -39,6 +50,14 @@ class HubError(Error):
 
 class TemplateError(Error):
     """A chat template is missing, or refused the messages."""
+
+
+class OptionError(ValueError):
+    """A constraint, a tool or a choice of tool cannot be used. `option` is the keyword at fault."""
+
+    def __init__(self, option: str, problem: str = "") -> None:
+        super().__init__(f"{option} {problem}".rstrip())
+        self.option = option
 
 
 class DeviceWarning(RuntimeWarning):

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from draftline import _core, arguments
 from draftline.errors import Error, NumericError, UnsupportedError
@@ -10,12 +10,12 @@ from draftline.reply import Chunk, Cycle, Logprob, Reply, Stats, Text
 from draftline.runtime import Runtime
 from draftline.task import Task
 from draftline.text.stream import TextStream
+from draftline.tools.parser import CallParser
 
 # How long one call into the extension may run, since Python handles signals only between calls.
 SLICE_SECONDS = 0.05
 
-# Starts the engine's generation from prompt, max_tokens, sampling, end tokens, logprobs and trace.
-Start = Callable[[list[int], int, _core.Sampling, list[int], int | None, bool], _core.Generation]
+Start = Callable[..., _core.Generation]  # takes the arguments of `_core.Scheduler.submit`
 
 _SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function"]] = {
     _core.DraftSource.MODEL: "drafter",
@@ -34,7 +34,8 @@ class Generation:
 
     def __init__(self, runtime: Runtime, task: Task, start: Start) -> None:
         self._task, self._name, options = task, runtime.name, task.options
-        self._decoder = _decoder_for(runtime, task)
+        self._calls = task.call_parser() if task.call_parser else None
+        self._decoder = _decoder_for(runtime, task, self._calls)
         self._seed = secrets.randbits(63) if options.seed is None else options.seed
         ends = arguments.token_ids("stop_token_ids", options.stop_token_ids, runtime.vocabulary)
         self._end_tokens = {*ends, *(() if options.ignore_eos else runtime.end_tokens)}
@@ -47,10 +48,11 @@ class Generation:
         self.native: _core.Generation | None = start(
             task.prompt,
             arguments.INT32_MAX if options.max_tokens is None else options.max_tokens,
-            options.sampling(self._seed),
+            options.sampler(self._seed, runtime.recommended_sampling),
             sorted(self._end_tokens),
             options.logprobs,
             options.trace,
+            **_pending(task),
         )
 
     def advance(self, seconds: float) -> Chunk:
@@ -76,11 +78,16 @@ class Generation:
             rows = native.take_scores()[: len(tokens)]
             logprobs = [Logprob(*own, tuple(others)) for own, *others in rows]
             self._logprobs += logprobs
-        reason = _FINISH_REASONS.get(native.finish)
-        if reason is None or (reason == "error" and tokens):
-            return Chunk(tokens, self._text(first_piece), logprobs=logprobs)
-        self.native, reply = None, self._reply(native)
-        return Chunk(tokens, reply.error or self._text(first_piece), reply, logprobs=logprobs)
+        reason, text, reply = _FINISH_REASONS.get(native.finish), self._text(first_piece), None
+        if reason and not (reason == "error" and tokens):
+            self.native, reply = None, self._reply(native)
+            text = reply.error or text
+        deltas = self._calls.take_deltas() if self._calls and not self._stop_string else ()
+        return Chunk(tokens, text, reply, logprobs=logprobs, tool_call_deltas=deltas)
+
+    @property
+    def _stop_string(self) -> str | None:
+        return self._decoder.stop_string if isinstance(self._decoder, TextStream) else None
 
     def _decode(self, tokens: list[int], decoder: TextStream, native: _core.Generation) -> int:
         """Adds the text of `tokens`, and returns how many of them belong to the reply."""
@@ -98,7 +105,7 @@ class Generation:
     def _text(self, first_piece: int) -> Text | Error:
         if isinstance(self._decoder, Error):
             return self._decoder
-        return Text(*map("".join, zip(*self._pieces[first_piece:], strict=True)))
+        return Text.join(self._pieces[first_piece:])
 
     def _reply(self, native: _core.Generation) -> Reply:
         counts, decoder, text = native.stats, self._decoder, self._text(0)
@@ -126,12 +133,34 @@ class Generation:
                 f"{self._name} computed logits that are not finite, for token "
                 f"{len(self._tokens) + 1} of the reply: a weight is damaged or a value overflowed"
             )
-        return Reply(self._tokens, text, reason, self._seed, stats, trace, logprobs=self._logprobs)
+        calls = self._calls.calls if self._calls and not self._stop_string else []
+        return Reply(
+            self._tokens,
+            text,
+            "tool_calls" if calls and reason == "stop" else reason,
+            self._seed,
+            stats,
+            trace,
+            logprobs=self._logprobs,
+            tool_calls=calls,
+            stop_string=self._stop_string,
+        )
 
 
-def _decoder_for(runtime: Runtime, task: Task) -> TextStream | Error:
+def _pending(task: Task) -> dict[str, Any]:
+    for name in ("logit_bias", "prediction", "prompt_logprobs", "logprobs_mode", "min_tokens"):
+        if getattr(task.options, name):
+            raise UnsupportedError(f"the engine has no {name}")
+    if task.options.constraint:
+        raise UnsupportedError(f"the engine has no {task.options.constraint}")
+    return {}
+
+
+def _decoder_for(runtime: Runtime, task: Task, calls: CallParser | None) -> TextStream | Error:
     """With no tokenizer, the error to raise if the reply's text is ever read."""
     stop = task.options.stop or ()
     if isinstance(runtime.tokenizer_or_reason, str) and not stop:
         return UnsupportedError(runtime.tokenizer_or_reason)
-    return TextStream(runtime.tokenizer, stop, continuation=task.continuation, prompt=task.prompt)
+    return TextStream(
+        runtime.tokenizer, stop, continuation=task.continuation, prompt=task.prompt, calls=calls
+    )

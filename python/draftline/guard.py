@@ -1,6 +1,7 @@
 """Keeps the extension's objects, which run without the GIL, to one caller at a time."""
 
 import atexit
+import signal
 import threading
 import weakref
 from collections.abc import Iterator
@@ -52,6 +53,22 @@ class Guard:
     def wait(self) -> None:
         with self._lock:
             pass
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[None]:
+    """Runs the handler of a Ctrl-C that arrives within the block only once the block is over."""
+    handler, frames = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])
 
 
 @atexit.register

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from draftline.reply import Reply
 from draftline.runtime import Runtime
 from draftline.session import Draft, Session
 from draftline.task import Prompt
+from draftline.text import sandbox
 from draftline.text.tokenizer import Tokenizer
 from draftline.token_map import map_tokens
 
@@ -77,12 +78,15 @@ class Model:
             )
         token_map = map_tokens(self.path, drafter).native() if drafter and ordinary else None
         file = _core.GgufFile(self.path)
+        metadata = file.metadata()
+        if "tokenizer.chat_template" in metadata:
+            sandbox.start()  # while the weights load
         engine = _core.Engine(
             file, drafter, device, threads or 0, kernels or "", options.native(), token_map
         )
         pin(engine, self.path, drafter)
         name = display_name(self.path)
-        self.runtime = Runtime(engine, file.metadata(), name, self.draft, options.lookup)
+        self.runtime = Runtime(engine, metadata, name, self.draft, options.lookup)
         self.vocabulary, self.context = engine.vocabulary, engine.context
         self.device = "cuda" if engine.is_gpu else "cpu"
         self.description = engine.device
@@ -108,6 +112,11 @@ class Model:
     def end_tokens(self) -> frozenset[int]:
         """The tokens that end a reply."""
         return self.runtime.end_tokens
+
+    @property
+    def recommended_sampling(self) -> dict[str, float]:
+        """The options that `sampling="model"` stands for."""
+        return dict(self.runtime.recommended_sampling)
 
     def session(
         self,
@@ -148,13 +157,15 @@ class Model:
         context: int | None = None,
         draft: BatchDraft = True,
         draft_tokens: int | None = None,
+        n: int = 1,
+        seed: int | Sequence[int] | None = None,
         progress: bool = True,
         **options: Any,
     ) -> list[Reply]:
-        """The reply that each prompt, or list of messages, would get alone with `options`.
+        """For each prompt, or list of messages, `n` replies that it would get alone with `options`.
 
-        Each has a seed of its own, derived from `seed`. With `progress`, a long job shows a bar
-        if stderr is a terminal.
+        Each reply has a seed of its own, derived from `seed` or taken from a list of them. With
+        `progress`, a long job shows a bar if stderr is a terminal.
         """
         with self.batch(
             concurrency=concurrency,
@@ -163,7 +174,7 @@ class Model:
             draft=draft,
             draft_tokens=draft_tokens,
         ) as batch:
-            return answer_all(batch, prompts, options, progress)
+            return answer_all(batch, prompts, options, n, seed, progress)
 
     def close(self) -> None:
         """Closes every session and batch, and frees the weights."""

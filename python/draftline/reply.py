@@ -1,10 +1,12 @@
 """What generation returns: replies, their streamed chunks and their statistics."""
 
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields
-from typing import Literal, NamedTuple
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
-from draftline.errors import Error, NumericError
+from draftline.errors import ConstraintError, Error, NumericError
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Cycle:
     """One speculative step, in a trace."""
 
     position: int  # of its first new token, counted from the start of the prompt
-    source: Literal["drafter", "ngram", "function"] | None  # None if it had no drafts
+    source: Literal["drafter", "ngram", "function", "forced"] | None  # None if it had no drafts
     drafts: tuple[int, ...]
     accepted: int
     draft_seconds: float
@@ -61,12 +63,34 @@ class Logprob:
     alternatives: tuple[tuple[int, float], ...]  # the top (token, logprob) pairs, best first
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    id: str  # for the `tool_call_id` of the message that holds its result
+    name: str
+    arguments: dict[str, Any]
+    arguments_json: str = field(repr=False)  # the same, as it was streamed
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A streamed piece of a tool call. Only a call's first piece has its `id` and `name`."""
+
+    index: int  # of the call in its reply
+    id: str | None
+    name: str | None
+    arguments: str  # a piece of JSON text
+
+
 class Text(NamedTuple):
     """A reply's text, or a piece of it, and its split into thinking and answer."""
 
     whole: str = ""
     reasoning: str = ""
     content: str = ""
+
+    @staticmethod
+    def join(pieces: "Iterable[Text]") -> "Text":
+        return Text(*map("".join, zip(*pieces, strict=True)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +101,7 @@ class _Output:
 
     @property
     def text(self) -> str:
-        """All the text, with any thinking and its marks."""
+        """All the text, with any thinking, tool calls and their marks."""
         return self._read().whole
 
     @property
@@ -87,13 +111,13 @@ class _Output:
 
     @property
     def content(self) -> str:
-        """The answer, which follows any thinking."""
+        """The answer, which follows any thinking and precedes any tool calls."""
         return self._read().content
 
     @property
-    def error(self) -> NumericError | None:
+    def error(self) -> NumericError | ConstraintError | None:
         """Why a request in a batch failed. Reading its text raises this."""
-        return self._text if isinstance(self._text, NumericError) else None
+        return self._text if isinstance(self._text, NumericError | ConstraintError) else None
 
     def _read(self) -> Text:
         if isinstance(self._text, Error):
@@ -110,16 +134,30 @@ class _Output:
 class Reply(_Output):
     """`tokens` end with the end token or the stop string, if there is one. `text` has neither."""
 
-    finish_reason: Literal["stop", "length", "error"]
+    finish_reason: Literal["stop", "tool_calls", "length", "error"]
     seed: int  # repeats this reply
     stats: Stats
     trace: list[Cycle] | None = field(default=None, repr=False)  # if asked for
+    tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)  # the complete ones
+    stop_string: str | None = field(default=None, kw_only=True, repr=False)  # that ended it
+    # If asked for, one for each token of the prompt but the first.
+    prompt_logprobs: list[Logprob] | None = field(default=None, kw_only=True, repr=False)
 
     @property
-    def message(self) -> dict[str, str]:
+    def message(self) -> dict[str, Any]:
         """The assistant's turn, to append to the messages of a chat."""
-        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        return {"role": "assistant", "content": self.content, **reasoning}
+        calls = [
+            {
+                "id": c.id,
+                "type": "function",
+                "function": {"name": c.name, "arguments": c.arguments_json},
+            }
+            for c in self.tool_calls
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {
+            k: v for k, v in parts.items() if v
+        }
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,6 +166,20 @@ class Chunk(_Output):
 
     _text: Text | Error = field(default=Text(), repr=False)
     reply: Reply | None = None  # on the last chunk
+    tool_call_deltas: tuple[ToolCallDelta, ...] = field(default=(), kw_only=True)
+
+    @staticmethod
+    def join(chunks: "Sequence[Chunk]") -> "Chunk":
+        """Consecutive chunks of one reply, as one. An error in place of any text prevails."""
+        errors = [chunk._text for chunk in chunks if isinstance(chunk._text, Error)]
+        scored = [chunk.logprobs for chunk in chunks if chunk.logprobs is not None]
+        return Chunk(
+            [token for chunk in chunks for token in chunk.tokens],
+            errors[-1] if errors else Text.join(chunk._read() for chunk in chunks),
+            chunks[-1].reply,
+            logprobs=list(chain(*scored)) if scored else None,
+            tool_call_deltas=tuple(chain(*(chunk.tool_call_deltas for chunk in chunks))),
+        )
 
 
 class BatchInterrupt(KeyboardInterrupt):

@@ -4,12 +4,16 @@ import threading
 import weakref
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from draftline import _core, arguments
 from draftline.errors import StateError, UnsupportedError
+from draftline.options import recommended_sampling
 from draftline.text.tokenizer import Tokenizer
 from draftline.text.vocabulary import more_ends
+
+if TYPE_CHECKING:
+    from draftline.grammar.masks import Grammars
 
 _NAMED = {"ngram": _core.DraftSource.NGRAM, "none": _core.DraftSource.NONE}
 
@@ -32,6 +36,7 @@ class Runtime:
         self.name = name  # for messages; never a path, since a server shows them to its clients
         self.lookup = lookup is not False  # whether an n-gram match may replace a draft
         self.vocabulary = engine.vocabulary
+        self.recommended_sampling = recommended_sampling(metadata)
         self._engine: _core.Engine | None = engine
         self._metadata = metadata
         self._draft = draft  # the model's own: a drafter's file, "ngram" or None
@@ -68,6 +73,14 @@ class Runtime:
         eos = self._metadata.get("tokenizer.ggml.eos_token_id")
         ends = [eos] if isinstance(eos, int) and 0 <= eos < self.vocabulary else []
         return frozenset(ends + more_ends(self._metadata, self.vocabulary, self.name))
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from draftline.grammar.masks import Grammars
+
+        if not self.tokenizer.end_tokens:
+            raise UnsupportedError(f"{self.name} has no end token, so a grammar could never end")
+        return Grammars(self.tokenizer, self.vocabulary)
 
     def draft_source(self, draft: object) -> _core.DraftSource:
         """What the `draft` argument of a session or a batch stands for."""

@@ -11,9 +11,10 @@ from draftline.arguments import Ids
 from draftline.errors import StateError
 from draftline.generation import SLICE_SECONDS, Generation
 from draftline.guard import Guard
+from draftline.options import Options, keywords_of, parse_options
 from draftline.reply import Chunk, Reply
 from draftline.runtime import Runtime
-from draftline.task import Messages, Options, Prompt, Task, keywords_of, parse_options
+from draftline.task import Messages, Prompt, Task
 
 if TYPE_CHECKING:
     import numpy as np

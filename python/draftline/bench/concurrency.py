@@ -12,8 +12,9 @@ from tqdm import tqdm
 from draftline.batch import Batch
 from draftline.bench.decoding import CPU_WARM_UP_TOKENS
 from draftline.model import Model
+from draftline.options import Options
 from draftline.reply import Reply
-from draftline.task import Options, Task
+from draftline.task import Task
 from draftline.text.prompts import Prompt
 
 # Each client sends at least this many requests, so that the batch is full for most of the run.

@@ -12,9 +12,9 @@ from tqdm import tqdm
 from draftline.bench.baseline import Baseline
 from draftline.bench.llama_server import LlamaServer, ServerReply
 from draftline.model import Model
+from draftline.options import Options
 from draftline.reply import Reply, Stats
 from draftline.session import Session, Stream
-from draftline.task import Options
 from draftline.text.prompts import Prompt
 
 BUILT_IN_PROMPTS = (

@@ -10,8 +10,8 @@ from draftline import _core
 from draftline.bench.baseline import Baseline
 from draftline.bench.machine import pass_bytes
 from draftline.model import Model
+from draftline.options import Options
 from draftline.session import Session
-from draftline.task import Options
 
 _WARM_UP = 2  # untimed passes before each burst: they wake the threads and capture CUDA graphs
 _BURST = 5  # timed passes before the other runtime has its turn
@@ -176,7 +176,7 @@ def _time_step(
     """The first step after `prompt`: its median ms, the ms of that spent drafting, its tokens."""
     seconds, drafting, running = [], [], _core.Finish.RUNNING
     for _ in range(_WARM_UP + repeats):
-        generation = _core.Generation(session.native, prompt, most, Options().sampling(0), [])
+        generation = _core.Generation(session.native, prompt, most, Options().sampler(0), [])
         start = time.perf_counter()
         while not (tokens := generation.take_tokens()) and generation.finish == running:
             generation.advance(0)

@@ -27,7 +27,7 @@ from draftline.errors import ContextError, TemplateError, UnsupportedError
 from draftline.hub.cache import display_name
 from draftline.hub.resolve import resolve_target
 from draftline.model import Model, choose_draft
-from draftline.task import Options
+from draftline.options import Options
 from draftline.text.prompts import Prompt, read_prompts
 
 T = TypeVar("T")

@@ -14,9 +14,10 @@ from draftline.cli.chat import Chat
 from draftline.cli.options import add_model_options, at_least, load_model, summarize, warn
 from draftline.hub import ollama
 from draftline.model import Model
+from draftline.options import Options
 from draftline.reply import Cycle, Reply
 from draftline.session import Session, Stream
-from draftline.task import Messages, Options
+from draftline.task import Messages
 from draftline.text.records import decode_text
 from draftline.text.terminal import escape, unescaped
 

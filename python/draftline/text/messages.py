@@ -29,7 +29,7 @@ def normalize(
     for index, message in enumerate(messages):
         turn = _checked(message, f"message {index}")
         if turn["role"] == "assistant":
-            _normalize_answer(turn, marks)
+            _normalize_answer(turn, marks, f"message {index}")
         elif turn["role"] == "developer" and not developer_role:
             turn["role"] = "system"
             if turns and turns[-1]["role"] == "system":
@@ -57,7 +57,7 @@ def _checked(message: Message, name: str) -> dict[str, Any]:
     return turn
 
 
-def _normalize_answer(turn: dict[str, Any], marks: ThoughtMarks | None) -> None:
+def _normalize_answer(turn: dict[str, Any], marks: ThoughtMarks | None, name: str) -> None:
     reasoning = next(filter(None, map(turn.get, REASONING_FIELDS)), None)
     if reasoning is None and marks and marks.close in turn["content"]:
         before, _, after = turn["content"].partition(marks.close)
@@ -66,13 +66,21 @@ def _normalize_answer(turn: dict[str, Any], marks: ThoughtMarks | None) -> None:
         turn["content"] = after.lstrip("\n")
     if reasoning is not None:
         turn.update(dict.fromkeys(REASONING_FIELDS, reasoning))
-    if isinstance(turn.get("tool_calls"), list):
-        turn["tool_calls"] = list(map(_with_parsed_arguments, turn["tool_calls"]))
+    if calls := turn.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise TypeError(f"the tool_calls of {name} must be a list, got {type(calls).__name__}")
+        turn["tool_calls"] = [_checked_call(call, f"a tool call of {name}") for call in calls]
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's clients send a tool call's arguments as JSON text, and templates want a dict."""
-    with suppress(KeyError, TypeError, ValueError):
-        arguments = json.loads(call["function"]["arguments"])
-        return {**call, "function": {**call["function"], "arguments": arguments}}
-    return call
+def _checked_call(call: Any, name: str) -> dict[str, Any]:
+    """OpenAI's clients send a call's arguments as JSON text, and templates want a dict."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"{name} has no function name")
+    arguments = function.get("arguments") or {}
+    with suppress(TypeError, ValueError, RecursionError):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, Mapping):
+        # Clients echo a call that max_tokens cut off. Refusing it would end the conversation.
+        arguments = {"unparsed_arguments": arguments}
+    return {**call, "function": {"name": function["name"], "arguments": arguments}}

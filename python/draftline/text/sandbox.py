@@ -44,7 +44,13 @@ def run(source: str, variables: dict[str, Any] | None = None) -> Any:
     return reply["result"]
 
 
-def _exchange(request: bytes) -> Any:
+def start() -> None:
+    """Starts the child without waiting for it, so that it is ready by the first `run`."""
+    with _lock:
+        _running_child()
+
+
+def _running_child() -> Popen[bytes]:
     global _child
     if _child is None or _child.poll() is not None:
         _stop()
@@ -56,13 +62,18 @@ def _exchange(request: bytes) -> Any:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
-    assert _child.stdin and _child.stdout
+    return _child
+
+
+def _exchange(request: bytes) -> Any:
+    child = _running_child()
+    assert child.stdin and child.stdout
     with suppress(BrokenPipeError):
-        _child.stdin.write(request)
-        _child.stdin.flush()
-    if (line := _child.stdout.readline()).endswith(b"\n"):
+        child.stdin.write(request)
+        child.stdin.flush()
+    if (line := child.stdout.readline()).endswith(b"\n"):
         return json.loads(line)
-    if (status := _child.wait()) == -signal.SIGPROF:
+    if (status := child.wait()) == -signal.SIGPROF:
         raise TemplateError(f"the chat template went over its limit of {MAX_SECONDS:g} seconds")
     raise TemplateError(f"the process that runs the chat template ended with status {status}")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from draftline.reply import Text
 from draftline.text.thoughts import ThoughtSplitter
 from draftline.text.tokenizer import Tokenizer
+from draftline.tools.parser import CallParser
 
 
 class TextStream:
@@ -14,6 +15,7 @@ class TextStream:
     The pieces join up to `tokenizer.decode(tokens, continuation=continuation)`, cut just before
     the stop string. A reply that is no `continuation` is a chat message: its thinking, which the
     `prompt` may have opened, is split from its answer, and stop strings apply only to the answer.
+    `calls` takes tool calls out of the answer, and stop strings do not apply to them either.
     """
 
     def __init__(
@@ -23,8 +25,10 @@ class TextStream:
         *,
         continuation: bool = True,
         prompt: Sequence[int] = (),
+        calls: CallParser | None = None,
     ) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
+        self._calls = calls
         self.reasoning_tokens = 0  # counting the marks
         self._tokenizer = tokenizer
         self._stop = stop
@@ -37,10 +41,15 @@ class TextStream:
         self._visible = self._spelled = ""
         self._is_visible: list[bool] = []  # for each character of _spelled
 
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
+
     def push(self, token: int) -> Text:
         """The text that is safe to show now that `token` has arrived. It may be empty."""
         self._pushed += 1
-        if data := self._tokenizer.token_bytes(token):
+        is_mark = self._calls is not None and token in self._calls.tokens
+        if data := self._tokenizer.token_bytes(token, special=is_mark):
             return self._advance(self._decoder.decode(data), token)
         return self._advance("", token, self._tokenizer.decode([token], special=True))
 
@@ -60,22 +69,29 @@ class TextStream:
             if was_thinking or thought:
                 self.reasoning_tokens = self._pushed
                 if not splitter.thinking and splitter.marks.close in self._stop:
-                    self.stopped = True  # the caller asked for the thinking alone
+                    self.stop_string = (
+                        splitter.marks.close
+                    )  # the caller asked for the thinking alone
                     return Text(thought.rpartition(splitter.marks.close)[0], reasoning)
             if splitter.thinking:
                 return Text(thought, reasoning)
-        answer = self._until_stop(text, control, token is None) if self._stop else text
-        return Text(thought + answer, reasoning, answer)
+        call_text, final = "", token is None
+        if self._calls:
+            text, call_text = self._calls.push(text, token, final or bool(control))
+            final |= self._calls.calling
+        answer = self._until_stop(text, control, final) if self._stop else text
+        return Text(thought + answer + ("" if self.stopped else call_text), reasoning, answer)
 
     def _until_stop(self, text: str, control: str, final: bool) -> str:
         visible, spelled = self._visible + text, self._spelled + text + control
         is_visible = self._is_visible + [True] * len(text) + [False] * len(control)
-        cuts = [start for stop in self._stop if (start := visible.find(stop)) >= 0]
-        starts = [start for stop in self._stop if (start := spelled.find(stop)) >= 0]
-        cuts += [len(visible) - sum(is_visible[start:]) for start in starts]
+        cuts = [(start, stop) for stop in self._stop if (start := visible.find(stop)) >= 0]
+        starts = [(start, stop) for stop in self._stop if (start := spelled.find(stop)) >= 0]
+        cuts += [(len(visible) - sum(is_visible[start:]), stop) for start, stop in starts]
         if cuts or final:
-            self.stopped = bool(cuts)
-            return visible[: min(cuts, default=None)]
+            cut, self.stop_string = min(cuts) if cuts else (None, None)
+            self._stop = ()  # the answer is over
+            return visible[:cut]
         start = self._possible_stop(spelled)
         self._spelled, self._is_visible = spelled[start:], is_visible[start:]
         safe = min(self._possible_stop(visible), len(visible) - sum(self._is_visible))

@@ -8,9 +8,10 @@ from draftline.errors import TemplateError
 from draftline.text import sandbox
 from draftline.text.messages import REASONING_FIELDS, Message, normalize
 from draftline.text.thoughts import ThoughtMarks
+from draftline.tools.prompt import ToolPrompt
 
 # Clients send these to every model, so they are accepted even if the template never reads them.
-_HINTS = {"reasoning_effort", "verbosity", "preserve_thinking", "clear_thinking"}
+_HINTS = {"reasoning_effort", "verbosity", "preserve_thinking", "clear_thinking", "tools"}
 _THINKING_SWITCHES = {"enable_thinking", "thinking"}
 _SYSTEM_ROLES = ("system", "developer")
 _DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
@@ -23,6 +24,7 @@ class ChatTemplate:
         self.options = frozenset(sandbox.run(source)) - {"messages", *special_tokens}
         self._developer_role = bool(re.search("['\"]developer['\"]", source))
         self._reads_reasoning = bool(re.search(rf"[.'\"]({'|'.join(REASONING_FIELDS)})\b", source))
+        self.tools = ToolPrompt(source, "tools" in self.options, self._run)
 
     def render(self, messages: Sequence[Message], /, **options: Any) -> str:
         """The prompt for `messages`, ending where the assistant's answer begins."""
@@ -46,6 +48,9 @@ class ChatTemplate:
         return given | {"messages": turns}
 
     def run(self, variables: dict[str, Any]) -> str:
+        return self._run(self.tools.complete(variables))
+
+    def _run(self, variables: dict[str, Any]) -> str:
         variables = _DEFAULTS | variables | self._special_tokens
         try:
             text: str = sandbox.run(self._source, variables)

@@ -21,7 +21,7 @@ VISIBLE_TOKENS = frozenset({*THINK, "<|channel>", CHANNEL.close})
 
 # Precedes the text of a mark's own token, to tell it from the same letters in ordinary tokens.
 # Decoded text never holds a lone surrogate.
-_TAG = "\ud800"
+TOKEN_TAG = "\ud800"
 _PROMPT_TAIL = 32  # tokens: enough to spell an opening mark byte by byte
 
 
@@ -31,13 +31,14 @@ class ThoughtSplitter:
     def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
         self.marks = tokenizer.thought_marks
         firsts = [tokenizer.encode(mark, special=True)[0] for mark in self.marks]
-        self._tags = {id: _TAG for id in firsts if tokenizer.decode([id]) in VISIBLE_TOKENS}
+        self._tags = {id: TOKEN_TAG for id in firsts if tokenizer.decode([id]) in VISIBLE_TOKENS}
         self._open, self._close = (
             self._tags.get(id, "") + mark for id, mark in zip(firsts, self.marks, strict=True)
         )
         tail = prompt[-_PROMPT_TAIL:]
         ending = [self._tags.get(id, "") + tokenizer.decode([id], special=True) for id in tail]
         self.thinking = "".join(ending).rstrip().endswith(self._open)
+        self.closed_by_prompt = "".join(ending).rstrip().endswith(self._close)
         self._answering = False
         self._after_mark = self.thinking  # line breaks there are layout, and belong to neither part
         self._held = ""  # may turn out to be part of a mark
@@ -46,7 +47,7 @@ class ThoughtSplitter:
         """The newly final text: all that precedes the answer, the thinking in that, the answer."""
         if self._answering and not self._after_mark:
             return "", "", text
-        given = rest = self._held + (_TAG if token in self._tags else "") + text
+        given = rest = self._held + (TOKEN_TAG if token in self._tags else "") + text
         reasoning = self._held = ""
         if not self.thinking and not self._answering:
             if rest.lstrip().startswith(self._open):
@@ -66,7 +67,8 @@ class ThoughtSplitter:
                 reasoning, self._held = reasoning[:start], reasoning[start:]
         answer = self._skip_layout(rest) if self._answering else ""
         before = given[: len(given) - len(answer) - len(self._held)]
-        return before.replace(_TAG, ""), reasoning.replace(_TAG, ""), answer.replace(_TAG, "")
+        before, reasoning, answer = (t.replace(TOKEN_TAG, "") for t in (before, reasoning, answer))
+        return before, reasoning, answer
 
     def _skip_layout(self, text: str) -> str:
         if self._after_mark:

@@ -167,7 +167,7 @@ def test_ctrl_c_keeps_the_finished_replies(load, tiny, monkeypatch):
         ([[1], []], {}, ValueError, "prompt 1: the prompt is empty"),
         ([[1], [1] * 64], {"context": 64}, ContextError, "prompt 1: a prompt of 64 tokens"),
         ([[1]], {"top_p": 2}, ValueError, "top_p must be above 0"),
-        ([[1], [2]], {"seed": "1"}, TypeError, "prompt 0: seed must be an integer"),
+        ([[1], [2]], {"seed": "1"}, TypeError, "seed must be an integer"),
         ([[1]], {"cache_scope": 1}, TypeError, "cache_scope must be a string, not int"),
         ([[1]], {"topk": 2}, TypeError, "unexpected keyword argument 'topk'"),
         ([[1]], {"concurrency": 129}, ValueError, "concurrency must be from 1 to 128, not 129"),

@@ -110,7 +110,7 @@ def test_messages_are_checked(messages, error, message):
 
 def test_a_turn_of_tool_calls_needs_no_content():
     turn = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
-    assert compiled("{{ messages[0].tool_calls[0].name }}").render([turn]) == "add"
+    assert compiled("{{ messages[0].tool_calls[0].function.name }}").render([turn]) == "add"
 
 
 def test_text_parts_are_joined_by_line_breaks_and_an_answer_may_be_null():
@@ -161,7 +161,7 @@ def test_thinking_can_always_be_turned_off():
 
 
 def test_a_tool_calls_arguments_reach_the_template_as_a_dict():
-    turn = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": 2}'}}]}
+    turn = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a": 2}'}]}
     assert compiled("{{ messages[0].tool_calls[0].function.arguments.a }}").render([turn]) == "2"
 
 

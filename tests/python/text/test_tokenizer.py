@@ -356,8 +356,8 @@ def test_deepseek_v4_has_a_template_even_if_its_file_has_none(tmp_path):
         ids = tokenizer.encode_chat(messages, **options)
         assert (ids.count(0), tokenizer.decode(ids, special=True)) == (1, history + tag)
     assert tokenizer.end_tokens == {1}
-    with pytest.raises(TemplateError, match="without tools"):
-        tokenizer.encode_chat([{"role": "tool", "content": "3"}])
+    with pytest.raises(TemplateError, match="only system, user, assistant and tool"):
+        tokenizer.encode_chat([{"role": "critic", "content": "3"}])
 
 
 def test_chat_needs_a_template(spm):

@@ -1,0 +1,1 @@
+"""Constrained decoding, on llguidance: grammars for whole replies, and their token masks."""

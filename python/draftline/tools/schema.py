@@ -1,0 +1,94 @@
+"""Reads JSON Schemas for the formats whose arguments are not JSON, which llguidance cannot do."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+
+_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
+# The keywords that restrict a value, by the type that they apply to. Others are annotations.
+_ASSERTIONS = {
+    None: "enum const $ref $dynamicRef anyOf oneOf allOf not if",
+    "string": "minLength maxLength pattern format",
+    "integer": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    "array": "items prefixItems minItems maxItems uniqueItems contains unevaluatedItems",
+    "object": "properties required additionalProperties patternProperties propertyNames "
+    "minProperties maxProperties dependentRequired dependentSchemas unevaluatedProperties",
+}
+_MAX_REFERENCES = 32  # in a row, with no value between them
+
+
+def type_of(value: object) -> str:
+    return _TYPES[type(value)]
+
+
+def assertions(schema: Schema) -> set[str]:
+    """The keywords that restrict one of the `alternatives` beyond its type."""
+    return schema.keys() & f"{_ASSERTIONS[None]} {_ASSERTIONS.get(schema['type'], '')}".split()
+
+
+def alternatives(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
+    """Schemas of a single type each, of which a value must match one. A const becomes an enum.
+
+    What cannot be taken apart stays in them, for `assertions` to report.
+    """
+    if schema is False:
+        return
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    if depth < _MAX_REFERENCES and (target := _resolve(rest.get("$ref"), root)) is not None:
+        parts, keyword = [target], "$ref"
+    elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1:
+        parts, keyword = rest["allOf"], "allOf"
+    else:
+        parts, keyword = rest.get("anyOf", []), "anyOf"
+    if parts and isinstance(parts, list):
+        siblings = {key: value for key, value in rest.items() if key != keyword}
+        if all(isinstance(part, dict) and _agree(part, siblings) for part in parts):
+            for part in parts:
+                yield from alternatives(siblings | part, root, depth + 1)
+            return
+    if "const" in rest and "enum" not in rest:
+        rest["enum"] = [rest.pop("const")]
+    named = rest.get("type")
+    for kind in _TYPES.values():
+        if named is not None and kind not in (named if isinstance(named, list) else [named]):
+            continue
+        if not isinstance(rest.get("enum"), list):
+            yield rest | {"type": kind}
+        elif values := [value for value in rest["enum"] if is_a(value, kind)]:
+            yield rest | {"type": kind, "enum": values}
+
+
+def is_a(value: object, kind: str) -> bool:
+    return kind == type_of(value) or (kind, type_of(value)) == ("number", "integer")
+
+
+def properties(schema: Schema) -> Schema:
+    listed = schema.get("properties")
+    return listed if isinstance(listed, dict) else {}
+
+
+def _agree(one: Schema, other: Schema) -> bool:
+    """Whether merging two schemas loses no restriction."""
+    restricting = {"type", *" ".join(_ASSERTIONS.values()).split()}
+    return all(one[key] == other[key] for key in one.keys() & other.keys() & restricting)
+
+
+def _resolve(reference: object, root: Schema) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: Any = root
+    for key in reference.split("/")[1:]:
+        key = key.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target

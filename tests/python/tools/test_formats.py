@@ -1,0 +1,265 @@
+"""Each format's writer, parser and grammar, against one another and against published examples."""
+
+import json
+import random
+from functools import cache
+from itertools import pairwise
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftline import OptionError, Tokenizer
+from draftline.grammar.lark import Lark
+from draftline.grammar.masks import Grammars
+from draftline.synth import tiny_vocabulary
+from draftline.text.stream import TextStream
+from draftline.tools.formats import FORMATS
+from draftline.tools.grammar import answer_rule
+from draftline.tools.parser import CallParser
+from draftline.tools.toolset import Tool, Toolset
+
+D = "\uff5cDSML\uff5c"
+# f(n=1, s="x") as each family's chat template writes it, and the marks that are special tokens.
+EXAMPLES = {
+    "hermes": '<tool_call>\n{"name": "f", "arguments": {"n": 1, "s": "x"}}\n</tool_call>',
+    "qwen-xml": "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n"
+    "<parameter=s>\nx\n</parameter>\n</function>\n</tool_call>",
+    "llama3": '{"name": "f", "parameters": {"n": 1, "s": "x"}}',
+    "mistral": '[TOOL_CALLS]f[ARGS]{"n": 1, "s": "x"}',
+    "mistral-nemo": '[TOOL_CALLS][{"name": "f", "arguments": {"n": 1, "s": "x"}}]',
+    "mistral-v0.3": '[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1, "s": "x"}}]',
+    "gemma4": '<|tool_call>call:f{n:1,s:<|"|>x<|"|>}<tool_call|>',
+    "deepseek4": f'<{D}tool_calls>\n<{D}invoke name="f">\n'
+    f'<{D}parameter name="n" string="false">1</{D}parameter>\n'
+    f'<{D}parameter name="s" string="true">x</{D}parameter>\n</{D}invoke>\n</{D}tool_calls>',
+    "glm4.5": "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n"
+    "<arg_key>s</arg_key>\n<arg_value>x</arg_value>\n</tool_call>",
+    "glm4.7": "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value>"
+    "<arg_key>s</arg_key><arg_value>x</arg_value></tool_call>",
+    "smollm2": '<tool_call>[{"name": "f", "arguments": {"n": 1, "s": "x"}}]</tool_call>',
+}
+MARKS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>", "<tool_call|>", D]
+MARKS += ['<|"|>', "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+
+ANYTHING = {"type": ["integer", "boolean", "null", "array", "object"]}
+SCHEMA = {"type": "object", "properties": {"n": ANYTHING, "s": {"type": "string"}}}
+TOOLS = Toolset((Tool("f", SCHEMA, False), Tool("f2", SCHEMA, False)), False, True)
+
+each_format = pytest.mark.parametrize("name", FORMATS)
+both_spellings = pytest.mark.parametrize("special", [True, False], ids=["tokens", "spelled"])
+
+strings = st.lists(
+    st.sampled_from([*' \n\t"\\{}[],:<é🐢a1', "\r\n", "</", "\n</param", "True", "<|"]), max_size=8
+).map("".join)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers(-99, 99),
+    lambda inner: (
+        st.lists(inner | strings, max_size=2)
+        | st.dictionaries(st.sampled_from("ab"), inner | strings, max_size=2)
+    ),
+    max_leaves=4,
+)
+arguments = st.fixed_dictionaries({}, optional={"n": values, "s": strings})
+call_lists = st.lists(
+    st.tuples(st.sampled_from(["f", "f2"]), arguments.map(lambda a: dict(sorted(a.items())))),
+    min_size=1,
+    max_size=3,
+)
+
+
+@cache
+def vocabulary(special):
+    """The tiny tokenizer, perhaps with every format's marks as control tokens, and its grammars."""
+    keys = tiny_vocabulary.metadata()
+    keys["tokenizer.ggml.tokens"] += MARKS * special
+    keys["tokenizer.ggml.token_type"] += [3] * len(MARKS) * special
+    tokenizer = Tokenizer(keys)
+    return tokenizer, Grammars(tokenizer, len(tokenizer))
+
+
+def matcher(name, special, toolset, other=""):
+    tokenizer, grammars = vocabulary(special)
+    lark = Lark(tokenizer.markup)
+    return grammars.compile(lark.source(answer_rule(lark, FORMATS[name], toolset, other)))
+
+
+def allows(grammar, special, text):
+    ids = vocabulary(special)[0].encode(text, special=True)
+    return grammar.try_consume_tokens(ids) == len(ids) and grammar.is_accepting()
+
+
+def read(name, special, ids, toolset=TOOLS, stop=()):
+    """The content and the calls, after checking that the streamed pieces add up to them."""
+    tokenizer, _ = vocabulary(special)
+    parser = CallParser(FORMATS[name], toolset, tokenizer.markup)
+    stream = TextStream(tokenizer, stop, continuation=False, calls=parser)
+    pieces, deltas = [], []
+    for id in ids:
+        pieces.append(stream.push(id))
+        deltas += parser.take_deltas()
+    pieces.append(stream.flush())
+    assert "".join(piece.whole for piece in pieces) == tokenizer.decode(ids, special=True)
+    for index, call in enumerate(parser.calls):
+        first, *rest = own = [delta for delta in deltas if delta.index == index]
+        assert (first.id, first.name) == (call.id, call.name)
+        assert not any(delta.id or delta.name for delta in rest)
+        assert "".join(delta.arguments for delta in own) == call.arguments_json
+    calls = [(call.name, call.arguments) for call in parser.calls]
+    return "".join(piece.content for piece in pieces), calls
+
+
+def read_text(name, special, text, **options):
+    return read(name, special, vocabulary(special)[0].encode(text, special=True), **options)
+
+
+@each_format
+@both_spellings
+def test_the_published_example(name, special):
+    call = ("f", {"n": 1, "s": "x"})
+    assert FORMATS[name].write([call]) == EXAMPLES[name]
+    assert read_text(name, special, EXAMPLES[name]) == ("", [call])
+    assert allows(matcher(name, special, TOOLS), special, EXAMPLES[name])
+
+
+@each_format
+@given(calls=call_lists, cuts=st.lists(st.integers(0, 400)))
+def test_any_split_gives_the_same_calls_with_their_whitespace(name, calls, cuts):
+    format = FORMATS[name]
+    calls, content = (calls, "A <tool\n b") if format.trigger else (calls[:1], "")
+    text = (content and content + "\n\n") + format.write(calls)
+    parser = CallParser(format, TOOLS, {})
+    edges = [0, *sorted(cut % len(text) for cut in cuts), len(text)]
+    shown = [parser.push(text[start:end])[0] for start, end in pairwise(edges)]
+    assert "".join(shown) == content
+    assert [(call.name, call.arguments) for call in parser.calls] == calls
+    for special in (True, False):
+        assert read_text(name, special, text) == (content, calls)
+
+
+@each_format
+@both_spellings
+def test_every_path_through_the_grammar_parses_to_valid_calls(name, special):
+    tree = {
+        "type": "object",
+        "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/t"}}},
+    }
+    listed = {
+        "text": {"type": "string"},
+        "mode": {"anyOf": [{"enum": ["r", "r w", "1"]}, {"type": "null"}]},
+        "count": {"type": "integer", "minimum": 3, "maximum": 40},
+        "flag": {"type": "boolean"},
+        "tree": {"$ref": "#/$defs/t"},
+    }
+    closed = {"additionalProperties": False}
+    schema = {
+        "properties": listed,
+        "required": ["text", "count"],
+        "$defs": {"t": tree | closed},
+    } | closed
+    toolset = Toolset((Tool("f", schema, True), Tool("f2", closed, True)), True, True)
+    tokenizer, start = vocabulary(special)[0], matcher(name, special, toolset)
+    # A random walk would stay in a raw string for ever, so it often follows the example instead.
+    guide = tokenizer.encode(EXAMPLES[name], special=True) + tokenizer.encode('"')
+    closers = tokenizer.encode_piece("]}")
+    rng, seen = random.Random(0), set()
+    for _ in range(5):
+        grammar, ids, script = start.deep_copy(), [], []
+        while not (grammar.is_accepting() and (grammar.is_stopped() or rng.random() < 0.7)):
+            bits = np.unpackbits(
+                np.frombuffer(grammar.compute_bitmask(), np.uint8), bitorder="little"
+            )
+            allowed = [id for id in np.flatnonzero(bits).tolist() if id not in tokenizer.end_tokens]
+            if len(allowed) > 100 and not script and rng.random() < 0.3:
+                script = guide[rng.randrange(len(guide)) :]
+            if not (script and script[0] in allowed):
+                closing = [id for id in closers if id in allowed and rng.random() < 0.4]
+                script = closing[:1] or [rng.choice(allowed)]
+            ids.append(script.pop(0))
+            assert grammar.consume_token(ids[-1])
+            assert len(ids) < 20_000
+        content, calls = read(name, special, ids, toolset)
+        assert (content, bool(calls)) == ("", True)
+        for tool, values in calls:
+            jsonschema.validate(values, schema if tool == "f" else closed)
+            seen |= values.keys()
+    assert len(seen) > 2
+
+
+@each_format
+@both_spellings
+def test_the_grammar_follows_the_toolset(name, special):
+    def allowed(calls, before="", **changes):
+        toolset = Toolset(**vars(TOOLS) | changes)
+        text = before + (FORMATS[name].write(calls) if calls else "")
+        return allows(matcher(name, special, toolset), special, text)
+
+    one, marked = [("f2", {"s": " a\n"})], bool(FORMATS[name].trigger)
+    assert allowed([], "Only <text>.\n")
+    assert allowed(one, required=True)
+    assert not allowed([], "Only text.", required=True)
+    assert not allowed(one, "First, ", required=True)
+    assert not allowed([("f", {"n": "text"})])
+    if marked:
+        assert allowed(one * 2, "First,\n")
+        assert not allowed(one * 2, parallel=False)
+        assert not allowed([("g", {})])
+        assert not allowed(one, tools=())
+
+
+@each_format
+def test_a_strict_schema_is_enforced_or_refused_by_keyword(name):
+    schema = {"properties": {"n": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(OptionError, match=r"strict tool 'f'.*uniqueItems"):
+        matcher(name, True, Toolset((Tool("f", schema, True),), True, True))
+    lenient = matcher(name, True, Toolset((Tool("f", schema, False),), True, True))
+    assert allows(lenient, True, FORMATS[name].write([("f", {"n": [1, 1]})]))
+
+
+def test_a_mark_spelled_in_ordinary_tokens_is_text_where_it_is_a_token():
+    ids = vocabulary(True)[0].encode_piece(EXAMPLES["hermes"])
+    assert read("hermes", True, ids) == (EXAMPLES["hermes"], [])
+
+
+def test_json_that_names_no_tool_is_llamas_text():
+    for text in ('{"name": "Ada", "parameters": {}}', '{"name": "f', "See " + EXAMPLES["llama3"]):
+        assert read_text("llama3", True, text) == (text, [])
+        assert allows(matcher("llama3", True, TOOLS), True, text)
+
+
+def test_a_call_within_thinking_is_thinking():
+    text = f"<think>{EXAMPLES['hermes']}</think>\n\nSo:\n{EXAMPLES['hermes']}"
+    assert read_text("hermes", True, text) == ("So:", [("f", {"n": 1, "s": "x"})])
+
+
+def test_stop_strings_leave_calls_alone():
+    found = read_text("hermes", True, "a x" + EXAMPLES["hermes"], stop=["name", "x<"])
+    assert found == ("a x", [("f", {"n": 1, "s": "x"})])
+
+
+@each_format
+def test_a_call_that_is_cut_off_is_not_complete(name):
+    text = EXAMPLES[name][: EXAMPLES[name].rindex("x", 0, -9 if "xml" in name else None) + 1]
+    assert read_text(name, True, text) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"type": ["string", "number"]}, "NaN", "NaN"),
+        ({}, '{"a": 1}', {"a": 1}),
+        ({}, '"a"', '"a"'),
+    ],
+)
+def test_the_schema_types_an_untyped_value(schema, written, value):
+    toolset = Toolset((Tool("f", {"properties": {"v": schema}}, False),), False, True)
+    text = FORMATS["qwen-xml"].write([("f", {"v": written})])
+    _, [(_, found)] = read_text("qwen-xml", True, text, toolset=toolset)
+    assert json.dumps(found) == json.dumps({"v": value})
+    assert allows(matcher("qwen-xml", True, toolset), True, text)
