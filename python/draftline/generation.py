@@ -34,6 +34,7 @@ class Generation:
 
     def __init__(self, runtime: Runtime, task: Task, start: Start) -> None:
         self._task, self._name, options = task, runtime.name, task.options
+        self.prompt_tokens = len(task.prompt)
         self._calls = task.call_parser() if task.call_parser else None
         self._decoder = _decoder_for(runtime, task, self._calls)
         self._seed = secrets.randbits(63) if options.seed is None else options.seed
@@ -110,7 +111,7 @@ class Generation:
     def _reply(self, native: _core.Generation) -> Reply:
         counts, decoder, text = native.stats, self._decoder, self._text(0)
         stats = Stats(
-            prompt_tokens=len(self._task.prompt),
+            prompt_tokens=self.prompt_tokens,
             reused_tokens=counts.reused_tokens,
             generated_tokens=len(self._tokens),
             passes=counts.passes,

@@ -182,6 +182,7 @@ class Stream(Iterator[Chunk]):
 
     def __init__(self, guard: Guard, generation: Generation, session: Session) -> None:
         self.reply: Reply | None = None  # set with the last chunk
+        self.progress = (0, generation.prompt_tokens)  # prompt tokens: computed, and in all
         self._guard = guard
         self._generation = generation
         self._session = session  # kept alive, so that closing the model ends this stream too
@@ -197,6 +198,8 @@ class Stream(Iterator[Chunk]):
                 except BaseException:
                     self.close()  # the step's tokens may be lost, so resuming could leave a gap
                     raise
+                total = self._generation.prompt_tokens
+                self.progress = (min(self._session.native.computed, total), total)
                 if chunk.tokens or chunk.reply:
                     self.reply = chunk.reply
                     return chunk

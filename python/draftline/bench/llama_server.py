@@ -16,7 +16,7 @@ from typing import Any
 from draftline.bench.baseline import features
 from draftline.bench.machine import wait_until_idle
 from draftline.errors import Error
-from draftline.task import Options
+from draftline.options import Options
 
 _POLL_SECONDS = 0.05
 _DRAFT_ROOM = 128  # tokens of context, since it stops drafting near the end

@@ -10,7 +10,7 @@ from typing import Any
 from draftline import _core
 from draftline.cli.options import add_model_options, at_least, warn
 from draftline.errors import UnsupportedError
-from draftline.task import parse_options
+from draftline.options import parse_options
 
 # Options and their defaults, under the flags that turn their part of the benchmark off.
 _PARTS: dict[tuple[str, ...], dict[str, object]] = {

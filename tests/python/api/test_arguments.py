@@ -101,7 +101,7 @@ def test_session_arguments(model, options, error, message):
         ({"temperature": -0.5}, ValueError, "temperature must be finite and at least 0"),
         ({"temperature": math.nan}, ValueError, "temperature must be finite"),
         ({"temperature": 10**400}, ValueError, "temperature is too large"),
-        ({"temperature": None}, TypeError, "temperature must be a number, not NoneType"),
+        ({"temperature": [1]}, TypeError, "temperature must be a number, not list"),
         ({"top_k": 1.5}, TypeError, "top_k must be an integer, not float"),
         ({"top_p": 0}, ValueError, "top_p must be above 0 and at most 1"),
         ({"min_p": 1.5}, ValueError, "min_p must be from 0 to 1"),
@@ -150,7 +150,7 @@ def test_a_misspelt_chat_option_is_named(session):
 
 def test_the_signature_of_generate_lists_the_options(session):
     parameters = inspect.signature(session.generate).parameters
-    assert list(parameters)[:3] == ["prompt", "max_tokens", "temperature"]
+    assert list(parameters)[:3] == ["prompt", "max_tokens", "min_tokens"]
     assert parameters["top_p"].default == 1.0
 
 
