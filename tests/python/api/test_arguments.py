@@ -151,7 +151,7 @@ def test_a_misspelt_chat_option_is_named(session):
 def test_the_signature_of_generate_lists_the_options(session):
     parameters = inspect.signature(session.generate).parameters
     assert list(parameters)[:3] == ["prompt", "max_tokens", "min_tokens"]
-    assert parameters["top_p"].default == 1.0
+    assert parameters["ignore_eos"].default is False
 
 
 @pytest.mark.parametrize(("draft", "meaning"), [("none", None), (False, None), (True, "ngram")])

@@ -1,12 +1,14 @@
 """Requests that share passes get the replies that they would get alone."""
 
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from draftline import Batch, ContextError, StateError
+from draftline import Batch, Chunk, ContextError, DeviceError, StateError
 from draftline.cli.main import main
+from draftline.generation import Generation
 from support import models
 from support.batches import HOT, drain, essence, mixed_requests, solo, total
 
@@ -145,17 +147,56 @@ def test_each_prompt_of_a_batch_has_a_seed_of_its_own(load, tiny):
     )
 
 
-def test_ctrl_c_keeps_the_finished_replies(load, tiny, monkeypatch):
+def test_several_samples_of_each_prompt_and_a_list_of_seeds(load, tiny):
+    model, options = load(tiny()), HOT | {"max_tokens": 6}
+    replies = model.generate_batch([[1], [2]], n=3, seed=7, **options)
+    seeds = [reply.seed for reply in replies]
+    assert len(set(seeds)) == 6
+    requests = [([1 + index // 3], options | {"seed": seed}) for index, seed in enumerate(seeds)]
+    assert list(map(essence, replies)) == solo(model, requests)
+    again = model.generate_batch([[2]], n=2, seed=seeds[:3:-1], **options)
+    assert list(map(essence, again)) == list(map(essence, replies[:3:-1]))
+    with pytest.raises(ValueError, match="one for each of 2 replies, not 6"):
+        model.generate_batch([[2]], n=2, seed=seeds)
+
+
+def test_ctrl_c_amid_a_step_loses_no_chunk(load, tiny, monkeypatch):
+    model, collect = load(tiny()), Generation.collect
+    requests = [([id], {"max_tokens": 3, "logprobs": 1}) for id in (1, 2)]
+    expected, batch, chunks = solo(model, requests), model.batch(), {0: [], 1: []}
+
+    def interrupted(generation):
+        chunk = collect(generation)
+        signal.raise_signal(signal.SIGINT)
+        return chunk
+
+    monkeypatch.setattr(Generation, "collect", interrupted)
+    for prompt, options in requests:
+        batch.submit(prompt, **options)
+    while len(batch):
+        with pytest.raises(KeyboardInterrupt):
+            batch.advance(0)
+        assert len(batch) > 0
+        for ticket, chunk in batch.advance(0).items():
+            chunks[ticket].append(chunk)
+    joined = map(Chunk.join, chunks.values())
+    assert [(c.tokens, c.text, c.reply.finish_reason, c.logprobs) for c in joined] == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [(KeyboardInterrupt, "2 of 3"), (DeviceError, "out of memory")]
+)
+def test_ctrl_c_or_a_failure_keeps_the_finished_replies(load, tiny, monkeypatch, error, message):
     model, advance = load(tiny()), Batch.advance
     expected = solo(model, [([id], {"max_tokens": 4}) for id in (1, 2)])
 
     def interrupted(batch):
         if len(batch) == 1:
-            raise KeyboardInterrupt
+            raise error("out of memory")
         return advance(batch)
 
     monkeypatch.setattr(Batch, "advance", interrupted)
-    with pytest.raises(KeyboardInterrupt, match="2 of 3") as caught:
+    with pytest.raises(error, match=message) as caught:
         model.generate_batch([[1], [2], [3]], concurrency=1, max_tokens=4)
     assert [reply and essence(reply) for reply in caught.value.replies] == [*expected, None]
 

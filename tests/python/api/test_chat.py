@@ -45,3 +45,10 @@ def test_past_thinking_reaches_the_field_that_the_template_reads(load, tmp_path,
     for answer in (reply.message, {"role": "assistant", "content": reply.text}):
         session.chat([*user("x"), answer, *user("y")], max_tokens=0)
         assert model.tokenizer.decode(session.tokens) == "[|x][AB|C][|y]"
+
+
+def test_a_stream_shows_its_progress_through_the_prompt(load, tiny):
+    stream = load(tiny()).session().stream([5] * 600, max_tokens=1)
+    assert stream.progress == (0, 600)
+    next(stream)
+    assert stream.progress == (600, 600)

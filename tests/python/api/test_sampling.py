@@ -91,3 +91,23 @@ def test_all_64_bits_of_the_seed_count(constant):
     seeds = (0, 2**32, 2**63, 2**64 - 1)
     replies = [session.generate([0], max_tokens=32, temperature=1, seed=seed) for seed in seeds]
     assert len({tuple(reply.tokens) for reply in replies}) == len(seeds)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"temp": 0.6, "top_p": 0.95}, {"temperature": 0.6, "top_p": 0.95}),
+        ({"top_k": 3, "penalty_repeat": 0.0}, {"temperature": 1.0, "top_k": 3}),
+        ({}, {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}),
+    ],
+)
+def test_the_models_own_sampling_fills_in_what_is_not_given(load, tiny, tmp_path, keys, expected):
+    keys = {f"general.sampling.{key}": value for key, value in keys.items()}
+    model = load(models.rewrite(tiny(), tmp_path / "m.gguf", keys))
+    assert model.recommended_sampling == expected
+
+    def tokens(**options):
+        return model.session().generate([1], seed=3, max_tokens=30, **options).tokens
+
+    assert tokens(sampling="model") == tokens(**expected) != tokens()
+    assert tokens(sampling="model", temperature=0) == tokens()

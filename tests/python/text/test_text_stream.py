@@ -29,9 +29,9 @@ def test_a_stop_string_across_two_tokens_of_a_block_is_never_shown(bpe):
     tokens = bpe.encode("tonasehi" + "to" * 12)
     assert [bpe.decode([token]) for token in tokens[:3]] == ["to", "na", "se"]
     assert len(tokens) == 16
-    stream = TextStream(bpe, ["as"])
+    stream = TextStream(bpe, ["as", "zz"])
     assert run(stream, tokens) == ["to", "n"] + [""] * 15
-    assert stream.stopped
+    assert stream.stop_string == "as"
 
 
 def test_a_false_start_is_released_as_soon_as_it_fails(bpe):
