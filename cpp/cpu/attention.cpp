@@ -51,7 +51,7 @@ void read_slot(const Attention& attention, const std::byte* page, int slot, uint
   }
 }
 
-void AttentionRunner::run(const float* q, const Attention& attention, float scale,
+void AttentionRunner::run(Queries q, const Attention& attention, float scale,
                           const ForwardBatch& batch, float* out) {
   const int group = attention.heads / attention.kv_heads;
   tiles_.clear();
@@ -65,7 +65,8 @@ void AttentionRunner::run(const float* q, const Attention& attention, float scal
         const size_t head = static_cast<size_t>(slice.first_row + row) * attention.heads +
                             kv_head * group + query % group;
         QueryTile& tile = tiles_.back();
-        tile.q[tile.count] = q + head * attention.head_size;
+        tile.q[tile.count] = q.values + head * attention.head_size;
+        tile.sinks[tile.count] = q.sinks ? q.sinks + head % attention.heads : nullptr;
         tile.out[tile.count] = out + head * attention.head_size;
         tile.first_key[tile.count] = attention.first_key(slice.position + row);
         tile.last_key[tile.count] = attention.last_key(slice.position + row, slice);

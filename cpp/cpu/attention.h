@@ -26,7 +26,7 @@ class AttentionRunner {
  public:
   AttentionRunner(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  void run(const float* q, const Attention& attention, float scale, const ForwardBatch& batch,
+  void run(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
            float* out);
 
  private:

@@ -88,7 +88,8 @@ class CpuBackend final : public Backend, public GemmaOps {
         fail(Fault::Argument, "token ", tokens[row], " is not in a vocabulary of ", table.outputs);
       }
       packed(table).read_row(tokens[row], x + row * width);
-      for (float& value : std::span(x + row * width, width)) value *= scale;
+      const float factor = scale * packed(table).scale_of_row(tokens[row]);
+      for (float& value : std::span(x + row * width, width)) value *= factor;
     });
   }
 
@@ -148,6 +149,9 @@ class CpuBackend final : public Backend, public GemmaOps {
       if (q_width > 0) {
         normalize_heads(q.values + row * q_width, q_width, projection.q_norm);
         rope_.apply(row, position, q.values + row * q_width, attention.heads, size);
+        if (const float factor = projection.temperature.factor(position); factor != 1) {
+          for (float& value : std::span(q.values + row * q_width, q_width)) value *= factor;
+        }
       }
       std::byte* page = kv_width > 0 ? attention.page(pages, position) : nullptr;
       if (!page) return;
@@ -164,7 +168,7 @@ class CpuBackend final : public Backend, public GemmaOps {
   void attend(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
               Activations& out) override {
     float* values = overwrite(out);
-    attention_.run(q.values, attention, scale, batch, values);
+    attention_.run(q, attention, scale, batch, values);
     if (!q.gates) return;
     pool_.for_each_light(batch.row_count, 4 * out.width, [&](size_t row, int) {
       for (size_t i = row * out.width; i < (row + 1) * out.width; ++i) {

@@ -39,7 +39,7 @@ struct InputFormat {
   }
 };
 
-// What a matmul does with y = scale * (weights . input + bias).
+// What a matmul does with y = scale * (weight_scale * (weights . input) + bias).
 enum class Epilogue {
   Store,  // out = y
   Add,    // out += y
@@ -58,6 +58,7 @@ struct MatmulArgs {
   size_t out_stride;
   Epilogue epilogue;
   float scale;
+  float weight_scale;
   float softcap;
   GluActivation gating;
   int first_output;  // the one that goes to out[0]
@@ -104,6 +105,7 @@ struct QueryTile {
   float* out[kMaxQueries];
   int first_key[kMaxQueries];
   int last_key[kMaxQueries];
+  const float* sinks[kMaxQueries];  // null for a query without one
 };
 
 // The online softmax of one query over some keys: head_size weighted sums, the row max and the sum

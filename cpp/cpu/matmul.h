@@ -40,6 +40,7 @@ inline MatmulArgs matmul_args(const PackedWeight& weight, const std::byte* input
       .out_stride = static_cast<size_t>(weight.outputs),
       .epilogue = epilogue,
       .scale = 1,
+      .weight_scale = weight.scale_of_row(0),
   };
 }
 

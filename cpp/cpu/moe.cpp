@@ -22,21 +22,22 @@ struct Assignment {
   float weight;
 };
 
-void select_experts(const Router& router, std::span<const float> logits, int token,
+void select_experts(const Router& router, std::span<const float> products, int token,
                     Assignment* assignments) {
+  const auto score = [&](int e) { return router.score(router.biased_logit(e, products[e])); };
   int experts[kMaxExperts];
   if (router.table) {
     std::copy_n(router.table + static_cast<size_t>(token) * router.top_k, router.top_k, experts);
   } else {
     uint64_t keys[kMaxExperts];
-    const int count = static_cast<int>(logits.size());
-    for (int e = 0; e < count; ++e) keys[e] = router.key(e, router.score(logits[e]));
+    const int count = static_cast<int>(products.size());
+    for (int e = 0; e < count; ++e) keys[e] = router.key(e, score(e));
     std::iota(experts, experts + count, 0);
     std::partial_sort(experts, experts + router.top_k, experts + count,
                       [&](int a, int b) { return keys[a] > keys[b]; });
   }
   float router_scores[kMaxExpertsPerToken] = {};
-  for (int i = 0; i < router.top_k; ++i) router_scores[i] = router.score(logits[experts[i]]);
+  for (int i = 0; i < router.top_k; ++i) router_scores[i] = score(experts[i]);
   for (int i = 0; i < router.top_k; ++i) {
     assignments[i] = {experts[i], router.routing_weight(router_scores, i, experts[i])};
   }
@@ -148,6 +149,8 @@ class GroupedGemm {
     args.out_stride = outputs;
     args.gating = experts_.gating;
     args.first_output = stack.first_output(group.expert);
+    args.weight_scale = weight.scale_of_row(args.first_output);
+    args.bias = stack.bias;
     weight.kernels().multiply(args, args.first_output / kPanel + item % panels, group.first_slot,
                               group.slots);
   }

@@ -130,7 +130,8 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
     : Weight(static_cast<int>(matrix.rows()), static_cast<int>(matrix.columns())),
       type_(checked_type(matrix)),
       unsigned_weights_(kernels.unsigned_weights),
-      kernels_(kernels.for_type(type_)) {
+      kernels_(kernels.for_type(type_)),
+      scales_(matrix.scales.empty() ? std::vector{1.0F} : matrix.scales) {
   const BlockLayout layout = layout_of(stored_as(type_), unsigned_weights_);
   const size_t blocks = inputs / layout.values;
   const size_t block_bytes = size_t{kPanel} * layout.bytes;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
@@ -19,6 +20,7 @@ class PackedWeight final : public Weight {
   int panels() const { return ceil_div(outputs, kPanel); }
   Stripes stripes() const { return {data_.get(), stripe_bytes_}; }
   const TypeKernels& kernels() const { return kernels_; }
+  float scale_of_row(int row) const { return scales_[row * scales_.size() / outputs]; }
 
   void read_row(int row, float* out) const;
 
@@ -26,6 +28,7 @@ class PackedWeight final : public Weight {
   DType type_;
   bool unsigned_weights_;
   TypeKernels kernels_;
+  std::vector<float> scales_;  // for equal runs of rows
   size_t stripe_bytes_;
   std::shared_ptr<std::byte> data_;
 };

@@ -1,6 +1,7 @@
 #include "cpu/recurrent.h"
 
 #include <array>
+#include <span>
 
 #include "cpu/delta_head.h"
 #include "cpu/matmul.h"
@@ -33,6 +34,26 @@ class CpuRecurrentOps final : public RecurrentOps {
   void replay_log(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
                   const ForwardBatch& batch) override {
     run_heads(net, recurrent_layout, batch, nullptr, nullptr);
+  }
+
+  void short_convolution(const Activations& in, const ShortConvolution& convolution,
+                         const RecurrentLayout& recurrent_layout, const ForwardBatch& batch,
+                         Activations& out) override {
+    constexpr int kChannels = 32;
+    const size_t width = convolution.width;
+    auto* projected = projected_.reserve<float>(3 * width * batch.row_count);
+    const Matmul matmul = prepare(pool_, in, convolution.projection, batch.row_count, projected);
+    for_each_panel(pool_, matmul, matmul.panels, batch.row_count, matmul);
+    float* values = overwrite(out);
+    const int cost = 2 * kChannels * batch.row_count;
+    pool_.for_each_light(convolution.width / kChannels, cost, [&](int strip, int) {
+      for (const SequenceSlice& slice : std::span(batch.slices, batch.slice_count)) {
+        convolution.run<kChannels>(
+            recurrent_layout, slice, strip * kChannels,
+            [=](int row, int column) { return projected[3 * width * row + column]; },
+            [=](int row, int channel, float value) { values[width * row + channel] = value; });
+      }
+    });
   }
 
  private:

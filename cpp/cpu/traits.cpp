@@ -30,10 +30,17 @@ class CpuTraits final : public BackendTraits {
     return needs_rows(size_t{2} * (shape.heads + shape.kv_heads) * shape.head_size);
   }
   Support sampling(int) const override { return {}; }
+  Support weight_scales() const override { return {}; }
+  Support query_temperature() const override { return {}; }
+  Support attention_sinks() const override { return {}; }
+  Support expert_biases() const override { return {}; }
   Support sandwich_norm(int hidden_size) const override { return needs_rows(hidden_size); }
   Support per_layer_embedding(int size) const override { return needs_rows(size); }
   Support delta_net(const DeltaNet& net) const override {
     return needs_rows(net.projected_width());
+  }
+  Support short_convolution(const ShortConvolution& convolution) const override {
+    return needs_rows(size_t{3} * convolution.width);
   }
   Support moe(const Moe& moe, int hidden_size) const override {
     const auto slot = [&](const Experts& experts) {

@@ -12,6 +12,7 @@
 // Raw pointers are to device memory, and float matrices are dense and row-major.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -69,6 +70,17 @@ struct Rope {
   float attention_factor = 1;  // YaRN's multiplier of the cosine and the sine
 };
 
+// Attention temperature, as in Llama 4 and Mistral 3: queries grow with their position, in steps.
+struct QueryTemperature {
+  float beta = 0;
+  int period = 1;
+
+  DRAFTLINE_SHARED float factor(int position) const {
+    const int steps = position / period;
+    return 1 + beta * logf(static_cast<float>(steps + 1));
+  }
+};
+
 struct QkvProjection {
   // Without q.weight no queries are made, and without k.weight no keys or values. With k.weight
   // but no v.weight, the values start as the output of the key projection.
@@ -76,13 +88,16 @@ struct QkvProjection {
   RmsNorm q_norm, k_norm;  // QK-norm: per head, before RoPE; skipped without a weight
   Rope rope;
   RmsNorm v_norm;
+  QueryTemperature temperature;  // multiplies the queries, after RoPE
 };
 
-// Both are [rows][heads * head_size]. With gates, each head of the query projection is twice as
-// long: the query, then its gate.
+// Values and gates are [rows][heads * head_size]. With gates, each head of the query projection is
+// twice as long: the query, then its gate.
 struct Queries {
   float* values = nullptr;
   float* gates = nullptr;
+  // [heads], attention sinks: the score, as it enters the softmax, of a key whose value is zero
+  const float* sinks = nullptr;
 };
 
 class DraftOps;      // ops/drafting.h
@@ -94,6 +109,7 @@ class RecurrentOps;  // ops/recurrent.h
 
 class Backend : public Device {
  public:
+  // Every op that reads the weight applies Tensor::scales to it, before any bias.
   virtual std::unique_ptr<Weight> load(const Tensor& matrix) = 0;
   virtual std::unique_ptr<Activations> activations(int width) = 0;
 
@@ -123,7 +139,7 @@ class Backend : public Device {
                            const Attention& attention, const ForwardBatch& batch, Queries q) = 0;
 
   // Paged attention with GQA: out[r] = softmax(scale * q[r] . keys) . values, over the positions
-  // from first_key to last_key, and times sigmoid(gate) if there are gates
+  // from first_key to last_key and the sink, and times sigmoid(gate) if there are gates
   virtual void attend(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
                       Activations& out) = 0;
 

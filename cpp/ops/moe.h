@@ -20,6 +20,7 @@ struct ExpertMatrix {
   const Weight* weight = nullptr;
   int stride = 0;
   int first = 0;
+  const float* bias = nullptr;  // for every output of the tall matrix
 
   int first_output(int expert) const { return first + expert * stride; }
 };
@@ -33,9 +34,9 @@ struct Experts {
 };
 
 // How a router logit becomes a score. Routing weights are the top-k scores, normalized to sum to 1.
-enum class Scoring { Softmax, SqrtSoftplus };
+enum class Scoring { Softmax, SqrtSoftplus, Sigmoid };
 
-// The logits are weight(norm(x)).
+// The logits are weight(norm(x)) + logit_bias.
 struct Router {
   // From load_router, with an output for each expert. If there is one more, its logistic is the
   // shared expert's weight, which otherwise is 1.
@@ -46,12 +47,18 @@ struct Router {
   const float* bias = nullptr;           // [expert]: shifts the top-k selection, not the weights
   const int32_t* table = nullptr;        // [token][top_k]: hash routing, in place of the selection
   const float* expert_scales = nullptr;  // [expert]: multiplies the normalized routing weight
+  const float* logit_bias = nullptr;     // [expert]
+
+  DRAFTLINE_SHARED float biased_logit(int expert, float product) const {
+    return logit_bias ? product + logit_bias[expert] : product;
+  }
 
   // A softmax keeps the order of the logits, so it is put off until routing_weight(). A logit that
   // is not finite scores NaN.
   DRAFTLINE_SHARED float score(float logit) const {
     if (!(fabsf(logit) < INFINITY)) return NAN;
     if (scoring == Scoring::Softmax) return logit;
+    if (scoring == Scoring::Sigmoid) return 1 / (1 + expf(-logit));
     return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
   }
 

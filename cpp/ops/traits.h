@@ -11,10 +11,11 @@
 
 namespace draftline {
 
-struct Attention;    // ops/batch.h
-struct DeltaNet;     // ops/recurrent.h
-struct LatentLayer;  // ops/latent.h
-struct Moe;          // ops/moe.h
+struct Attention;         // ops/batch.h
+struct DeltaNet;          // ops/recurrent.h
+struct LatentLayer;       // ops/latent.h
+struct Moe;               // ops/moe.h
+struct ShortConvolution;  // ops/recurrent.h
 
 // The answer to "can you run this?".
 struct Support {
@@ -39,10 +40,20 @@ class BackendTraits {
   virtual Support attention(const Attention& shape) const = 0;
   virtual Support sampling(int vocabulary) const = 0;
 
+  // Options of those ops and of MoeOps. A back end overrides those that it applies.
+  virtual Support weight_scales() const { return lacks("per-tensor weight scales"); }
+  virtual Support query_temperature() const { return lacks("attention temperature"); }
+  virtual Support attention_sinks() const { return lacks("attention sinks"); }
+  // ExpertMatrix::bias, Router::logit_bias and GluActivation::offset
+  virtual Support expert_biases() const { return lacks("experts with biases"); }
+
   // The optional op groups. A back end overrides those that its Backend implements.
   virtual Support sandwich_norm(int /*hidden_size*/) const { return lacks("Gemma's norms"); }
   virtual Support per_layer_embedding(int /*size*/) const { return lacks("per-layer embeddings"); }
   virtual Support delta_net(const DeltaNet& /*net*/) const { return lacks("Gated DeltaNet"); }
+  virtual Support short_convolution(const ShortConvolution& /*convolution*/) const {
+    return lacks("short convolutions");
+  }
   virtual Support moe(const Moe& /*moe*/, int /*hidden_size*/) const { return lacks("MoE"); }
   // `grouped_output` is the matrix for LatentOps::load_groups.
   virtual Support latent_attention(const LatentLayer& /*layer*/,

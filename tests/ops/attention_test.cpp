@@ -44,7 +44,7 @@ struct Problem {
   float scale;
   std::vector<Place> places;
   Matrix key_weights, value_weights;
-  Floats q, gates;
+  Floats q, gates, sinks;
   std::vector<Floats> inputs;  // [sequence][position][kInputs]
 };
 
@@ -56,6 +56,7 @@ class Attender {
         caches_(device, backend, problem.attention, problem.sequences, 1300),
         q_(backend, problem.q.size()),
         gates_(to_device(backend, problem.gates)),
+        sinks_(to_device(backend, problem.sinks)),
         out_(backend, problem.width) {
     const auto keys = problem.key_weights.load(backend);
     const auto values = problem.value_weights.load(backend);
@@ -85,7 +86,8 @@ class Attender {
     const ForwardBatch batch = caches_.batch(std::span(problem_.places).subspan(first, count));
     const auto ops = [&] {
       float* gates = gates_.data() ? gates_.data() + first * problem_.width : nullptr;
-      backend_.attend({q_.data(), gates}, problem_.attention, problem_.scale, batch, *out_);
+      backend_.attend({q_.data(), gates, sinks_.data()}, problem_.attention, problem_.scale, batch,
+                      *out_);
     };
     key.empty() ? ops() : backend_.run(key, ops);
     return out_.read(count);
@@ -95,18 +97,18 @@ class Attender {
   Backend& backend_;
   const Problem& problem_;
   KvCaches caches_;
-  Buffer<float> q_, gates_;
+  Buffer<float> q_, gates_, sinks_;
   TestActivations out_;
 };
 
 // One head. `keys` and `values` start at the first visible position, and rows are `stride` apart.
 void append_reference(const TestDevice& device, const float* q, const Estimate* keys,
                       const Estimate* values, int count, int stride, int size, double scale,
-                      Estimates& out) {
+                      double sink, Estimates& out) {
   std::vector<double> sums(size);
   std::vector<double> errors(size);
-  double total = 0;
-  double total_error = 0;
+  double total = std::exp(sink);
+  double total_error = 2e-6 * total;
   for (int key = 0; key < count; ++key, keys += stride, values += stride) {
     double score = 0;
     double squares = 0;
@@ -150,7 +152,8 @@ Estimates reference(const TestDevice& device, const Problem& problem) {
         const int at =
             first * problem.kv_width + head * attention.kv_heads / attention.heads * size;
         append_reference(device, &problem.q[out.size()], &keys[at], &values[at], last - first + 1,
-                         problem.kv_width, size, problem.scale, out);
+                         problem.kv_width, size, problem.scale,
+                         problem.sinks.empty() ? -INFINITY : problem.sinks[head], out);
       }
     }
   }
@@ -251,6 +254,8 @@ void add_attention_cases(Cases& cases, bool cuda) {
   add("group-16", {16, 1, 32, 0, 1}, {60, 1020}, 9);
   add("gated-32", {4, 2, 32, 0, 1}, {0, 120}, 18, true);
   add("gated-128", {2, 2, 128, 0, 1}, {120}, 10, true);
+  add("head-80", {2, 2, 80, 0, 1}, {120}, 20);
+  add("head-96", {4, 2, 96, 0, 1, 100}, {0, 1100}, 20);
   add("head-256/gated-group-6", {6, 1, 256, 1, 2}, {0, 120}, 12, true);
   add("head-256/group-16", {16, 1, 256, 0, 1}, {62}, 5);
   add("head-256/long", {2, 2, 256, 0, 1}, {1140}, 4);
@@ -259,9 +264,15 @@ void add_attention_cases(Cases& cases, bool cuda) {
   add("head-512/long", {2, 1, 512, 1, 2}, {0, 1140}, 5);
   add("head-512/window-20", {2, 2, 512, 0, 1, 20}, {10}, 70);
   add("head-512/gated-block-7", {2, 1, 512, 0, 1, 0, false}, {0, 60, 250}, 7, true);
+  for (const int window : {0, 20}) {
+    cases.push_back({concat("attend/sinks/window-", window), [=](const TestDevice& d) {
+                       Problem problem({8, 2, 64, 0, 1, window}, {0, 250, 1100}, 19);
+                       problem.sinks = {-200, -3, 0, 2, 5, 9, 30, 200};
+                       test_attend(d, problem);
+                     }});
+  }
   if (!cuda) {
     add("head-16", {2, 1, 16, 0, 1}, {120}, 20);
-    add("head-80", {2, 2, 80, 0, 1}, {120}, 20);
     add("group-40", {40, 1, 16, 0, 1}, {124}, 9);
   }
   for (const int size : {32, 128, 512}) {

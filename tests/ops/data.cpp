@@ -166,7 +166,7 @@ Matrix::Matrix(int rows, int columns, const Floats& floats)
 }
 
 std::unique_ptr<Weight> Matrix::load(Backend& backend) const {
-  return backend.load({"matrix", type, {inputs, outputs, 1, 1}, 2, bytes});
+  return backend.load({"matrix", type, {inputs, outputs, 1, 1}, 2, bytes, scales});
 }
 
 TestActivations::TestActivations(Backend& backend, int width)

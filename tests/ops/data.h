@@ -44,13 +44,18 @@ struct Matrix {
   Matrix(DType dtype, int rows, int columns, Random& random, int fill = -1);
   Matrix(int rows, int columns, const Floats& floats);
 
+  // Gives the tensor a scale, which multiplies `values` and leaves the bytes alone.
+  void set_scale(float factor) {
+    scales = {factor};
+    for (float& value : values) value *= factor;
+  }
   std::unique_ptr<Weight> load(Backend& backend) const;
 
   DType type;
   int outputs;
   int inputs;
   std::vector<std::byte> bytes;
-  Floats values;
+  Floats values, scales;
 };
 
 template <typename T>

@@ -70,6 +70,7 @@ Cases cases_for(const TestDevice& device) {
   add_attention_cases(cases, device.cuda);
   add_moe_cases(cases);
   add_recurrent_cases(cases);
+  add_short_convolution_cases(cases);
   add_hyper_cases(cases);
   add_latent_cases(cases);
   add_sampling_cases(cases);

@@ -42,7 +42,14 @@ struct Spec {
   Rule rule = Rule::Random;
   bool expert_scales = false;
   bool residual = false;
-  float scale = 1;  // of the experts' input; gate * up grows with its square
+  float scale = 1;             // of the experts' input; gate * up grows with its square
+  bool biases = false;         // of the router's logits and of every matrix
+  bool weight_scales = false;  // one for each matrix of each expert
+};
+
+struct BiasedMatrix : Matrix {
+  using Matrix::Matrix;
+  Floats bias;
 };
 
 struct Expert {
@@ -53,13 +60,14 @@ struct Expert {
 
   Estimates apply(const TestDevice& device, const GluActivation& gating,
                   std::span<const float> rows, double scale) const {
-    const Estimates gates = matmul_reference(device, gate, rows, Input::Dense);
-    const Estimates ups = matmul_reference(device, up, rows, Input::Dense);
+    const Estimates gates = matmul_reference(device, gate, rows, Input::Dense, gate.bias);
+    const Estimates ups = matmul_reference(device, up, rows, Input::Dense, up.bias);
     Floats hidden;
     std::vector<double> bounds;
     for (size_t i = 0; i < gates.size(); ++i) {
       const double limit = gating.limit;
-      const double g = std::min(gates[i].value, limit), u = std::clamp(ups[i].value, -limit, limit);
+      const double g = std::min(gates[i].value, limit);
+      const double u = std::clamp(ups[i].value, -limit, limit) + gating.offset;
       const double activated = g / (1 + std::exp(-g * (gating.slope + gating.cubic * g * g)));
       const double activated_bound =
           1.2 * gates[i].bound + 1e-6 * scale;  // its slope is less than 1.2
@@ -67,7 +75,7 @@ struct Expert {
       bounds.push_back(std::abs(activated) * ups[i].bound +
                        activated_bound * (std::abs(u) + ups[i].bound));
     }
-    Estimates results = matmul_reference(device, down, hidden, Input::Dense);
+    Estimates results = matmul_reference(device, down, hidden, Input::Dense, down.bias);
     const size_t width = down.inputs;
     for (size_t i = 0; i < results.size(); ++i) {
       double squares = 0;
@@ -81,7 +89,7 @@ struct Expert {
     return results;
   }
 
-  Matrix gate, up, down;
+  BiasedMatrix gate, up, down;
 };
 
 // An MoE layer and its inputs, on the host.
@@ -98,6 +106,13 @@ struct Problem : Spec {
                             1 / std::sqrt(static_cast<float>(width)));
     if (expert_scales) scales = random.normals(experts, 0.3F, 1.5F);
     for (int row = 0; row < rows; ++row) tokens.push_back(random.below(kTableTokens));
+    if (biases) logit_bias = random.normals(experts);
+    for (Expert& expert : routed) {
+      for (BiasedMatrix* matrix : {&expert.gate, &expert.up, &expert.down}) {
+        if (biases) matrix->bias = random.normals(matrix->outputs, 0.5F);
+        if (weight_scales) matrix->set_scale(0.1F * (1 + random.below(20)));
+      }
+    }
 
     if (rule == Rule::Ties) {
       for (int i = 3 * width; i < experts * width; ++i) router[i] = router[i - 3 * width];
@@ -117,14 +132,16 @@ struct Problem : Spec {
     Estimates input = exactly(Floats(&x[row * width], &x[row * width] + width));
     rms_norm(input, router_norm, kEpsilon);
     const auto logit = [&](int output) {
-      double sum = 0;
+      double sum = output < std::ssize(logit_bias) ? logit_bias[output] : 0;
       for (int i = 0; i < width; ++i) sum += router[output * width + i] * input[i].value;
       return sum;
     };
     std::vector<double> scores, keys;
     for (int e = 0; e < experts; ++e) {
       const bool softmax = scoring == Scoring::Softmax;
-      scores.push_back(softmax ? std::exp(logit(e)) : std::sqrt(std::log1p(std::exp(logit(e)))));
+      const double odds = std::exp(logit(e));
+      const bool sigmoid = scoring == Scoring::Sigmoid;
+      scores.push_back(softmax ? odds : sigmoid ? odds / (1 + odds) : std::sqrt(std::log1p(odds)));
       keys.push_back((softmax ? logit(e) : scores[e]) + (bias.empty() ? 0 : bias[e]));
     }
     std::vector<int> order(experts);
@@ -173,7 +190,7 @@ struct Problem : Spec {
   }
 
   std::vector<Expert> routed, shared;
-  Floats x, normed, router, router_norm, next_norm, bias, scales;
+  Floats x, normed, router, router_norm, next_norm, bias, scales, logit_bias;
   std::vector<int32_t> tokens, table;
 };
 
@@ -189,7 +206,8 @@ class Runner {
                    p_.scoring,
                    bias_.data(),
                    table_.data(),
-                   scales_.data()};
+                   scales_.data(),
+                   keep(p_.logit_bias)};
     moe_.routed = load(p_.routed);
     if (!p_.shared.empty()) moe_.shared = load(p_.shared);
   }
@@ -209,19 +227,27 @@ class Runner {
   }
 
  private:
+  const float* keep(const Floats& values) {
+    return vectors_.emplace_back(to_device(backend_, values)).data();
+  }
+
   ExpertMatrix stack(const std::vector<Expert>& experts,
-                     std::initializer_list<Matrix Expert::*> roles) {
+                     std::initializer_list<BiasedMatrix Expert::*> roles) {
     std::vector<std::byte> bytes;
+    Floats biases, scales;
     for (const Expert& expert : experts) {
       for (const auto role : roles) {
-        bytes.insert(bytes.end(), (expert.*role).bytes.begin(), (expert.*role).bytes.end());
+        const BiasedMatrix& matrix = expert.*role;
+        bytes.insert(bytes.end(), matrix.bytes.begin(), matrix.bytes.end());
+        biases.insert(biases.end(), matrix.bias.begin(), matrix.bias.end());
+        scales.insert(scales.end(), matrix.scales.begin(), matrix.scales.end());
       }
     }
     const Matrix& one = experts.front().**roles.begin();
     const int stride = one.outputs * static_cast<int>(roles.size());
-    weights_.push_back(
-        backend_.load({"stack", one.type, {one.inputs, stride, std::ssize(experts), 1}, 3, bytes}));
-    return {weights_.back().get(), stride};
+    weights_.push_back(backend_.load(
+        {"stack", one.type, {one.inputs, stride, std::ssize(experts), 1}, 3, bytes, scales}));
+    return {weights_.back().get(), stride, 0, keep(biases)};
   }
 
   Experts load(const std::vector<Expert>& experts) {
@@ -248,6 +274,7 @@ class Runner {
   Buffer<float> bias_ = to_device(backend_, p_.bias), scales_ = to_device(backend_, p_.scales);
   Buffer<int32_t> tokens_ = to_device(backend_, p_.tokens), table_ = to_device(backend_, p_.table);
   std::vector<std::unique_ptr<Weight>> weights_;
+  std::vector<Buffer<float>> vectors_;
   Moe moe_;
 };
 
@@ -320,6 +347,24 @@ void add_moe_cases(Cases& cases) {
                          .scoring = kSoftplus,
                          .rule = Rule::Biased,
                          .expert_scales = true});
+  add("sigmoid", {.experts = 40,
+                  .top_k = 4,
+                  .shared_width = 32,
+                  .scoring = Scoring::Sigmoid,
+                  .rule = Rule::Biased,
+                  .expert_scales = true});
+  for (const bool fused : {false, true}) {
+    add(fused ? "biases/fused" : "biases/apart",
+        {.width = 96,
+         .top_k = 4,
+         .expert_width = 160,
+         .types = {MXFP4, MXFP4, MXFP4},
+         .fused = fused,
+         .gating = {.slope = 1.702F, .limit = 1.5F, .offset = 1},
+         .residual = fused,
+         .biases = true});
+  }
+  add("weight-scales", {.expert_width = 64, .types = {NVFP4, NVFP4, F16}, .weight_scales = true});
   add("table", {.top_k = 6, .scoring = kSoftplus, .rule = Rule::Table, .expert_scales = true});
   add("most", {.rows = kMaxRows,
                .width = 32,

@@ -25,6 +25,8 @@ struct Options {
   bool gated = false;
   bool values_normed = false;
   bool values_from_keys = false;
+  QueryTemperature temperature;
+  float weight_scale = 1;  // the queries'; the keys have twice and the values three times that
 
   int q_width() const { return attention.heads * attention.head_size; }
 };
@@ -45,6 +47,7 @@ struct Problem : Options {
       const bool has_norm = i < 2 ? normed : values_normed;
       parts.push_back({Matrix(types[i], width, kInputs, random), random.normals(biased ? width : 0),
                        random.normals(has_norm ? attention.head_size : 0, 0.3F, 1)});
+      if (weight_scale != 1) parts.back().matrix.set_scale(weight_scale * (i + 1));
     }
     if (values_from_keys) parts[2] = {parts[1].matrix, parts[1].bias, parts[2].norm};
     for (int j = 0; j < pairs; ++j) frequencies.push_back(std::pow(1e4F, -1.0F * j / pairs));
@@ -73,6 +76,7 @@ class Projector {
     projection_.k_norm = {keep(problem.parts[1].norm), kNormEpsilon};
     projection_.v_norm = {keep(problem.parts[2].norm), kNormEpsilon};
     projection_.rope = {keep(problem.frequencies), problem.pairs, problem.adjacent, problem.gain};
+    projection_.temperature = problem.temperature;
   }
 
   // Returns each row's queries, then its gates.
@@ -117,6 +121,15 @@ void rotate(Estimates& x, const Problem& problem, std::span<const Place> places)
       b = {a.value * sin + b.value * cos, bound};
       a = first;
     }
+  }
+}
+
+void apply_temperature(Estimates& q, const Problem& problem, std::span<const Place> places) {
+  const auto [beta, period] = problem.temperature;
+  for (size_t i = 0; i < q.size(); ++i) {
+    const double position = places[i / problem.q_width()].position;
+    const double factor = 1 + beta * std::log1p(std::floor(position / period));
+    q[i] = {q[i].value * factor, q[i].bound * factor};
   }
 }
 
@@ -171,6 +184,7 @@ void test_qkv(const TestDevice& device, const Options& options) {
     const Estimates gates = gated ? split_gates(wanted, options.attention.head_size) : Estimates();
     if (!norm.empty()) rms_norm(wanted, norm, kNormEpsilon);
     if (i < 2) rotate(wanted, problem, std::span(places).first(kProbes));
+    if (i == 0) apply_temperature(wanted, problem, places);
     expect_next(names[i], wanted, i == 0 ? device.epsilon() : 0x1p-11);
     if (gated) expect_next("gates", gates, device.epsilon());
   }
@@ -232,6 +246,10 @@ void add_qkv_cases(Cases& cases) {
       {"partial-adjacent", {.types = {F32, Q5_1, F32}, .pairs = 12, .adjacent = true}},
       {"no-queries", {.types = {Q8_0, Q8_0, Q8_0}, .normed = true, .queries = false}},
       {"no-keys", {.attention = {3, 1, 256, 0, 2}, .pairs = 128, .normed = true, .keys = false}},
+      {"head-96", {.attention = {3, 3, 96, 0, 1}, .pairs = 48}},
+      {"no-rope", {.pairs = 0}},
+      {"temperature", {.temperature = {0.3F, 24}}},
+      {"weight-scales", {.types = {NVFP4, F16, Q8_0}, .biased = true, .weight_scale = 0.3F}},
       {"gated-32", {.biased = true, .gated = true}},
       {"gated-256",
        {.attention = {3, 1, 256, 1, 2},

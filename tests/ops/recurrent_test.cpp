@@ -15,6 +15,7 @@ constexpr float kEpsilon = 1e-5F;
 struct Shape {
   int key_heads, value_heads, size, width;
   bool fused;
+  bool grouped = false;
 };
 
 // Few enough bits that every back end's matmuls are exact, which leaves the layer's own error.
@@ -81,17 +82,20 @@ Estimates reference(const TestDevice& device, const Layer& layer) {
       return y;
     };
     for (int h = 0; h < heads; ++h) {
-      const int key = h % layer.shape.key_heads * size, gates = 2 * (layer.keys + layer.values);
+      const int group = heads / layer.shape.key_heads, gates = 2 * (layer.keys + layer.values);
+      const bool grouped = layer.shape.grouped;
+      const int key = (grouped ? h / group : h % layer.shape.key_heads) * size;
+      const int b = gates + h + (grouped ? h / group * group : 0),
+                a = b + (grouped ? group : heads);
       const Doubles q = convolved(key, true), k = convolved(layer.keys + key, true);
       const Doubles v = convolved(2 * layer.keys + h * size, false);
-      const double decay =
-          std::exp(layer.rate[h] * std::log1p(std::exp(at(p, gates + heads + h) + layer.bias[h])));
+      const double decay = std::exp(layer.rate[h] * std::log1p(std::exp(at(p, a) + layer.bias[h])));
       Doubles o(size);
       for (int j = 0; j < size; ++j) {
         double* column = &matrices[h][j * size];
         double recalled = 0;
         for (int i = 0; i < size; ++i) recalled += (column[i] *= decay) * k[i];
-        const double delta = logistic(at(p, gates + h)) * (v[j] - recalled);
+        const double delta = logistic(at(p, b)) * (v[j] - recalled);
         for (int i = 0; i < size; ++i) o[j] += (column[i] += k[i] * delta) * q[i] / std::sqrt(size);
       }
       const double scale = 1 / std::sqrt(squares(o) / size + kEpsilon);
@@ -125,9 +129,10 @@ class Runner {
         slices_(backend, kSequences),
         in_(backend, layer.shape.width),
         out_(backend, layer.values) {
-    const auto [key_heads, heads, size, width, fused] = layer.shape;
+    const auto [key_heads, heads, size, width, fused, grouped] = layer.shape;
     net_ = {key_heads,           heads,        size,         {},
             convolution_.data(), rate_.data(), bias_.data(), {norm_.data(), kEpsilon}};
+    net_.grouped = grouped;
     const int channels = 2 * layer.keys + layer.values;
     auto first = layer.weights.begin();
     Linear* projection = net_.projections;
@@ -303,6 +308,8 @@ void test_passes(const TestDevice& device, const Shape& shape, int log_rows, int
 
 // On CUDA, the wider inputs make the matmuls use split-K.
 void add_recurrent_cases(Cases& cases) {
+  cases.push_back({"delta_net/grouped",
+                   [](const TestDevice& d) { test_reference(d, {2, 6, 32, 96, true, true}); }});
   for (const Shape shape :
        {Shape{2, 6, 32, 96, false}, {1, 3, 64, 544, true}, {2, 4, 128, 288, false}}) {
     const std::string name = concat("delta_net/", shape.size);

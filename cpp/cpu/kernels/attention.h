@@ -167,7 +167,10 @@ inline void merge_spans(const QueryTile& tile, const float* next, float* partial
 inline void finish_attention(const QueryTile& tile, const float* partials) {
   const int size = tile.attention->head_size;
   for (int query = 0; query < tile.count; ++query, partials += partial_floats(size)) {
-    const float inverse = 1 / partials[size + 1];
+    const float* sink = tile.sinks[query];
+    // The weight may overflow, which rightly leaves zeros. 0 * sink is NaN for an infinite sink.
+    const float sink_weight = sink ? std::exp(*sink - partials[size]) + 0 * *sink : 0;
+    const float inverse = 1 / (partials[size + 1] + sink_weight);
     for (int d = 0; d < size; d += kLanes) {
       // Merging an empty span turns -0 into +0, so do that whether or not there was one.
       store(tile.out[query] + d, load<Floats>(partials + d) * inverse + 0.0F);

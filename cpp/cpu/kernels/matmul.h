@@ -14,11 +14,11 @@ void finish_tile(const MatmulArgs& args, const float* tile, int panel, int first
     const int count = args.outputs - column;
     if (count <= 0) return;
     const Floats bias = args.bias ? load_first(args.bias + column, count) : Floats{};
-    const float scale = args.scale;
+    const float scale = args.scale, weight_scale = args.weight_scale;
     const size_t stride = args.out_stride;
     float* out = args.out + first_row * stride + (column - args.first_output);
     for (int r = 0; r < rows; ++r, out += stride) {
-      Floats y = (load<Floats>(tile + r * kPanel + part * kLanes) + bias) * scale;
+      Floats y = (load<Floats>(tile + r * kPanel + part * kLanes) * weight_scale + bias) * scale;
       if constexpr (kEpilogue == Epilogue::Add) {
         y += load_first(out, count);
       } else if constexpr (kEpilogue == Epilogue::Gate) {

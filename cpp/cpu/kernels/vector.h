@@ -126,8 +126,8 @@ DRAFTLINE_INLINE Floats gated(const GluActivation& gating, Floats gate, Floats v
   const Floats limit = splat(gating.limit);
   const Floats capped = smaller(limit, gate);
   const Floats logit = capped * fused(capped * gating.cubic, capped, splat(gating.slope));
-  return nan_unless_finite(gate + value, larger(-limit, smaller(limit, value)) *
-                                             (capped / (1.0F + exponential(-logit))));
+  const Floats shifted = larger(-limit, smaller(limit, value)) + gating.offset;
+  return nan_unless_finite(gate + value, shifted * (capped / (1.0F + exponential(-logit))));
 }
 
 }  // namespace
