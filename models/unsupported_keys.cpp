@@ -21,6 +21,7 @@ constexpr ArithmeticKey kModelKeys[] = {
     {"attention.kv_lora_rank"},
     {"attention.max_alibi_bias"},
     {"attention.output_scale", 1},
+    {"attention.rope_pattern", 1, 1},
     {"attention.scale"},
     {"attention.shared_kv_layers"},
     {"attention.temperature_length"},

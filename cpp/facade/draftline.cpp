@@ -5,6 +5,7 @@
 #include "cpu/backend.h"
 #include "cuda/gemm/weight_bytes.h"
 #include "engine/fit.h"
+#include "model/matrix_parts.h"
 #include "models/registry.h"
 #include "platform/nvidia_gpu.h"
 #include "speculate/block_proposer.h"
@@ -162,7 +163,8 @@ ModelDescription describe(const GgufFile& file) {
       drafter ? ModelDescription{drafter->shape(), "drafter", architecture,
                                  drafter->aux_hidden().depths, drafter->block_size()}
               : ModelDescription{load_target(loader)->shape(), "target", architecture};
-  for (const Tensor& tensor : file.tensors()) {
+  for (const Tensor& stored : file.tensors()) {
+    const Tensor tensor = widened(stored, nullptr);
     const bool matrix = tensor.rank > 1 && is_supported(tensor.type);
     model.cpu_weight_bytes += matrix ? cpu::traits().weight_bytes(tensor) : tensor.data.size();
     model.cuda_weight_bytes += matrix ? cuda_bytes(tensor) : tensor.data.size();

@@ -8,8 +8,11 @@
 namespace draftline {
 
 const Weight* Loader::upload(const Tensor& matrix) {
-  return weight(traits().weight_bytes(matrix),
-                [&](Backend& backend) { return backend.load(matrix); });
+  if (!matrix.scales.empty()) require(traits().weight_scales(), "tensor " + matrix.name);
+  return weight(traits().weight_bytes(widened(matrix, nullptr)), [&](Backend& backend) {
+    HostBytes bytes;
+    return backend.load(widened(matrix, &bytes));
+  });
 }
 
 void Loader::check_columns(const Tensor& matrix) const {
@@ -21,7 +24,7 @@ void Loader::check_columns(const Tensor& matrix) const {
 
 const Weight* Loader::load(const Tensor& matrix) {
   check_columns(matrix);
-  require(traits().matmul(matrix), "tensor " + matrix.name);
+  require(traits().matmul(widened(matrix, nullptr)), "tensor " + matrix.name);
   return upload(matrix);
 }
 
@@ -36,12 +39,12 @@ const Weight* Loader::load_mapped(const Tensor& matrix) {
 }
 
 const Weight* Loader::matrix(const std::string& name, int inputs, int outputs) {
-  return load_mapped(take(name, inputs, outputs));
+  return load_mapped(take_matrix(name, inputs, outputs));
 }
 
 const Weight* Loader::expert_matrices(const std::string& name, int inputs, int outputs,
                                       int experts) {
-  const Tensor& stack = take(name, inputs, outputs, experts);
+  const Tensor& stack = take_matrix(name, inputs, outputs, experts);
   check_columns(stack);
   const Weight* loaded = upload(stack);
   release(stack);
@@ -50,7 +53,7 @@ const Weight* Loader::expert_matrices(const std::string& name, int inputs, int o
 
 std::vector<const Weight*> Loader::side_by_side(const std::string& name,
                                                 const std::vector<int>& inputs, int outputs) {
-  const Tensor& whole = take(name, std::reduce(inputs.begin(), inputs.end()), outputs);
+  const Tensor& whole = take_matrix(name, std::reduce(inputs.begin(), inputs.end()), outputs);
   std::vector<const Weight*> parts;
   int first = 0;
   for (const int count : inputs) {
@@ -87,7 +90,7 @@ Linear Loader::linear(const std::string& stem, int inputs, int outputs) {
 std::vector<Linear> Loader::stacked(const std::string& stem, int inputs,
                                     const std::vector<int>& outputs) {
   const int total = std::reduce(outputs.begin(), outputs.end());
-  const Tensor& whole = take(stem + ".weight", inputs, total);
+  const Tensor& whole = take_matrix(stem + ".weight", inputs, total);
   const float* bias = has(stem + ".bias") ? constants(host_vector(stem + ".bias", total)) : nullptr;
   std::vector<Linear> parts;
   int first = 0;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "model/matrix_parts.h"
+#include "quant/widen.h"
 
 namespace draftline {
 namespace {
@@ -57,7 +58,7 @@ int TensorReader::columns_of(const std::string& name, int most) const {
 
 const Tensor& TensorReader::take(const std::string& name, int columns, int rows, int planes) {
   const Tensor& tensor = find(name);
-  if (!is_supported(tensor.type)) {
+  if (!is_supported(widened_type(tensor.type))) {
     keys().refuse(Fault::Unsupported, "tensor ", name, " has type ", type_info(tensor.type).name,
                   ", which is not supported");
   }
@@ -67,6 +68,23 @@ const Tensor& TensorReader::take(const std::string& name, int columns, int rows,
   }
   mark_used(tensor);
   return tensor;
+}
+
+const Tensor& TensorReader::take_matrix(const std::string& name, int columns, int rows,
+                                        int planes) {
+  const Tensor& stored = take(name, columns, rows, planes);
+  const std::string stem = name.substr(0, name.rfind(".weight"));
+  // This one is for hardware that rounds the inputs to the weights' type too.
+  if (has(stem + ".input_scale")) mark_used(find(stem + ".input_scale"));
+  if (!has(stem + ".scale") || claimed_scales_.contains(stem)) return stored;
+  Tensor& scaled = scaled_.try_emplace(name, stored).first->second;
+  scaled.scales = host_vector(stem + ".scale", planes);
+  return scaled;
+}
+
+std::vector<float> TensorReader::claim_scale(const std::string& stem, int size) {
+  claimed_scales_.insert(stem);
+  return host_vector(stem + ".scale", size);
 }
 
 std::vector<float> TensorReader::host_vector(const std::string& name, int size) {

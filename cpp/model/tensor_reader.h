@@ -24,6 +24,10 @@ class TensorReader {
 
   // Uses a tensor, which must have this shape and a type that the back ends compute with.
   const Tensor& take(const std::string& name, int columns, int rows, int planes = 1);
+  // take() for `<stem>.weight`, with Tensor::scales from `<stem>.scale` if the file has that.
+  const Tensor& take_matrix(const std::string& name, int columns, int rows, int planes = 1);
+  // Takes `<stem>.scale` for a layer that applies it itself, so that take_matrix() does not.
+  std::vector<float> claim_scale(const std::string& stem, int size);
   // Takes a vector, and returns it as fp32.
   std::vector<float> host_vector(const std::string& name, int size);
   void mark_used(const Tensor& tensor) { taken_.insert(tensor.name); }
@@ -44,7 +48,8 @@ class TensorReader {
   const GgufFile& file_;
   Metadata keys_;
   std::map<std::string, std::string> aliases_;
-  std::set<std::string> taken_;
+  std::set<std::string> taken_, claimed_scales_;
+  std::map<std::string, Tensor> scaled_;
 };
 
 }  // namespace draftline

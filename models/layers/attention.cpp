@@ -47,9 +47,26 @@ AttentionConfig load_attention_config(const BlockLoader& block, bool interleaved
           .rope = load_rope(block.loader, block.prefix, size, interleaved_rope)};
 }
 
+std::vector<int> read_windows(const BlockLoader& block, int layers, int period) {
+  const Metadata& keys = block.keys();
+  const std::string key = block.prefix + "attention.sliding_window", pattern = key + "_pattern";
+  const int window = keys.integer(key, 0, kAnyCount, 0);
+  std::vector<int> windows(layers);
+  if (window == 0) return windows;
+  std::vector<bool> slides;
+  if (const Value* value = keys.find(pattern); value && !std::holds_alternative<int64_t>(*value)) {
+    slides = keys.flags(pattern, layers);
+  } else {
+    period = keys.integer(pattern, 0, kMaxLayers, period);
+    for (int i = 1; i <= layers; ++i) slides.push_back(period == 0 || i % period != 0);
+  }
+  for (int i = 0; i < layers; ++i) windows[i] = slides[i] ? window : 0;
+  return windows;
+}
+
 SelfAttention::SelfAttention(const BlockLoader& block, const AttentionConfig& config,
                              std::optional<int> shared_cache)
-    : scale_(config.scale), qkv_{.rope = config.rope} {
+    : scale_(config.scale), qkv_{.rope = config.rope, .temperature = config.temperature} {
   const Attention heads = read_heads(block, config);
   block.require(block.loader.traits().attention(heads), "attention");
   cache_ = shared_cache ? *shared_cache : block.shape.declare(heads);
@@ -66,6 +83,11 @@ SelfAttention::SelfAttention(const BlockLoader& block, const AttentionConfig& co
   Loader& loader = block.loader;
   queries_ = {loader.shared_rows("queries", q_width),
               config.gated ? loader.shared_rows("query gates", q_width) : nullptr};
+  if (config.sinks) {
+    block.require(loader.traits().attention_sinks(), "attention");
+    queries_.sinks = loader.vector(block.name("attn_sinks.weight"), heads.heads);
+  }
+  if (config.temperature.beta != 0) block.require(loader.traits().query_temperature(), "attention");
   attended_ = loader.shared_activations("attended", q_width);
 }
 

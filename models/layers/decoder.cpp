@@ -27,6 +27,17 @@ int read_block_count(const Metadata& keys, const std::string& prefix) {
   return keys.integer(prefix + "block_count", 1, kMaxLayers);
 }
 
+int count_target_layers(Loader& loader, const std::string& prefix) {
+  const Metadata& keys = loader.keys();
+  const int blocks = read_block_count(keys, prefix);
+  const int layers = blocks - keys.integer(prefix + "nextn_predict_layers", 0, blocks - 1, 0);
+  if (layers < blocks && !loader.has("blk.0.attn_norm.weight")) {
+    keys.refuse(Fault::Unsupported, "it holds a multi-token prediction block without its model");
+  }
+  for (int i = layers; i < blocks; ++i) loader.skip(concat("blk.", i, "."));
+  return layers;
+}
+
 Decoder::Decoder(Loader& loader, const std::string& prefix) : prefix_(prefix) {
   const Metadata& keys = loader.keys();
   shape_.hidden_size = keys.integer(prefix + "embedding_length", 1, kMaxWidth);

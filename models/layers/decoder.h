@@ -12,6 +12,10 @@ namespace draftline {
 
 int read_block_count(const Metadata& keys, const std::string& prefix);
 
+// The blocks that are layers of the target. The last of a file may instead be for multi-token
+// prediction, and their tensors are set aside.
+int count_target_layers(Loader& loader, const std::string& prefix);
+
 class Decoder final : public LayerStack {
  public:
   // Reads the hidden size, the context and epsilon from the `<prefix>*` keys, and output_norm.

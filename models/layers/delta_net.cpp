@@ -1,5 +1,7 @@
 #include "models/layers/delta_net.h"
 
+#include <vector>
+
 namespace draftline {
 namespace {
 
@@ -41,15 +43,41 @@ void load_pair(const BlockLoader& block, const char* both, const char* first, in
   }
 }
 
+// Early Qwen3-Next files keep the checkpoint's matrix, which has q, k, v and z for one key head
+// after another.
+const Weight* load_interleaved(const BlockLoader& block, const DeltaNet& net) {
+  const int size = net.head_size, values = net.group_size() * size, stride = 2 * (size + values);
+  const Tensor& stored = block.loader.take_matrix(block.name("ssm_in.weight"), block.hidden_size(),
+                                                  net.key_heads * stride);
+  std::vector<int32_t> rows;
+  int first = 0;
+  for (const int count : {size, size, values, values}) {
+    for (int i = 0; i < net.key_heads * count; ++i) {
+      rows.push_back(i / count * stride + first + i % count);
+    }
+    first += count;
+  }
+  return block.loader.gather(stored, rows);
+}
+
 }  // namespace
 
-GatedDeltaNet::GatedDeltaNet(const BlockLoader& block) : net_(read_net(block)) {
+GatedDeltaNet::GatedDeltaNet(const BlockLoader& block, Config config) : net_(read_net(block)) {
+  net_.grouped = config.grouped;
   Loader& loader = block.loader;
   block.require(loader.traits().delta_net(net_), "Gated DeltaNet");
   const int heads = net_.value_heads, values = net_.value_width();
   const int channels = 2 * net_.key_width() + values;
-  load_pair(block, "attn_qkv_gate", "attn_qkv", channels, "attn_gate", values, net_.projections);
-  load_pair(block, "ssm_beta_alpha", "ssm_beta", heads, "ssm_alpha", heads, net_.projections + 2);
+  if (net_.grouped && block.has("ssm_in.weight")) {
+    net_.projections[0] = {load_interleaved(block, net_)};
+  } else {
+    load_pair(block, "attn_qkv_gate", "attn_qkv", channels, "attn_gate", values, net_.projections);
+  }
+  if (net_.grouped) {
+    net_.projections[2] = block.linear("ssm_ba", block.hidden_size(), 2 * heads);
+  } else {
+    load_pair(block, "ssm_beta_alpha", "ssm_beta", heads, "ssm_alpha", heads, net_.projections + 2);
+  }
   net_.convolution = loader.vector(block.name("ssm_conv1d.weight"), DeltaNet::kTaps, channels);
   net_.decay_rate = loader.vector(block.name("ssm_a"), heads);
   net_.decay_bias = loader.vector(block.name("ssm_dt.bias"), heads);

@@ -8,8 +8,12 @@ namespace draftline {
 
 class GatedDeltaNet {
  public:
+  struct Config {
+    bool grouped = false;  // see DeltaNet
+  };
+
   // Reads the ssm.* keys, and declares its recurrent state in block.shape.
-  explicit GatedDeltaNet(const BlockLoader& block);
+  GatedDeltaNet(const BlockLoader& block, Config config);
 
   OutputProjection operator()(const ForwardPass& pass, const Activations& in) const;
 

@@ -4,8 +4,15 @@ namespace draftline {
 
 Mlp::Mlp(const BlockLoader& block, const GluActivation& gating) : gating_(gating) {
   const int hidden = block.integer("feed_forward_length", 1, kMaxWidth);
-  gate_ = block.linear("ffn_gate", block.hidden_size(), hidden);
-  up_ = block.linear("ffn_up", block.hidden_size(), hidden);
+  const std::string up = block.name("ffn_up");
+  if (!block.has("ffn_gate.weight") && block.loader.rows_of(up + ".weight") == 2 * hidden) {
+    const auto parts = block.loader.stacked(up, block.hidden_size(), {hidden, hidden});
+    gate_ = parts[0];
+    up_ = parts[1];
+  } else {
+    gate_ = block.linear("ffn_gate", block.hidden_size(), hidden);
+    up_ = block.linear("ffn_up", block.hidden_size(), hidden);
+  }
   down_ = block.linear("ffn_down", hidden, block.hidden_size());
   hidden_ = block.loader.shared_activations("hidden", hidden);
 }

@@ -8,7 +8,7 @@
 
 namespace draftline {
 
-// ffn_down(gating(ffn_gate(in), ffn_up(in)))
+// ffn_down(gating(ffn_gate(in), ffn_up(in))). Phi has no ffn_gate: its ffn_up holds both.
 class Mlp {
  public:
   explicit Mlp(const BlockLoader& block, const GluActivation& gating = {});

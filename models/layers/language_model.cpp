@@ -47,7 +47,7 @@ EmbeddingAndHead::EmbeddingAndHead(Loader& loader, int width)
   const bool tied = !loader.has("output.weight");
   embedding = loader.matrix("token_embd.weight", width, vocabulary);
   head = tied ? embedding : loader.matrix("output.weight", width, vocabulary);
-  stored_head = loader.find(tied ? "token_embd.weight" : "output.weight");
+  stored_head = loader.take_matrix(tied ? "token_embd.weight" : "output.weight", width, vocabulary);
   if (keys.has(kSuppressKey)) {
     std::vector<int32_t> tokens = keys.integers(kSuppressKey, 0, vocabulary - 1);
     std::ranges::sort(tokens);

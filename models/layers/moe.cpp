@@ -15,15 +15,16 @@ constexpr auto kInt32 = static_cast<DType>(26);  // GGUF's id; nothing computes 
 
 // `kind` is "exps" or "shexp". Gate and up may share a tensor, each expert's gate first.
 Experts load_experts(const BlockLoader& block, const char* kind, int count, int width,
-                     const GluActivation& gating) {
+                     const GluActivation& gating, bool biased = false) {
   Loader& loader = block.loader;
   const int inputs = block.hidden_size();
-  const auto name = [&](const char* role) { return block.name(concat(role, kind, ".weight")); };
+  const auto stem = [&](const char* role) { return block.name(concat(role, kind)); };
   const auto stack = [&](const char* role, int columns, int rows) {
-    return ExpertMatrix{loader.expert_matrices(name(role), columns, rows, count), rows};
+    return ExpertMatrix{loader.expert_matrices(stem(role) + ".weight", columns, rows, count), rows,
+                        0, biased ? loader.vector(stem(role) + ".bias", rows, count) : nullptr};
   };
   Experts experts{.count = count, .width = width, .gating = gating};
-  if (loader.has(name("ffn_gate_up_"))) {
+  if (loader.has(stem("ffn_gate_up_") + ".weight")) {
     experts.gate = experts.up = stack("ffn_gate_up_", inputs, 2 * width);
     experts.up.first = width;
   } else {
@@ -74,6 +75,17 @@ const float* scaled(Loader& loader, std::vector<float> values, float scale) {
   return loader.constants(values);
 }
 
+// Sigmoid routing, as DeepSeek-V3 introduced it. Returns the scale of the routing weights.
+float read_sigmoid_routing(const Metadata& keys, const std::string& prefix) {
+  constexpr int kSigmoid = 2;  // llama.cpp's number, where 0 is the architecture's own function
+  const std::string key = prefix + "expert_gating_func";
+  if (const int id = keys.integer(key, 0, kAnyCount, 0); id != 0 && id != kSigmoid) {
+    keys.refuse(Fault::Unsupported, key, " is ", id, "; only ", kSigmoid, " is supported");
+  }
+  const double scale = keys.real(prefix + "expert_weights_scale", 0, 0);
+  return scale > 0 ? static_cast<float>(scale) : 1;
+}
+
 }  // namespace
 
 bool has_moe(const BlockLoader& block) { return block.has("ffn_gate_inp.weight"); }
@@ -99,19 +111,27 @@ Moe load_moe(const BlockLoader& block, const RmsNorm& norm, const MoeConfig& con
     router.norm.weight =
         scaled(loader, loader.host_vector(name, width), 1 / std::sqrt(static_cast<float>(width)));
   }
-  if (const std::string name = block.name("ffn_down_exps.scale"); loader.has(name)) {
-    router.expert_scales = scaled(loader, loader.host_vector(name, count), config.scale);
-  } else if (config.scale != 1) {
-    router.expert_scales = scaled(loader, std::vector<float>(count, 1), config.scale);
+  const bool sigmoid = config.scoring == Scoring::Sigmoid;
+  const float scale = sigmoid ? read_sigmoid_routing(keys, prefix) : config.scale;
+  // Scaling an expert's last matrix is the same as scaling its routing weight, but for a bias.
+  if (block.has("ffn_down_exps.scale") && !config.biased) {
+    router.expert_scales =
+        scaled(loader, loader.claim_scale(block.name("ffn_down_exps"), count), scale);
+  } else if (scale != 1) {
+    router.expert_scales = scaled(loader, std::vector<float>(count, 1), scale);
   }
   if (config.hashed_ids > 0) {
     router.table =
         load_table(loader, block.name("ffn_gate_tid2eid.weight"), top_k, config.hashed_ids, count);
-  } else if (config.scoring == Scoring::SqrtSoftplus) {
+  } else if (config.scoring != Scoring::Softmax) {
     router.bias = loader.vector(block.name("exp_probs_b.bias"), count);
   }
+  if (config.biased) {
+    block.require(loader.traits().expert_biases(), "MoE");
+    router.logit_bias = loader.vector(block.name("ffn_gate_inp.bias"), count);
+  }
 
-  moe.routed = load_experts(block, "exps", count, expert_width, config.gating);
+  moe.routed = load_experts(block, "exps", count, expert_width, config.gating, config.biased);
   if (config.shared != None) {
     // Several shared experts are stored as one wide one.
     const int most = kMaxExpertWidth / expert_width;

@@ -12,6 +12,7 @@ struct MoeConfig {
   float scale = 1;     // of the routing weights
   int hashed_ids = 0;  // if set, hash routing: a table has the experts of this many token ids
   enum class Shared { None, Plain, Gated } shared = Shared::None;
+  bool biased = false;  // the router and the routed experts have biases
 };
 
 // Whether the layer has a router.

@@ -12,16 +12,14 @@ namespace {
 
 constexpr double kTiny = 1e-6;
 
+// Each key must have been read, or be one that a file may carry for another type of scaling.
 void refuse_unknown_scaling(const Metadata& keys, const std::string& scaling) {
-  constexpr std::string_view kKnown[] = {"type",
-                                         "factor",
-                                         "finetuned",
-                                         "yarn_beta_fast",
-                                         "yarn_beta_slow",
-                                         "yarn_attn_factor",
-                                         "original_context_length"};
+  constexpr std::string_view kKnown[] = {"finetuned",      "yarn_beta_fast",
+                                         "yarn_beta_slow", "yarn_attn_factor",
+                                         "yarn_truncate",  "original_context_length"};
   for (const auto& [key, value] : keys.entries()) {
-    if (key.starts_with(scaling) && std::ranges::count(kKnown, key.substr(scaling.size())) == 0) {
+    if (key.starts_with(scaling) && !keys.was_read(key) &&
+        std::ranges::count(kKnown, key.substr(scaling.size())) == 0) {
       keys.refuse(Fault::Unsupported, "the key ", key, " is not supported");
     }
   }
@@ -42,7 +40,11 @@ int read_original_context(const Metadata& keys, const std::string& scaling) {
 // known by the size label that it adds. Its value is an `attn_factor`, unless it spells out the
 // default.
 double read_attention_factor(const Metadata& keys, const std::string& scaling, double factor) {
-  const double standard = 1 + 0.1 * std::log(std::max(factor, 1.0));
+  const double growth = 0.1 * std::log(std::max(factor, 1.0));
+  // transformers' `mscale_all_dim`. Other architectures' files mean something else by this key.
+  const bool mistral = keys.text("general.architecture") == "mistral3";
+  const double all_dim = mistral ? keys.real(scaling + "yarn_log_multiplier", 0, 0) : 0;
+  const double standard = (1 + growth) / (1 + all_dim * growth);
   const double stored = keys.real(scaling + "yarn_attn_factor", kTiny, standard);
   const bool multiplies = keys.has("general.size_label") && std::abs(stored - standard) > 1e-3;
   return multiplies ? stored * standard : stored;
@@ -60,12 +62,33 @@ void apply_yarn(const Metadata& keys, const std::string& scaling, double base, d
   };
   const double fast = keys.real(scaling + "yarn_beta_fast", kTiny, 32);
   const double slow = keys.real(scaling + "yarn_beta_slow", kTiny, 1);
-  const double low = std::max(0.0, std::floor(pair_with(fast)));
-  const double high = std::min(dimensions - 1, std::ceil(pair_with(slow)));
+  // gpt-oss was trained without rounding the bounds, and its early files do not say so.
+  const bool whole =
+      keys.flag(scaling + "yarn_truncate", keys.text("general.architecture") != "gpt-oss");
+  const double first = pair_with(fast), last = pair_with(slow);
+  const double low = std::max(0.0, whole ? std::floor(first) : first);
+  const double high = std::min(dimensions - 1, whole ? std::ceil(last) : last);
   for (size_t j = 0; j < frequencies.size(); ++j) {
     const double ramp = (static_cast<double>(j) - low) / std::max(high - low, 0.001);
     frequencies[j] *= std::lerp(1.0, 1 / factor, std::clamp(ramp, 0.0, 1.0));
   }
+}
+
+void divide(Loader& loader, std::vector<double>& frequencies, const std::string& tensor) {
+  const auto divisors = loader.host_vector(tensor, static_cast<int>(frequencies.size()));
+  for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] /= divisors[j];
+}
+
+// LongRoPE has divisors for sequences within the original context, and others for longer ones.
+// Switching as a sequence grows would make its earlier logits depend on its length, so the context
+// that the file states decides. Returns the attention factor.
+double apply_longrope(Loader& loader, const std::string& prefix, std::vector<double>& frequencies) {
+  const Metadata& keys = loader.keys();
+  const std::string scaling = prefix + "rope.scaling.";
+  const bool extended = read_context_length(keys, prefix) > read_original_context(keys, scaling);
+  divide(loader, frequencies, extended ? "rope_factors_long.weight" : "rope_factors_short.weight");
+  loader.skip("rope_factors_");
+  return keys.real(scaling + "attn_factor", kTiny, 1);
 }
 
 double read_base(const Metadata& keys, const std::string& key) {
@@ -104,16 +127,11 @@ Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool in
   const Metadata& keys = loader.keys();
   const double base = read_base(keys, prefix + base_key);
   auto frequencies = plain_frequencies(keys, prefix + "rope.dimension_count", head_size, base);
-  const auto pairs = static_cast<int>(frequencies.size());
-
-  if (loader.has("rope_freqs.weight")) {
-    const std::vector<float> divisors = loader.host_vector("rope_freqs.weight", pairs);
-    for (int j = 0; j < pairs; ++j) frequencies[j] /= divisors[j];
-  }
+  if (loader.has("rope_freqs.weight")) divide(loader, frequencies, "rope_freqs.weight");
 
   const std::string scaling = prefix + "rope.scaling.";
-  refuse_unknown_scaling(keys, scaling);
-  const std::string type = keys.text(scaling + "type", "linear");
+  const std::string type =
+      keys.text(scaling + "type", loader.has("rope_factors_long.weight") ? "longrope" : "linear");
   const double factor = read_scaling_factor(keys, prefix);
   double attention_factor = 1;
   if (type == "linear") {
@@ -121,10 +139,19 @@ Rope load_rope(Loader& loader, const std::string& prefix, int head_size, bool in
   } else if (type == "yarn") {
     apply_yarn(keys, scaling, base, factor, frequencies);
     attention_factor = read_attention_factor(keys, scaling, factor);
+  } else if (type == "longrope") {
+    attention_factor = apply_longrope(loader, prefix, frequencies);
   } else if (type != "none") {
     keys.refuse(Fault::Unsupported, "RoPE scaling of type '", type, "' is not supported");
   }
+  refuse_unknown_scaling(keys, scaling);
   return upload(loader, frequencies, interleaved, attention_factor);
+}
+
+QueryTemperature read_query_temperature(const Metadata& keys, const std::string& prefix) {
+  const double beta = keys.real(prefix + "attention.temperature_scale", 0, 0);
+  if (beta == 0) return {};
+  return {static_cast<float>(beta), read_original_context(keys, prefix + "rope.scaling.")};
 }
 
 Rope load_plain_rope(Loader& loader, const std::string& base_key, const std::string& dimension_key,

@@ -114,9 +114,15 @@ std::unique_ptr<Target> load_gemma4(Loader& loader, const std::string& prefix) {
     }
   }
 
-  EmbeddingAndHead lm(loader, first.hidden_size());
-  lm.embedding_scale = std::sqrt(static_cast<float>(first.hidden_size()));
-  lm.softcap = static_cast<float>(keys.real(prefix + "final_logit_softcapping", 0, 0));
+  return make_gemma_target(loader, prefix, std::move(decoder));
+}
+
+std::unique_ptr<Target> make_gemma_target(Loader& loader, const std::string& prefix,
+                                          Decoder decoder) {
+  const int width = decoder.shape().hidden_size;
+  EmbeddingAndHead lm(loader, width);
+  lm.embedding_scale = std::sqrt(static_cast<float>(width));
+  lm.softcap = static_cast<float>(loader.keys().real(prefix + "final_logit_softcapping", 0, 0));
   return make_target(std::move(decoder), lm);
 }
 

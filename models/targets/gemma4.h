@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "models/layers/attention.h"
+#include "models/layers/decoder.h"
 #include "models/layers/feed_forward.h"
 #include "models/layers/per_layer_embedding.h"
 
@@ -44,5 +45,9 @@ class Gemma4Layer final : public Layer {
 };
 
 std::unique_ptr<Target> load_gemma4(Loader& loader, const std::string& prefix);
+
+// make_target() with Gemma's scaled embedding and capped logits.
+std::unique_ptr<Target> make_gemma_target(Loader& loader, const std::string& prefix,
+                                          Decoder decoder);
 
 }  // namespace draftline

@@ -58,18 +58,63 @@ _GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "tie_word_embeddings": True,
 }
-# The type of each variant in transformers, and what its config adds. `synth` has "tiny-" and each.
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 5e3,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 5e3, "mrope_section": [6, 5, 5]}
+_LFM2 = {"layer_types": ["conv", "conv", "full_attention", "conv"], "tie_word_embeddings": True}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "long_factor": [1.3**pair for pair in range(12)],
+    "short_factor": [1.05**pair for pair in range(12)],
+}
+# The type of each variant in transformers, and what its config adds.
 VARIANTS = {
     "llama": ("llama", {}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}),
     "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": None}),
+    "mistral": ("mistral", {"sliding_window": 24}),
+    "mistral3": (
+        "ministral3",
+        {
+            "rope_parameters": _YARN
+            | {"mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.3}
+        },
+    ),
+    "phi3": (
+        "phi3",
+        {
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+            "sliding_window": 24,
+            "pad_token_id": None,
+        }
+        | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 64},
+    ),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
+    "qwen3vl": ("qwen3_vl_text", {"rope_parameters": _MROPE}),
+    "qwen3vlmoe": ("qwen3_vl_moe_text", _EXPERTS | {"rope_parameters": _MROPE}),
+    "qwen3next": (
+        "qwen3_next",
+        _QWEN35
+        | _EXPERTS
+        | {"shared_expert_intermediate_size": 128, "rope_parameters": {"rope_theta": 5e3}},
+    ),
     "qwen35": ("qwen3_5_text", _QWEN35),
     "qwen35moe": (
         "qwen3_5_moe_text",
         _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 128},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {"num_hidden_layers": 7, "sliding_window": 24, "query_pre_attn_scalar": 32}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "tie_word_embeddings": True},
     ),
     "gemma4": ("gemma4_text", _GEMMA4),
     "gemma4-moe": (
@@ -82,6 +127,18 @@ VARIANTS = {
         | {"attention_k_eq_v": False, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         | {"hidden_size_per_layer_input": 32},
     ),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 5, "num_experts_per_tok": 3, "sliding_window": 24}
+        | {"rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "glm4moe": (
+        "glm4_moe",
+        {"n_routed_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+        | {"attention_bias": True, "routed_scaling_factor": 1.5},
+    ),
+    "lfm2": ("lfm2", _LFM2 | {"intermediate_size": 200, "block_multiple_of": 32}),
+    "lfm2moe": ("lfm2_moe", _LFM2 | _EXPERTS | {"num_dense_layers": 1}),
 }
 
 
@@ -92,27 +149,36 @@ def build_target(variant, *, seed=0, **overrides):
     if model_type == "gemma4_text":
         settings.setdefault("vocab_size_per_layer_input", settings["vocab_size"])
     config = transformers.AutoConfig.for_model(model_type, **settings)
+    if model_type.startswith("qwen3_vl"):  # which has no class for text alone
+        return _randomize(_multimodal(config), seed)
     return _randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
 
 
 def with_towers(text_model):
-    """The same Qwen3.5 or Gemma 4 as the language model of a multimodal one."""
-    model_type = text_model.config.model_type.removesuffix("_text")
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    if model_type == "gemma4":
-        vision |= {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 4}
-    else:
-        vision |= {"num_heads": 1, "num_position_embeddings": 4, "out_hidden_size": WIDTH}
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        text_config=deepcopy(text_model.config),
-        vision_config=vision,
-        tie_word_embeddings=text_model.config.tie_word_embeddings,
-    )
-    model = transformers.AutoModelForImageTextToText.from_config(config)
+    """The same model as the language model of a multimodal one."""
+    model = _multimodal(text_model.config)
     model.model.language_model.load_state_dict(text_model.model.state_dict())
     model.lm_head.load_state_dict(text_model.lm_head.state_dict())
     return model.eval()
+
+
+def _multimodal(text_config):
+    model_type = text_config.model_type.removesuffix("_text").replace("ministral3", "mistral3")
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    if model_type == "gemma4":
+        vision |= {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 4}
+    elif model_type.startswith("qwen"):
+        vision |= {"num_heads": 1, "num_position_embeddings": 4, "out_hidden_size": WIDTH}
+        vision |= {"depth": 1, "deepstack_visual_indexes": []}
+    else:
+        vision |= {"num_attention_heads": 1}
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=deepcopy(text_config),
+        vision_config=vision,
+        tie_word_embeddings=text_config.tie_word_embeddings,
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
 
 
 def save_gemma4_dspark(folder, **overrides):
@@ -198,9 +264,10 @@ def converted(folder, **options):
 
 
 def _weights(model):
-    """All that is learnt. Gemma keeps one such value in a buffer."""
-    scalars = [(name, value) for name, value in model.named_buffers() if "layer_scalar" in name]
-    return [*model.named_parameters(), *scalars]
+    """All that is learnt. Gemma's layer scales and the routers' selection biases are buffers."""
+    learnt = ("layer_scalar", "_bias")
+    buffers = [(name, value) for name, value in model.named_buffers() if name.endswith(learnt)]
+    return [*model.named_parameters(), *buffers]
 
 
 @torch.no_grad()
@@ -212,7 +279,8 @@ def _randomize(model, seed):
         if name.endswith("A_log"):  # from heads that hardly forget to ones that do at once
             parameter.uniform_(-4.0, 1.0, generator=generator)
         elif parameter.ndim == 1:
-            offset = "qwen3_5" in family and "linear_attn" not in name  # its norms add 1
+            adds_one = family.startswith(("qwen3_5", "qwen3_next", "gemma3"))  # to its norms
+            offset = adds_one and "linear_attn" not in name
             centre = 0.0 if offset or name.endswith("bias") else 1.0
             parameter.uniform_(centre - 0.5, centre + 0.5, generator=generator)
             if "gemma4" in family and "q_norm" in name:  # nothing else scales its scores
@@ -221,6 +289,8 @@ def _randomize(model, seed):
                 parameter *= len(parameter) ** 0.5
         else:
             gain = 2.0 if "lm_head" in name or "embed_tokens" in name else 1.0
+            if family == "gpt_oss" and "experts" in name:  # its clamp at 7 must take effect
+                gain = 4.0 if "gate_up" in name or "bias" in name else 0.1
             inputs = parameter.shape[1 if "base_kernel" in name else -1]
             parameter.normal_(0.0, gain / inputs**0.5, generator=generator)
     return model.eval()

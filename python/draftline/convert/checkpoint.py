@@ -62,6 +62,7 @@ def convert(
     tensors = []
     for name, source in sources.items():
         keep = name == D2T or (quant is None and recipes.is_matrix(name, source.shape))
+        keep |= source.parts[0].type == "MXFP4"  # any other type would be larger or less exact
         type = source.parts[0].type if keep else types[name]
         tensors.append(Tensor(name, source.shape, type, partial(_encode, name, source, type)))
 
@@ -74,6 +75,9 @@ def convert(
 def _encode(name: str, source: Source, type: str) -> Iterator[NDArray[Any]]:
     """The tensor's bytes in `type`, a few rows at a time."""
     for part in source.parts:
+        if part.type == "MXFP4":
+            yield from part.chunks()
+            continue
         read = partial(_read, name, source, part, type)
         importance = quants.column_importance((values for _, values in read()), type)
         unchanged = type == part.type and not source.transform

@@ -15,7 +15,6 @@ from draftline.convert.layout import Layout
 from draftline.errors import FormatError
 
 _NEUTRAL = {
-    "quantization_config": None,
     "rope_interleaved": False,
     "dual_chunk_attention_config": None,
     "transformers_weights": None,  # names another weights file
@@ -27,15 +26,21 @@ def read_layout(config: Config) -> Layout | DrafterLayout:
     config = _flattened(config)
     config.require_neutral(_NEUTRAL)
     if hf_dflash.is_drafter(config):
+        config.require_neutral({"quantization_config": None})
         return hf_dflash.read(config)
+    family = _family(config)
+    method = config.section("quantization_config").values.get("quant_method")
+    if not family.quant_method or method != family.quant_method:
+        config.require_neutral({"quantization_config": None})
     config.require_neutral({"is_causal": True})
-    return _family(config).read(config)
+    return family.read(config)
 
 
 def read_target(config: Config, layout: Layout) -> tuple[Layout, dict[str, Source]]:
     """The tensors beside config.json, and the layout with what only they show."""
     family, folder = _family(_flattened(config)), config.source.parent
     weights = Weights(folder, family.names or standard_names(layout.architecture))
+    family.unpack(layout, weights)
     if not layout.lm_head:
         _drop_copied_head(weights, layout)
         layout = replace(layout, lm_head="lm_head.weight" in weights.stored)

@@ -41,7 +41,9 @@ def with_rope(config: Config, layout: L, own_keys: Set[str] = frozenset()) -> L:
     type_key = "rope_type" if "rope_type" in rope else "type"
     if (type := rope.get(type_key, str, "default")) not in _KEYS_BY_TYPE:
         raise rope.unsupported(type_key, f"choose from {', '.join(_KEYS_BY_TYPE)}")
-    rope.require_known({*_COMMON_KEYS, _ORIGINAL_CONTEXT, *_NEUTRAL, *_KEYS_BY_TYPE[type]})
+    rope.require_known(
+        {*_COMMON_KEYS, _ORIGINAL_CONTEXT, *_NEUTRAL, *own_keys, *_KEYS_BY_TYPE[type]}
+    )
     rope.require_neutral({key: value for key, value in _NEUTRAL.items() if key not in own_keys})
     if type == "default":
         return layout
@@ -54,10 +56,8 @@ def with_rope(config: Config, layout: L, own_keys: Set[str] = frozenset()) -> L:
     keys: dict[str, Any] = {"type": type, "factor": factor}
     if type == "yarn":
         keys |= {"original_context_length": original} | _yarn_options(rope, factor)
-        # Model cards add YaRN to a config and leave max_position_embeddings as it was.
-        layout = replace(
-            layout, context=min(max(layout.context, int(factor * original)), MAX_COUNT)
-        )
+    # Model cards add scaling to a config and leave max_position_embeddings as it was.
+    layout = replace(layout, context=min(max(layout.context, int(factor * original)), MAX_COUNT))
     scaling = {f"rope.scaling.{key}": value for key, value in keys.items()}
     return replace(layout, settings={**layout.settings, **scaling})
 

@@ -19,9 +19,11 @@ Names = Mapping[str, Sequence[str]]
 
 # What gguf.TensorNameMap lacks: a few bare parameters, and the tensors of block drafters.
 _MORE_NAMES = {
+    "output": "lm_head",  # also where llama.cpp expects it to be tied
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "fc": "fc",
     "enc.output_norm": "hidden_norm",
     "attn_conv_base": "attention_conv.base_kernel",
@@ -46,14 +48,15 @@ _SPELLINGS = {r"^(model\.|language_model\.)+": "", r"^confidence_proj\.": "confi
 # Vision and audio towers, a multi-token prediction block, and RoPE's stored frequencies.
 _UNUSED = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|mtp)\..*"
-    r"|.*rotary_emb\.inv_freq"
+    r"|(model\.)?multi_modal_projector\..*|.*rotary_emb\.inv_freq"
 )
-_WITH_UNIT_AXIS = ("ssm_conv1d", "ffn_gate_inp_shexp")  # stored as [..., 1, columns]
+_WITH_UNIT_AXIS = ("ssm_conv1d", "shortconv.conv", "ffn_gate_inp_shexp")  # as [..., 1, columns]
 
 
 def standard_names(architecture: str) -> Names:
     """The checkpoint names that llama.cpp's converter accepts for this architecture."""
-    known = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], n_blocks=1)
+    ids = {name: id for id, name in gguf.MODEL_ARCH_NAMES.items()}
+    known = gguf.get_tensor_name_map(ids[architecture], n_blocks=1)
     names: dict[str, list[str]] = {}
     for name, (_, ours) in known.mapping.items():
         if name.startswith(("model.", "lm_head")):
@@ -95,7 +98,7 @@ class Weights:
         if role.endswith("_exps"):
             return Source(shape, self._take_experts(name, spellings, shape))
         stored = (*shape[:-1], 1, shape[-1]) if role in _WITH_UNIT_AXIS else shape
-        return Source(shape, (self._pop(name, spellings, stored),))
+        return Source(shape, (self.pop(name, spellings, stored),))
 
     def discard(self, name: str) -> None:
         for spelling in self._spellings(name):
@@ -115,7 +118,8 @@ class Weights:
             role, suffixes = role.removesuffix(".bias"), [".bias"]
         return [layer + module + suffix for module in self._names[role] for suffix in suffixes]
 
-    def _pop(self, name: str, spellings: Sequence[str], shape: Shape) -> StoredTensor:
+    def pop(self, name: str, spellings: Sequence[str], shape: Shape) -> StoredTensor:
+        """Removes the tensor that has one of these names. GGUF's `name` is for the error."""
         found = next((each for each in spellings if each in self.stored), None)
         if found is None:
             problem = f"tensor {spellings[0]} is missing, as is every other name for GGUF's {name}"
@@ -135,11 +139,11 @@ class Weights:
         for spelling in spellings:
             if spelling.replace("experts.", "experts.0.") in self.stored:
                 each = (spelling.replace("experts.", f"experts.{e}.") for e in range(count))
-                return tuple(self._pop(name, [expert], (rows, columns)) for expert in each)
+                return tuple(self.pop(name, [expert], (rows, columns)) for expert in each)
             fused, up = (spelling.replace("gate_proj", x) for x in ("gate_up_proj", "up_proj"))
             if fused in self.stored and not self.stored.keys() & {spelling, up}:
-                both = self._pop(name, [fused], (count, 2 * rows, columns))
+                both = self.pop(name, [fused], (count, 2 * rows, columns))
                 self.stored[spelling] = replace(both, shape=shape)
                 self.stored[up] = replace(both, shape=shape, first_row=rows)
-        stack = self._pop(name, spellings, shape)
+        stack = self.pop(name, spellings, shape)
         return tuple(replace(stack, shape=(rows, columns), expert=(e,)) for e in range(count))

@@ -92,7 +92,7 @@ class Layout:
             for name, shape in self.layer_shapes(layer).items():
                 shapes[f"blk.{layer}.{name}"] = shape
                 if (role := role_of(name)) in self.biases:
-                    shapes[f"blk.{layer}.{role}.bias"] = shape[:1]
+                    shapes[f"blk.{layer}.{role}.bias"] = shape[:-1]
         shapes["output_norm.weight"] = (self.hidden_size,)
         return shapes | {"output.weight": table} if self.lm_head else shapes
 

@@ -15,7 +15,7 @@ _SMALL_BLOCK_TYPES = {
     **dict.fromkeys(("Q2_K", "Q3_K", "TQ1_0", "TQ2_0"), "Q4_0"),
     **{type: "IQ4_NL" for type in RANDOM_QUANTS if type.startswith("IQ")},
 }
-_UNQUANTIZED = ("ffn_gate_inp", HASH_TABLE, "ssm_conv1d", "conf_proj")
+_UNQUANTIZED = ("ffn_gate_inp", HASH_TABLE, "ssm_conv1d", "shortconv.conv", "conf_proj")
 
 
 def is_matrix(name: str, shape: Shape) -> bool:

@@ -18,6 +18,7 @@ from draftline.errors import FormatError, UnsupportedError
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _TABLE_TYPES = ("I64", "I32", "BOOL")
 _TABLES = ("d2t", "t2d", "tid2eid")  # a reduced draft vocabulary, and MoE routing by token id
+_MXFP4_PARTS = ("_proj_blocks", "_proj_scales")  # of gpt-oss's experts
 _CHUNK_VALUES = 1 << 17  # few enough that the quantizers' temporaries stay in the CPU's cache
 
 
@@ -54,6 +55,7 @@ def read_tensors(folder: Path, skip: Callable[[str], object]) -> Iterator[tuple[
                 continue
             data = file.get_slice(name)
             types = _TABLE_TYPES if name.rpartition(".")[2] in _TABLES else _FLOAT_TYPES
+            types = ("U8",) if name.endswith(_MXFP4_PARTS) else types
             if (type := data.get_dtype()) not in types:
                 raise UnsupportedError(
                     f"{path}: tensor {name} has type {type}; supported: {', '.join(types)}"

@@ -5,7 +5,13 @@ from typing import Any
 
 from draftline.convert.families.common import all_but_every
 from draftline.convert.families.deepseek4 import DeepSeek4
+from draftline.convert.families.gemma3 import Gemma3
 from draftline.convert.families.gemma4 import Gemma4, Window, rope_divisors
+from draftline.convert.families.glm4_moe import Glm4Moe
+from draftline.convert.families.gpt_oss import GptOss
+from draftline.convert.families.lfm2 import Lfm2
+from draftline.convert.families.phi3 import Phi3
+from draftline.convert.families.qwen3_next import Qwen3Next
 from draftline.convert.families.qwen35 import Qwen35
 from draftline.convert.layout import QKV, Experts, Layout
 from draftline.synth import tiny_vocabulary
@@ -19,8 +25,8 @@ def _sizes(*row: int, **others: Any) -> dict[str, Any]:
     return dict(zip(_COLUMNS, row, strict=True)) | others
 
 
-def _yarn(original_context: int) -> dict[str, Any]:
-    keys = {"type": "yarn", "factor": 16.0, "original_context_length": original_context}
+def _yarn(original_context: int, factor: float = 16.0) -> dict[str, Any]:
+    keys = {"type": "yarn", "factor": factor, "original_context_length": original_context}
     return {f"rope.scaling.{key}": value for key, value in keys.items()}
 
 
@@ -46,6 +52,16 @@ def _gemma4(*row: int, **changes: Any) -> Gemma4:
     sizes["rope_divisors"] = rope_divisors(sizes["head_size"], 0.25)
     sizes["settings"] = {"final_logit_softcapping": 30.0}
     return Gemma4(architecture="gemma4", **sizes | changes)
+
+
+def _gemma3_keys(window: int, query_scalar: int) -> dict[str, Any]:
+    return {
+        "attention.sliding_window": window,
+        "attention.scale": query_scalar**-0.5,
+        "rope.freq_base_swa": 1e4,
+        "rope.scaling.type": "linear",
+        "rope.scaling.factor": 8.0,
+    }
 
 
 _GEMMA4_EDGE = {"context": 131072, "k_eq_v": False, "per_layer_size": 256}
@@ -86,6 +102,14 @@ PUBLISHED: dict[str, Layout] = {
         _qwen35(40, 2048, 16, 2, 256, 512, architecture="qwen35moe"),
         experts=Experts(count=256, top_k=8, ffn_size=512),
     ),
+    "gemma3-27b": Gemma3(
+        architecture="gemma3",
+        lm_head=False,
+        settings=_gemma3_keys(1024, 168),
+        **_sizes(62, 5376, 32, 16, 128, 21504, vocab_size=262144, context=131072),
+        rope_base=1e6,
+        norm_epsilon=1e-6,
+    ),
     "gemma4-e2b": replace(
         _gemma4(35, 1536, 8, 1, 512, 6144, window=Window(512, 1, 256), **_GEMMA4_EDGE),
         sliding=all_but_every(5, 35),
@@ -100,6 +124,14 @@ PUBLISHED: dict[str, Layout] = {
         experts=Experts(count=128, top_k=8, ffn_size=704),
     ),
     "gemma4-31b": _gemma4(60, 5376, 32, 4, 512, 21504, window=Window(1024, 16, 256)),
+    "gpt-oss-20b": GptOss(
+        architecture="gpt-oss",
+        experts=Experts(count=32, top_k=4, ffn_size=2880),
+        settings=_yarn(4096, 32.0) | {"attention.sliding_window": 128},
+        **_sizes(24, 2880, 64, 8, 64, 2880, vocab_size=201088, context=131072),
+        rope_base=15e4,
+        norm_epsilon=1e-5,
+    ),
     "deepseek-v4-flash": DEEPSEEK4,
 }
 
@@ -118,6 +150,8 @@ _QWEN35 = Qwen35(
     rope_sections=(3, 3, 2),
     **_TINY | _sizes(6, 256, 8, 2, 64, 512),
 )
+_SIGMOID = {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 1.5}
+_LFM2 = Lfm2(architecture="lfm2", recurrent=all_but_every(3, 4), lm_head=False, **_TINY)
 TINY_GEMMA4 = replace(
     _gemma4(6, 256, 8, 2, 128, 512, window=Window(24, 4, 64), sliding=all_but_every(3, 6)),
     settings={"final_logit_softcapping": 8.0},
@@ -145,9 +179,37 @@ TARGETS = PUBLISHED | {
     "tiny-llama": replace(_LLAMA, heads=12, kv_heads=4, ffn_size=512),
     "tiny-mixtral": replace(_LLAMA, ffn_size=512, experts=Experts(count=4, top_k=2, ffn_size=512)),
     "tiny-smollm3": replace(_LLAMA, architecture="smollm3", layers=5, lm_head=False),
+    "tiny-mistral3": replace(
+        _LLAMA,
+        architecture="mistral3",
+        settings=_yarn(16, 128.0)
+        | {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.1},
+    ),
+    "tiny-phi3": Phi3(
+        architecture="phi3",
+        long_factors=tuple(1.1**pair for pair in range(36)),
+        short_factors=tuple(1.01**pair for pair in range(36)),
+        settings={
+            "attention.sliding_window": 24,
+            "rope.dimension_count": 72,
+            "rope.scaling.original_context_length": 128,
+            "rope.scaling.attn_factor": 1.2,
+        },
+        **_TINY | {"head_size": 96},
+    ),
     "tiny-qwen2": replace(_LLAMA, architecture="qwen2", lm_head=False, biases=QKV),
     "tiny-qwen3": replace(_LLAMA, architecture="qwen3", qk_norm=True, kv_heads=4, rope_base=1e6),
     "tiny-qwen3moe": replace(_LLAMA, architecture="qwen3moe", qk_norm=True, experts=_EXPERTS),
+    "tiny-qwen3vl": replace(
+        _LLAMA,
+        architecture="qwen3vl",
+        qk_norm=True,
+        settings={"rope.dimension_sections": [12, 10, 10, 0]},
+    ),
+    "tiny-qwen3next": Qwen3Next(
+        **vars(with_layers(_QWEN35, 4))
+        | {"architecture": "qwen3next", "state_size": 32, "value_heads": 8, "experts": _EXPERTS}
+    ),
     "tiny-qwen35": _QWEN35,
     "tiny-qwen35moe": replace(
         with_layers(_QWEN35, 4),
@@ -156,6 +218,12 @@ TARGETS = PUBLISHED | {
         state_size=64,
         lm_head=False,
         experts=_EXPERTS,
+    ),
+    "tiny-gemma3": Gemma3(
+        architecture="gemma3",
+        lm_head=False,
+        settings=_gemma3_keys(24, 48) | {"attention.sliding_window_pattern": 3},
+        **_TINY | {"rope_base": 1e6},
     ),
     "tiny-gemma4": TINY_GEMMA4,
     # Like the 26B's, its experts' rows are not whole K blocks.
@@ -169,6 +237,25 @@ TARGETS = PUBLISHED | {
         shared_kv_layers=3,
         double_wide_mlp=True,
         per_layer_size=128,
+    ),
+    # Like the 20B's, its experts' rows are not a multiple of 128.
+    "tiny-gpt-oss": GptOss(
+        architecture="gpt-oss",
+        experts=replace(_EXPERTS, ffn_size=192),
+        settings=_yarn(128) | {"attention.sliding_window": 24},
+        **_TINY,
+    ),
+    "tiny-glm4moe": Glm4Moe(
+        architecture="glm4moe",
+        experts=_EXPERTS,
+        biases=QKV,
+        rotary_dim=32,
+        settings=_SIGMOID,
+        **_TINY,
+    ),
+    "tiny-lfm2": _LFM2,
+    "tiny-lfm2moe": replace(
+        _LFM2, architecture="lfm2moe", experts=_EXPERTS, dense_layers=1, settings=_SIGMOID
     ),
     "tiny-deepseek4": TINY_DEEPSEEK4,
 }

@@ -1,4 +1,4 @@
-"""Converting mixtures of experts, Qwen3.5 and Gemma 4. test_targets.py checks their logits."""
+"""What is particular to converting each family. test_targets.py checks their logits."""
 
 import json
 from math import sqrt
@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from draftline.convert.families import FAMILIES, llama
-from draftline.convert.families.common import Family
 from draftline.errors import FormatError, UnsupportedError
 from support import checkpoints, gguf_files, models
 from support.checkpoints import (
@@ -46,7 +45,61 @@ def test_experts_may_be_stacked_or_apart(pair, variant):
     assert np.array_equal(both, experts.gate_up_proj.detach())
 
 
-@pytest.mark.parametrize("variant", ["qwen35", "qwen35moe", "gemma4-moe", "gemma4-e2b"])
+@pytest.mark.parametrize("variant", ["qwen3next", "glm4moe", "lfm2moe"])
+def test_experts_are_read_as_they_are_published(pair, variant):
+    model, (stacked, apart) = build_target(variant), pair
+    model.save_pretrained(apart)
+    assert any(".experts.4." in name for name in load_file(apart / "model.safetensors"))
+    assert same_file(save(model, stacked), apart)
+
+
+@pytest.mark.parametrize("size", [48, 64, 96])  # at two of which one of the matrices is square
+def test_qwen3_vls_experts_may_be_transposed(pair, size):
+    model = build_target("qwen3vlmoe", moe_intermediate_size=size)
+    plain, published = (save(model, folder) for folder in pair)
+    stored = load_file(plain / "model.safetensors")
+    edit_weights(published, {n: stored[n].mT.contiguous() for n in stored if ".experts." in n})
+    assert same_file(plain, published)
+
+
+def test_glms_prediction_block_is_dropped(pair):
+    plain, extended = (save(build_target("glm4moe"), folder) for folder in pair)
+    block = ("eh_proj.weight", "self_attn.q_proj.weight")
+    edit_weights(extended, {f"model.layers.4.{name}": torch.ones(2) for name in block})
+    assert same_file(plain, extended)
+
+
+@pytest.mark.parametrize("quant", [None, "Q4_K_M"])
+def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path, quant):
+    model, changes, expected = build_target("gpt-oss", num_hidden_layers=1), {}, {}
+    for stack in ("gate_up_proj", "down_proj"):
+        name = f"model.layers.0.mlp.experts.{stack}"
+        count, inputs, outputs = model.get_parameter(name).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(118, 126, blocks.shape[:-1], dtype=torch.uint8)
+        changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+        expected[stack] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+    folder = edit_weights(save(model, tmp_path / "model"), changes)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+    path = converted(folder, quant=quant)
+    written = gguf_files.weights(path)
+    assert gguf_files.types(path)["blk.0.ffn_up_exps.weight"] == "MXFP4"
+    assert np.array_equal(written["blk.0.ffn_gate_exps.weight"], expected["gate_up_proj"][:, ::2])
+    assert np.array_equal(written["blk.0.ffn_up_exps.weight"], expected["gate_up_proj"][:, 1::2])
+    assert np.array_equal(written["blk.0.ffn_down_exps.weight"], expected["down_proj"])
+
+
+@pytest.mark.parametrize(("variant", "context"), [("llama", 2048), ("gemma3", 512)])
+def test_linear_scaling_extends_the_context_unless_the_config_has(tmp_path, variant, context):
+    folder = save(build_target(variant), tmp_path / "model")
+    edit_config(folder, rope_scaling={"rope_type": "linear", "factor": 4.0})
+    assert gguf_files.metadata(converted(folder))[f"{variant}.context_length"] == context
+
+
+@pytest.mark.parametrize(
+    "variant", ["mistral3", "qwen35", "qwen35moe", "gemma3", "gemma4-moe", "gemma4-e2b"]
+)
 def test_towers_and_prediction_blocks_are_dropped(pair, variant):
     model, (text, multimodal) = build_target(variant), pair
     checkpoints.with_towers(model).save_pretrained(multimodal)
@@ -104,7 +157,13 @@ def test_a_unified_gemma_suppresses_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("variant", "changes", "error", "message"),
     [
-        ("mixtral", {"sliding_window": 64}, UnsupportedError, "sliding_window = 64"),
+        ("smollm3", {"no_rope_layers": [1] * 5}, UnsupportedError, "no_rope_layers = "),
+        ("phi3", {"rope_parameters": {"type": "linear"}}, UnsupportedError, 'type = "linear"'),
+        ("gemma3", {"attn_logit_softcapping": 50}, UnsupportedError, "softcapping = 50"),
+        ("gpt-oss", {"swiglu_limit": 5.0}, UnsupportedError, "swiglu_limit = 5.0"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, UnsupportedError, "fp8"),
+        ("glm4moe", {"n_group": 5}, UnsupportedError, "n_group = 5"),
+        ("lfm2", {"conv_bias": True}, UnsupportedError, "conv_bias = true"),
         ("mixtral", {"num_experts_per_tok": 6}, FormatError, "per_tok must be from 1 to 5"),
         ("qwen3moe", {"norm_topk_prob": None}, UnsupportedError, "norm_topk_prob = false"),
         ("qwen3moe", {"mlp_only_layers": [0]}, UnsupportedError, r"mlp_only_layers = \[0\]"),
@@ -170,13 +229,3 @@ def test_dsparks_gemma_backbone(tmp_path, gemma):
     for ours, theirs in [("ffn", "pre_feedforward"), ("post_attention", "post_attention")]:
         norm = stored[f"layers.1.{theirs}_layernorm.weight"]
         assert np.array_equal(written[f"blk.1.{ours}_norm.weight"], norm)
-
-
-def test_another_llama_like_family_is_one_row(tmp_path, monkeypatch, load, tolerance):
-    row = llama.Row("llama", interleaved_rope=True, always_slides=True)
-    monkeypatch.setitem(FAMILIES, "mistral", Family(row.read, row.adapt))
-    monkeypatch.setitem(checkpoints.VARIANTS, "mistral", ("mistral", {}))
-    model, ids = build_target("mistral"), models.random_ids(20, checkpoints.VOCABULARY)
-    expected = model(torch.tensor([list(ids)])).logits[0].detach().numpy()
-    logits = load(converted(save(model, tmp_path / "model"))).session().eval(ids)
-    assert models.error(logits, expected) < tolerance

@@ -1,5 +1,6 @@
 """A key that changes the arithmetic is applied as its writer meant, or refused by name."""
 
+from dataclasses import replace
 from itertools import count
 from math import log
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 
 import draftline
+from draftline.synth.shapes import SHAPES
+from draftline.synth.weights import synthesize
 from support import gguf_files, models
 
 IDS = models.random_ids(40)
@@ -77,12 +80,38 @@ def test_a_llama_with_a_sliding_window(with_keys, tiny, global_layer):
     assert (logits != changed).any(axis=1).tolist() == [row <= reach for row in range(len(IDS))]
 
 
+def test_gemma3_of_62_layers_has_its_own_attention_scale(load, tmp_path, monkeypatch):
+    """llama.cpp's files do not state it."""
+    sizes = {"layers": 62, "hidden_size": 32, "heads": 4, "head_size": 32, "ffn_size": 32}
+    monkeypatch.setitem(SHAPES, "tiny-deep", replace(SHAPES["tiny-gemma3"], **sizes))
+    synthesize("tiny-deep", "F32", source := tmp_path / "deep.gguf")
+
+    def logits(scale):
+        path = models.rewrite(source, tmp_path / f"{scale}.gguf", {"gemma3.attention.scale": scale})
+        return load(path).session().eval(IDS)
+
+    assert models.same_bits(logits(None), logits(8**-0.5))
+
+
+def test_a_file_may_say_which_layers_of_smollm3_have_rope(with_keys):
+    default, same, other = (
+        with_keys("smollm3", {"attention.rope_pattern": pattern}).session().eval(IDS)
+        for pattern in (None, [True, True, True, False, True], [True] * 5)
+    )
+    assert models.same_bits(default, same)
+    assert not models.same_bits(default, other)
+
+
 @pytest.mark.parametrize(
     ("architecture", "key", "neutral", "value"),
     [
         ("qwen3", "attention.sliding_window", 2**20, 16),
         ("qwen35", "attention.sliding_window", 0, 16),
         ("llama", "attention.max_alibi_bias", 0.0, 8.0),
+        ("qwen3", "attention.rope_pattern", [True] * 4, [True, False] * 2),
+        ("qwen3", "attention.temperature_scale", 0.0, 0.1),
+        ("glm4moe", "expert_group_count", 1, 7),
+        ("lfm2moe", "expert_weights_norm", True, False),
         ("llama", "logit_scale", 1.0, 0.125),
         ("llama", "residual_scale", 0.0, 0.22),
         ("llama", "use_parallel_residual", False, True),

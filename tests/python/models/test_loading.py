@@ -116,7 +116,7 @@ def test_damage_to_a_header_is_survived(wordless, tmp_path):
         ({"qwen3.feed_forward_length": 512}, {}, FormatError, r"call for \[256, 512\]"),
         ({"qwen3.attention.head_count_kv": 3}, {}, FormatError, "8 heads cannot share 3"),
         ({"qwen3.rope.freq_base": float("nan")}, {}, FormatError, "freq_base is nan"),
-        ({"qwen3.rope.scaling.type": "longrope"}, {}, UnsupportedError, "'longrope' is not"),
+        ({"qwen3.rope.scaling.type": "dynamic"}, {}, UnsupportedError, "'dynamic' is not"),
         ({"draftline.format_version": 2}, {}, UnsupportedError, "format_version is 2"),
         ({}, {"output_norm.weight": None}, FormatError, "output_norm.weight is missing"),
         ({}, {"output.weight": I8}, UnsupportedError, "output.weight has type I8"),

@@ -39,6 +39,19 @@ def test_fused_tensors_equal_their_parts(tiny, edited, unchanged):
     assert unchanged(edited(tensors=changes))
 
 
+def test_qwen3_next_may_have_its_fused_projection_sorted(load, tiny, tmp_path):
+    source, changes = tiny("qwen3next", "F32"), {}
+    for name, matrix in gguf_files.weights(source).items():
+        if name.endswith("ssm_in.weight"):
+            parts = np.split(matrix.reshape(2, -1, 256), [32, 64, 64 + 4 * 32], axis=1)
+            *qkv, z = (part.reshape(-1, 256) for part in parts)
+            changes[name.replace("ssm_in", "attn_qkv")] = np.concatenate(qkv)
+            changes |= {name.replace("ssm_in", "attn_gate"): z, name: None}
+    assert changes
+    paths = (source, models.rewrite(source, tmp_path / "sorted.gguf", tensors=changes))
+    assert models.same_bits(*(load(path).session().eval(IDS) for path in paths))
+
+
 def test_the_interval_stands_in_for_the_list_of_layers(edited, unchanged):
     assert unchanged(edited({"attention.recurrent_layers": None}))
 
@@ -57,7 +70,7 @@ def test_a_block_for_multi_token_prediction_is_passed_over(edited, unchanged, pr
 @pytest.mark.parametrize(
     ("keys", "tensors", "error", "message"),
     [
-        ({}, {"blk.0.ssm_dt.bias": None, "blk.0.ssm_dt": np.ones(6)}, UnsupportedError, "Ollama"),
+        ({"ssm.v_head_reordered": False}, {}, UnsupportedError, "ssm.v_head_reordered"),
         (
             {"nextn_predict_layers": 1},
             {"blk.0.attn_norm.weight": None},

@@ -31,8 +31,12 @@ def decisive_ids(reference, ids, margin=0.03):
 
     def note_ties(router, inputs, outputs):
         scores, chosen = outputs[0], outputs[-1].shape[-1]
-        logits = scores.log() if (scores > 0).all() else scores
-        edge = logits.topk(chosen + 1).values
+        keys = scores.log() if (scores > 0).all() else scores
+        # Routers with a selection bias add it to a sigmoid, whose slope is at most 1/4.
+        bias = inputs[1] if len(inputs) > 1 else getattr(router, "e_score_correction_bias", None)
+        if bias is not None:
+            keys = 4 * (scores.sigmoid() + bias)
+        edge = keys.topk(chosen + 1).values
         close.logical_or_(edge[:, -2] - edge[:, -1] < margin)
 
     for module in reference.modules():
@@ -43,7 +47,7 @@ def decisive_ids(reference, ids, margin=0.03):
         reference(ids[None])
         if not close.any():
             return ids.tolist()
-        ids[close] = (ids[close] + 1) % reference.config.vocab_size
+        ids[close] = (ids[close] + 1) % reference.config.get_text_config().vocab_size
 
 
 @pytest.fixture
@@ -69,9 +73,36 @@ def test_each_architecture(compare, tolerance, architecture, tied):
     assert compare(architecture, tie_word_embeddings=tied) < tolerance
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "qwen3moe", "qwen35moe", "gemma4-moe"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *("mixtral", "qwen3moe", "qwen3vlmoe", "qwen3next", "qwen35moe"),
+        *("gemma4-moe", "gpt-oss", "glm4moe", "lfm2moe"),
+    ],
+)
 def test_each_mixture_of_experts(compare, tolerance, variant):
     assert compare(variant) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("variant", "config"),
+    [
+        *[(name, {}) for name in ("mistral", "mistral3", "phi3", "qwen3vl", "gemma3", "lfm2")],
+        ("mixtral", {"sliding_window": 24}),
+        ("phi3", {"original_max_position_embeddings": 512}),  # LongRoPE's short factors
+        (
+            "phi3",
+            {"rope_parameters": None, "sliding_window": None, "head_dim": 96, "hidden_size": 288},
+        ),
+        ("gemma3", {"query_pre_attn_scalar": 12, "final_logit_softcapping": 5.0}),
+        ("gemma3", {"num_hidden_layers": 8, "layer_types": FOUR_PERIODS, "sliding_window": 512}),
+        ("gpt-oss", {"rope_parameters": ROPES["yarn"], "layer_types": FOUR_PERIODS[1:5]}),
+        ("glm4moe", {"use_qk_norm": True, "n_shared_experts": 2, "first_k_dense_replace": 2}),
+        ("lfm2moe", {"routed_scaling_factor": 2.0, "tie_word_embeddings": False}),
+    ],
+)
+def test_each_family_past_its_window(compare, tolerance, variant, config):
+    assert compare(variant, **config) < tolerance
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Every quantized type means what the gguf package says it means."""
 
+import struct
+
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -29,7 +32,7 @@ def random_matrix(type):
     return rows, decode(rows, type)
 
 
-def write_model(path, name, type, rows):
+def write_model(path, name, type, rows, columns=WIDTH):
     """A llama that only multiplies its normalized embedding by its head.
 
     The tensor `name` holds `rows`, and the other of the two is the identity.
@@ -48,7 +51,7 @@ def write_model(path, name, type, rows):
     weights["token_embd.weight"] = weights["output.weight"] = np.eye(WIDTH)
     weights["output_norm.weight"][:] = WIDTH**-0.5
     tensors = {key: Tensor.from_array(key, values) for key, values in weights.items()}
-    tensors[name] = Tensor(name, (WIDTH, WIDTH), type, lambda: [rows])
+    tensors[name] = Tensor(name, (WIDTH, columns), type, lambda: [rows])
     write_gguf(path, layout.metadata(), list(tensors.values()))
     return path
 
@@ -84,6 +87,41 @@ def test_an_embedding(load, tmp_path, type):
     model = load(write_model(tmp_path / "model.gguf", "token_embd.weight", type, rows))
     logits = model.session().eval(list(range(WIDTH)))
     assert_close(logits, values / np.linalg.norm(values, axis=1, keepdims=True))
+
+
+def narrow_matrix(type):
+    """Random rows of a type that the gguf package cannot decode: its id, the bytes, the values."""
+    random = np.random.default_rng(2)
+    if type == "F8_E4M3":
+        rows = random.choice([byte for byte in range(256) if byte & 127 != 127], (WIDTH, WIDTH))
+        rows = rows.astype(np.uint8)
+        return 43, rows, rows.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    id, bits, levels = {"Q1_0": (41, 1, [-1, 1]), "Q2_0": (42, 2, [-1, 0, 1, 2])}[type]
+    codes = random.integers(len(levels), size=(WIDTH * WIDTH * bits // 128, 16, 8 // bits))
+    scales = random.uniform(-1, 1, (len(codes), 1)).astype("<f2")
+    packed = (codes << np.arange(0, 8, bits)).sum(axis=2).astype(np.uint8)
+    values = np.float32(levels)[codes].reshape(len(codes), -1) * scales
+    return id, np.hstack([scales.view(np.uint8), packed]), values.reshape(WIDTH, WIDTH)
+
+
+@pytest.mark.parametrize("name", ["output.weight", "token_embd.weight"])
+@pytest.mark.parametrize("type", ["Q1_0", "Q2_0", "F8_E4M3"])
+def test_a_type_that_is_widened(load, tmp_path, type, name):
+    id, rows, values = narrow_matrix(type)
+    # The writer does not know these types, so the tensor is written as bytes and then relabelled.
+    columns = rows.size // WIDTH
+    path = write_model(tmp_path / "model.gguf", name, "I8", rows, columns)
+    entry = struct.pack("<Q", len(name)) + name.encode()
+    old, new = (
+        entry + struct.pack("<IQQI", 2, n, WIDTH, t) for n, t in [(columns, 24), (WIDTH, id)]
+    )
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+    logits = load(path).session().eval(list(range(WIDTH)))
+    if name == "output.weight":
+        assert_close(logits.T, values)
+    else:
+        assert_close(logits, values / np.linalg.norm(values, axis=1, keepdims=True))
 
 
 @pytest.mark.parametrize("type", TYPES)

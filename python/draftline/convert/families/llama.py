@@ -1,6 +1,6 @@
 """Llama and the architectures that differ from it only in options, as rows of one table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,11 +27,10 @@ class Row:
     nope_interval: int = 0  # GGUF has no key for this: every layer of this many has no RoPE
     expert_size_key: str = ""  # if set, the FFN is a mixture of experts
 
-    def read(self, config: Config) -> Layout:
-        layout = with_rope(config, self.read_layers(config))
-        window = config.count("sliding_window", layout.context) if self.always_slides else None
-        if window and window < layout.context:
-            raise config.unsupported("sliding_window")
+    def read(self, config: Config, own_rope_keys: Set[str] = frozenset()) -> Layout:
+        layout = with_rope(config, self.read_layers(config), own_rope_keys)
+        if self.always_slides:
+            layout = with_window(config, layout)
         if any(sliding_layers(config, layout.layers)):
             raise UnsupportedError(
                 f"{config.source}: a {self.architecture} target with sliding-window layers "
@@ -75,6 +74,12 @@ ROWS = {
     "llama": Row(
         "llama", {"max_position_embeddings": 2048}, interleaved_rope=True, reads_mlp_bias=True
     ),
+    "mistral": Row(
+        "llama",
+        {"num_key_value_heads": 8, "max_position_embeddings": 131072},
+        interleaved_rope=True,
+        always_slides=True,
+    ),
     "mixtral": Row(
         "llama",
         {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072},
@@ -102,6 +107,13 @@ ROWS = {
     ),
 }
 FAMILIES = {name: common.Family(row.read, row.adapt) for name, row in ROWS.items()}
+
+
+def with_window(config: Config, layout: common.L) -> common.L:
+    """For a model whose layers all have the sliding window, if there is one."""
+    if (window := config.count("sliding_window", layout.context)) >= layout.context:
+        return layout
+    return common.with_settings(layout, {"attention.sliding_window": window})
 
 
 def sliding_layers(config: Config, layers: int) -> list[bool]:

@@ -107,13 +107,6 @@ def _read_dense(config: Config) -> Qwen35:
         raise config.fault("linear_num_key_heads", f"must divide the {value_heads} value heads")
 
     rope = hf_rope.section(config)
-    partial = rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", 0.25))
-    rotary_dim = int(sizes["head_size"] * partial)
-    if partial > 1 or rotary_dim == 0 or rotary_dim % 2:
-        raise rope.fault("partial_rotary_factor", f"must give whole pairs of a head, got {partial}")
-    sections = rope.items("mrope_section", int, [11, 11, 10])
-    if len(sections) != 3 or not all(0 <= pairs <= common.MAX_HEAD_SIZE for pairs in sections):
-        raise rope.fault("mrope_section", "must list three numbers of pairs")
     if rope.get("rope_type", str, rope.get("type", str, "")) == "llama3":
         raise rope.unsupported("rope_type")
 
@@ -124,9 +117,9 @@ def _read_dense(config: Config) -> Qwen35:
         key_heads=key_heads,
         value_heads=value_heads,
         state_size=state_size,
-        rotary_dim=rotary_dim,
+        rotary_dim=common.read_rotary_dim(config, sizes["head_size"], 0.25),
         kernel_size=config.count("linear_conv_kernel_dim", 4),
-        rope_sections=tuple(sections),
+        rope_sections=tuple(common.read_rope_sections(config, [11, 11, 10])),
         **sizes,
     )
     return hf_rope.with_rope(config, layout, {"partial_rotary_factor"})
