@@ -1,7 +1,7 @@
-// Turns the query, key and value products into queries and cache entries: norms, RoPE, the store.
-#include "cuda/common/head_size.cuh"
-#include "cuda/common/ptx.cuh"
-#include "cuda/runtime/kernels.h"
+// Turns the QKV matmul's sums into queries and KV cache entries: QK-norm, RoPE and the store.
+#include "cuda/attention/attention.h"
+#include "cuda/common/head_size.h"
+#include "cuda/norm/row.cuh"
 
 namespace draftline::cuda {
 namespace {
@@ -9,8 +9,8 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 
-struct RotateArguments {
-  Partials qkv;
+struct RopeArguments {
+  SplitKSums qkv;
   QkvProjection projection;
   int q_heads;  // that were projected, counting each gate as one
   int kv_heads;
@@ -19,23 +19,29 @@ struct RotateArguments {
   Queries q;
 };
 
-// A warp finishes one head of one row. Lanes hold elements lane, lane + 32, ...
+// A warp finishes one head of one row, and its lanes hold elements lane, lane + 32, ... The first
+// warps take the KV heads, with a head's key and value side by side. The rest take the queries.
 template <int D>
-__global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
+__global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   constexpr int kEach = D / kWarp;
   __shared__ float heads[kWarps][D];
-  release_next();
+  __shared__ bool overflows[kWarps];
+  griddepcontrol_launch_dependents();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int row = blockIdx.y, head = blockIdx.x * kWarps + warp;
-  const int kv = head - a.q_heads;  // keys, then values
-  const bool is_value = kv >= a.kv_heads, is_gate = kv < 0 && a.q.gates && head % 2;
-  const int source = is_value && !a.projection.v.weight ? head - a.kv_heads : head;
+  const int row = blockIdx.y, index = blockIdx.x * kWarps + warp;
+  const int q_head = index - 2 * a.kv_heads, kv_head = index / 2;
+  const bool is_query = q_head >= 0, is_value = !is_query && index % 2;
+  const bool is_gate = is_query && a.q.gates && q_head % 2;
+  const int source =
+      is_query ? q_head
+               : a.q_heads + kv_head + (is_value && a.projection.v.weight ? a.kv_heads : 0);
   const Rope& rope = a.projection.rope;
   RmsNorm norm = is_value ? a.projection.v_norm : a.projection.k_norm;
-  if (kv < 0) norm = is_gate ? RmsNorm{} : a.projection.q_norm;
+  if (is_query) norm = is_gate ? RmsNorm{} : a.projection.q_norm;
   const Row where = a.rows[row];
   auto* page = reinterpret_cast<half*>(a.attention.page(where.pages, where.position));
 
+  // Everything that does not depend on the matmul comes before the PDL wait.
   float weight[kEach], cosine[kEach], sine[kEach];
   int partner[kEach];
 #pragma unroll
@@ -53,15 +59,12 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
   }
   const float* sums = a.qkv.at(0, row, source * D + lane);
   const int stride = a.qkv.rows * a.qkv.columns;
-  const int splits = kv < 2 * a.kv_heads ? a.qkv.splits : 0;
-  const size_t own = static_cast<size_t>(row) * a.attention.heads + (a.q.gates ? head / 2 : head);
+  const bool idle = q_head >= a.q_heads;
+  const int splits = idle ? 0 : a.qkv.splits;
+  const size_t own = static_cast<size_t>(row) * a.attention.heads + q_head / (a.q.gates ? 2 : 1);
   float* query = (is_gate ? a.q.gates : a.q.values) + own * D + lane;
-  half* entry = page +
-                cache_offset(D, kv - is_value * a.kv_heads, is_value, where.position % kPageSize) +
-                lane;
-  const bool cached = kv >= 0 && page;
-  await_previous();
-  if (splits == 0) return;
+  half* entry = page + cache_offset(D, kv_head, is_value, where.position % kPageSize) + lane;
+  griddepcontrol_wait();
 
   // The loads of a few splits are in flight together.
   constexpr int kTogether = D <= 128 ? 4 : 2;
@@ -79,27 +82,41 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(RotateArguments a) {
   }
 #pragma unroll
   for (const float value : x) squares = fmaf(value, value, squares);
-  const float scale = norm.weight ? rsqrtf(reduce_lanes(squares, Sum{}) / D + norm.epsilon) : 1;
+  const float scale = norm.weight ? inverse_rms(warp_reduce(squares, Sum{}), D, norm.epsilon) : 1;
 #pragma unroll
   for (int e = 0; e < kEach; ++e) heads[warp][lane + e * kWarp] = x[e] = x[e] * scale * weight[e];
   __syncwarp();
+  bool overflow = false;
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
-    const float turned = fmaf(x[e], cosine[e], heads[warp][partner[e]] * sine[e]);
-    if (kv < 0) query[e * kWarp] = turned;
-    if (cached) entry[e * kWarp] = finite_half(turned);
+    x[e] = fmaf(x[e], cosine[e], heads[warp][partner[e]] * sine[e]);
+    overflow |= !(fabsf(x[e]) < (is_gate ? INFINITY : kFp16Overflow));
+  }
+
+  // What fp16 cannot hold becomes a NaN query, or a NaN key with a zero value. Attention replaces a
+  // masked key's score, but multiplies its value by zero. So this reaches exactly the rows that see
+  // the position, and a rejected draft cannot spoil the rows before it.
+  overflow = __any_sync(kAllLanes, overflow);
+  if (lane == 0) overflows[warp] = overflow;
+  __syncthreads();
+  if (!is_query) overflow |= overflows[warp ^ 1];
+#pragma unroll
+  for (int e = 0; e < kEach; ++e) {
+    const float value = !overflow ? x[e] : is_value ? 0 : NAN;
+    if (is_query && !idle) query[e * kWarp] = value;
+    if (!is_query && page) entry[e * kWarp] = __float2half_rn(value);
   }
 }
 
 }  // namespace
 
-void rotate_and_store(Stream& stream, const Partials& qkv, const QkvProjection& projection,
-                      const Attention& attention, const ForwardBatch& batch, Queries q) {
+void rope_and_cache(Stream& stream, const SplitKSums& qkv, const QkvProjection& projection,
+                    const Attention& attention, const ForwardBatch& batch, Queries q) {
   const int q_heads = projection.q.weight ? attention.heads * (q.gates ? 2 : 1) : 0;
   const int kv_heads = projection.k.weight ? attention.kv_heads : 0;
   const dim3 grid(ceil_div(q_heads + 2 * kv_heads, kWarps), batch.row_count);
   with_head_size(attention.head_size, [&](auto size) {
-    stream.launch(rotate_kernel<size.value>, {grid, kThreads},
+    stream.launch(rope_kernel<size.value>, {grid, kThreads},
                   {qkv, projection, q_heads, kv_heads, attention, batch.rows, q});
   });
 }

@@ -1,12 +1,15 @@
-// How weights and activations lie in GPU memory.
+// The layouts of weights, activations, split-K sums and KV cache pages in GPU memory.
 //
-// A matrix is cut into tiles of 16 outputs by 128 inputs. A tensor core does not care which input
-// is called k, as long as both operands agree, so lane (g, t) of a warp is given whole groups:
-// inputs 32t to 32t + 31 of outputs g and g + 8. It then needs one scale per output, not four.
+// A matrix is cut into tiles of 16 outputs by 128 inputs; a K tile is one such run of 128 inputs.
+// An MMA accepts any order of k, as long as both operands agree. So lane (g, t) of a warp, with
+// g = lane / 4 and t = lane % 4, is given whole quantization groups: inputs 32t to 32t + 31 of
+// outputs g and g + 8. It then needs one scale per output, not four.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "ops/backend.h"
 
@@ -15,39 +18,41 @@ namespace draftline::cuda {
 inline constexpr int kTileOutputs = 16;
 inline constexpr int kTileInputs = 128;
 
-struct MatrixView {
-  const std::byte* tiles;  // [slice of 128 inputs][tile]: a grid of blocks sweeps memory in order
-  const float* scales;     // per output: undoes the power of two that fits its weights to halves
+struct WeightView {
+  const std::byte* tiles;  // [K tile][tile], so that a grid of blocks reads memory in order
+  const float* scales;     // [output]: undoes the power of two that fits its weights into fp16
   DType type;
   int outputs;
-  int tile_count;  // a multiple of 4; the last outputs and inputs may be padding, with zero weights
+  int tile_count;  // per K tile, a multiple of 4. Outputs and inputs are padded with zero weights.
   int tile_bytes;
 
-  DRAFTLINE_SHARED size_t offset(int slice, int tile) const {
-    return (static_cast<size_t>(slice) * tile_count + tile) * tile_bytes;
+  DRAFTLINE_SHARED size_t offset(int k_tile, int index) const {
+    return (static_cast<size_t>(k_tile) * tile_count + index) * tile_bytes;
   }
-  DRAFTLINE_SHARED const std::byte* tile(int slice, int index) const {
-    return tiles + offset(slice, index);
+  DRAFTLINE_SHARED const std::byte* tile(int k_tile, int index) const {
+    return tiles + offset(k_tile, index);
   }
 };
 
-// Halves, [slice][kMaxRows][128] and zero-padded, so that a product copies them in one piece.
-struct RowsView {
-  uint16_t* halves;
+struct ActivationsView {
+  // fp16 [K tile][kMaxRows][128], zero-padded, so that a matmul copies a K tile in one piece.
+  uint16_t* values;
+  // [kMaxRows]: the bound on each row's magnitude that chose its scale (row_scale.cuh).
+  float* bounds;
 
-  DRAFTLINE_SHARED uint16_t* slice(int index, int row) const {
-    return halves + (static_cast<size_t>(index) * kMaxRows + row) * kTileInputs;
+  DRAFTLINE_SHARED uint16_t* k_tile(int index, int row) const {
+    return values + (static_cast<size_t>(index) * kMaxRows + row) * kTileInputs;
   }
-  // The runs of 8 that the four lanes t need at one time are side by side, and odd rows swap them
-  // with their neighbours, so that two rows are read from shared memory without conflict.
+  // Within a K tile, the four runs of 8 values that lanes t = 0 to 3 need together are adjacent.
+  // Odd rows are swizzled, so that two rows are read from shared memory without a bank conflict.
   DRAFTLINE_SHARED uint16_t* at(int row, int column) const {
-    const int shuffled = (column & 7) | (column & 0x18) << 2 | (column & 0x60) >> 2;
-    return slice(column >> 7, row) + (shuffled ^ (row & 1) << 5);
+    const int permuted = (column & 7) | (column & 0x18) << 2 | (column & 0x60) >> 2;
+    return k_tile(column >> 7, row) + (permuted ^ (row & 1) << 5);
   }
 };
 
-// A product that was split along its inputs, [split][row][column]. Its consumer adds the splits.
-struct Partials {
+// The partial sums of a split-K matmul, [split][row][column]. The next kernel adds the splits.
+struct SplitKSums {
   static constexpr int kMaxSplits = 8;
 
   float* values;
@@ -63,24 +68,32 @@ struct Partials {
 struct PackedWeight final : Weight {
   using Weight::Weight;
   Memory tiles, scales;
-  MatrixView view{};
+  WeightView view{};
+  std::vector<float> tile_norms;  // [tile]: the largest finite L2 norm among its outputs' weights
 };
 
-struct HalfRows final : Activations {
+struct Fp16Activations final : Activations {
   using Activations::Activations;
   Memory memory;
-  RowsView view{};
+  ActivationsView view{};
 };
 
-inline const MatrixView& view_of(const Weight& weight) {
+inline const WeightView& view_of(const Weight& weight) {
   return static_cast<const PackedWeight&>(weight).view;
 }
 
-inline const RowsView& view_of(const Activations& rows) {
-  return static_cast<const HalfRows&>(rows).view;
+inline const ActivationsView& view_of(const Activations& rows) {
+  return static_cast<const Fp16Activations&>(rows).view;
 }
 
-// A page holds [KV head][keys, values][slot][head_size] halves.
+// By Cauchy-Schwarz, none of `count` outputs from `first` exceeds this times the input's L2 norm.
+inline float max_row_norm(const Weight& weight, int first, int count) {
+  const float* norms = static_cast<const PackedWeight&>(weight).tile_norms.data();
+  return *std::max_element(norms + first / kTileOutputs,
+                           norms + ceil_div(first + count, kTileOutputs));
+}
+
+// A KV cache page is fp16 [KV head][keys, values][slot][head_size].
 DRAFTLINE_SHARED size_t cache_offset(int head_size, int kv_head, bool values, int slot) {
   return ((size_t{2} * kv_head + values) * kPageSize + slot) * head_size;
 }

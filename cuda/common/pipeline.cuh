@@ -1,6 +1,7 @@
-// A ring of stages in shared memory, filled by one producer warp and drained by the others. Each
-// stage has a barrier that says it is full and one that says it is free, so no warp ever waits for
-// the whole block. From sm_90 on the copy engine does the filling; before, the warp's lanes do.
+// A multistage pipeline in shared memory: a producer warp fills the stages, and consumer warps
+// read them. Each stage has a "full" and an "empty" mbarrier, so no warp waits for the whole block.
+// From sm_90 on the producer copies with TMA (cp.async.bulk); before that, with cp.async. One warp
+// cannot issue that fast enough for an A100, so several producers may share each copy.
 #pragma once
 
 #include "cuda/common/ptx.cuh"
@@ -8,60 +9,70 @@
 namespace draftline::cuda {
 
 inline constexpr int kMaxStages = 16;
-inline constexpr int kRingHeaderBytes = kMaxStages * 16;  // the barriers, before the stages
+inline constexpr int kBarrierBytes = kMaxStages * 16;  // at the start of shared memory
 
-// A place in the ring, and the parity of the lap it is on.
-struct Cursor {
+// Orders this thread's shared-memory accesses against those of TMA and wgmma.
+__device__ __forceinline__ void fence_proxy_async() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// A stage's index, and the mbarrier phase of the current trip around the stages.
+struct PipelineState {
   int stage = 0;
-  uint32_t lap = 0;
+  uint32_t phase = 0;
 
   __device__ __forceinline__ void advance(int stages) {
-    if (++stage == stages) stage = 0, lap ^= 1;
+    if (++stage == stages) stage = 0, phase ^= 1;
   }
 };
 
-// What one lane of the producer copies into every stage.
-struct Flow {
+// The contiguous bytes that one lane of the producer copies into every stage.
+struct StageCopy {
   const std::byte* from;  // for the next stage
-  uint32_t stride;        // from there to the one after
-  int offset;             // from the start of shared memory, in the first stage
+  uint32_t stride;        // from there to the bytes for the stage after it
+  int offset;             // from the start of shared memory, in stage 0
   int bytes;              // 0 if the lane has nothing to copy
-  bool read_once;  // such data leaves L2 first; lanes that copy together may share one choice
+  bool evict_first;       // the L2 policy for data that is read once
 };
 
-class Ring {
+class Pipeline {
  public:
-  __device__ __forceinline__ Ring(const void* shared, [[maybe_unused]] bool copy_engine)
-      : base_(held_shared_address(shared)) {
+  __device__ __forceinline__ Pipeline(const void* shared, [[maybe_unused]] bool tma,
+                                      int own_producer = 0, int producers = 1)
+      : base_(uniform_shared_address(shared)), own_producer_(own_producer), producers_(producers) {
 #if __CUDA_ARCH__ >= 900
-    copy_engine_ = copy_engine;
+    tma_ = tma;
 #endif
   }
 
-  // Called by the whole block. A producer that `gathers` says so here and to publish.
-  __device__ __forceinline__ void open(int stages, int consumer_warps, bool gathers = false) const {
-    // A warp sets up its barriers one after another, so the warps share them.
+  // Called by the whole block. A producer that calls gather() sets `gathers` here and in commit().
+  __device__ __forceinline__ void init(int stages, int consumer_warps, bool gathers = false) const {
+    // mbarrier.init is serial within a warp, so the warps share the stages.
     if (is_leader()) {
 #pragma unroll 1
       for (int stage = threadIdx.x / kWarp; stage < stages; stage += blockDim.x / kWarp) {
-        init(full(stage), copy_engine_ ? 1 + (gathers ? kWarp : 0) : kWarp);
-        init(free(stage), consumer_warps * kWarp);
+        mbarrier_init(full(stage), tma_ ? 1 + (gathers ? kWarp : 0) : producers_ * kWarp);
+        mbarrier_init(empty(stage), consumer_warps);
       }
-#if __CUDA_ARCH__ >= 900
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+      fence_proxy_async();
     }
     __syncthreads();
   }
 
-  // The producer warp calls await_free (after the first lap), expect, copy and publish.
+  // For each stage the producer warp calls wait_empty (but not on the first trip), expect_tx, copy
+  // or gather, and commit. It calls finish before it exits.
 
-  __device__ __forceinline__ void await_free(Cursor at) const { await(free(at.stage), at.lap ^ 1); }
+  __device__ __forceinline__ void wait_empty(PipelineState at) const {
+    mbarrier_wait(empty(at.stage), at.phase ^ 1);
+  }
 
-  __device__ __forceinline__ void expect([[maybe_unused]] int stage,
-                                         [[maybe_unused]] int bytes) const {
+  // `bytes` is what copy() will bring to the stage, over all lanes.
+  __device__ __forceinline__ void expect_tx([[maybe_unused]] int stage,
+                                            [[maybe_unused]] int bytes) const {
 #if __CUDA_ARCH__ >= 900
-    if (copy_engine_ && is_leader()) {
+    if (tma_ && is_leader()) {
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(stage)),
                    "r"(bytes)
                    : "memory");
@@ -69,97 +80,109 @@ class Ring {
 #endif
   }
 
-  // Copies the flows of the lanes that are `due`, and moves them on.
-  __device__ __forceinline__ void copy(int stage, int stage_bytes, Flow& flow, bool due) const {
-    const uint32_t to = base_ + flow.offset + stage * stage_bytes;
-    due = due && flow.bytes > 0;
-    if (copy_engine_) {
-      if (due) copy_bulk(to, flow, full(stage));
+  // Starts the copies of the `active` lanes, and points them at their next bytes.
+  __device__ __forceinline__ void copy(int stage, int stage_bytes, StageCopy& own,
+                                       bool active) const {
+    const uint32_t to = base_ + own.offset + stage * stage_bytes;
+    active = active && own.bytes > 0;
+    if (tma_) {
+      if (active) cp_async_bulk(to, own, full(stage));
     } else {
-      for (unsigned lanes = __ballot_sync(kAllLanes, due); lanes != 0; lanes &= lanes - 1) {
-        const auto its = [&](auto value) {
+      // All the producers' lanes share each lane's copy in turn.
+      for (unsigned lanes = __ballot_sync(kAllLanes, active); lanes != 0; lanes &= lanes - 1) {
+        const auto broadcast = [&](auto value) {
           return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1);
         };
         const auto* from =  // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
-            reinterpret_cast<const std::byte*>(its(reinterpret_cast<uint64_t>(flow.from)));
-        const uint32_t start = its(to);
-        const int bytes = its(flow.bytes);
+            reinterpret_cast<const std::byte*>(broadcast(reinterpret_cast<uint64_t>(own.from)));
+        const uint32_t start = broadcast(to);
+        const int bytes = broadcast(own.bytes);
 #pragma unroll 4
-        for (int at = 16 * (threadIdx.x % kWarp); at < bytes; at += 16 * kWarp) {
-          copy_async(start + at, from + at);
+        for (int at = 16 * (own_producer_ * kWarp + threadIdx.x % kWarp); at < bytes;
+             at += 16 * kWarp * producers_) {
+          cp_async(start + at, from + at);
         }
       }
     }
-    if (due) flow.from += flow.stride;
+    if (active) own.from += own.stride;
   }
 
-  // Sixteen bytes of the lane's own choosing, or zeros. They are not among the bytes to expect.
-  __device__ __forceinline__ void gather(int offset, const void* from, bool real) const {
-    copy_async_or_zero(base_ + offset, from, real);
+  // Copies 16 bytes from any address, or writes zeros if they are not `valid`.
+  __device__ __forceinline__ void gather(int offset, const void* from, bool valid) const {
+    cp_async_zfill(base_ + offset, from, valid);
   }
 
-  __device__ __forceinline__ void publish(int stage, bool gathers = false) const {
-    if (copy_engine_ && !gathers) return;
+  __device__ __forceinline__ void commit(int stage, bool gathers = false) const {
+    if (tma_ && !gathers) return;
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(stage)) : "memory");
   }
 
-  // A consumer warp calls await_full and reads. It calls release if the stage is to be refilled.
+  // PTX does not say what becomes of a cp.async whose thread has exited.
+  __device__ __forceinline__ static void finish() { cp_async_wait_all(); }
 
-  __device__ __forceinline__ void await_full(Cursor at) const { await(full(at.stage), at.lap); }
+  // A consumer warp calls wait_full and reads. It calls release if the stage will be refilled.
+
+  __device__ __forceinline__ void wait_full(PipelineState at) const {
+    mbarrier_wait(full(at.stage), at.phase);
+  }
 
   __device__ __forceinline__ const std::byte* data(int offset) const {
     return static_cast<const std::byte*>(__cvta_shared_to_generic(base_ + offset));
   }
 
   __device__ __forceinline__ void release(int stage) const {
-#if __CUDA_ARCH__ >= 900
-    // A barrier does not order these reads against the copy engine's writes. Without the fence the
-    // warp arrives with its last loads still queued, and the next slice can overtake them.
-    if (copy_engine_) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(free(stage)) : "memory");
+    // An mbarrier does not order this warp's reads against TMA's writes. Without the fence the warp
+    // can arrive with loads still queued, and the refill can overtake them.
+    if (tma_) fence_proxy_async();
+    __syncwarp();
+    if (is_leader()) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty(stage)) : "memory");
+    }
   }
 
  private:
   __device__ __forceinline__ static bool is_leader() { return threadIdx.x % kWarp == 0; }
   __device__ __forceinline__ uint32_t full(int stage) const { return base_ + 16 * stage; }
-  __device__ __forceinline__ uint32_t free(int stage) const { return base_ + 16 * stage + 8; }
+  __device__ __forceinline__ uint32_t empty(int stage) const { return base_ + 16 * stage + 8; }
 
-  __device__ __forceinline__ static void copy_bulk([[maybe_unused]] uint32_t to,
-                                                   [[maybe_unused]] const Flow& flow,
-                                                   [[maybe_unused]] uint32_t barrier) {
+  __device__ __forceinline__ static void cp_async_bulk([[maybe_unused]] uint32_t to,
+                                                       [[maybe_unused]] const StageCopy& own,
+                                                       [[maybe_unused]] uint32_t barrier) {
 #if __CUDA_ARCH__ >= 900
     uint64_t first, normal;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
     asm volatile(
-#if __CUDA_ARCH__ >= 1000  // on sm_120, the other form is a call into the driver
+// On sm_120 the shared::cluster form is a call into the driver, which reserves gigabytes. Such a
+// card may run our compute_90 PTX, so every toolkit that knows shared::cta uses it everywhere.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
         "cp.async.bulk.shared::cta"
 #else
         "cp.async.bulk.shared::cluster"
 #endif
         ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
-        "l"(flow.from), "r"(flow.bytes), "r"(barrier), "l"(flow.read_once ? first : normal)
+        "l"(own.from), "r"(own.bytes), "r"(barrier), "l"(own.evict_first ? first : normal)
         : "memory");
 #endif
   }
 
-  __device__ __forceinline__ static void init(uint32_t barrier, int arrivals) {
+  __device__ __forceinline__ static void mbarrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
   }
 
-  __device__ __forceinline__ static void await(uint32_t barrier, uint32_t parity) {
+  __device__ __forceinline__ static void mbarrier_wait(uint32_t barrier, uint32_t phase) {
     for (;;) {
       uint32_t done;
       asm volatile(
+          "{ .reg .pred p; "
 #if __CUDA_ARCH__ >= 900
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          "mbarrier.try_wait"
 #else
-          "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; "
-          "}"
+          "mbarrier.test_wait"
 #endif
+          ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
           : "=r"(done)
-          : "r"(barrier), "r"(parity)
+          : "r"(barrier), "r"(phase)
           : "memory");
       if (done) return;
 #if __CUDA_ARCH__ < 900
@@ -169,7 +192,8 @@ class Ring {
   }
 
   uint32_t base_;
-  bool copy_engine_ = false;
+  int own_producer_, producers_;
+  bool tma_ = false;
 };
 
 }  // namespace draftline::cuda

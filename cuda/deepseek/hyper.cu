@@ -1,74 +1,72 @@
-// A hyper-connection is two kernels. Its weights are too many for one multiprocessor to read in the
-// time that there is, so the first kernel cuts the streams by column, and the second, by row, adds
-// up what those blocks found. All of it is in single precision.
+// A hyper-connection, in fp32. One SM cannot read its weights quickly enough, so it takes two
+// kernels: the first cuts the residual streams by column and computes partial logits, and the
+// second adds those up for each row and mixes the streams.
 #include <algorithm>
 
-#include "cuda/common/split_k.cuh"
-#include "cuda/common/vec4.cuh"
 #include "cuda/deepseek/hyper.h"
-#include "cuda/runtime/kernels.h"
+#include "cuda/gemm/matmul.h"
+#include "cuda/norm/row.cuh"
 
 namespace draftline::cuda {
 namespace {
 
-// An exact division is a dozen instructions.
+// Sinkhorn's iterations divide some forty times in a row, at a dozen instructions each if exact.
 struct FastMath {
   __host__ __device__ __forceinline__ static float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
-    float y;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
+    return rcp_approx(x);
 #else
     return 1 / x;
 #endif
   }
 };
 
-constexpr int kAdvanceWarps = 8;
-constexpr int kAdvanceRows = 32;           // of a block
+constexpr int kUpdateWarps = 8;
+constexpr int kUpdateRows = 32;            // of a block
 constexpr int kValues = kStreams * kWarp;  // of a row, in a block
 constexpr int kMergeWarps = 16;
 
 struct ConnectArguments {
-  Partials y;
+  SplitKSums y;
   bool embedding;
   ResidualStreams streams;
   HyperConnection next;
   int width;
-  RowsView out;
+  ActivationsView out;
   float* mean;
 };
 
-// A block has 32 columns of every stream, and a warp one row of those. In their place in `work` it
-// leaves their products with each row of weights, then with themselves.
-__global__ void __launch_bounds__(kAdvanceWarps* kWarp) advance_kernel(ConnectArguments a) {
+// A block takes 32 columns of every stream, and a warp one row of those. The warp adds the
+// sublayer's output to the streams. In the same columns of `work`, it leaves their dot product with
+// each row of weights, and then their sum of squares.
+__global__ void __launch_bounds__(kUpdateWarps* kWarp) update_streams_kernel(ConnectArguments a) {
   __shared__ float weights[kValues][kHyperLogits + 1];  // padded, against bank conflicts
-  __shared__ __align__(16) float values[kAdvanceWarps][kValues];
-  release_next();
+  __shared__ __align__(16) float values[kUpdateWarps][kValues];
+  griddepcontrol_launch_dependents();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int column = blockIdx.x * kWarp + lane;
-  float loaded[kHyperLogits * kStreams / kAdvanceWarps];
+  float loaded[kHyperLogits * kStreams / kUpdateWarps];
 #pragma unroll
-  for (int i = 0; i < kHyperLogits * kStreams / kAdvanceWarps; ++i) {
-    const int line = i * kAdvanceWarps + warp;  // logit * kStreams + stream
+  for (int i = 0; i < kHyperLogits * kStreams / kUpdateWarps; ++i) {
+    const int line = i * kUpdateWarps + warp;  // logit * kStreams + stream
     loaded[i] = line < a.next.logits() * kStreams ? a.next.weights[line * a.width + column] : 0;
   }
 #pragma unroll
-  for (int i = 0; i < kHyperLogits * kStreams / kAdvanceWarps; ++i) {
-    const int line = i * kAdvanceWarps + warp;
+  for (int i = 0; i < kHyperLogits * kStreams / kUpdateWarps; ++i) {
+    const int line = i * kUpdateWarps + warp;
     weights[line % kStreams * kWarp + lane][line / kStreams] = loaded[i];
   }
   __syncthreads();
-  await_previous();
+  griddepcontrol_wait();
 
-  const int end = min(a.y.rows, (blockIdx.y + 1) * kAdvanceRows);
+  const int end = min(a.y.rows, (blockIdx.y + 1) * kUpdateRows);
 #pragma unroll 1
-  for (int row = blockIdx.y * kAdvanceRows + warp; row < end; row += kAdvanceWarps) {
+  for (int row = blockIdx.y * kUpdateRows + warp; row < end; row += kUpdateWarps) {
     const size_t at = static_cast<size_t>(row) * a.width + column;
     float* x = a.streams.x + static_cast<size_t>(row) * kStreams * a.width + column;
     const MixingWeights mixing_weights = a.streams.mixing[row];
     const float before[kStreams] = {x[0], x[a.width], x[2 * a.width], x[3 * a.width]};
-    const float y = total(a.y, row, column);
+    const float y = sum_splits(a.y, row, column);
     float sum = 0;
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
@@ -81,10 +79,10 @@ __global__ void __launch_bounds__(kAdvanceWarps* kWarp) advance_kernel(ConnectAr
     float dots[4] = {};
 #pragma unroll 8
     for (int i = 0; i < kValues; i += 4) {
-      const Quad quad = Quad::load(&values[warp][i]);
+      const Vec4 four = Vec4::load(&values[warp][i]);
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        dots[e] = fmaf(quad.v[e], lane < kHyperLogits ? weights[i + e][lane] : quad.v[e], dots[e]);
+        dots[e] = fmaf(four.v[e], lane < kHyperLogits ? weights[i + e][lane] : four.v[e], dots[e]);
       }
     }
     a.streams.work[at] = (dots[0] + dots[1]) + (dots[2] + dots[3]);
@@ -96,9 +94,8 @@ __global__ void __launch_bounds__(kAdvanceWarps* kWarp) advance_kernel(ConnectAr
 // Sinkhorn's iterations, which take as long.
 __global__ void __launch_bounds__(kMergeWarps* kWarp, 2) merge_streams_kernel(ConnectArguments a) {
   __shared__ float sums[kMergeWarps][kWarp];
-  __shared__ float slots[kWarp];
   constexpr int kThreads = kMergeWarps * kWarp;
-  release_next();
+  griddepcontrol_launch_dependents();
   const HyperConnection& next = a.next;
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, row = blockIdx.x;
   const size_t start = static_cast<size_t>(row) * a.width;
@@ -107,9 +104,9 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp, 2) merge_streams_kernel(Co
   for (int column = 8 * threadIdx.x; column < a.width; column += 8 * kThreads) {
     prefetch_l2(next.norm.weight + column);
   }
-  await_previous();
+  griddepcontrol_wait();
 
-  float product = 0;
+  float dot = 0;
 #pragma unroll 1
   for (int first = threadIdx.x; first < a.width; first += 8 * kThreads) {
     float parts[8];
@@ -118,15 +115,16 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp, 2) merge_streams_kernel(Co
       parts[i] = first + i * kThreads < a.width ? a.streams.work[start + first + i * kThreads] : 0;
     }
 #pragma unroll
-    for (const float part : parts) product += part;
+    for (const float part : parts) dot += part;
   }
-  sums[warp][lane] = product;
+  sums[warp][lane] = dot;
   __syncthreads();
-  product = 0;
+  dot = 0;
 #pragma unroll
-  for (const auto& each : sums) product += each[lane];
-  const float mean_square = __shfl_sync(kAllLanes, product, kHyperLogits) / (kStreams * a.width);
-  const float logit = fmaf(product * rsqrtf(mean_square + next.norm.epsilon), scale, base);
+  for (const auto& each : sums) dot += each[lane];
+  const float all_squares = __shfl_sync(kAllLanes, dot, kHyperLogits);
+  const float logit =
+      fmaf(dot * inverse_rms(all_squares, kStreams * a.width, next.norm.epsilon), scale, base);
 
   if (blockIdx.y == 1) {
     if (warp > 0) return;
@@ -137,34 +135,36 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp, 2) merge_streams_kernel(Co
     return;
   }
 
-  float shares[kStreams], squares = 0;
+  float pre[kStreams];
+  float2 squares{};
 #pragma unroll
-  for (int i = 0; i < kStreams; ++i)
-    shares[i] = __shfl_sync(kAllLanes, next.pre<FastMath>(logit), i);
-  // A thread takes two quads at a time, and up to a width of 4096 they stay in its registers.
+  for (int i = 0; i < kStreams; ++i) pre[i] = __shfl_sync(kAllLanes, next.pre<FastMath>(logit), i);
+  // A thread takes 8 columns at a time, and up to a width of 4096 they stay in its registers.
   const auto merged = [&](int column) {
-    Quad sum{};
+    Vec4 sum{};
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) {
-      sum.add(shares[i], Quad::load(a.streams.x + kStreams * start + i * a.width + column));
+      sum.add(pre[i], Vec4::load(a.streams.x + kStreams * start + i * a.width + column));
     }
     return sum;
   };
-  Quad low{}, high{};
+  Vec4 low{}, high{};
   int column = 8 * threadIdx.x;
 #pragma unroll 1
   for (; column < a.width; column += 8 * kThreads) {
     low = merged(column), high = merged(column + 4);
     low.store(a.streams.input + start + column);
     high.store(a.streams.input + start + column + 4);
-    squares += low.squares() + high.squares();
+    squares.x += sum_of_squares(low) + sum_of_squares(high);
+    squares.y += sum_of_squares(low * Vec4::load(next.norm.weight + column)) +
+                 sum_of_squares(high * Vec4::load(next.norm.weight + column + 4));
   }
-  const float factor = rsqrtf(reduce_block(squares, slots, Sum{}) / a.width + next.norm.epsilon);
+  const float factor = begin_normalized_row(squares, a.width, next.norm.epsilon, a.out, row);
 #pragma unroll 1
   for (column -= 8 * kThreads; column >= 0; column -= 8 * kThreads) {
     if (column + 8 * kThreads < a.width) low = merged(column), high = merged(column + 4);
-    low = low.scaled(factor, Quad::load(next.norm.weight + column));
-    high = high.scaled(factor, Quad::load(next.norm.weight + column + 4));
+    low = low * factor * Vec4::load(next.norm.weight + column);
+    high = high * factor * Vec4::load(next.norm.weight + column + 4);
     low.store(a.out.at(row, column));
     high.store(a.out.at(row, column + 4));
   }
@@ -176,12 +176,12 @@ class CudaHyperOps final : public HyperOps {
 
   void connect(const SublayerOutput& y, const ResidualStreams& streams, const HyperConnection& next,
                int rows, Activations& out, float* mean) override {
-    const Partials result = y.values ? Partials{const_cast<float*>(y.values), 1, rows, out.width}
-                                     : multiply_split(stream_, *y.in, rows, {Linear{y.weight}});
+    const SplitKSums result = y.values
+                                  ? SplitKSums{const_cast<float*>(y.values), 1, rows, out.width}
+                                  : matmul_split_k(stream_, *y.in, rows, {Linear{y.weight}});
     const ConnectArguments a{result, y.embedding, streams, next, out.width, view_of(out), mean};
-    stream_.launch(advance_kernel,
-                   {dim3(out.width / kWarp, ceil_div(rows, kAdvanceRows)), kAdvanceWarps * kWarp},
-                   a);
+    stream_.launch(update_streams_kernel,
+                   {dim3(out.width / kWarp, ceil_div(rows, kUpdateRows)), kUpdateWarps * kWarp}, a);
     stream_.launch(merge_streams_kernel,
                    {dim3(rows, next.iterations > 0 ? 2 : 1), kMergeWarps * kWarp}, a);
   }

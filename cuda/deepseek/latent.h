@@ -1,3 +1,4 @@
+// DeepSeek-V4's latent attention ops. ops/latent.h says what they compute.
 #pragma once
 
 #include "cuda/runtime/stream.h"
@@ -9,7 +10,8 @@ class CudaLatentOps final : public LatentOps {
  public:
   explicit CudaLatentOps(Stream& stream) : stream_(stream) {}
 
-  // latent_rows.cu
+  // latent_projections.cu
+  static std::string groups_refusal(const Tensor& matrix);  // empty if load_groups takes it
   void project(const Activations& in, const LatentLayer& layer, const ForwardBatch& batch,
                const LatentQueries& q) override;
   std::unique_ptr<Weight> load_groups(const Tensor& matrix, int groups) override;
@@ -21,12 +23,13 @@ class CudaLatentOps final : public LatentOps {
                     const LatentQueries& q) override;
 
   // latent_attention.cu
+  static size_t workspace_bytes(const LatentLayer& layer);
   void attend(const LatentLayer& layer, const ForwardBatch& batch, const LatentQueries& q,
               Activations& out) override;
 
  private:
-  // The last two need much scratch for each row, so they take a long step in batches.
-  static constexpr int kBatchRows = 64;
+  // The indexer and attention need much workspace for each row, so they cut a batch into chunks.
+  static constexpr int kChunkRows = 64;
 
   Stream& stream_;
 };

@@ -1,10 +1,10 @@
-// Picks each draft's best tokens, and walks through them.
+// Top-k over each draft's logits, and DFlash2's choice of a path through those candidates.
 //
 // Top-k never sorts a row. Its k best values lie in the k runs with the best maxima, so one kernel
 // finds the maxima and a block per row selects twice: among those, then within the chosen runs.
-// Ranks are distinct and are sorted at the end, so the order of the integer atomics cannot show.
+// Ranks are distinct and are sorted at the end, so the order of the integer atomics is harmless.
 #include "cuda/common/ptx.cuh"
-#include "cuda/common/selection.cuh"
+#include "cuda/common/radix_select.cuh"
 #include "cuda/draft/drafting.h"
 
 namespace draftline::cuda {
@@ -21,9 +21,9 @@ struct MaxArguments {
 };
 
 __global__ void __launch_bounds__(kThreads) max_kernel(MaxArguments a) {
-  release_next();
+  griddepcontrol_launch_dependents();
   const DraftSequence span = a.step.sequences.spans[blockIdx.y];
-  await_previous();
+  griddepcontrol_wait();
   const int column = blockIdx.x * kThreads + threadIdx.x;
   if (column >= a.columns) return;
   float best = -INFINITY;
@@ -53,8 +53,8 @@ __device__ __forceinline__ Rank rank_at(const float* row, int columns, int colum
 }
 
 __global__ void __launch_bounds__(kThreads) maxima_kernel(TopArguments a) {
-  release_next();
-  await_previous();
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   const int run = blockIdx.x * kThreads + threadIdx.x;
   if (run >= a.runs) return;
   const float* row = a.logits + size_t{blockIdx.y} * a.columns;
@@ -88,9 +88,9 @@ __device__ __forceinline__ void keep_best(int count, int wanted, Get get, Keep k
     }
   };
   if (threadIdx.x == 0) kept = 0;
-  const Rank floor = select_rank(each, [](Rank) { return 1U; }, wanted);
+  const Rank cutoff = radix_select(each, [](Rank) { return 1U; }, wanted);
   each([&](Rank rank) {
-    if (rank >= floor) keep(atomicAdd(&kept, 1), rank);
+    if (rank >= cutoff) keep(atomicAdd(&kept, 1), rank);
   });
   __syncthreads();
 }
@@ -115,13 +115,13 @@ __device__ __forceinline__ void sort_ranks(Rank* ranks, int count) {
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kSelectThreads, 1) top_kernel(TopArguments a) {
+__global__ void __launch_bounds__(kSelectThreads, 1) top_k_kernel(TopArguments a) {
   __shared__ Rank best[kMaxTopK];
-  release_next();
+  griddepcontrol_launch_dependents();
   int padded = 1;
   while (padded < a.k) padded *= 2;
   for (int i = threadIdx.x; i < padded; i += kSelectThreads) best[i] = 0;
-  await_previous();
+  griddepcontrol_wait();
 
   const size_t row = blockIdx.x;
   const float* logits = a.logits + row * a.columns;
@@ -152,11 +152,11 @@ struct EdgeArguments {
 
 // A block takes one predecessor of one draft, and its warps take the successors in turn.
 __global__ void __launch_bounds__(kThreads) edges_kernel(EdgeArguments a) {
-  release_next();
+  griddepcontrol_launch_dependents();
   const Candidates& c = a.candidates;
   const int index = blockIdx.y, sequence = blockIdx.z, lane = threadIdx.x % kWarp;
   const int draft = DraftStep{a.sequences, index}.draft(sequence);
-  await_previous();
+  griddepcontrol_wait();
   if (draft < 0) return;
 
   const size_t first = static_cast<size_t>(draft) * c.count;
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kThreads) edges_kernel(EdgeArguments a) {
     float sum = 0;
 #pragma unroll 8
     for (int r = lane; r < c.rank; r += kWarp) sum = fmaf(from[r] * hidden[r], to[r], sum);
-    sum = reduce_lanes(sum, Sum{});
+    sum = warp_reduce(sum, Sum{});
     if (lane == 0) scores[b] = c.values[first + b] + sum;
   }
 }
@@ -185,12 +185,12 @@ struct WalkArguments {
   DraftSlots slots;
 };
 
-// One warp per chain.
+// A warp takes a sequence.
 __global__ void __launch_bounds__(kWarp) walk_kernel(WalkArguments a) {
-  release_next();
+  griddepcontrol_launch_dependents();
   const size_t sequence = blockIdx.x;
   const DraftSequence span = a.sequences.spans[sequence];
-  await_previous();
+  griddepcontrol_wait();
   int taken = 0;
   for (int index = 0; index < span.drafts; ++index) {
     const size_t draft = span.first_draft + index;
@@ -199,12 +199,12 @@ __global__ void __launch_bounds__(kWarp) walk_kernel(WalkArguments a) {
     const int32_t* tokens = a.ids + draft * a.count;
     const float* scores =
         a.scores + ((sequence * a.sequences.longest + index) * a.count + taken) * a.count;
-    Rank leader = 0;
+    Rank winner = 0;
     for (int i = threadIdx.x; i < a.count; i += kWarp) {
       const float score = noisy_score(scores[i], params.sampling.temperature, key, tokens[i]);
-      leader = max(leader, Rank{rank_of(score, i)});
+      winner = max(winner, Rank{rank_of(score, i)});
     }
-    taken = token_of(reduce_lanes(leader, Max{}));
+    taken = token_of(warp_reduce(winner, Max{}));
     if (threadIdx.x == 0) a.slots.tokens[params.slot] = tokens[taken];
   }
 }
@@ -222,17 +222,17 @@ void CudaDraftOps::top_k(const float* logits, int rows, int columns, int k, int3
   check_top_k(k, columns);
   const int runs = ceil_div(columns, kRun);
   const size_t maxima_bytes = sizeof(Rank) * rows * runs;
-  std::byte* scratch = stream_.scratch(maxima_bytes + sizeof(int32_t) * rows * k);
+  std::byte* workspace = stream_.workspace(maxima_bytes + sizeof(int32_t) * rows * k);
   const TopArguments arguments{logits,
                                columns,
                                k,
                                runs,
-                               reinterpret_cast<Rank*>(scratch),
-                               reinterpret_cast<int32_t*>(scratch + maxima_bytes),
+                               reinterpret_cast<Rank*>(workspace),
+                               reinterpret_cast<int32_t*>(workspace + maxima_bytes),
                                ids,
                                values};
   stream_.launch(maxima_kernel, {dim3(ceil_div(runs, kThreads), rows), kThreads}, arguments);
-  stream_.launch(top_kernel, {dim3(rows), kSelectThreads}, arguments);
+  stream_.launch(top_k_kernel, {dim3(rows), kSelectThreads}, arguments);
 }
 
 void CudaDraftOps::score_edges(const Candidates& candidates, const DraftSequences& sequences,

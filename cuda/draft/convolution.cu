@@ -1,21 +1,22 @@
-// The convolutions around a sublayer. A thread takes one column of one row.
-#include "cuda/common/ptx.cuh"
+// DFlash2's dynamic convolutions on either side of a sublayer. A thread takes one column of one
+// row.
+#include "cuda/common/row_scale.cuh"
 #include "cuda/common/split_k.cuh"
 #include "cuda/draft/drafting.h"
-#include "cuda/runtime/kernels.h"
+#include "cuda/gemm/matmul.h"
 
 namespace draftline::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-struct Arguments {
-  Partials products;  // the deltas for side 0, the sublayer's output for side 1
+struct ConvolutionArguments {
+  SplitKSums projected;  // the deltas for side 0, the sublayer's output for side 1
   Convolution convolution;
   int width;
   int block;
-  RowsView in, out;  // side 0
-  float* x;          // side 1
+  ActivationsView in, out;  // side 0
+  float* x;                 // side 1
 
   __device__ __forceinline__ int groups() const { return width / convolution.group; }
   __device__ __forceinline__ float base(int side, int tap, int column) const {
@@ -30,26 +31,31 @@ struct Arguments {
   }
 };
 
-__global__ void __launch_bounds__(kThreads) input_kernel(Arguments a) {
-  release_next();
-  await_previous();
+__global__ void __launch_bounds__(kThreads) convolve_input_kernel(ConvolutionArguments a) {
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   const int row = blockIdx.y, column = blockIdx.x * kThreads + threadIdx.x;
   if (column >= a.width) return;
   const int taps = min(a.convolution.taps, row % a.block + 1);
   float sum = 0;
+  float bound = 0;  // an estimate, which holds for coefficients near 1 and can only affect drafts
   for (int tap = 0; tap < taps; ++tap) {
-    const float delta = total(a.products, row, a.delta_column(0, tap, column));
-    const float later = total(a.products, row, a.delta_column(1, tap, column));
-    const float value = __half2float(__ushort_as_half(*a.in.at(row - tap, column)));
+    const float in_bound = a.in.bounds[row - tap];
+    bound = fmaxf(bound, in_bound);
+    const float delta = sum_splits(a.projected, row, a.delta_column(0, tap, column));
+    const float later = sum_splits(a.projected, row, a.delta_column(1, tap, column));
+    const float value =
+        __half2float(__ushort_as_half(*a.in.at(row - tap, column))) * load_scale(in_bound);
     sum = fmaf(a.base(0, tap, column) + delta, value, sum);
     if (column % a.convolution.group == 0) a.output_delta(row, tap, column) = later;
   }
-  *a.out.at(row, column) = __half_as_ushort(finite_half(sum));
+  *a.out.at(row, column) = __half_as_ushort(__float2half_rn(sum * store_scale(bound)));
+  if (column == 0) a.out.bounds[row] = bound;
 }
 
-__global__ void __launch_bounds__(kThreads) output_kernel(Arguments a) {
-  release_next();
-  await_previous();
+__global__ void __launch_bounds__(kThreads) convolve_output_kernel(ConvolutionArguments a) {
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
   const int row = blockIdx.y, column = blockIdx.x * kThreads + threadIdx.x;
   if (column >= a.width) return;
   const int taps = min(a.convolution.taps, row % a.block + 1);
@@ -57,7 +63,7 @@ __global__ void __launch_bounds__(kThreads) output_kernel(Arguments a) {
   float sum = *x;
   for (int tap = 0; tap < taps; ++tap) {
     sum = fmaf(a.base(1, tap, column) + a.output_delta(row, tap, column),
-               total(a.products, row - tap, column), sum);
+               sum_splits(a.projected, row - tap, column), sum);
   }
   *x = sum;
 }
@@ -66,16 +72,16 @@ __global__ void __launch_bounds__(kThreads) output_kernel(Arguments a) {
 
 void CudaDraftOps::convolve_input(const Activations& in, const Convolution& convolution, int rows,
                                   int block, Activations& out) {
-  const Partials deltas = multiply_split(stream_, in, rows, {Linear{convolution.projection}});
-  stream_.launch(input_kernel, {dim3(ceil_div(in.width, kThreads), rows), kThreads},
+  const SplitKSums deltas = matmul_split_k(stream_, in, rows, {Linear{convolution.projection}});
+  stream_.launch(convolve_input_kernel, {dim3(ceil_div(in.width, kThreads), rows), kThreads},
                  {deltas, convolution, in.width, block, view_of(in), view_of(out), nullptr});
 }
 
 void CudaDraftOps::convolve_output(const Activations& in, const Linear& linear,
                                    const Convolution& convolution, int rows, int block, float* x) {
   const int width = linear.weight->outputs;
-  const Partials y = multiply_split(stream_, in, rows, {linear});
-  stream_.launch(output_kernel, {dim3(ceil_div(width, kThreads), rows), kThreads},
+  const SplitKSums y = matmul_split_k(stream_, in, rows, {linear});
+  stream_.launch(convolve_output_kernel, {dim3(ceil_div(width, kThreads), rows), kThreads},
                  {y, convolution, width, block, {}, {}, x});
 }
 

@@ -1,3 +1,4 @@
+// The ops of the drafters' heads. ops/drafting.h says what they compute.
 #pragma once
 
 #include "cuda/runtime/stream.h"
@@ -5,14 +6,13 @@
 
 namespace draftline::cuda {
 
-inline constexpr int kPoolHeat = 8;  // the candidates that one block corrects and races
+inline constexpr int kPoolBlockCandidates = 8;  // that one block corrects and samples from
 
-// The heads' ops. ops/drafting.h says what they compute.
 class CudaDraftOps final : public DraftOps {
  public:
   explicit CudaDraftOps(Stream& stream) : stream_(stream) {}
 
-  // links.cu
+  // draft_steps.cu
   void project_cell(const Activations& in, const Weight& weight, const RnnCell& cell,
                     const DraftStep& step, Activations* out) override;
   void sample_draft_step(const DraftStepLogits& logits, const DraftStep& step,
@@ -38,8 +38,9 @@ class CudaDraftOps final : public DraftOps {
 
  private:
   Stream& stream_;
-  // The winners of a pool's heats. The scratch holds a product while they are written.
-  Memory pool_winners_ = stream_.allocate(sizeof(uint64_t) * kMaxLogitRows * kMaxTopK / kPoolHeat);
+  // Each block's winner in sample_from_pool. The stream's workspace then holds a matmul's sums.
+  Memory pool_winners_ =
+      stream_.allocate(sizeof(uint64_t) * kMaxLogitRows * kMaxTopK / kPoolBlockCandidates);
 };
 
 }  // namespace draftline::cuda

@@ -1,4 +1,5 @@
-// How a lane's 64 codes lie in a tile. formats.cuh explains the terms.
+// The layouts of a lane's 64 quantized codes (32 for each of two outputs) in a weight tile.
+// formats.cuh explains "top", "bottom" and "quarter".
 #pragma once
 
 #include <cstddef>
@@ -19,7 +20,7 @@ __device__ __forceinline__ T element(const std::byte* base, int offset, int inde
   return reinterpret_cast<const T*>(base + offset)[index];
 }
 
-// A lane's words. In a tile they are planes of 16 bytes per lane, then perhaps one of 8.
+// A lane's 32-bit words. A tile stores them as arrays of [lane] uint4, then at most one of uint2.
 template <int Count>
 struct Words {
   static constexpr int kBytes = Count * 4 * kWarp;
@@ -48,22 +49,16 @@ struct Words {
   }
 };
 
-// __byte_perm() as the hardware has it: a selector with its top bit set gives that byte's sign.
-__device__ __forceinline__ uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
-  uint32_t bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
-  return bytes;
-}
-
 // The bits of `set` where the mask is, and of `clear` elsewhere.
 __device__ __forceinline__ uint32_t blend(uint32_t clear, uint32_t set, uint32_t mask) {
   return (clear & ~mask) | (set & mask);
 }
 
-// Codes. put() takes the pth pair of an output's codes, one in each half of `two`; get() gives
-// them back at bit 0 for the top output, and at bit kBottomShift for the bottom one.
+// Each CodesN holds N-bit codes. put() stores pair p of an output's 16 pairs, given as the two
+// 16-bit fields of `two`. get() returns pair p of both outputs as fp16 bit patterns: the top
+// output's codes start at bit 0 of each field, and the bottom output's at bit kBottomShift.
 
-// What a code of 1 is worth as a half, at bit 0.
+// The fp16 value of a code of 1 at bit 0.
 template <typename Codes>
 inline constexpr float kUnit = 0x1p-24F;
 
@@ -176,8 +171,8 @@ struct Codes8 : Words<16> {
   }
 };
 
-// Codes that stand for levels, which follow them in the tile. Four nibbles select four levels in
-// one byte permutation, and those, plus 128, are a word of Codes8.
+// Codes that index a lookup table of levels, which follows them in the tile. One prmt looks up four
+// nibbles. The four levels, plus 128, are then unpacked as in Codes8.
 template <typename Nibbles>
 struct LevelCodes {
   static constexpr int kBytes = Nibbles::kBytes + sizeof(uint4);
@@ -214,18 +209,19 @@ struct LevelCodes {
     if constexpr (kSixteen) {
       // Magnitudes are below 128, so the half of the table that a code is not in yields zero.
       const uint32_t selectors = codes.word[p / 2] >> (p % 2 * 16);
-      bytes = 0x80808080 - select_bytes(table.x, table.y, selectors) +
-              select_bytes(table.z, table.w, selectors ^ 0x8888);
+      bytes = 0x80808080 - prmt(table.x, table.y, selectors) +
+              prmt(table.z, table.w, selectors ^ 0x8888);
     } else {
-      bytes = select_bytes(table.x, table.y, (codes.nibbles(p / 2) & 0x77777777) >> (p % 2 * 16));
+      bytes = prmt(table.x, table.y, (codes.nibbles(p / 2) & 0x77777777) >> (p % 2 * 16));
     }
     top = bytes & 0x00ff00ff;
     bottom = __byte_perm(bytes, 0, 0x4341);
   }
 };
 
-// Four-bit floats. With its sign at bit 15 and the rest at bits 11-9, one already is a half. A half
-// word holds four, with signs at bits 15, 12, 14 and 13, and the rest from bits 9, 6, 3 and 0 up.
+// FP4 (E2M1) codes. With its sign at bit 15 and the rest at bits 11-9, a code is a valid fp16. Each
+// 16-bit field holds four, with signs at bits 15, 12, 14 and 13, and the rest from bits 9, 6, 3 and
+// 0 up.
 struct FloatCodes : Words<8> {
   static constexpr int kBottomShift = 0;
 
@@ -240,7 +236,7 @@ struct FloatCodes : Words<8> {
   __device__ __forceinline__ uint32_t pair(int index, int slot) const {
     constexpr uint32_t kSigns = 0x80008000, kRest = 0x0e000e00;
     if (slot < 2) return word[index] << (3 * slot) & (kSigns | kRest);
-    // One product makes both shifts. What else it moves stays below bit 9.
+    // One multiplication makes both shifts. What else it moves stays below bit 9.
     const uint32_t own = word[index] & (kSigns >> sign_shift(slot) | kRest >> (3 * slot));
     return own * (1U << sign_shift(slot) | 1U << (3 * slot)) & (kSigns | kRest);
   }

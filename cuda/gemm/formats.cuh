@@ -1,12 +1,13 @@
-// The tile of each tensor type: how it is packed at load, and unpacked into tensor-core operands.
+// The tile format of each tensor type: how it is packed at load, and dequantized into MMA operands.
 //
-// A small unsigned code, masked out of a word, already is a half: the subnormal code * 2^-24, or
-// code * 2^-20 if it sits four bits up. So two weights cost one AND and one fused multiply-add,
+// A small unsigned code, masked out of a word, is already a valid fp16: the subnormal code * 2^-24,
+// or code * 2^-20 if it sits four bits up. So two weights cost one AND and one fused multiply-add,
 //   weight = code * scale + offset,
-// with no integer-to-float conversion. Each output's scales are multiplied by a power of two at
-// load, to bring the largest near the top of the half range, and its sum is scaled back.
+// with no integer-to-float conversion. At load, each output's scales are multiplied by the power of
+// two that brings the largest near the top of fp16's range. The matmul's epilogue undoes it.
 //
-// "Top" is a lane's output g and "bottom" its output g + 8. A quarter is 8 of its 32 inputs.
+// A lane holds 32 inputs of two outputs (see layout.h). "Top" is its output g and "bottom" its
+// output g + 8. A "quarter" is 8 of the 32 inputs, which is what two MMAs consume.
 #pragma once
 
 #include "cuda/common/layout.h"
@@ -18,9 +19,14 @@
 
 namespace draftline::cuda {
 
-// Four pairs of halves for each of a lane's two outputs.
+// Four pairs of fp16 weights for each of a lane's two outputs.
 struct Quarter {
   uint32_t top[4], bottom[4];
+
+  // Operand A of the quarter's first (0) or second (1) MMA.
+  __device__ __forceinline__ uint4 fragment(int i) const {
+    return {top[2 * i], bottom[2 * i], top[2 * i + 1], bottom[2 * i + 1]};
+  }
 };
 
 // Where a tile's weights come from: a row as GGUF has it, or null for padding.
@@ -38,7 +44,7 @@ __device__ inline float largest_scale(const Group& group) {
   return fabsf(group.d) * max(max(abs(group.scale[0]), abs(group.scale[1])), 1);
 }
 
-// A format is one lane's view of one tile. For packing it has
+// A format is one lane's view of one tile. A matmul calls load() and quarter(). Packing calls
 //   magnitude(source, group)  what an output's power of two must bring into range
 //   unit(bottom)              the value of a code of 1
 //   pack(tile, lane, sources, group, powers)
@@ -99,10 +105,10 @@ struct Quantized {
 };
 
 // IQ2_XXS's codebook, with each weight's magnitude in a byte. It stays in the L1 cache.
-struct Octets {
+struct Iq2XxsGrid {
   uint2 entry[256] = {};
 
-  constexpr Octets() {
+  constexpr Iq2XxsGrid() {
     const Codebook<256, 3> book(kIq2XxsPoints);
     const Levels levels = levels_of(DType::IQ2_XXS);
     for (int e = 0; e < 256; ++e) {
@@ -115,11 +121,11 @@ struct Octets {
   }
 };
 
-alignas(128) static __device__ const Octets kOctets;
+alignas(128) static __device__ const Iq2XxsGrid kIq2XxsGrid;
 
 // IQ2_XXS: each output's indices and its word of quant/folded_signs.h, then d per output. One byte
 // permutation puts two magnitudes under their signs.
-struct SignedOctets {
+struct Iq2XxsFormat {
   static constexpr int kBytes = Words<4>::kBytes + 8 * 4;
   Words<4> words;
   half2 scale;
@@ -170,7 +176,7 @@ struct SignedOctets {
 
   __device__ __forceinline__ static void unpack(uint32_t indices, uint32_t signs, int index,
                                                 half2 scale, uint32_t (&pairs)[4]) {
-    const uint2 magnitudes = __ldg(&kOctets.entry[__byte_perm(indices, 0, 0x4440 + index)]);
+    const uint2 magnitudes = __ldg(&kIq2XxsGrid.entry[__byte_perm(indices, 0, 0x4440 + index)]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t four_signs = signs << (7 - index - i / 2 * 4) & 0x80808080;
@@ -181,9 +187,9 @@ struct SignedOctets {
   }
 };
 
-// F32, F16 and BF16 all become halves. Thanks to the power of two, a BF16 weight loses bits only
+// F32, F16 and BF16 all become fp16. Thanks to the power of two, a BF16 weight loses bits only
 // if it is under 2^-30 of its output's largest.
-struct Halves : Words<32> {
+struct Fp16Format : Words<32> {
   __device__ static float unit(bool) { return 1; }
 
   __device__ static float read(const Source& source, int group, int i) {
@@ -198,15 +204,15 @@ struct Halves : Words<32> {
 
   __device__ static void pack(std::byte* tile, int lane, const Source (&sources)[2], int group,
                               const float (&powers)[2]) {
-    Halves halves;
+    Fp16Format packed;
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
       const int p = i / 2, bottom = i % 2;
-      halves.word[i] =
+      packed.word[i] =
           as_word(__floats2half2_rn(read(sources[bottom], group, 2 * p) * powers[bottom],
                                     read(sources[bottom], group, 2 * p + 1) * powers[bottom]));
     }
-    halves.store(tile, lane);
+    packed.store(tile, lane);
   }
 
   __device__ __forceinline__ Quarter quarter(int index) const {
@@ -265,13 +271,13 @@ __host__ __device__ __forceinline__ constexpr auto with_format(DType type, Visit
     case IQ4_NL:
       return visit(Tag<Quantized<LevelCodes<Codes4>, SymmetricScales, 128>>{});
     case IQ2_XXS:
-      return visit(Tag<SignedOctets>{});
+      return visit(Tag<Iq2XxsFormat>{});
     case MXFP4:
       return visit(Tag<Quantized<FloatCodes, FloatScales<1>>>{});
     case NVFP4:
       return visit(Tag<Quantized<FloatCodes, FloatScales<2>>>{});
     default:
-      return visit(Tag<Halves>{});
+      return visit(Tag<Fp16Format>{});
   }
 }
 

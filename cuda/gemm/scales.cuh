@@ -1,24 +1,27 @@
-// How a tile's scales lie after its codes. formats.cuh explains the terms.
+// The layouts of a weight tile's scales, which follow its codes. formats.cuh explains "top" and
+// "bottom"; d and dmin are the block scales of the GGUF type.
 #pragma once
 
 #include "cuda/gemm/codes.cuh"
 
 namespace draftline::cuda {
 
-// Scales. Each half2 is (top, bottom). store() gets the two groups, and their d and offset_d
-// already multiplied to suit the codes; load() gives the scale and offset for one half of a group.
+// Each half2 here is (top, bottom). store() gets a lane's two groups, with d and offset_d already
+// multiplied by the outputs' powers of two. load() gives the scale and offset of the group's first
+// (part 0) or last (part 1) 16 weights.
 
 struct Affine {
   half2 scale, offset;
 };
 
-// Whole numbers below 1024, exactly: 0x6400 is 1024, where halves are 1 apart.
+// Converts two integers below 1024 to fp16 and subtracts `bias`. 0x6400 is 1024 in fp16, where
+// neighbouring values are 1 apart.
 __device__ __forceinline__ half2 small_integers(uint32_t two, float bias) {
   return __hsub2(as_pair(two | 0x64006400), __float2half2_rn(1024 + bias));
 }
 
-// `zero` is the code that means 0, as the codes' own halves.
-__device__ __forceinline__ Affine about(half2 zero, half2 scale) {
+// `zero` is the zero point, as the fp16 bit pattern of its code.
+__device__ __forceinline__ Affine with_zero_point(half2 zero, half2 scale) {
   return {scale, __hmul2(scale, __hneg2(zero))};
 }
 
@@ -30,7 +33,7 @@ __device__ __forceinline__ uint32_t minimum_pair(const Group (&groups)[2], int p
   return -groups[0].offset[part] | -groups[1].offset[part] << 16;
 }
 
-// A pair's low nibbles as a byte. Its product with kSpreadNibbles has them in place again.
+// Packs a pair's low nibbles into a byte. Multiplying by kSpreadNibbles puts them back in place.
 __device__ __forceinline__ uint32_t pack_nibbles(uint32_t two) {
   return (two & 15) | (two >> 12 & 0xf0);
 }
@@ -61,7 +64,7 @@ struct SymmetricScales {
     element<half2>(at, 0, lane) = d;
   }
   __device__ __forceinline__ static Affine load(const std::byte* at, int lane, int, half2 zero) {
-    return about(zero, element<half2>(at, 0, lane));
+    return with_zero_point(zero, element<half2>(at, 0, lane));
   }
 };
 
@@ -108,7 +111,8 @@ struct ByteScales {
   __device__ __forceinline__ static Affine load(const std::byte* at, int lane, int part,
                                                 half2 zero) {
     const uint32_t two = element<uint32_t>(at, kPlane, lane) >> (8 * part) & 0x00ff00ff;
-    return about(zero, __hmul2(element<half2>(at, 0, lane / 4), small_integers(two, 128)));
+    return with_zero_point(zero,
+                           __hmul2(element<half2>(at, 0, lane / 4), small_integers(two, 128)));
   }
 };
 
@@ -145,7 +149,7 @@ struct TwoSignedScales {
   __device__ __forceinline__ static Affine load(const std::byte* at, int lane, int part,
                                                 half2 zero) {
     const uint32_t two = SixBitPairs::load(at + kPlane, lane, part);
-    return about(zero, __hmul2(element<half2>(at, 0, lane / 4), small_integers(two, 32)));
+    return with_zero_point(zero, __hmul2(element<half2>(at, 0, lane / 4), small_integers(two, 32)));
   }
 };
 
@@ -167,12 +171,12 @@ struct OneSignedScale {
     const uint32_t high =
         element<uint8_t>(at, kHigh, lane / 2) * (kSpreadNibbles << (4 - lane % 2 * 2));
     const half2 scale = small_integers((low & 0x000f000f) | (high & 0x00300030), 32);
-    return about(zero, __hmul2(element<half2>(at, 0, lane / 4), scale));
+    return with_zero_point(zero, __hmul2(element<half2>(at, 0, lane / 4), scale));
   }
 };
 
-// MXFP4 and NVFP4, with one and two scales to a group. Each is bits 14-7 of a half, which loses
-// only MXFP4 groups under 2^-31 of their output's largest.
+// MXFP4 and NVFP4, with one and two scales to a group. Each is stored as bits 14-7 of an fp16,
+// which loses only MXFP4 groups under 2^-31 of their output's largest.
 template <int Parts>
 struct FloatScales {
   using Bytes = std::conditional_t<Parts == 1, uint16_t, uint32_t>;

@@ -1,10 +1,11 @@
-// A router's product, in single precision, and the choice of experts that follows from it.
+// The router's matmul and its top-k. A rounding error can change which expert is chosen, so the
+// router reads the residual stream itself and works in fp32.
 #include <algorithm>
 #include <vector>
 
 #include "cuda/common/layout.h"
-#include "cuda/common/ptx.cuh"
 #include "cuda/moe/routing.h"
+#include "cuda/norm/row.cuh"
 
 namespace draftline::cuda {
 namespace {
@@ -14,13 +15,13 @@ constexpr int kSplitInputs = kWarps * kWarp;
 constexpr int kMaxRowBlocks = 8;                  // further rows reuse a block's weights
 constexpr int kMaxOutputs = kMaxExperts + kWarp;  // with the shared expert's, in whole warps
 
-// Floats, [input][output], padded with zeros to whole splits and warps.
+int splits_of(int inputs) { return ceil_div(inputs, kSplitInputs); }
+int columns_of(int outputs) { return round_up(outputs, kWarp); }
+
+// fp32 [input][output], padded with zeros to whole splits and warps.
 struct RouterWeight final : Weight {
   using Weight::Weight;
   Memory memory;
-
-  int splits() const { return ceil_div(inputs, kSplitInputs); }
-  int columns() const { return round_up(outputs, kWarp); }
 };
 
 const RouterWeight& weight_of(const Moe& moe) {
@@ -35,17 +36,17 @@ struct RouteArguments {
   int width;
   int experts;
   int outputs;
-  Partials logits;  // not yet divided by the row's root mean square
+  SplitKSums logits;  // not yet divided by the row's root mean square
   Routes routes;
 };
 
-// A block takes 32 outputs of one split. A lane keeps one output's weights for its warp's 32 inputs
-// in registers, from before the previous kernel has ended.
-__global__ void __launch_bounds__(kSplitInputs, 4) logits_kernel(RouteArguments a) {
+// A block takes 32 outputs of one split of K. Before the PDL wait, a lane loads one output's
+// weights for its warp's 32 inputs into registers.
+__global__ void __launch_bounds__(kSplitInputs, 4) router_logits_kernel(RouteArguments a) {
   constexpr int kRows = kWarps;
   __shared__ __align__(16) float inputs[kWarps][kRows][kWarp];
   __shared__ float sums[kWarps][kRows][kWarp];
-  release_next();
+  griddepcontrol_launch_dependents();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int output = blockIdx.x * kWarp + lane, input = blockIdx.y * kSplitInputs + threadIdx.x;
   float weights[kWarp];
@@ -53,8 +54,8 @@ __global__ void __launch_bounds__(kSplitInputs, 4) logits_kernel(RouteArguments 
   for (int i = 0; i < kWarp; ++i) {
     weights[i] = a.matrix[(input - lane + i) * a.logits.columns + output];
   }
-  const float gain = input < a.width ? a.router.norm.weight[input] : 0;
-  await_previous();
+  const float norm_weight = input < a.width ? a.router.norm.weight[input] : 0;
+  griddepcontrol_wait();
   if (blockIdx.x + blockIdx.y + blockIdx.z == 0) {
     for (int e = threadIdx.x; e < kMaxExperts; e += kSplitInputs) a.routes.counts[e] = 0;
   }
@@ -64,8 +65,8 @@ __global__ void __launch_bounds__(kSplitInputs, 4) logits_kernel(RouteArguments 
     const int rows = min(a.logits.rows - first, kRows);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const bool real = r < rows && input < a.width;
-      inputs[warp][r][lane] = (real ? a.x[(first + r) * a.width + input] : 0) * gain;
+      const bool valid = r < rows && input < a.width;
+      inputs[warp][r][lane] = (valid ? a.x[(first + r) * a.width + input] : 0) * norm_weight;
     }
     __syncthreads();  // and the last round's sums have been read
 #pragma unroll 2
@@ -92,17 +93,17 @@ __device__ __forceinline__ int count_greater(const uint64_t* keys, int count, ui
   return greater;
 }
 
-// A block takes a row, and a thread an expert. An expert's rank is the number of greater keys:
-// first in its warp, and then, if it is still in the running, among the best of every warp.
-__global__ void __launch_bounds__(kMaxOutputs, 3) choose_kernel(RouteArguments a) {
+// A block takes a row, and a thread an expert. An expert's rank is the number of greater keys. It
+// is counted within the warp first, and then among the top-k of all the warps.
+__global__ void __launch_bounds__(kMaxOutputs, 3) router_top_k_kernel(RouteArguments a) {
   __shared__ float slots[kWarp], router_scores[kMaxOutputs], chosen_scores[kMaxExpertsPerToken];
   __shared__ uint64_t keys[kMaxOutputs], finalists[kMaxOutputs / kWarp * kMaxExpertsPerToken];
   __shared__ int chosen[kMaxExpertsPerToken];
-  release_next();
+  griddepcontrol_launch_dependents();
   const int row = blockIdx.x, e = threadIdx.x, warp = e / kWarp, lane = e % kWarp;
   const int top_k = a.router.top_k;
   if (lane < top_k) finalists[warp * top_k + lane] = 0;
-  await_previous();
+  griddepcontrol_wait();
 
   float logit = 0, squares = 0;
 #pragma unroll 8
@@ -113,9 +114,9 @@ __global__ void __launch_bounds__(kMaxOutputs, 3) choose_kernel(RouteArguments a
     const float4 v = x[i];
     squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
   }
-  logit *= rsqrtf(reduce_block(squares, slots, Sum{}) / a.width + a.router.norm.epsilon);
+  logit *= inverse_rms(block_reduce(squares, slots, Sum{}), a.width, a.router.norm.epsilon);
   if (e == a.outputs - 1) {
-    *a.routes.weight(Visit::of(row, top_k)) = e == a.experts ? 1 / (1 + expf(-logit)) : 1;
+    *a.routes.weight(Assignment::of(row, top_k)) = e == a.experts ? 1 / (1 + expf(-logit)) : 1;
   }
   router_scores[e] = a.router.score(logit);
 
@@ -137,29 +138,31 @@ __global__ void __launch_bounds__(kMaxOutputs, 3) choose_kernel(RouteArguments a
   __syncwarp();
   if (e >= top_k) return;
   const int expert = chosen[e];
-  const uint32_t place = atomicAdd(&a.routes.counts[expert], 1);
-  *a.routes.weight(Visit::of(row, e)) = a.router.routing_weight(chosen_scores, e, expert);
-  a.routes.visits_to(expert)[place] = Visit::of(row, e).code;
+  const uint32_t position = atomicAdd(&a.routes.counts[expert], 1);
+  *a.routes.weight(Assignment::of(row, e)) = a.router.routing_weight(chosen_scores, e, expert);
+  a.routes.assigned_to(expert)[position] = Assignment::of(row, e).code;
 }
 
-// Where each array starts, after the counts.
+// Where each array starts in the workspace, after the counts.
 struct Offsets {
-  Offsets(const Moe& moe, size_t rows)
-      : weights(logits + sizeof(float) * weight_of(moe).splits() * rows * weight_of(moe).columns()),
-        visits(weights + sizeof(float) * (moe.router.top_k + 1) * rows),
-        // A table may send a row to one expert many times.
-        end(visits + sizeof(uint16_t) * moe.routed.count * rows * moe.router.top_k) {}
+  // The router may have one more output than there are experts, for the shared expert's gate.
+  Offsets(const Moe& moe, int inputs, size_t rows)
+      : weights(logits +
+                sizeof(float) * splits_of(inputs) * rows * columns_of(moe.routed.count + 1)),
+        assignments(weights + sizeof(float) * (moe.router.top_k + 1) * rows),
+        // Hash routing may send a row to one expert many times.
+        end(assignments + sizeof(uint16_t) * moe.routed.count * rows * moe.router.top_k) {}
 
   size_t logits = sizeof(uint32_t) * kMaxExperts;
-  size_t weights, visits, end;
+  size_t weights, assignments, end;
 };
 
 }  // namespace
 
 std::unique_ptr<Weight> load_router(Stream& stream, std::span<const float> matrix, int inputs) {
   auto weight = std::make_unique<RouterWeight>(static_cast<int>(matrix.size() / inputs), inputs);
-  const size_t columns = weight->columns();
-  std::vector<float> transposed(columns * weight->splits() * kSplitInputs);
+  const size_t columns = columns_of(weight->outputs);
+  std::vector<float> transposed(columns * splits_of(inputs) * kSplitInputs);
   for (size_t i = 0; i < matrix.size(); ++i) {
     transposed[i % inputs * columns + i / inputs] = matrix[i];
   }
@@ -168,11 +171,14 @@ std::unique_ptr<Weight> load_router(Stream& stream, std::span<const float> matri
   return weight;
 }
 
-size_t routing_bytes(const Moe& moe, int rows) { return Offsets(moe, rows).end; }
+size_t routing_bytes(const Moe& moe, int hidden_size, int rows) {
+  return Offsets(moe, hidden_size, rows).end;
+}
 
-Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* space) {
+Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* workspace) {
   const RouterWeight& weight = weight_of(moe);
-  const Offsets at(moe, in.rows);
+  const Offsets at(moe, weight.inputs, in.rows);
+  const int splits = splits_of(weight.inputs), columns = columns_of(weight.outputs);
   const RouteArguments arguments{
       .router = moe.router,
       .matrix = reinterpret_cast<const float*>(weight.memory.get()),
@@ -181,15 +187,14 @@ Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* spac
       .width = weight.inputs,
       .experts = moe.routed.count,
       .outputs = weight.outputs,
-      .logits = {reinterpret_cast<float*>(space + at.logits), weight.splits(), in.rows,
-                 weight.columns()},
-      .routes = {reinterpret_cast<uint32_t*>(space), reinterpret_cast<float*>(space + at.weights),
-                 reinterpret_cast<uint16_t*>(space + at.visits), in.rows, moe.router.top_k}};
+      .logits = {reinterpret_cast<float*>(workspace + at.logits), splits, in.rows, columns},
+      .routes = {
+          reinterpret_cast<uint32_t*>(workspace), reinterpret_cast<float*>(workspace + at.weights),
+          reinterpret_cast<uint16_t*>(workspace + at.assignments), in.rows, moe.router.top_k}};
   const int row_blocks = std::min(ceil_div(in.rows, kWarps), kMaxRowBlocks);
-  stream.launch(logits_kernel,
-                {dim3(weight.columns() / kWarp, weight.splits(), row_blocks), kSplitInputs},
+  stream.launch(router_logits_kernel, {dim3(columns / kWarp, splits, row_blocks), kSplitInputs},
                 arguments);
-  stream.launch(choose_kernel, {dim3(in.rows), weight.columns()}, arguments);
+  stream.launch(router_top_k_kernel, {dim3(in.rows), columns}, arguments);
   return arguments.routes;
 }
 

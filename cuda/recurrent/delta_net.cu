@@ -1,15 +1,14 @@
-// A Gated DeltaNet, from the projections' outputs to the input of the next product, in one kernel.
+// A Gated DeltaNet in one kernel, from the projections' sums to the next matmul's input.
 //
-// A block takes one value head of one segment and keeps its matrix in registers: a thread has two
-// value columns by a quarter of the keys. Rows go through shared memory in runs of up to 16, and
-// only the recurrence itself is sequential. Logged rows run the very code that new rows do.
+// A block takes one value head of one sequence and keeps its state matrix in registers: a thread
+// has two value columns by a quarter of the keys. Rows go through shared memory in runs of up to
+// 16, and only the recurrence itself is sequential. Logged rows run the same code as new rows.
 //
-// A head's matrix and log are its block's alone, and were last written by an earlier pass. So the
-// block loads the matrix, folds the logged rows in and stores it while the projections still run.
-#include "cuda/common/ptx.cuh"
-#include "cuda/common/split_k.cuh"
+// A head's matrix and log belong to its block alone, and an earlier forward pass wrote them. So the
+// block replays the logged rows before its PDL wait, while the projections still run.
+#include "cuda/gemm/matmul.h"
+#include "cuda/norm/row.cuh"
 #include "cuda/recurrent/delta_net.h"
-#include "cuda/runtime/kernels.h"
 
 namespace draftline::cuda {
 namespace {
@@ -20,15 +19,17 @@ static_assert(DeltaNet::kTaps == 4, "a channel's taps are one float4");
 
 struct DeltaArguments {
   DeltaNet net;
-  RecurrentLayout recurrent_layout;
+  RecurrentLayout layout;
   const SequenceSlice* slices;
-  Partials projected;
-  RowsView out;
+  SplitKSums projected;
+  const float* input_bounds;
+  float z_norm;  // max_row_norm() of the projection to z
+  ActivationsView out;
 };
 
-// q and k stay as SiLU left them. What would make them unit vectors scales the sums instead.
+// The L2 normalization of q and k is applied to their dot products, not to the vectors.
 struct alignas(16) RowScalars {
-  float strength, decay, q_scale, k_scale;
+  float beta, decay, q_scale, k_scale;
 };
 
 template <int Size>
@@ -37,14 +38,15 @@ struct Stage {
   alignas(16) float rows[kRun][4 * Size];
   alignas(16) float outputs[kRun][Size];
   RowScalars scalars[kRun];
+  float bounds[kRun];  // of the output rows; see row_scale.cuh
 };
 
 // Consecutive positions that are all logged or all new.
 struct Run {
   int begin;
   int count;
-  bool fresh;
-  int first_row;  // in the step, if fresh
+  bool is_new;
+  int first_row;  // in the batch, if is_new
 };
 
 template <typename T>
@@ -54,14 +56,21 @@ __device__ __forceinline__ T& as(float* at) {
 
 __device__ __forceinline__ float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-// A thread's place in the log, from slot to slot without a division for each.
+// A team is 2 * Size threads. This is a thread's index in its team.
+template <int Size>
+__device__ __forceinline__ unsigned member() {
+  return threadIdx.x % (2 * Size);
+}
+
+// Walks a thread through the log's slots without a division for each.
+template <int Size>
 class LogCursor {
  public:
-  __device__ __forceinline__ LogCursor(const DeltaArguments& a, const RecurrentView& state_view,
+  __device__ __forceinline__ LogCursor(const DeltaArguments& a, const RecurrentView& view,
                                        int position)
-      : first_(a.net.logged(a.recurrent_layout, state_view, blockIdx.x, 0) + 2 * threadIdx.x),
-        stride_(state_view.slot_bytes / sizeof(float)),
-        slots_(state_view.slots),
+      : first_(a.net.logged(a.layout, view, blockIdx.x, 0) + 2 * member<Size>()),
+        stride_(view.slot_bytes / sizeof(float)),
+        slots_(view.slots),
         slot_(position % slots_) {}
 
   __device__ __forceinline__ float2* next() {
@@ -81,13 +90,12 @@ class LogCursor {
 template <int Size>
 class Channels {
  public:
-  __device__ __forceinline__ Channels(const DeltaArguments& a, const RecurrentView& state_view)
-      : a_(a), state_view_(state_view) {
-    LogCursor log(a, state_view, max(state_view.from - kHistory, 0));
+  __device__ __forceinline__ Channels(const DeltaArguments& a, const RecurrentView& view)
+      : a_(a), view_(view) {
+    LogCursor<Size> log(a, view, max(view.from - kHistory, 0));
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
-      history_[i] =
-          convolved() && state_view.from - kHistory + i >= 0 ? __ldcg(log.next()) : float2{};
+      history_[i] = convolved() && view.from - kHistory + i >= 0 ? __ldcg(log.next()) : float2{};
     }
     const auto* taps = reinterpret_cast<const float4*>(a.net.convolution) + column();
     taps_[0] = convolved() ? taps[0] : float4{};
@@ -96,13 +104,13 @@ class Channels {
 
   __device__ __forceinline__ void load_logged(const Run& run, Stage<Size>& stage) const {
     if (!convolved()) return;
-    LogCursor log(a_, state_view_, run.begin);
+    LogCursor<Size> log(a_, view_, run.begin);
 #pragma unroll 4
     for (int r = 0; r < run.count; ++r) staged(stage, r) = __ldcg(log.next());
   }
 
   // The loads of eight rows are in flight together.
-  __device__ __forceinline__ void load_fresh(const Run& run, Stage<Size>& stage) const {
+  __device__ __forceinline__ void load_new(const Run& run, Stage<Size>& stage) const {
     constexpr int kTogether = 8;
 #pragma unroll 1
     for (int first = 0; first < run.count; first += kTogether) {
@@ -124,24 +132,24 @@ class Channels {
     }
   }
 
-  // A prompt's projections are too large to have stayed in L2. Of the 16 threads that share a line
-  // of each row, each asks for one row.
+  // A prompt's projections are too large to have stayed in L2. Sixteen threads share each cache
+  // line of a row, so each of them prefetches that line for a different row.
   __device__ __forceinline__ void prefetch(int first_row, int end) const {
-    const int row = first_row + threadIdx.x % kRun;
+    const int row = first_row + member<Size>() % kRun;
 #pragma unroll 1
     for (int split = 0; row < end && split < a_.projected.splits; ++split) {
       prefetch_l2(a_.projected.at(split, row, column()));
-      if (threadIdx.x < 2 * kRun)
+      if (member<Size>() < 2 * kRun)
         prefetch_l2(
-            a_.projected.at(split, row, a_.net.gate_column(threadIdx.x / kRun, blockIdx.x)));
+            a_.projected.at(split, row, a_.net.gate_column(member<Size>() / kRun, blockIdx.x)));
     }
   }
 
   // Logs what a later pass may need, convolves all but z, and applies SiLU.
   __device__ __forceinline__ void activate(const Run& run, Stage<Size>& stage) {
-    if (!run.fresh && !convolved()) return;
-    LogCursor log(a_, state_view_, run.begin);
-    const int first_logged = run.fresh ? state_view_.to - kHistory - run.begin : kRun;
+    if (!run.is_new && !convolved()) return;
+    LogCursor<Size> log(a_, view_, run.begin);
+    const int first_logged = run.is_new ? view_.to - kHistory - run.begin : kRun;
 #pragma unroll 4
     for (int r = 0; r < run.count; ++r) {
       float2 x = staged(stage, r);
@@ -158,7 +166,7 @@ class Channels {
   }
 
  private:
-  __device__ __forceinline__ static int offset() { return 2 * threadIdx.x; }
+  __device__ __forceinline__ static int offset() { return 2 * member<Size>(); }
   __device__ __forceinline__ static bool convolved() { return offset() < Stage<Size>::kZ; }
   __device__ __forceinline__ static float2& staged(Stage<Size>& stage, int r) {
     return as<float2>(stage.rows[r] + offset());
@@ -172,38 +180,37 @@ class Channels {
   }
 
   const DeltaArguments& a_;
-  const RecurrentView& state_view_;
+  const RecurrentView& view_;
   float4 taps_[2];
   float2 history_[kHistory];  // the oldest first
 };
 
-// Thread 2r takes row r's b, and thread 2r + 1 its a.
+// The two gate inputs: thread 2r takes row r's b, and thread 2r + 1 its a.
 template <int Size>
-__device__ __forceinline__ float& logged_gate(const DeltaArguments& a,
-                                              const RecurrentView& state_view, const Run& run) {
-  return a.net.logged(a.recurrent_layout, state_view, blockIdx.x,
-                      run.begin + threadIdx.x / 2)[3 * Size + threadIdx.x % 2];
+__device__ __forceinline__ float& logged_gate(const DeltaArguments& a, const RecurrentView& view,
+                                              const Run& run) {
+  return a.net.logged(a.layout, view, blockIdx.x,
+                      run.begin + member<Size>() / 2)[3 * Size + member<Size>() % 2];
 }
 
 template <int Size>
-__device__ __forceinline__ float load_gate(const DeltaArguments& a, const RecurrentView& state_view,
+__device__ __forceinline__ float load_gate(const DeltaArguments& a, const RecurrentView& view,
                                            const Run& run) {
-  if (threadIdx.x >= 2 * run.count) return 0;
-  if (!run.fresh) return logged_gate<Size>(a, state_view, run);
-  return total(a.projected, run.first_row + threadIdx.x / 2,
-               a.net.gate_column(threadIdx.x % 2, blockIdx.x));
+  if (member<Size>() >= 2 * run.count) return 0;
+  if (!run.is_new) return logged_gate<Size>(a, view, run);
+  return sum_splits(a.projected, run.first_row + member<Size>() / 2,
+                    a.net.gate_column(member<Size>() % 2, blockIdx.x));
 }
 
 template <int Size>
-__device__ __forceinline__ void stage_gate(const DeltaArguments& a, const RecurrentView& state_view,
+__device__ __forceinline__ void stage_gate(const DeltaArguments& a, const RecurrentView& view,
                                            const Run& run, float gate, float rate, float bias,
                                            Stage<Size>& stage) {
-  const int r = threadIdx.x / 2;
+  const int r = member<Size>() / 2;
   if (r >= run.count) return;
-  if (run.fresh && run.begin + r >= state_view.to - kHistory)
-    logged_gate<Size>(a, state_view, run) = gate;
-  if (threadIdx.x % 2 == 0) {
-    stage.scalars[r].strength = logistic(gate);
+  if (run.is_new && run.begin + r >= view.to - kHistory) logged_gate<Size>(a, view, run) = gate;
+  if (member<Size>() % 2 == 0) {
+    stage.scalars[r].beta = logistic(gate);
   } else {
     const float x = gate + bias;
     stage.scalars[r].decay = expf(rate * (fmaxf(x, 0) + log1pf(expf(-fabsf(x)))));
@@ -212,10 +219,10 @@ __device__ __forceinline__ void stage_gate(const DeltaArguments& a, const Recurr
 
 // For sums across a row, Size / 8 neighbouring lanes take eight values each.
 template <int Size>
-struct Octets {
+struct RowLanes {
   static constexpr int kLanes = Size / 8;
-  __device__ __forceinline__ static int row() { return threadIdx.x / kLanes; }
-  __device__ __forceinline__ static int column() { return threadIdx.x % kLanes * 8; }
+  __device__ __forceinline__ static int row() { return member<Size>() / kLanes; }
+  __device__ __forceinline__ static int column() { return member<Size>() % kLanes * 8; }
 
   // All lanes must call it. Those of rows past the run read nothing.
   __device__ __forceinline__ static float squares(const Run& run, float* values) {
@@ -225,71 +232,78 @@ struct Octets {
       const float4 x = row() < run.count ? as<float4>(values + column() + i) : float4{};
       sum = fmaf(x.w, x.w, fmaf(x.z, x.z, fmaf(x.y, x.y, fmaf(x.x, x.x, sum))));
     }
-    return reduce_lanes<kLanes>(sum, Sum{});
+    return warp_reduce<kLanes>(sum, Sum{});
   }
 };
 
 template <int Size>
 __device__ __forceinline__ void stage_scales(const Run& run, Stage<Size>& stage) {
-  using Mine = Octets<Size>;
-  const float q = Mine::squares(run, stage.rows[Mine::row()] + stage.kQ);
-  const float k = Mine::squares(run, stage.rows[Mine::row()] + stage.kK);
-  if (Mine::column() > 0) return;
-  stage.scalars[Mine::row()].q_scale = rsqrtf((q + DeltaNet::kUnitEpsilon) * Size);
-  stage.scalars[Mine::row()].k_scale = rsqrtf(k + DeltaNet::kUnitEpsilon);
+  using Lanes = RowLanes<Size>;
+  const float q = Lanes::squares(run, stage.rows[Lanes::row()] + stage.kQ);
+  const float k = Lanes::squares(run, stage.rows[Lanes::row()] + stage.kK);
+  if (Lanes::column() > 0) return;
+  stage.scalars[Lanes::row()].q_scale = rsqrtf((q + DeltaNet::kUnitEpsilon) * Size);
+  stage.scalars[Lanes::row()].k_scale = rsqrtf(k + DeltaNet::kUnitEpsilon);
+}
+
+// No block sees a whole output row, so its bound comes from the weights: the normalized head is at
+// most sqrt(Size) times the norm's largest weight, and |SiLU(z)| is at most |z|. Returns the factor
+// that takes the input's L2 norm to that bound.
+template <int Size>
+__device__ __forceinline__ float output_bound_factor(const DeltaArguments& a) {
+  float largest = 0;
+#pragma unroll
+  for (int i = member<Size>() % kWarp; i < Size; i += kWarp) {
+    largest = fmaxf(largest, fabsf(a.net.norm.weight[i]));
+  }
+  return warp_reduce(largest, Max{}) * sqrtf(Size) * a.z_norm;
 }
 
 template <int Size>
 __device__ __forceinline__ void write_outputs(const DeltaArguments& a, const Run& run,
                                               Stage<Size>& stage) {
-  using Mine = Octets<Size>;
-  const int r = Mine::row();
-  const float scale = rsqrtf(Mine::squares(run, stage.outputs[r]) / Size + a.net.norm.epsilon);
+  using Lanes = RowLanes<Size>;
+  const int r = Lanes::row(), column = Lanes::column();
+  const float scale = inverse_rms(Lanes::squares(run, stage.outputs[r]), Size, a.net.norm.epsilon);
   if (r >= run.count) return;
-  uint32_t pairs[4];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int column = Mine::column() + 4 * i;
-    const float4 o = as<float4>(stage.outputs[r] + column);
-    const float4 z = as<float4>(stage.rows[r] + stage.kZ + column);
-    const float4 w = *reinterpret_cast<const float4*>(a.net.norm.weight + column);
-    pairs[2 * i] = saturated_pair(o.x * scale * w.x * z.x, o.y * scale * w.y * z.y);
-    pairs[2 * i + 1] = saturated_pair(o.z * scale * w.z * z.z, o.w * scale * w.w * z.w);
-  }
-  *reinterpret_cast<uint4*>(a.out.at(run.first_row + r, blockIdx.x * Size + Mine::column())) = {
-      pairs[0], pairs[1], pairs[2], pairs[3]};
+  const float bound = stage.bounds[r];
+  const Vec8 normalized =
+      Vec8::load(stage.outputs[r] + column) * scale * Vec8::load(a.net.norm.weight + column);
+  (normalized * Vec8::load(stage.rows[r] + stage.kZ + column) * store_scale(bound))
+      .store(a.out.at(run.first_row + r, blockIdx.x * Size + column));
+  if (blockIdx.x + column == 0) a.out.bounds[run.first_row + r] = bound;
 }
 
 // A thread's part of the matrix. Lane 8g + i of a warp has the warp's ith pair of columns and keys
 // 16j + 4g to 16j + 4g + 3, so that a warp reads q and k as broadcasts. In memory it is
 // [j][column][thread] float4s.
 template <int Size>
-class Matrix {
+class StateMatrix {
  public:
   __device__ __forceinline__ void load(float* stored, bool zero) {
 #pragma unroll
-    for (int i = 0; i < 2 * kQuads; ++i) m_[i / 2][i % 2] = zero ? float4{} : at(stored, i);
+    for (int i = 0; i < 2 * kVectors; ++i) m_[i / 2][i % 2] = zero ? float4{} : at(stored, i);
   }
 
   __device__ __forceinline__ void store(float* stored) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kQuads; ++i) at(stored, i) = m_[i / 2][i % 2];
+    for (int i = 0; i < 2 * kVectors; ++i) at(stored, i) = m_[i / 2][i % 2];
   }
 
   __device__ __forceinline__ void advance(const Run& run, Stage<Size>& stage) {
-    const int quarter = threadIdx.x % kWarp / 8;
-    const int column = threadIdx.x / kWarp * 16 + threadIdx.x % 8 * 2;
+    const int quarter = member<Size>() % kWarp / 8;
+    const int column = member<Size>() / kWarp * 16 + member<Size>() % 8 * 2;
 #pragma unroll 1
     for (int r = 0; r < run.count; ++r) {
       float* keys = stage.rows[r] + stage.kK + 4 * quarter;
       const RowScalars s = stage.scalars[r];
       const float2 v = as<float2>(stage.rows[r] + stage.kV + column);
       const float2 recalled = times(keys);
-      const float fade = -s.decay * s.k_scale, gain = s.strength * s.k_scale;
-      const float delta[2] = {fmaf(fade, recalled.x, v.x) * gain,
-                              fmaf(fade, recalled.y, v.y) * gain};
+      const float forget = -s.decay * s.k_scale, learn = s.beta * s.k_scale;
+      const float delta[2] = {fmaf(forget, recalled.x, v.x) * learn,
+                              fmaf(forget, recalled.y, v.y) * learn};
 #pragma unroll
-      for (int j = 0; j < kQuads; ++j) {
+      for (int j = 0; j < kVectors; ++j) {
         const float4 k = as<float4>(keys + 16 * j);
 #pragma unroll
         for (int c = 0; c < 2; ++c) {
@@ -298,29 +312,29 @@ class Matrix {
                fmaf(k.z, delta[c], m.z * s.decay), fmaf(k.w, delta[c], m.w * s.decay)};
         }
       }
-      if (!run.fresh) continue;
+      if (!run.is_new) continue;
       const float2 o = times(stage.rows[r] + stage.kQ + 4 * quarter);
       if (quarter == 0) as<float2>(stage.outputs[r] + column) = {o.x * s.q_scale, o.y * s.q_scale};
     }
   }
 
  private:
-  static constexpr int kQuads = Size / 16;
+  static constexpr int kVectors = Size / 16;
 
   __device__ __forceinline__ static float4& at(float* stored, int i) {
-    return as<float4>(stored + 4 * (i * 2 * Size + threadIdx.x));
+    return as<float4>(stored + 4 * (i * 2 * Size + member<Size>()));
   }
 
   // M^T x for this thread's columns, the same in the four lanes that share them.
   __device__ __forceinline__ float2 times(float* x) const {
     float even[2] = {}, odd[2] = {};
 #pragma unroll
-    for (int j = 0; j < kQuads; ++j) {
-      const float4 quad = as<float4>(x + 16 * j);
+    for (int j = 0; j < kVectors; ++j) {
+      const float4 four = as<float4>(x + 16 * j);
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        even[c] = fmaf(m_[j][c].z, quad.z, fmaf(m_[j][c].x, quad.x, even[c]));
-        odd[c] = fmaf(m_[j][c].w, quad.w, fmaf(m_[j][c].y, quad.y, odd[c]));
+        even[c] = fmaf(m_[j][c].z, four.z, fmaf(m_[j][c].x, four.x, even[c]));
+        odd[c] = fmaf(m_[j][c].w, four.w, fmaf(m_[j][c].y, four.y, odd[c]));
       }
     }
     float2 sum = {even[0] + odd[0], even[1] + odd[1]};
@@ -332,88 +346,185 @@ class Matrix {
     return sum;
   }
 
-  float4 m_[kQuads][2];
+  float4 m_[kVectors][2];
 };
 
-// Half a multiprocessor's registers at most, so that it fits beside the products on either side.
+// Everything but the recurrence: one team's work before and after it, for each run.
+template <int Size>
+class RunFeeder {
+ public:
+  __device__ __forceinline__ RunFeeder(const DeltaArguments& a, const SequenceSlice& slice)
+      : a_(a),
+        slice_(slice),
+        rate_(a.net.decay_rate[blockIdx.x]),
+        bias_(a.net.decay_bias[blockIdx.x]),
+        bound_factor_(output_bound_factor<Size>(a)),
+        channels_(a, slice.state_view) {}
+
+  // Fills the stage with q, k, v, z and the scalars. A barrier must follow.
+  __device__ __forceinline__ void prepare(const Run& run, Stage<Size>& stage) {
+    const RecurrentView& view = slice_.state_view;
+    const int row = RowLanes<Size>::row();
+    const float gate = load_gate<Size>(a_, view, run);
+    const float input_bound =
+        run.is_new && row < run.count ? a_.input_bounds[run.first_row + row] : 0;
+    if (run.is_new) {
+      channels_.load_new(run, stage);
+      channels_.prefetch(run.first_row + run.count, slice_.first_row + slice_.rows);
+    } else {
+      channels_.load_logged(run, stage);
+    }
+    stage_gate(a_, view, run, gate, rate_, bias_, stage);
+    channels_.activate(run, stage);
+    if (RowLanes<Size>::column() == 0) stage.bounds[row] = bound_factor_ * input_bound;
+    synchronize();
+    stage_scales(run, stage);
+  }
+
+  __device__ __forceinline__ void finish(const Run& run, Stage<Size>& stage) const {
+    if (!run.is_new) return;
+    write_outputs(a_, run, stage);
+    synchronize();
+  }
+
+ private:
+  __device__ __forceinline__ static void synchronize() { bar_sync<1>(2 * Size / kWarp); }
+
+  const DeltaArguments& a_;
+  const SequenceSlice& slice_;
+  float rate_, bias_, bound_factor_;
+  Channels<Size> channels_;
+};
+
+// The run from `position`, which is empty at the slice's end.
+__device__ __forceinline__ Run run_at(const SequenceSlice& slice, int position) {
+  return {position, end_of_run(slice, position, kRun) - position, position >= slice.position,
+          slice.first_row + position - slice.position};
+}
+
+// For decoding. One team does everything, in at most half an SM's registers, so that under PDL it
+// fits beside the matmuls on either side.
 template <int Size>
 __global__ void __launch_bounds__(2 * Size, 2)
     delta_net_kernel(const __grid_constant__ DeltaArguments a) {
   __shared__ Stage<Size> stage;
   __shared__ SequenceSlice slice;
-  release_next();
+  griddepcontrol_launch_dependents();
   if (threadIdx.x == 0) slice = a.slices[blockIdx.y];
-  const float rate = a.net.decay_rate[blockIdx.x], bias = a.net.decay_bias[blockIdx.x];
-  if (threadIdx.x < Size / 8) prefetch_l2(a.net.norm.weight + 8 * threadIdx.x);
   __syncthreads();
-  const RecurrentView& state_view = slice.state_view;
-
-  Matrix<Size> matrix;
-  matrix.load(a.net.matrix(a.recurrent_layout, state_view, blockIdx.x), state_view.from == 0);
-  Channels<Size> channels(a, state_view);
+  const RecurrentView& view = slice.state_view;
+  StateMatrix<Size> matrix;
+  matrix.load(a.net.matrix(a.layout, view, blockIdx.x), view.from == 0);
+  RunFeeder<Size> feeder(a, slice);
 
 #pragma unroll 1
-  for (int position = state_view.from;;) {
-    if (position == state_view.to && position > 0) {
-      matrix.store(a.net.matrix(a.recurrent_layout, state_view, blockIdx.x));
-    }
-    if (position == slice.position) await_previous();
-    if (position == slice.position + slice.rows) return;
-    const Run run{position, end_of_run(slice, position, kRun) - position,
-                  position >= slice.position, slice.first_row + position - slice.position};
-
-    const float gate = load_gate<Size>(a, state_view, run);
-    if (run.fresh) {
-      channels.load_fresh(run, stage);
-      channels.prefetch(run.first_row + run.count, slice.first_row + slice.rows);
-    } else {
-      channels.load_logged(run, stage);
-    }
-    stage_gate(a, state_view, run, gate, rate, bias, stage);
-    channels.activate(run, stage);
-    __syncthreads();
-    stage_scales(run, stage);
+  for (int position = view.from;;) {
+    if (position == view.to && position > 0) matrix.store(a.net.matrix(a.layout, view, blockIdx.x));
+    if (position == slice.position) griddepcontrol_wait();
+    const Run run = run_at(slice, position);
+    if (run.count == 0) return;
+    feeder.prepare(run, stage);
     __syncthreads();
     matrix.advance(run, stage);
     __syncthreads();
-    if (run.fresh) {
-      write_outputs(a, run, stage);
-      __syncthreads();
-    }
+    feeder.finish(run, stage);
     position += run.count;
   }
+}
+
+// For prefill. One team runs the recurrence on one stage, while a second team finishes the run
+// before it and prepares the run after it in the other stage.
+template <int Size>
+__global__ void __launch_bounds__(4 * Size, 1)
+    delta_net_prefill_kernel(const __grid_constant__ DeltaArguments a) {
+  extern __shared__ float4 two_stages[];
+  __shared__ SequenceSlice slice;
+  auto* stages = reinterpret_cast<Stage<Size>*>(two_stages);
+  griddepcontrol_launch_dependents();
+  if (threadIdx.x == 0) slice = a.slices[blockIdx.y];
+  __syncthreads();
+  griddepcontrol_wait();
+  const RecurrentView& view = slice.state_view;
+  const auto swap_stages = [] { bar_sync<2>(4 * Size / kWarp); };
+
+  if (threadIdx.x < 2 * Size) {
+    StateMatrix<Size> matrix;
+    matrix.load(a.net.matrix(a.layout, view, blockIdx.x), view.from == 0);
+#pragma unroll 1
+    for (int position = view.from, i = 0;; i ^= 1) {
+      if (position == view.to && position > 0)
+        matrix.store(a.net.matrix(a.layout, view, blockIdx.x));
+      swap_stages();
+      const Run run = run_at(slice, position);
+      if (run.count == 0) return;
+      matrix.advance(run, stages[i]);
+      position += run.count;
+    }
+  }
+  RunFeeder<Size> feeder(a, slice);
+  Run previous{};
+#pragma unroll 1
+  for (int position = view.from, i = 0;; i ^= 1) {
+    const Run run = run_at(slice, position);
+    if (run.count > 0) feeder.prepare(run, stages[i]);
+    swap_stages();
+    feeder.finish(previous, stages[i ^ 1]);
+    if (run.count == 0) return;
+    previous = run;
+    position += run.count;
+  }
+}
+
+// The projections' outputs are side by side, and z may lie in any of them.
+float z_norm(const DeltaNet& net) {
+  float norm = 0;
+  int begin = net.column(3, 0), end = begin + net.value_width();
+  for (const Linear& linear : net.projections) {
+    if (!linear.weight) continue;
+    const int first = std::max(begin, 0), count = std::min(end, linear.weight->outputs) - first;
+    if (count > 0) norm = std::max(norm, max_row_norm(*linear.weight, first, count));
+    begin -= linear.weight->outputs, end -= linear.weight->outputs;
+  }
+  return norm;
 }
 
 class CudaRecurrentOps final : public RecurrentOps {
  public:
   explicit CudaRecurrentOps(Stream& stream) : stream_(stream) {}
 
-  void delta_net(const Activations& in, const DeltaNet& net,
-                 const RecurrentLayout& recurrent_layout, const ForwardBatch& batch,
-                 Activations& out) override {
+  void delta_net(const Activations& in, const DeltaNet& net, const RecurrentLayout& layout,
+                 const ForwardBatch& batch, Activations& out) override {
     const auto& [first, second, third, fourth] = net.projections;
-    const Partials projected =
-        multiply_split(stream_, in, batch.row_count, {first, second, third, fourth});
-    launch(batch, {net, recurrent_layout, batch.slices, projected, view_of(out)});
+    const SplitKSums projected =
+        matmul_split_k(stream_, in, batch.row_count, {first, second, third, fourth});
+    launch(batch,
+           {net, layout, batch.slices, projected, view_of(in).bounds, z_norm(net), view_of(out)});
   }
 
-  void replay_log(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
+  void replay_log(const DeltaNet& net, const RecurrentLayout& layout,
                   const ForwardBatch& batch) override {
-    launch(batch, {net, recurrent_layout, batch.slices, {}, {}});
+    launch(batch, {net, layout, batch.slices});
   }
 
  private:
   void launch(const ForwardBatch& batch, const DeltaArguments& arguments) {
-    const int size = arguments.net.head_size;
-    const auto kernel = size == 32   ? delta_net_kernel<32>
-                        : size == 64 ? delta_net_kernel<64>
-                                     : delta_net_kernel<128>;
-    // Unless they fit beside the product's blocks, the first places to come free would take two
-    // each, and those would run at half the speed.
+    if (arguments.net.head_size == 32) return launch<32>(batch, arguments);
+    if (arguments.net.head_size == 64) return launch<64>(batch, arguments);
+    launch<128>(batch, arguments);
+  }
+
+  template <int Size>
+  void launch(const ForwardBatch& batch, const DeltaArguments& arguments) {
     const dim3 grid(arguments.net.value_heads, batch.slice_count);
-    const bool spread = stream_.latest().claims_registers &&
-                        grid.x * grid.y <= stream_.device().multiProcessorCount;
-    stream_.launch(kernel, {grid, 2 * size, 0, spread}, arguments);
+    const bool few_blocks = grid.x * grid.y <= stream_.device().multiProcessorCount;
+    if (few_blocks && batch.longest_slice > 2 * kRun) {
+      return stream_.launch(delta_net_prefill_kernel<Size>,
+                            {grid, 4 * Size, 2 * sizeof(Stage<Size>)}, arguments);
+    }
+    // If the blocks do not fit beside the matmul's, the first SMs to come free would take two each,
+    // and run them at half the speed.
+    const bool one_per_sm = few_blocks && stream_.previous_kernel().uses_most_registers;
+    stream_.launch(delta_net_kernel<Size>, {grid, 2 * Size, 0, one_per_sm}, arguments);
   }
 
   Stream& stream_;

@@ -1,3 +1,4 @@
+// The Gated DeltaNet ops. ops/recurrent.h says what they compute.
 #pragma once
 
 #include <memory>

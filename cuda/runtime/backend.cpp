@@ -3,12 +3,16 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "cuda/attention/attention.h"
 #include "cuda/deepseek/hyper.h"
 #include "cuda/deepseek/latent.h"
 #include "cuda/draft/drafting.h"
+#include "cuda/gemm/matmul.h"
 #include "cuda/moe/experts.h"
+#include "cuda/norm/norm.h"
 #include "cuda/recurrent/delta_net.h"
-#include "cuda/runtime/kernels.h"
+#include "cuda/runtime/probe.h"
+#include "cuda/sampling/sampling.h"
 
 namespace draftline::cuda {
 namespace {
@@ -28,9 +32,10 @@ class CudaBackend final : public Backend, public GemmaOps {
   std::unique_ptr<Weight> load(const Tensor& matrix) override { return repack(stream_, matrix); }
 
   std::unique_ptr<Activations> activations(int width) override {
-    auto rows = std::make_unique<HalfRows>(width);
-    rows->memory = stream_.allocate(sizeof(uint16_t) * kMaxRows * round_up(width, kTileInputs));
-    rows->view = {reinterpret_cast<uint16_t*>(rows->memory.get())};
+    auto rows = std::make_unique<Fp16Activations>(width);
+    rows->memory = stream_.allocate(traits().activation_bytes(width));
+    auto* bounds = reinterpret_cast<float*>(rows->memory.get());
+    rows->view = {reinterpret_cast<uint16_t*>(bounds + kMaxRows), bounds};
     return rows;
   }
 
@@ -49,10 +54,10 @@ class CudaBackend final : public Backend, public GemmaOps {
 
   void read_cache(const Attention& attention, const std::byte* page, int slot,
                   uint16_t* host) override {
-    const auto* halves = static_cast<const uint16_t*>(stream_.fetch(page, attention.page_bytes()));
+    const auto* stored = static_cast<const uint16_t*>(stream_.fetch(page, attention.page_bytes()));
     for (const bool values : {false, true}) {
       for (int head = 0; head < attention.kv_heads; ++head) {
-        host = std::copy_n(halves + cache_offset(attention.head_size, head, values, slot),
+        host = std::copy_n(stored + cache_offset(attention.head_size, head, values, slot),
                            attention.head_size, host);
       }
     }
@@ -75,14 +80,14 @@ class CudaBackend final : public Backend, public GemmaOps {
 
   void store_activations(const float* x, int rows, int width, float scale, Activations& out,
                          int column) override {
-    cuda::tap(stream_, x, rows, width, scale, out, column);
+    cuda::store_activations(stream_, x, rows, width, scale, out, column);
   }
 
   void project_qkv(const Activations& in, const QkvProjection& projection,
                    const Attention& attention, const ForwardBatch& batch, Queries q) override {
-    const Partials qkv =
-        multiply_split(stream_, in, batch.row_count, {projection.q, projection.k, projection.v});
-    rotate_and_store(stream_, qkv, projection, attention, batch, q);
+    const SplitKSums qkv =
+        matmul_split_k(stream_, in, batch.row_count, {projection.q, projection.k, projection.v});
+    rope_and_cache(stream_, qkv, projection, attention, batch, q);
   }
 
   void attend(Queries q, const Attention& attention, float scale, const ForwardBatch& batch,
@@ -92,36 +97,36 @@ class CudaBackend final : public Backend, public GemmaOps {
 
   void project_residual(const Activations& in, const Linear& linear, int rows, bool accumulate,
                         float* x, const RmsNorm& norm, Activations& out) override {
-    add_rms_norm(stream_, multiply_split(stream_, in, rows, {linear}), accumulate, x, norm, out);
+    add_rms_norm(stream_, matmul_split_k(stream_, in, rows, {linear}), accumulate, x, norm, out);
   }
 
   void project_residual_aux(const Activations& in, const Linear& linear, int rows, float* x,
                             const RmsNorm& norm, Activations& out,
                             const AuxHiddenSlot& copy) override {
-    add_rms_norm_aux(stream_, multiply_split(stream_, in, rows, {linear}), x, norm, out, copy);
+    add_rms_norm_aux(stream_, matmul_split_k(stream_, in, rows, {linear}), x, norm, out, copy);
   }
 
   void project_sandwich(const Activations& in, const Linear& linear, int rows,
                         const SandwichNorm& sandwich, float* x, const RmsNorm& norm,
                         Activations& out) override {
-    add_sandwiched(stream_, multiply_split(stream_, in, rows, {linear}), sandwich, x, norm, out);
+    add_sandwich_norm(stream_, matmul_split_k(stream_, in, rows, {linear}), sandwich, x, norm, out);
   }
 
   void project_gated(const Activations& in, const Linear& gate, const Linear& up,
                      const GluActivation& gating, int rows, Activations& out) override {
-    multiply_gated(stream_, in, rows, gate, up, gating, out);
+    matmul_gated(stream_, in, rows, gate, up, gating, out);
   }
 
   void gate_per_layer_embedding(const Activations& in, const Weight& gate, float scale,
                                 const PerLayerEmbedding& input, int rows,
                                 Activations& out) override {
-    cuda::gate_per_layer_embedding(stream_, multiply_split(stream_, in, rows, {Linear{&gate}}),
+    cuda::gate_per_layer_embedding(stream_, matmul_split_k(stream_, in, rows, {Linear{&gate}}),
                                    scale, input, out);
   }
 
   void project_logits(const Activations& in, const Weight& head, int rows, float scale,
                       float softcap, float* logits) override {
-    multiply_logits(stream_, in, rows, head, scale, softcap, logits);
+    matmul_logits(stream_, in, rows, head, scale, softcap, logits);
   }
 
   void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
@@ -130,8 +135,8 @@ class CudaBackend final : public Backend, public GemmaOps {
   }
 
   void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
-              int32_t* tokens) override {
-    cuda::sample(stream_, logits, rows, vocabulary, sampling_rows, tokens);
+              int32_t* tokens, int32_t fallback) override {
+    cuda::sample(stream_, logits, rows, vocabulary, sampling_rows, tokens, fallback);
   }
 
   void logprobs(const float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
@@ -152,7 +157,7 @@ class CudaBackend final : public Backend, public GemmaOps {
   RecurrentOps& recurrent() override { return *recurrent_; }
 
  private:
-  Stream stream_;
+  mutable Stream stream_;  // free_memory() waits for it
   CudaDraftOps drafting_{stream_};
   std::unique_ptr<MoeOps> experts_ = make_moe_ops(stream_);
   std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(stream_);
@@ -170,16 +175,27 @@ Options options_named(const std::string& name) {
 }
 
 std::string unavailable_reason() {
-  int major = 0;
-  const cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  int driver = 0, major = 0, minor = 0, architecture = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver was found";
+  cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
   if (status == cudaErrorInsufficientDriver) {
-    return concat("no NVIDIA driver for CUDA ", CUDART_VERSION / 1000, " or later was found");
+    return concat("the NVIDIA driver supports CUDA ", driver / 1000, ".", driver % 1000 / 10,
+                  ", and this build needs CUDA ", CUDART_VERSION / 1000,
+                  "; update the driver, or reinstall draftline with an older toolkit");
   }
   if (status != cudaSuccess) return cudaGetErrorString(status);
-  if (major < 8) return concat("the GPU has compute capability ", major, ".x, and 8.0 is needed");
-  if (compiled_architecture() == 0)
-    return "this build has no kernels for the GPU; reinstall draftline";
-  return "";
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, 0);
+  const std::string gpu = concat("compute capability ", major, ".", minor);
+  if (major < 8) return concat("the GPU has ", gpu, ", and 8.0 is needed");
+
+  // This is the first call that needs a context, so it fails on a GPU that is full or taken.
+  status = find_compiled_architecture(architecture);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    return concat("this build has no kernels for ", gpu, "; reinstall draftline on this machine");
+  }
+  return status == cudaSuccess ? ""
+                               : concat("opening the GPU failed: ", cudaGetErrorString(status));
 }
 
 std::unique_ptr<Backend> make_backend(const Options& options) {

@@ -1,3 +1,4 @@
+// The CUDA back end's entry points. Only the facade and the tests include this.
 #pragma once
 
 #include <memory>
@@ -10,13 +11,16 @@ namespace draftline::cuda {
 // Neither option changes a bit of any result.
 struct Options {
   bool graphs = true;
-  bool ampere_only = false;  // run as an sm_86 card must: 99 KB of shared memory, no overlap
+  bool ampere_only = false;  // run as an sm_86 card must: 99 KB of shared memory, no TMA, no PDL
 };
 
 // "" for the defaults, "eager" or "sm80".
 Options options_named(const std::string& name);
 
-// Empty if the first visible GPU can be used.
+// What the kernels support and need. This works without a GPU.
+const BackendTraits& traits();
+
+// Why the first visible GPU cannot be used; empty if it can.
 std::string unavailable_reason();
 
 // Measures the bytes per second at which the GPU reads its memory.

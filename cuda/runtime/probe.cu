@@ -1,9 +1,8 @@
-// Kernels that tell us about the GPU.
 #include <algorithm>
 
 #include "core/stopwatch.h"
-#include "cuda/common/ptx.cuh"
-#include "cuda/runtime/kernels.h"
+#include "cuda/common/wgmma.cuh"
+#include "cuda/runtime/probe.h"
 
 namespace draftline::cuda {
 namespace {
@@ -14,7 +13,7 @@ struct ReadArguments {
 };
 
 __global__ void read_kernel(ReadArguments a) {
-  await_previous();
+  griddepcontrol_wait();
   uint32_t seen = 0;
 #pragma unroll 4
   for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < a.count; i += gridDim.x * blockDim.x) {
@@ -24,22 +23,33 @@ __global__ void read_kernel(ReadArguments a) {
   if (seen != 0) a.data->x = seen;  // the data is all zeros, but the compiler cannot know
 }
 
-__device__ bool has_groups = kHasGroups;
+__global__ void clock_kernel(int64_t* nanoseconds) {
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  *nanoseconds = globaltimer();
+}
+
+__device__ bool has_wgmma = kHasWgmma;
 
 }  // namespace
 
-int compiled_architecture() {
+cudaError_t find_compiled_architecture(int& architecture) {
   cudaFuncAttributes attributes{};
-  const OnFirstDevice guard;
-  if (cudaFuncGetAttributes(&attributes, read_kernel) == cudaSuccess) return attributes.ptxVersion;
-  cudaGetLastError();
-  return 0;
+  const DeviceGuard guard;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, read_kernel);
+  cudaGetLastError();  // a failure here must not be blamed on a later call
+  architecture = attributes.ptxVersion;
+  return status;
 }
 
-bool compiled_with_warpgroups() {
+bool compiled_with_wgmma() {
   bool found = false;
-  check(cudaMemcpyFromSymbol(&found, has_groups, sizeof found), "opening the GPU");
+  check(cudaMemcpyFromSymbol(&found, has_wgmma, sizeof found), "opening the GPU");
   return found;
+}
+
+void read_clock(Stream& stream, int64_t* nanoseconds) {
+  stream.launch(clock_kernel, {dim3(1), 1}, nanoseconds);
 }
 
 double read_bandwidth() {

@@ -1,22 +1,27 @@
 #include "cuda/runtime/stream.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
+#include "cpu/backend.h"
+#include "cuda/runtime/probe.h"
 
 namespace draftline::cuda {
 namespace {
 
 constexpr size_t kMaxGraphs = 256;
 constexpr size_t kConsumerShared = size_t{99} << 10;  // a block's most on sm_86, sm_89 and sm_120
+constexpr size_t kMaxRetainedBytes = size_t{1} << 20, kMaxRetainedUploads = 256;
+constexpr bool kGraphsHavePdl = CUDART_VERSION >= 12030;
 
 }  // namespace
 
-OnFirstDevice::OnFirstDevice() {
+DeviceGuard::DeviceGuard() {
   if (cudaGetDevice(&previous_) == cudaSuccess && previous_ != 0) cudaSetDevice(0);
 }
 
-OnFirstDevice::~OnFirstDevice() {
+DeviceGuard::~DeviceGuard() {
   if (previous_ != 0) cudaSetDevice(previous_);
 }
 
@@ -27,12 +32,13 @@ void check(cudaError_t status, const char* doing) {
 }
 
 Stream::Stream(const Options& options)
-    : use_graphs_(options.graphs),
-      ampere_only_(options.ampere_only),
-      hopper_(!ampere_only_ && compiled_architecture() >= 90) {
-  const OnFirstDevice guard;
+    : use_graphs_(options.graphs), ampere_only_(options.ampere_only) {
+  const DeviceGuard guard;
   check(cudaGetDeviceProperties(&device_, 0), "opening the GPU");
-  warpgroups_ = hopper_ && compiled_with_warpgroups();
+  int architecture = 0;
+  check(find_compiled_architecture(architecture), "opening the GPU");
+  hopper_ = kGraphsHavePdl && !ampere_only_ && architecture >= 90;
+  wgmma_ = hopper_ && compiled_with_wgmma();
 
   // A pool packs tensors tightly, where cudaMalloc would round each up to 2 MB.
   cudaMemPoolProps pool{};
@@ -46,9 +52,9 @@ Stream::Stream(const Options& options)
 
 // Errors are ignored: at exit the driver may be gone already.
 Stream::~Stream() {
-  const OnFirstDevice guard;
+  const DeviceGuard guard;
   discard_graphs();
-  scratch_ = {};
+  workspace_ = {};
   cudaStreamSynchronize(stream_);
   if (fetched_) cudaEventDestroy(fetched_);
   cudaFreeHost(pinned_);
@@ -61,7 +67,7 @@ int Stream::shared_limit() const {
 }
 
 Memory Stream::allocate(size_t bytes) {
-  const OnFirstDevice guard;
+  const DeviceGuard guard;
   void* start = nullptr;
   const cudaError_t status =
       cudaMallocFromPoolAsync(&start, std::max<size_t>(bytes, 1), pool_, stream_);
@@ -79,28 +85,42 @@ Memory Stream::allocate(size_t bytes) {
   return memory;
 }
 
-size_t Stream::free_memory() const {
-  const OnFirstDevice guard;
-  // The pool gives back what was freed when the stream is next waited for.
+void Stream::synchronize() {
   check(cudaStreamSynchronize(stream_), "running a pass");
+  uploads_.clear();
+}
+
+size_t Stream::free_memory() {
+  const DeviceGuard guard;
+  synchronize();  // which makes the pool give back what was freed
   size_t free = 0, total = 0;
   check(cudaMemGetInfo(&free, &total), "asking for the free memory");
-  return free;
+  // Where the GPU shares the host's memory, CUDA counts the page cache as used, although the
+  // operating system gives it up at need.
+  return device_.integrated ? std::max(free, std::min(total, cpu::free_memory())) : free;
 }
 
-std::byte* Stream::scratch(size_t bytes, Shelf shelf) {
-  Scratch& scratch = scratch_[static_cast<size_t>(shelf)];
-  if (bytes > scratch.bytes) {
+std::byte* Stream::workspace(size_t bytes, Workspace slot) {
+  Slot& own = workspace_[static_cast<size_t>(slot)];
+  if (bytes > own.bytes) {
     discard_graphs();
-    scratch = {};
-    scratch = {allocate(bytes), bytes};
+    own = {};
+    own = {allocate(bytes), bytes};
   }
-  return scratch.memory.get();
+  return own.memory.get();
 }
 
+// CUDA does not promise to have read pageable memory when cudaMemcpyAsync returns. So a small
+// source is copied and kept until the next wait, and a large one is waited for.
 void Stream::upload(void* device, const void* host, size_t bytes) {
+  const bool retained = bytes <= kMaxRetainedBytes && uploads_.size() < kMaxRetainedUploads;
+  if (retained) {
+    const auto* source = static_cast<const std::byte*>(host);
+    host = uploads_.emplace_back(source, source + bytes).data();
+  }
   check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream_),
         "copying to the GPU");
+  if (!retained) synchronize();
 }
 
 void Stream::copy(void* device, const void* from, size_t bytes) {
@@ -110,7 +130,7 @@ void Stream::copy(void* device, const void* from, size_t bytes) {
 
 const void* Stream::fetch(const void* device, size_t bytes,
                           const std::function<void()>& meanwhile) {
-  const OnFirstDevice guard;
+  const DeviceGuard guard;
   if (bytes > pinned_bytes_) {
     cudaFreeHost(pinned_);
     pinned_ = nullptr;
@@ -124,12 +144,13 @@ const void* Stream::fetch(const void* device, size_t bytes,
           "copying from the GPU");
   }
   if (!meanwhile) {
-    check(cudaStreamSynchronize(stream_), "running a pass");
+    synchronize();
     return pinned_;
   }
   if (!fetched_)
     check(cudaEventCreateWithFlags(&fetched_, cudaEventDisableTiming), "creating an event");
   check(cudaEventRecord(fetched_, stream_), "recording an event");
+  const auto earlier_uploads = std::exchange(uploads_, {});
   meanwhile();
   check(cudaEventSynchronize(fetched_), "running a pass");
   return pinned_;
@@ -141,52 +162,53 @@ int Stream::configure(const void* kernel) {
   const char* doing = "configuring a kernel";
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), doing);
-  // Kernels that split a multiprocessor's memory differently cannot share it.
+  // Kernels with different L1 carveouts cannot share an SM.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         doing);
   const auto most = static_cast<int>(device_.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), doing);
-  // Only now: the calls above load the kernel, for which memory may lack.
+  // Recorded last: the calls above load the kernel, and can fail for lack of memory.
   return registers_[kernel] = attributes.numRegs;
 }
 
 void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
-  const OnFirstDevice guard;
+  const DeviceGuard guard;
   const int registers = configure(kernel);
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const size_t least = shape.spread && hopper_ ? device_.sharedMemPerMultiprocessor / 2 : 0;
+  cudaLaunchAttribute pdl{};
+  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  pdl.val.programmaticStreamSerializationAllowed = 1;
+  const size_t min_shared =
+      shape.one_block_per_sm && hopper_ ? device_.sharedMemPerMultiprocessor / 2 : 0;
   const cudaLaunchConfig_t config{
-      shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, least), stream_,
-      &overlap,   hopper_ ? 1U : 0U};
+      shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, min_shared), stream_,
+      &pdl,       hopper_ ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
-  // Warps are dealt out to four schedulers, each with a quarter of the registers.
+  // Warps are divided between four schedulers, each with a quarter of the registers.
   const int held = round_up(shape.threads, 4 * 32) * registers;
-  latest_ = {.claims_shared = shape.shared_bytes > 0,
-             .claims_registers = 2 * held > device_.regsPerMultiprocessor};
+  previous_kernel_ = {.uses_dynamic_shared = shape.shared_bytes > 0,
+                      .uses_most_registers = 2 * held > device_.regsPerMultiprocessor};
 }
 
 void Stream::run(const GraphKey& key, const std::function<void()>& ops) {
-  const OnFirstDevice guard;
+  const DeviceGuard guard;
   const auto found = graphs_.find(key);
   if (found == graphs_.end()) {
     ops();
     if (graphs_.size() == kMaxGraphs) {
-      // Prompts of many lengths come once each, and must not cost the passes in use their graphs.
-      const size_t unrecorded = std::erase_if(graphs_, [](auto& each) { return !each.second; });
-      if (unrecorded < kMaxGraphs / 4) discard_graphs();
+      // Prompts of many lengths run once each, and must not evict the graphs that are in use.
+      const size_t uncaptured = std::erase_if(graphs_, [](auto& each) { return !each.second; });
+      if (uncaptured < kMaxGraphs / 4) discard_graphs();
     }
-    if (use_graphs_) graphs_.emplace(key, nullptr);
+    if (use_graphs_) graphs_.try_emplace(key);
     return;
   }
-  if (!found->second) found->second = record(ops);
+  if (!found->second) found->second = capture(ops);
   check(cudaGraphLaunch(found->second, stream_), "launching a graph");
 }
 
-cudaGraphExec_t Stream::record(const std::function<void()>& ops) {
-  check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "recording a graph");
+cudaGraphExec_t Stream::capture(const std::function<void()>& ops) {
+  check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "capturing a graph");
   cudaGraph_t graph = nullptr;
   try {
     ops();
@@ -194,7 +216,7 @@ cudaGraphExec_t Stream::record(const std::function<void()>& ops) {
     if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
     throw;
   }
-  check(cudaStreamEndCapture(stream_, &graph), "recording a graph");
+  check(cudaStreamEndCapture(stream_, &graph), "capturing a graph");
   cudaGraphExec_t executable = nullptr;
   const cudaError_t status = cudaGraphInstantiate(&executable, graph);
   cudaGraphDestroy(graph);

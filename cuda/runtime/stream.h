@@ -1,11 +1,15 @@
+// The CUDA stream that all of a back end's work goes through, with its memory pool, its workspace
+// and its CUDA graphs.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <array>
 #include <cstddef>
+#include <deque>
 #include <functional>
 #include <map>
+#include <vector>
 
 #include "cuda/runtime/backend.h"
 
@@ -14,39 +18,33 @@ namespace draftline::cuda {
 // Throws a Device error that says what was being done.
 void check(cudaError_t status, const char* doing);
 
-// Other code in the process may have chosen another GPU for this thread, and gets it back.
-class OnFirstDevice {
+// Makes the first GPU current, and restores the one that other code in the process had chosen.
+class DeviceGuard {
  public:
-  OnFirstDevice();
-  OnFirstDevice(const OnFirstDevice&) = delete;
-  OnFirstDevice& operator=(const OnFirstDevice&) = delete;
-  ~OnFirstDevice();
+  DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
 
  private:
   int previous_ = 0;
 };
 
-// The compute capability, times ten, that the GPU's kernels were compiled for; 0 if there are none.
-int compiled_architecture();
-// Whether that was sm_90a.
-bool compiled_with_warpgroups();
-
 struct LaunchShape {
   dim3 grid;
   int threads;
   size_t shared_bytes = 0;
-  // Blocks that start early take whichever places come free first, often two on one multiprocessor
-  // and none on the next. This keeps them to one each, by claiming over half its shared memory.
-  bool spread = false;
+  // Under PDL, blocks take whichever slots come free first: often two on one SM and none on the
+  // next. This keeps them to one per SM, by claiming over half of its shared memory.
+  bool one_block_per_sm = false;
 };
 
-// What a kernel's blocks take of a multiprocessor, and so whether the next can start beside them.
-struct Tenant {
-  bool claims_shared = false;
-  bool claims_registers = false;  // more than half
+// A kernel's use of an SM, which decides whether the next kernel can overlap it under PDL.
+struct Occupancy {
+  bool uses_dynamic_shared = false;
+  bool uses_most_registers = false;
 };
 
-// The one queue that a back end's work goes through, with its memory and its recorded graphs.
 class Stream {
  public:
   explicit Stream(const Options& options);
@@ -55,20 +53,21 @@ class Stream {
   ~Stream();
 
   const cudaDeviceProp& device() const { return device_; }
-  // Whether kernels may use what sm_90 added: the copy engine, and starting early (see ptx.cuh).
+  // Whether kernels may use what sm_90 added: TMA and PDL.
   bool hopper() const { return hopper_; }
-  bool has_warpgroups() const { return warpgroups_; }
-  const Tenant& latest() const { return latest_; }
+  bool has_wgmma() const { return wgmma_; }
+  const Occupancy& previous_kernel() const { return previous_kernel_; }
   // The most shared memory that a block may have.
   int shared_limit() const;
 
-  size_t free_memory() const;
+  size_t free_memory();
   Memory allocate(size_t bytes);
-  // Good until the next call for that shelf. Growing it moves it, which discards the recorded
-  // graphs.
-  enum class Shelf { Result, Operand };
-  std::byte* scratch(size_t bytes, Shelf shelf = Shelf::Result);
+  // Scratch memory, valid until the same slot is asked for again. Growing a slot moves it, which
+  // discards the CUDA graphs.
+  enum class Workspace { Result, Operand };
+  std::byte* workspace(size_t bytes, Workspace slot = Workspace::Result);
 
+  // These three are as in ops/device.h.
   void upload(void* device, const void* host, size_t bytes);
   void copy(void* device, const void* from, size_t bytes);
   const void* fetch(const void* device, size_t bytes, const std::function<void()>& meanwhile = {});
@@ -79,34 +78,37 @@ class Stream {
     launch(reinterpret_cast<const void*>(kernel), shape, &arguments);
   }
 
-  // A key's first run is eager and sizes the scratch, the second is recorded, the rest replay.
+  // A key's first run is eager and sizes the workspace. The second is captured as a CUDA graph,
+  // which that run and all later ones replay.
   void run(const GraphKey& key, const std::function<void()>& ops);
 
  private:
-  struct Scratch {
+  struct Slot {
     Memory memory;
     size_t bytes = 0;
   };
 
+  void synchronize();
   int configure(const void* kernel);
   void launch(const void* kernel, const LaunchShape& shape, void* arguments);
-  cudaGraphExec_t record(const std::function<void()>& ops);
+  cudaGraphExec_t capture(const std::function<void()>& ops);
   void discard_graphs();
 
   cudaDeviceProp device_{};
   bool use_graphs_;
   bool ampere_only_;
-  bool hopper_;
-  bool warpgroups_ = false;
-  Tenant latest_;
+  bool hopper_ = false;
+  bool wgmma_ = false;
+  Occupancy previous_kernel_;
   cudaStream_t stream_ = nullptr;
   cudaEvent_t fetched_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
-  std::array<Scratch, 2> scratch_;  // by shelf
-  void* pinned_ = nullptr;
+  std::array<Slot, 2> workspace_;
+  void* pinned_ = nullptr;  // where fetches land
   size_t pinned_bytes_ = 0;
-  std::map<const void*, int> registers_;        // of each kernel that is configured
-  std::map<GraphKey, cudaGraphExec_t> graphs_;  // null until recorded
+  std::deque<std::vector<std::byte>> uploads_;  // the sources of copies that may still be running
+  std::map<const void*, int> registers_;        // per thread, of each kernel that is configured
+  std::map<GraphKey, cudaGraphExec_t> graphs_;  // null until captured
 };
 
 }  // namespace draftline::cuda

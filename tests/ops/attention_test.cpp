@@ -243,6 +243,9 @@ void add_attention_cases(Cases& cases, bool cuda) {
   add("group-4", {4, 1, 128, 0, 1}, {230}, 72);
   add("group-7", {14, 2, 32, 2, 3}, {50}, 35);
   add("long", {4, 2, 64, 0, 1}, {1140, 505}, 17);
+  // On sm_90a these go to wgmma when whole, and to mma.sync in pieces. Their splits have two pages.
+  add("long-prefill-64", {8, 1, 64, 0, 1}, {1100}, 19);
+  add("long-prefill-128", {8, 1, 128, 0, 1}, {1140}, 19);
   add("many-sequences", {3, 1, 32, 0, 1}, {0, 1, 63, 64, 127, 128, 255, 256, 700, 15, 16, 31}, 1);
   add("window-1", {2, 1, 32, 0, 1, 1}, {120}, 18);
   add("window-20", {4, 2, 32, 1, 2, 20}, {0, 250}, 65);
