@@ -9,7 +9,7 @@ from draftline import _core, arguments
 from draftline.errors import Error
 from draftline.generation import SLICE_SECONDS, Generation
 from draftline.guard import Guard, deferred_interrupt
-from draftline.options import Options
+from draftline.options import parse_options
 from draftline.reply import BatchInterrupt, Chunk, Reply
 from draftline.runtime import Runtime
 from draftline.task import Prompt, Task, derive_seed
@@ -202,7 +202,7 @@ def answer_all(
 
 def _seeds(seed: Any, count: int) -> list[int | None]:
     if isinstance(seed, str) or not isinstance(seed, Iterable):
-        first = Options(seed=seed).seed
+        first = parse_options({"seed": seed}).seed
         return [derive_seed(first, index) for index in range(count)]
     if len(seeds := list(seed)) != count:
         raise ValueError(f"a list of seeds needs one for each of {count} replies, not {len(seeds)}")

@@ -38,7 +38,8 @@ def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, float]:
     found = {
         name: value if isinstance(value, int) else float(f"{value:.7g}")  # stored as float32
         for name, (key, valid) in _RECOMMENDED_KEYS.items()
-        if type(value := metadata.get(f"general.sampling.{key}")) in (int, float) and valid(value)
+        if isinstance(value := metadata.get(f"general.sampling.{key}"), int | float)
+        and valid(value)
     }
     return {"temperature": 1.0} | (found or _LLAMA_CPP_SAMPLING)
 

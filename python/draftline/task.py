@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from draftline.arguments import Ids, integer, token_ids
 from draftline.errors import OptionError
-from draftline.grammar.lark import Lark
+from draftline.grammar.lark import ANY_TEXT, Lark
 from draftline.grammar.reply import after_thinking, constraint_rule
 from draftline.options import Options, parse_options, split_options
 from draftline.runtime import Runtime
@@ -68,6 +68,8 @@ class Task:
 
         lark, constrained = Lark(tokenizer.markup), options.constraint is not None
         answer = constraint_rule(lark, options) if constrained else ""
+        if answer_mark := tokenizer.thought_marks.answer:
+            answer = f"{lark.literal(answer_mark)} {answer or ANY_TEXT}"
         parser = None
         if format:
             answer = answer_rule(lark, format, toolset, answer)

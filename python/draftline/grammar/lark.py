@@ -1,9 +1,10 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
+
+from draftline.text.marks import split
 
 ANY_TEXT = "/(?s:.*)/"  # which never includes a special token
 
@@ -46,24 +47,19 @@ class Lark:
 
     def literal(self, text: str) -> str:
         """Exactly `text`, in which a special token's spelling stands for that token."""
-        return " ".join(map(self._piece, filter(None, self._split(text))))
+        return " ".join(map(self._piece, filter(None, split(text, self._markup))))
 
     def until(self, mark: str) -> str:
         """Any text, up to and including the first `mark`."""
-        plain, *rest = self._split(mark)
+        plain, *rest = split(mark, self._markup)
         head = self.lexeme(f"{ANY_TEXT} {quote(plain) if plain else ''}".strip(), lazy=not rest)
         return f"{head} {self.literal(''.join(rest))}"
 
     def without(self, mark: str) -> str:
         """Any text that does not hold `mark`."""
-        if len(self._split(mark)) > 1:
+        if len(split(mark, self._markup)) > 1:
             return self.lexeme(ANY_TEXT)
         return self.lexeme(f"{ANY_TEXT} & ~({ANY_TEXT} {quote(mark)} {ANY_TEXT})")
-
-    def _split(self, text: str) -> list[str]:
-        """Plain text and special tokens in turn. The first and the last are plain."""
-        tokens = sorted((token for token in self._markup if token in text), key=len, reverse=True)
-        return re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
 
     def _piece(self, text: str) -> str:
         return f"<[{self._markup[text]}]>" if text in self._markup else quote(text)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -78,8 +78,10 @@ class Constraint:
         if self._matcher is not None:
             # It cannot roll an end token back, and no row after one is ever committed.
             drafts = list(takewhile(lambda token: token not in self._ends, drafts))
-            address, row_bytes = masks.ctypes.data, masks[0].nbytes
-            self._matcher.unsafe_compute_mask_ptr_with_draft_token(address, row_bytes, drafts)
+            matcher: Any = self._matcher  # llguidance's stubs lack this method
+            matcher.unsafe_compute_mask_ptr_with_draft_token(
+                masks.ctypes.data, masks[0].nbytes, drafts
+            )
             if self._matcher.is_error():
                 self._fill_up_to_error(drafts, masks)
         for mask in masks[: max(self._min_tokens - len(self._tokens), 0)]:

@@ -48,6 +48,6 @@ def after_thinking(
     thought = f"{lark.until(marks.close)} {'' if is_text else _LAYOUT + '?'}"
     if splitter.thinking:
         return f"{thought} {answer}"
-    if splitter.closed_by_prompt or marks.close not in tokenizer.markup:
+    if splitter.closed_by_prompt or not splitter.tokens:
         return answer
     return f"({lark.literal(marks.open)} {thought})? {answer}"

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from draftline.reply import Text
+from draftline.text.marks import TAG, undecided, untagged
 from draftline.text.thoughts import ThoughtSplitter
 from draftline.text.tokenizer import Tokenizer
 from draftline.tools.parser import CallParser
@@ -13,9 +14,10 @@ class TextStream:
     """Decodes one token at a time, up to the first stop string. Later tokens are ignored.
 
     The pieces join up to `tokenizer.decode(tokens, continuation=continuation)`, cut just before
-    the stop string. A reply that is no `continuation` is a chat message: its thinking, which the
-    `prompt` may have opened, is split from its answer, and stop strings apply only to the answer.
-    `calls` takes tool calls out of the answer, and stop strings do not apply to them either.
+    the stop string, but marks are shown even if they are control tokens.
+
+    A reply that is no `continuation` is a chat message. Its thinking, which the `prompt` may have
+    opened, and its tool `calls` are split from its answer, to which alone stop strings apply.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drop_space = tokenizer.adds_space_prefix and not continuation
         self._splitter = None if continuation else ThoughtSplitter(tokenizer, prompt)
+        self._marks = {id for each in (self._splitter, calls) if each for id in each.tokens}
         self._pushed = 0
         # A stop string may match the visible text, or the text with control tokens spelled out.
         # Of each, this is the tail at which a match may yet begin.
@@ -48,16 +51,18 @@ class TextStream:
     def push(self, token: int) -> Text:
         """The text that is safe to show now that `token` has arrived. It may be empty."""
         self._pushed += 1
-        is_mark = self._calls is not None and token in self._calls.tokens
-        if data := self._tokenizer.token_bytes(token, special=is_mark):
-            return self._advance(self._decoder.decode(data), token)
-        return self._advance("", token, self._tokenizer.decode([token], special=True))
+        if token in self._marks:
+            mark = TAG + self._tokenizer.token_bytes(token, special=True).decode()
+            return self._advance(self._decoder.decode(b"", final=True) + mark)
+        if data := self._tokenizer.token_bytes(token):
+            return self._advance(self._decoder.decode(data))
+        return self._advance("", self._tokenizer.decode([token], special=True))
 
     def flush(self) -> Text:
         """The text still held back, once no token will follow."""
-        return self._advance(self._decoder.decode(b"", final=True), None)
+        return self._advance(self._decoder.decode(b"", final=True), final=True)
 
-    def _advance(self, text: str, token: int | None, control: str = "") -> Text:
+    def _advance(self, text: str, control: str = "", final: bool = False) -> Text:
         if self.stopped:
             return Text()
         if self._drop_space and text:
@@ -65,7 +70,8 @@ class TextStream:
         thought = reasoning = ""
         if splitter := self._splitter:
             was_thinking = splitter.thinking
-            thought, reasoning, text = splitter.push(text, token, token is None or bool(control))
+            thought, reasoning, text = splitter.push(text, final or bool(control))
+            thought, reasoning = untagged(thought), untagged(reasoning)
             if was_thinking or thought:
                 self.reasoning_tokens = self._pushed
                 if not splitter.thinking and splitter.marks.close in self._stop:
@@ -75,12 +81,13 @@ class TextStream:
                     return Text(thought.rpartition(splitter.marks.close)[0], reasoning)
             if splitter.thinking:
                 return Text(thought, reasoning)
-        call_text, final = "", token is None
+        call_text = ""
         if self._calls:
-            text, call_text = self._calls.push(text, token, final or bool(control))
+            text, call_text = self._calls.push(text, final or bool(control))
             final |= self._calls.calling
-        answer = self._until_stop(text, control, final) if self._stop else text
-        return Text(thought + answer + ("" if self.stopped else call_text), reasoning, answer)
+        answer = self._until_stop(untagged(text), control, final) if self._stop else untagged(text)
+        whole = thought + answer + ("" if self.stopped else untagged(call_text))
+        return Text(whole, reasoning, answer)
 
     def _until_stop(self, text: str, control: str, final: bool) -> str:
         visible, spelled = self._visible + text, self._spelled + text + control
@@ -92,15 +99,8 @@ class TextStream:
             cut, self.stop_string = min(cuts) if cuts else (None, None)
             self._stop = ()  # the answer is over
             return visible[:cut]
-        start = self._possible_stop(spelled)
+        start = undecided(spelled, *self._stop)
         self._spelled, self._is_visible = spelled[start:], is_visible[start:]
-        safe = min(self._possible_stop(visible), len(visible) - sum(self._is_visible))
+        safe = min(undecided(visible, *self._stop), len(visible) - sum(self._is_visible))
         self._visible = visible[safe:]
         return visible[:safe]
-
-    def _possible_stop(self, text: str) -> int:
-        """The first position from which the rest of `text` is the beginning of a stop string."""
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stop):
-                return start
-        return len(text)

@@ -63,8 +63,11 @@ class ChatTemplate:
             rest = [turn for turn in turns if turn["role"] not in _SYSTEM_ROLES]
             variables["messages"] = [{"role": "system", "content": system}, *rest]
             text = sandbox.run(self._source, variables)
-        if variables.get("enable_thinking") is False and text.rstrip().endswith(self._marks.open):
-            return f"{text}\n{self._marks.close}\n\n"  # this template has no switch
+        if variables.get("enable_thinking") is False:  # some templates have no switch
+            if text.rstrip().endswith(self._marks.open):
+                return f"{text}\n{self._marks.close}\n\n"
+            if self._marks.answer and text.endswith(self._marks.close):
+                return text + self._marks.open + self._marks.close
         return text
 
     def after_answer(self) -> str:

@@ -1,7 +1,9 @@
 """The marks around a model's thinking, and the split of a reply into thinking and answer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+from draftline.text.marks import TAG, split, tagged, undecided
 
 if TYPE_CHECKING:
     from draftline.text.tokenizer import Tokenizer
@@ -10,44 +12,52 @@ if TYPE_CHECKING:
 class ThoughtMarks(NamedTuple):
     open: str
     close: str
+    answer: str = ""  # begins an answer that is not a tool call
 
 
-THINK = ThoughtMarks("<think>", "</think>")  # Qwen and DeepSeek
+THINK = ThoughtMarks("<think>", "</think>")  # Qwen, DeepSeek and most others
 CHANNEL = ThoughtMarks("<|channel>thought", "<channel|>")  # Gemma 4
+BRACKETS = ThoughtMarks("[THINK]", "[/THINK]")  # Mistral
+HARMONY = ThoughtMarks(  # gpt-oss
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+)
 
-# A reply's text shows these tokens whatever type its file gives them, or nobody could tell the
+# These tokens decode to their spelling whatever type a file gives them, or nobody could tell the
 # thinking from the answer.
-VISIBLE_TOKENS = frozenset({*THINK, "<|channel>", CHANNEL.close})
+VISIBLE_TOKENS = frozenset({THINK.open, THINK.close, "<|channel>", CHANNEL.close})
 
-# Precedes the text of a mark's own token, to tell it from the same letters in ordinary tokens.
-# Decoded text never holds a lone surrogate.
-TOKEN_TAG = "\ud800"
 _PROMPT_TAIL = 32  # tokens: enough to spell an opening mark byte by byte
 
 
+def thought_marks(tokens: Collection[str]) -> ThoughtMarks:
+    """The marks of a vocabulary with these special tokens."""
+    by_token = {CHANNEL.close: CHANNEL, "<|channel|>": HARMONY, BRACKETS.close: BRACKETS}
+    return next((marks for token, marks in by_token.items() if token in tokens), THINK)
+
+
 class ThoughtSplitter:
-    """Splits streamed text. Thinking counts only if it begins the reply, or the prompt opens it."""
+    """Splits tagged text. Thinking counts only if it begins the reply, or the prompt opens it."""
 
     def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
         self.marks = tokenizer.thought_marks
-        firsts = [tokenizer.encode(mark, special=True)[0] for mark in self.marks]
-        self._tags = {id: TOKEN_TAG for id in firsts if tokenizer.decode([id]) in VISIBLE_TOKENS}
-        self._open, self._close = (
-            self._tags.get(id, "") + mark for id, mark in zip(firsts, self.marks, strict=True)
-        )
+        spellings = split("\0".join(self.marks), tokenizer.markup)[1::2]
+        self.tokens = {tokenizer.markup[each] for each in spellings}  # the special ones in marks
+        self._open, self._close, self._answer = (tagged(mark, spellings) for mark in self.marks)
         tail = prompt[-_PROMPT_TAIL:]
-        ending = [self._tags.get(id, "") + tokenizer.decode([id], special=True) for id in tail]
-        self.thinking = "".join(ending).rstrip().endswith(self._open)
-        self.closed_by_prompt = "".join(ending).rstrip().endswith(self._close)
+        pieces = (TAG * (id in self.tokens) + tokenizer.decode([id], special=True) for id in tail)
+        ending = "".join(pieces).rstrip()
+        self.thinking = ending.endswith(self._open)
+        # Harmony's closing mark is also what begins every turn.
+        self.closed_by_prompt = ending.endswith(self._open * bool(self._answer) + self._close)
         self._answering = False
         self._after_mark = self.thinking  # line breaks there are layout, and belong to neither part
         self._held = ""  # may turn out to be part of a mark
 
-    def push(self, text: str, token: int | None, final: bool) -> tuple[str, str, str]:
+    def push(self, text: str, final: bool) -> tuple[str, str, str]:
         """The newly final text: all that precedes the answer, the thinking in that, the answer."""
-        if self._answering and not self._after_mark:
+        if self._answering and not (self._after_mark or self._answer):
             return "", "", text
-        given = rest = self._held + (TOKEN_TAG if token in self._tags else "") + text
+        given = rest = self._held + text
         reasoning = self._held = ""
         if not self.thinking and not self._answering:
             if rest.lstrip().startswith(self._open):
@@ -60,18 +70,23 @@ class ThoughtSplitter:
                 self._answering = True
         if self.thinking:
             reasoning, closed, rest = self._skip_layout(rest).partition(self._close)
-            start = reasoning.rfind(self._close[0])
             if closed:
                 self.thinking, self._answering, self._after_mark = False, True, True
-            elif not final and start >= 0 and self._close.startswith(reasoning[start:]):
+            elif not final:
+                start = undecided(reasoning, self._close)
                 reasoning, self._held = reasoning[:start], reasoning[start:]
-        answer = self._skip_layout(rest) if self._answering else ""
-        before = given[: len(given) - len(answer) - len(self._held)]
-        before, reasoning, answer = (t.replace(TOKEN_TAG, "") for t in (before, reasoning, answer))
-        return before, reasoning, answer
+        answer = self._skip_answer_mark(self._skip_layout(rest)) if self._answering else ""
+        return given[: len(given) - len(answer) - len(self._held)], reasoning, answer
 
     def _skip_layout(self, text: str) -> str:
         if self._after_mark:
             text = text.lstrip("\n")
             self._after_mark = not text
+        return text
+
+    def _skip_answer_mark(self, text: str) -> str:
+        if len(text) < len(self._answer) and self._answer.startswith(text):
+            self._held = text
+            return ""
+        text, self._answer = text.removeprefix(self._answer), ""
         return text

@@ -17,7 +17,7 @@ from draftline.text.literal import Escaper, check_text, unescape, unquote
 from draftline.text.messages import Message
 from draftline.text.sentencepiece import SentencePiece
 from draftline.text.template import ChatTemplate, tidy
-from draftline.text.thoughts import CHANNEL, THINK, ThoughtMarks
+from draftline.text.thoughts import ThoughtMarks, thought_marks
 from draftline.text.vocabulary import BYTE_TOKEN, SPACE, TokenType, Vocabulary, more_ends
 
 # Many files record only one of the tokens that end a reply, so the rest go by their spelling.
@@ -84,7 +84,7 @@ class Tokenizer:
         self._prepend_scheme = vocabulary.value("hf.prepend_scheme", str, "never")
         self._spellings: dict[int, bytes] = {}  # cached, as a batch decodes between its steps
         self.adds_space_prefix = vocabulary.value("hf.strip", bool, vocabulary.adds_space_prefix)
-        self.thought_marks = CHANNEL if CHANNEL.close in vocabulary.added else THINK
+        self.thought_marks = thought_marks(vocabulary.added)
 
         self.bos_token, self.eos_token = vocabulary.bos, vocabulary.eos
         usual = model != "gpt2" or bpe.pre_tokenizer(vocabulary).adds_bos

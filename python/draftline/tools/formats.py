@@ -8,6 +8,9 @@ from typing import Any
 
 Call = tuple[str, Mapping[str, Any]]  # a tool's name and its arguments
 
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates write them
+PYTHON_ESCAPES = {"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
+
 to_json = partial(json.dumps, ensure_ascii=False)
 
 
@@ -49,6 +52,19 @@ class Quoted:
 
 
 @dataclass(frozen=True)
+class Keywords:
+    """Python's keyword arguments. A value is JSON, a string in single quotes, or a Python word."""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        def value(item: object) -> str:
+            if isinstance(item, str):
+                return "'" + item.translate(str.maketrans(PYTHON_ESCAPES)) + "'"
+            return to_json(item) if isinstance(item, list | Mapping) else repr(item)
+
+        return "(" + ", ".join(f"{key}={value(item)}" for key, item in arguments.items()) + ")"
+
+
+@dataclass(frozen=True)
 class Format:
     """Two calls read: trigger open NAME after_name ARGUMENTS close between NAME ... close end."""
 
@@ -58,7 +74,8 @@ class Format:
     close: str
     between: str | None  # None if a turn holds only one call
     end: str = ""
-    arguments: Tagged | Quoted | None = None  # None: a JSON object
+    arguments: Tagged | Quoted | Keywords | None = None  # None: a JSON object
+    signs: tuple[str, ...] = ()  # identify a template that writes calls otherwise than its model
 
     def write(self, calls: Iterable[Call]) -> str:
         write = self.arguments.write if self.arguments else to_json
@@ -137,6 +154,24 @@ FORMATS = {
         arguments=Tagged(
             "<arg_key>", "</arg_key><arg_value>", "</arg_key><arg_value>", "</arg_value>"
         ),
+    ),
+    "gpt-oss": Format(
+        trigger="<|channel|>commentary to=functions.",
+        open="",
+        after_name=" <|constrain|>json<|message|>",
+        close="",
+        between=None,
+        signs=("<|start|>assistant to=functions.",),
+    ),
+    "lfm2": Format(
+        trigger="<|tool_call_start|>",
+        open="[",
+        after_name="",
+        close="",
+        between=", ",
+        end="]<|tool_call_end|>",
+        arguments=Keywords(),
+        signs=("<|tool_call_start|>[", "<|tool_list_start|>"),
     ),
     "smollm2": replace(_JSON_LIST, end="]</tool_call>"),
 }

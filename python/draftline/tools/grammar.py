@@ -6,13 +6,13 @@ from typing import Any
 
 from draftline.errors import OptionError
 from draftline.grammar.lark import ANY_TEXT, Lark, json_rule, quote, schema_fault
-from draftline.tools.formats import Format, Quoted, Tagged
-from draftline.tools.parser import PYTHON_WORDS
+from draftline.tools.formats import PYTHON_WORDS, Format, Keywords, Quoted, Tagged
 from draftline.tools.schema import Schema, alternatives, assertions, properties
 from draftline.tools.toolset import Tool, Toolset
 
 _ANY_OBJECT = {"type": "object"}
 _ANY_KEY = r"/[\w.$-]+/"
+_SINGLE_QUOTED = r"/'([^'\\]|\\(?s:.))*'/"
 _WORD_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}
 
 
@@ -57,7 +57,7 @@ def _arguments(lark: Lark, format: Format, tool: Tool) -> str:
             return arguments.tagged(format.arguments, schema)
         if isinstance(format.arguments, Quoted):
             return arguments.quoted(format.arguments, schema)
-        return arguments.json(schema)
+        return arguments.keywords(schema) if format.arguments else arguments.json(schema)
 
     try:
         return build(tool.parameters)
@@ -103,6 +103,27 @@ class _Arguments:
             self._lark.define(name, " | ".join(each))
         return self._values[key]
 
+    def keywords(self, schema: Schema) -> str:
+        def member(key: str | None, value: Any) -> str:
+            options = self._alternatives(value)
+            rules = [self._json_or_word(options)]
+            for each in (each for each in options if each["type"] == "string"):
+                if assertions(each) == {"enum"}:
+                    rules += [quote(Keywords().write({"": text})[2:-1]) for text in each["enum"]]
+                elif not (self._strict and assertions(each)):
+                    rules.append(_SINGLE_QUOTED)
+            return f'{quote(key) if key else _ANY_KEY} "=" ({" | ".join(rules)})'
+
+        objects = (
+            self._members(each, member, quote(", "), list) for each in self._alternatives(schema)
+        )
+        return self._lark.rule(f'"(" ({" | ".join(objects)}) ")"')
+
+    def _json_or_word(self, options: list[Schema]) -> str:
+        free = {each["type"] for each in options if not assertions(each)}
+        words = [word for word, meaning in PYTHON_WORDS.items() if _WORD_TYPES[meaning] in free]
+        return f"({' | '.join([self.json({'anyOf': options}), *map(quote, words)])})"
+
     def _tagged_value(self, style: Tagged, schema: Any) -> str:
         lark, options = self._lark, self._alternatives(schema)
         strings = [each for each in options if each["type"] == "string"]
@@ -119,15 +140,7 @@ class _Arguments:
             if not all("enum" in each for each in strings):
                 return rules[0]
         if others:
-            words = [
-                word
-                for word, meaning in PYTHON_WORDS.items()
-                if any(
-                    each["type"] == _WORD_TYPES[meaning] and not assertions(each) for each in others
-                )
-            ]
-            values = [self.json({"anyOf": others}), *map(quote, words)]
-            rules.append(f"{before} ({' | '.join(values)}) {after}")
+            rules.append(f"{before} {self._json_or_word(others)} {after}")
         return " | ".join(rules)
 
     def _quoted_value(self, style: Quoted, schema: Schema) -> str:

@@ -5,26 +5,35 @@ import re
 import secrets
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import replace
+from functools import cache, partial
 from typing import TypeVar
 
 from draftline.reply import ToolCall, ToolCallDelta
-from draftline.text.thoughts import TOKEN_TAG
-from draftline.tools.formats import Format, Quoted, Tagged, to_json
+from draftline.text.marks import split, tagged, undecided, untagged
+from draftline.tools.formats import (
+    PYTHON_ESCAPES,
+    PYTHON_WORDS,
+    Format,
+    Keywords,
+    Quoted,
+    Tagged,
+    to_json,
+)
 from draftline.tools.schema import Schema, alternatives, is_a, properties
 from draftline.tools.toolset import Toolset
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # pauses whenever it needs more text
 
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates write them
+_PUNCTUATION = {"(": "{", ")": "}", "=": ": ", ":": ": ", ",": ", "} | {c: c for c in "{}[]"}
+_UNESCAPED = {escape: character for character, escape in PYTHON_ESCAPES.items()} | {'\\"': '"'}
 
 
 class CallParser:
-    """The result depends only on the text, and never on how it was cut into pieces.
+    """Reads tagged text (see text/marks.py). How that is cut into pieces changes no result.
 
-    A mark that is a special token counts only as that token: the same letters in ordinary tokens
-    are text. With `calls_first`, an answer that does not begin with a call has none.
+    With `calls_first`, an answer that does not begin with a call has none.
     """
 
     def __init__(
@@ -32,28 +41,26 @@ class CallParser:
     ) -> None:
         self.calls: list[ToolCall] = []  # those that are complete
         self.calling = False  # whether the text has ended
-        spellings = "\0".join([*map(str, astuple(format)[:-1]), *_marks(format.arguments)])
-        self.tokens = {id: token for token, id in markup.items() if token in spellings}
+        spellings = split(format.write([("", {"": "", "n": 0})] * 2), markup)[1::2]
+        self.tokens = {markup[each] for each in spellings}  # the special ones in the format's marks
+        self._tag = cache(partial(tagged, tokens=spellings))
         self._format = format
         self._schemas = {tool.name: tool.parameters for tool in toolset.tools}
-        self._tagged: dict[str, str] = {}
         self._buffer = ""  # received, and not yet read
         self._content, self._call_text, self._arguments = "", "", list[str]()
         self._deltas: list[ToolCallDelta] = []
         self._index = -1
         self._reader = self._read(calls_first or not format.trigger)
 
-    def push(self, text: str, token: int | None = None, final: bool = False) -> tuple[str, str]:
+    def push(self, text: str, final: bool = False) -> tuple[str, str]:
         """Takes a token's text, and returns the text that is now known to be content, or calls."""
         if self.calling:
             self._call_text = text
-        if (mark := self.tokens.get(-1 if token is None else token)) and text.endswith(mark):
-            text = text.removesuffix(mark) + TOKEN_TAG + mark
         self._buffer += text
         next(self._reader)
         if final and not self.calling:
             self._content, self._buffer = self._content + self._buffer, ""
-        known = self._content.replace(TOKEN_TAG, ""), self._call_text.replace(TOKEN_TAG, "")
+        known = self._content, self._call_text
         self._content = self._call_text = ""
         return known
 
@@ -76,7 +83,7 @@ class CallParser:
         trigger = self._tag(self._format.trigger)
         while True:
             start = self._buffer.find(trigger)
-            safe = _undecided(self._buffer, trigger) if start < 0 else start
+            safe = undecided(self._buffer, trigger) if start < 0 else start
             self._content += self._take(len(self._buffer[:safe].rstrip("\n")))
             if start >= 0:
                 return
@@ -96,7 +103,7 @@ class CallParser:
         if format.after_name:
             name, _ = yield from self._until(format.after_name)
         else:
-            starts = (style.before_key, format.close) if isinstance(style, Tagged) else ("{",)
+            starts = (style.before_key, format.close) if isinstance(style, Tagged) else "{("
             name, start = yield from self._until(*starts)
             self._buffer = self._tag(start) + self._buffer
         id, self._arguments = f"call_{secrets.token_hex(12)}", []
@@ -105,7 +112,7 @@ class CallParser:
         if isinstance(style, Tagged):
             yield from self._read_tagged(style, self._schemas.get(name, {}))
         else:
-            yield from self._read_quoted(style) if style else self._read_json()
+            yield from self._read_literal(style) if style else self._read_json()
             if format.close:
                 yield from self._until(format.close)
         with suppress(ValueError, RecursionError):  # a grammar rules out all but absurd nesting
@@ -128,17 +135,23 @@ class CallParser:
             _, mark = yield from self._until('\\"', "\\\\", '"', send=self._send)
             self._send(mark)
 
-    def _read_quoted(self, style: Quoted) -> Reading[None]:
+    def _read_literal(self, style: Quoted | Keywords) -> Reading[None]:
+        """Rewrites as JSON. Outside strings, all but punctuation is a bare key or a JSON scalar."""
+        quotes = [style.quote] if isinstance(style, Quoted) else ["'", '"']
         depth = 0
         while True:
-            word, mark = yield from self._until(style.quote, *"{}[],:")
-            self._send(to_json(word) if mark == ":" else PYTHON_WORDS.get(word, word))
-            if mark == style.quote:
-                yield from self._read_raw_string(style.quote)
-                continue
-            self._send(mark + " " if mark in ",:" else mark)
-            if (depth := depth + (mark == "{") - (mark == "}")) == 0:
-                return
+            word, mark = yield from self._until(*quotes, *_PUNCTUATION)
+            word = word.strip()
+            self._send(to_json(word) if word and mark in ":=" else PYTHON_WORDS.get(word, word))
+            if mark == '"':
+                self._send(mark)
+                yield from self._read_json_string()
+            elif mark in quotes:
+                yield from self._read_raw_string(mark, _UNESCAPED if mark == "'" else {})
+            else:
+                self._send(_PUNCTUATION[mark])
+                if (depth := depth + (mark in "{(") - (mark in "})")) == 0:
+                    return
 
     def _read_tagged(self, style: Tagged, root: Schema) -> Reading[None]:
         separator = ""
@@ -155,14 +168,18 @@ class CallParser:
             else:
                 types = {"string"} if mark == style.before_string else set()
             if types == {"string"}:
-                yield from self._read_raw_string(style.after_value)
+                yield from self._read_raw_string(style.after_value, {})
             else:
                 self._send(_typed((yield from self._until(style.after_value))[0], types))
         self._send("}")
 
-    def _read_raw_string(self, end: str) -> Reading[None]:
+    def _read_raw_string(self, end: str, escapes: Mapping[str, str]) -> Reading[None]:
+        def send(text: str) -> None:
+            self._send(to_json(text)[1:-1])
+
         self._send('"')
-        yield from self._until(end, send=lambda text: self._send(to_json(text)[1:-1]))
+        while (mark := (yield from self._until(end, *escapes, send=send))[1]) != end:
+            send(escapes[mark])
         self._send('"')
 
     def _until(
@@ -176,8 +193,8 @@ class CallParser:
         pattern, pieces = re.compile("|".join(map(re.escape, plain)) or "(?!)"), []
         while True:
             found = pattern.search(self._buffer)
-            safe = found.start() if found else _undecided(self._buffer, *plain)
-            pieces.append(self._take(safe).replace(TOKEN_TAG, ""))
+            safe = found.start() if found else undecided(self._buffer, *plain)
+            pieces.append(untagged(self._take(safe)))
             if send:
                 send(pieces[-1])
             if found:
@@ -196,25 +213,6 @@ class CallParser:
             self._deltas[-1] = replace(last, arguments=last.arguments + text)
         elif text:
             self._deltas.append(ToolCallDelta(self._index, None, None, text))
-
-    def _tag(self, mark: str) -> str:
-        """A mark as it appears in the buffer."""
-        if mark not in self._tagged:
-            tokens = sorted(map(re.escape, self.tokens.values()), key=len, reverse=True)
-            self._tagged[mark] = re.sub("|".join(tokens) or "(?!)", TOKEN_TAG + r"\g<0>", mark)
-        return self._tagged[mark]
-
-
-def _marks(style: Tagged | Quoted | None) -> tuple[str, ...]:
-    return astuple(style) if style else ()
-
-
-def _undecided(text: str, *marks: str) -> int:
-    """The first position from which the rest of `text` is the beginning of a mark."""
-    for start in range(max(len(text) - max(map(len, marks), default=0), 0), len(text)):
-        if any(mark.startswith(text[start:]) for mark in marks):
-            return start
-    return len(text)
 
 
 def _typed(text: str, types: set[str]) -> str:

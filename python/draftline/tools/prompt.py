@@ -73,7 +73,7 @@ class ToolPrompt:
         for format in FORMATS.values():
             asked = format.trigger and format.open and format.trigger + format.open.rstrip('"')
             shown = format.write([_PROBE]) if self._reads_calls else asked
-            if shown and shown in text:
+            if any(sign and sign in text for sign in (shown, *format.signs)):
                 return format
         return None
 

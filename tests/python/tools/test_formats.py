@@ -2,7 +2,7 @@
 
 import json
 import random
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import jsonschema
@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from draftline import OptionError, Tokenizer
 from draftline.grammar.lark import Lark
 from draftline.grammar.masks import Grammars
+from draftline.reply import Text
 from draftline.synth import tiny_vocabulary
 from draftline.text.stream import TextStream
 from draftline.tools.formats import FORMATS
@@ -39,10 +40,14 @@ EXAMPLES = {
     "<arg_key>s</arg_key>\n<arg_value>x</arg_value>\n</tool_call>",
     "glm4.7": "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value>"
     "<arg_key>s</arg_key><arg_value>x</arg_value></tool_call>",
+    "gpt-oss": "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
+    '{"n": 1, "s": "x"}',
+    "lfm2": "<|tool_call_start|>[f(n=1, s='x')]<|tool_call_end|>",
     "smollm2": '<tool_call>[{"name": "f", "arguments": {"n": 1, "s": "x"}}]</tool_call>',
 }
 MARKS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>", "<tool_call|>", D]
 MARKS += ['<|"|>', "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+MARKS += ["<|tool_call_start|>", "<|tool_call_end|>", "<|constrain|>", "<|message|>"]
 
 ANYTHING = {"type": ["integer", "boolean", "null", "array", "object"]}
 SCHEMA = {"type": "object", "properties": {"n": ANYTHING, "s": {"type": "string"}}}
@@ -52,7 +57,8 @@ each_format = pytest.mark.parametrize("name", FORMATS)
 both_spellings = pytest.mark.parametrize("special", [True, False], ids=["tokens", "spelled"])
 
 strings = st.lists(
-    st.sampled_from([*' \n\t"\\{}[],:<é🐢a1', "\r\n", "</", "\n</param", "True", "<|"]), max_size=8
+    st.sampled_from([*" \n\t\"'\\{}[](),:=<né🐢a1", "\r\n", "</", "\n</param", "True", "<|"]),
+    max_size=8,
 ).map("".join)
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-99, 99),
@@ -71,11 +77,11 @@ call_lists = st.lists(
 
 
 @cache
-def vocabulary(special):
+def vocabulary(special, more=()):
     """The tiny tokenizer, perhaps with every format's marks as control tokens, and its grammars."""
     keys = tiny_vocabulary.metadata()
-    keys["tokenizer.ggml.tokens"] += MARKS * special
-    keys["tokenizer.ggml.token_type"] += [3] * len(MARKS) * special
+    keys["tokenizer.ggml.tokens"] += [*MARKS * special, *more]
+    keys["tokenizer.ggml.token_type"] += [3] * (len(MARKS) * special + len(more))
     tokenizer = Tokenizer(keys)
     return tokenizer, Grammars(tokenizer, len(tokenizer))
 
@@ -128,7 +134,7 @@ def test_the_published_example(name, special):
 @given(calls=call_lists, cuts=st.lists(st.integers(0, 400)))
 def test_any_split_gives_the_same_calls_with_their_whitespace(name, calls, cuts):
     format = FORMATS[name]
-    calls, content = (calls, "A <tool\n b") if format.trigger else (calls[:1], "")
+    calls, content = calls if format.between else calls[:1], format.trigger and "A <tool\n b"
     text = (content and content + "\n\n") + format.write(calls)
     parser = CallParser(format, TOOLS, {})
     edges = [0, *sorted(cut % len(text) for cut in cuts), len(text)]
@@ -163,9 +169,11 @@ def test_every_path_through_the_grammar_parses_to_valid_calls(name, special):
     tokenizer, start = vocabulary(special)[0], matcher(name, special, toolset)
     # A random walk would stay in a raw string for ever, so it often follows the example instead.
     guide = tokenizer.encode(EXAMPLES[name], special=True) + tokenizer.encode('"')
-    closers = tokenizer.encode_piece("]}")
+    closers = tokenizer.encode_piece("]})")
     rng, seen = random.Random(0), set()
-    for _ in range(5):
+    for walk in range(50):
+        if walk >= 4 and len(seen) > 2:  # an optional argument too
+            break
         grammar, ids, script = start.deep_copy(), [], []
         while not (grammar.is_accepting() and (grammar.is_stopped() or rng.random() < 0.7)):
             bits = np.unpackbits(
@@ -203,10 +211,12 @@ def test_the_grammar_follows_the_toolset(name, special):
     assert not allowed(one, "First, ", required=True)
     assert not allowed([("f", {"n": "text"})])
     if marked:
-        assert allowed(one * 2, "First,\n")
-        assert not allowed(one * 2, parallel=False)
+        assert allowed(one, "First,\n")
         assert not allowed([("g", {})])
         assert not allowed(one, tools=())
+    if FORMATS[name].between:
+        assert allowed(one * 2)
+        assert not allowed(one * 2, parallel=False)
 
 
 @each_format
@@ -232,6 +242,24 @@ def test_json_that_names_no_tool_is_llamas_text():
 def test_a_call_within_thinking_is_thinking():
     text = f"<think>{EXAMPLES['hermes']}</think>\n\nSo:\n{EXAMPLES['hermes']}"
     assert read_text("hermes", True, text) == ("So:", [("f", {"n": 1, "s": "x"})])
+
+
+@pytest.mark.parametrize(
+    ("ending", "content", "calls"),
+    [("<|channel|>final<|message|>B\n", "B\n", []), (EXAMPLES["gpt-oss"], "", ["f"])],
+)
+@pytest.mark.parametrize("thought", ["", "A <|end|>"])
+def test_harmonys_channels(thought, ending, content, calls):
+    tokenizer, _ = vocabulary(True, ("<|channel|>", "<|end|>", "<|start|>"))
+    encode = partial(tokenizer.encode, special=True)
+    ids = encode("<|channel|>analysis<|message|>") + tokenizer.encode(thought)
+    ids = (ids + encode("<|end|><|start|>assistant") if thought else []) + encode(ending)
+    parser = CallParser(FORMATS["gpt-oss"], TOOLS, tokenizer.markup)
+    prompt = encode("<|end|><|start|>assistant")
+    stream = TextStream(tokenizer, continuation=False, prompt=prompt, calls=parser)
+    text = Text.join([*map(stream.push, ids), stream.flush()])
+    assert text == (tokenizer.decode(ids, special=True), thought, content)
+    assert [call.name for call in parser.calls] == calls
 
 
 def test_stop_strings_leave_calls_alone():
