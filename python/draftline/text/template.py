@@ -1,7 +1,7 @@
 """A model's chat template: the options that it takes, and the prompt that it makes of messages."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from draftline.errors import TemplateError
@@ -18,13 +18,19 @@ _DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, marks: ThoughtMarks, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        marks: ThoughtMarks,
+        special_tokens: dict[str, str],
+        markup: Container[str] = (),
+    ) -> None:
         """`special_tokens` are the variables that hold a token's text, such as `bos_token`."""
         self._source, self._marks, self._special_tokens = source, marks, special_tokens
         self.options = frozenset(sandbox.run(source)) - {"messages", *special_tokens}
         self._developer_role = bool(re.search("['\"]developer['\"]", source))
         self._reads_reasoning = bool(re.search(rf"[.'\"]({'|'.join(REASONING_FIELDS)})\b", source))
-        self.tools = ToolPrompt(source, "tools" in self.options, self._run)
+        self.tools = ToolPrompt(source, "tools" in self.options, markup, self._run)
 
     def render(self, messages: Sequence[Message], /, **options: Any) -> str:
         """The prompt for `messages`, ending where the assistant's answer begins."""

@@ -191,7 +191,7 @@ class Tokenizer:
                 f"{vocabulary.source} has no chat template; give it a plain prompt instead"
             )
         source = self._template if vocabulary.from_transformers else tidy(self._template)
-        return ChatTemplate(source, self.thought_marks, vocabulary.named_tokens())
+        return ChatTemplate(source, self.thought_marks, vocabulary.named_tokens(), self.markup)
 
     def _encode(self, text: str, skip: Container[int] = ()) -> list[int]:
         ids: list[int] = []

@@ -176,5 +176,5 @@ FORMATS = {
     "smollm2": replace(_JSON_LIST, end="]</tool_call>"),
 }
 
-# What a model is asked to write if its chat template knows nothing of tools.
+# What a model is asked to write if neither its template nor its vocabulary knows tools.
 FALLBACK = FORMATS["smollm2"]

@@ -1,7 +1,7 @@
 """Finds a chat template's tool-call format, and supplies what the template leaves out."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -26,14 +26,22 @@ _INSTRUCTION = (
 
 
 class ToolPrompt:
-    def __init__(self, source: str, reads_tools: bool, render: Callable[[Variables], str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        reads_tools: bool,
+        markup: Container[str],
+        render: Callable[[Variables], str],
+    ) -> None:
         self._render, self._reads_tools = render, reads_tools
         self._reads_calls = bool(re.search(r"""[.'"]tool_calls\b""", source))
+        # A model knows a format whose trigger is one of its special tokens.
+        self._fallback = next((f for f in FORMATS.values() if f.trigger in markup), FALLBACK)
 
     @property
     def format(self) -> Format | None:
         """None if the template writes calls in a way that the table lacks."""
-        return self._own_format or (None if self._reads_calls else FALLBACK)
+        return self._own_format or (None if self._reads_calls else self._fallback)
 
     def complete(self, variables: Variables) -> Variables:
         """Rewrites the messages so that the prompt shows the tools, earlier calls and results.
@@ -46,7 +54,7 @@ class ToolPrompt:
         turns = _link_results(turns)
         if not self._reads_calls:
             turns = [_calls_as_content(turn, self.format) for turn in turns]
-        if not self._own_format:
+        if not (self._own_format or self._reads_tools):
             turns = _results_as_user_turns(turns)
         if tools and not (self._reads_tools and self._own_format):
             example = self.format.write([("tool_name", {"argument": "value"})])

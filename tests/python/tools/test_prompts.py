@@ -34,9 +34,9 @@ WITH_IDS = (
 )
 
 
-def tokenizer(template):
+def tokenizer(template, marks=("<tool_call>", "</tool_call>")):
     keys = tiny_vocabulary.metadata() | {"tokenizer.chat_template": template}
-    keys["tokenizer.ggml.tokens"][-2:] = ["<tool_call>", "</tool_call>"]
+    keys["tokenizer.ggml.tokens"][-2:] = marks
     keys["tokenizer.ggml.token_type"][-2:] = [4, 4]
     return Tokenizer(keys)
 
@@ -51,7 +51,7 @@ def test_a_templates_format_is_found_by_rendering_a_call(name):
 
 
 def test_a_template_that_ignores_tools_is_given_them_as_text():
-    template = tokenizer(TURNS).chat_template
+    template = tokenizer(TURNS, ("<a>", "<b>")).chat_template
     system = {"role": "system", "content": "Be brief."}
     text = template.render([system, *HISTORY, {"role": "user", "content": "So?"}], tools=TOOLS)
     head, _, rest = text.partition(";user:Go;")
@@ -60,6 +60,11 @@ def test_a_template_that_ignores_tools_is_given_them_as_text():
     assert FALLBACK.trigger + FALLBACK.open in head
     results = "".join(f"<tool_response>\n{each}\n</tool_response>\n" for each in "BA")
     assert rest == f"assistant:{FALLBACK.write(CALLS)};user:{results}So?;"
+
+
+def test_a_silent_templates_format_is_that_of_its_special_tokens():
+    words = tokenizer(TURNS, ("<|tool_call_start|>", "<|tool_call_end|>"))
+    assert words.chat_template.tools.format == FORMATS["lfm2"]
 
 
 def test_calls_that_a_template_drops_are_written_into_the_content():
