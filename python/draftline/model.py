@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from draftline import _core, arguments
 from draftline.batch import CONCURRENCY, Batch, BatchDraft, answer_all
@@ -19,6 +20,9 @@ from draftline.task import Prompt
 from draftline.text import sandbox
 from draftline.text.tokenizer import Tokenizer
 from draftline.token_map import map_tokens
+
+if TYPE_CHECKING:
+    from draftline.async_engine import AsyncEngine
 
 BUNDLED_DRAFTERS = Path(__file__).parent / "drafters"
 DEVICES = ("auto", "cpu", "cuda")
@@ -147,6 +151,12 @@ class Model:
         Their KV caches hold at most `cache_tokens` tokens together, and each up to `context`.
         """
         return Batch(self.runtime, concurrency, cache_tokens, context, draft, draft_tokens)
+
+    def serve(self, **options: Any) -> "AsyncEngine":
+        """A batch for asyncio programs, to enter with `async with`. `options` are `batch`'s."""
+        from draftline.async_engine import AsyncEngine  # asyncio is slow to import
+
+        return AsyncEngine(self.runtime, partial(self.batch, **options))
 
     def generate_batch(
         self,

@@ -15,6 +15,7 @@ from draftline.server import Settings, create_app
 
 PATIENCE = 120  # seconds; it only turns a hang into a failure
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "hello there"}]
 
 
@@ -32,6 +33,17 @@ class Endpoint:
             max_retries=0,
             timeout=PATIENCE,
             http_client=transport,
+        )
+
+    def anthropic_client(self, api_key="unused"):
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=self.url.removesuffix("/v1"),
+            api_key=api_key,
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     def send(self, path, body=None, headers=None, method=None):
@@ -54,8 +66,8 @@ class Endpoint:
         assert status == 200, text
         return json.loads(text)
 
-    def metrics(self):
-        lines = self.ask("/metrics")[1].splitlines()
+    def metrics(self, headers=None):
+        lines = self.ask("/metrics", None, headers)[1].splitlines()
         pairs = (line.removeprefix("draftline_").split() for line in lines if line[0] != "#")
         return {name: float(value) for name, value in pairs}
 
@@ -71,6 +83,14 @@ def events(text):
     *payloads, done = (event.removeprefix("data: ") for event in text.split("\n\n")[:-1])
     assert done == "[DONE]"
     return [json.loads(payload) for payload in payloads]
+
+
+def named_events(text):
+    """The JSON events of a stream in which each is named after its type."""
+    pairs = [event.split("\ndata: ") for event in text.split("\n\n")[:-1]]
+    found = [json.loads(payload) for _, payload in pairs]
+    assert [name for name, _ in pairs] == [f"event: {each['type']}" for each in found]
+    return found
 
 
 class Server(Endpoint):
@@ -98,9 +118,10 @@ class Server(Endpoint):
             self.process.kill()
         assert (self.process.returncode, complaints) == (0, ""), complaints
 
-    def resident_bytes(self):
+    def memory(self, field="VmRSS"):
+        """In bytes, by its name in /proc/PID/status."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) * 1024
+        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
 
 
 @contextmanager

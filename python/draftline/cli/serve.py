@@ -1,4 +1,4 @@
-"""`draftline serve`: an OpenAI-compatible HTTP server."""
+"""`draftline serve`: an HTTP server for OpenAI's and Anthropic's clients."""
 
 import argparse
 import signal
@@ -16,7 +16,7 @@ _GRACE_SECONDS = 30
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "serve a model over OpenAI's HTTP protocol"
+    summary = "serve a model over OpenAI's and Anthropic's HTTP protocols"
     parser = commands.add_parser("serve", help=summary, description=summary)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
@@ -25,11 +25,12 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     literal = "keep special tokens in chat messages as text always, or with --no- only on request "
     literal += "(default: unless a request opts out)"
     add("--literal-messages", action=argparse.BooleanOptionalAction, help=literal)
+    add("--no-think", dest="think", action="store_false", help="turn the model's thinking off")
     allow = partial(add, action="append", default=[])
     allow("--allow-origin", dest="allow_origins", metavar="URL", help="admit this site's web pages")
     allow("--allow-host", dest="allow_hosts", metavar="NAME", help="answer to this public DNS name")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--api-key", metavar="KEY", help="require this bearer token")
+    add("--api-key", metavar="KEY", help="require this key of clients")
     add("--api-key-file", type=Path, metavar="FILE", help="the same, kept out of the process list")
     add_model_options(parser)
 

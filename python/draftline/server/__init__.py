@@ -1,4 +1,4 @@
-"""An OpenAI-compatible HTTP server. Only `Settings` can be used without the `server` extra."""
+"""An HTTP server for OpenAI's and Anthropic's clients. All but `Settings` needs its extra."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING

@@ -1,14 +1,18 @@
-"""Who may call the server, and whose prefix cache a request may use. It reads headers only."""
+"""Who may call the server, how others are refused, and whose prefix cache a request may use."""
 
 import hashlib
 import hmac
+import json
 import re
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftline.server.errors import ApiError
+from draftline.server.schema import Json
 from draftline.server.settings import Settings
 
 # DNS rebinding points a page's own domain at this server, so it needs a name in the public DNS.
@@ -35,7 +39,7 @@ class BrowserGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reason = self._objection(Headers(scope=scope)) if scope["type"] == "http" else None
-        app = ApiError(403, reason, code="forbidden").response() if reason else self._cors
+        app = error_response(ApiError(403, reason, code="forbidden")) if reason else self._cors
         await app(scope, receive, send)
 
     def _objection(self, headers: Headers) -> str | None:
@@ -51,9 +55,11 @@ class BrowserGuard:
 
 
 def check_api_key(headers: Headers, api_key: str | None) -> None:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    if api_key is not None and not (
-        hmac.compare_digest(key.encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"
+    """The key comes as a bearer token, or in Anthropic's header."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if api_key is not None and not any(
+        hmac.compare_digest(key.encode("latin-1"), api_key.encode()) for key in keys
     ):
         raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
@@ -65,6 +71,12 @@ def cache_scope(headers: Headers, *identity: object) -> str:
     """
     credentials = [headers.get(name) for name in ("authorization", "x-api-key", "api-key")]
     return hashlib.sha256(ascii([credentials, identity]).encode()).hexdigest()
+
+
+def error_response(error: ApiError, shape: Callable[[ApiError], Json] = ApiError.body) -> Response:
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(error.status)
+    text = json.dumps(shape(error))  # in ASCII, since it may quote a lone surrogate
+    return Response(text, error.status, headers, "application/json")
 
 
 def _host_name(host: str) -> str:

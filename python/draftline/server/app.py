@@ -1,6 +1,5 @@
-"""Builds the ASGI application: the table of routes, and the routes that generate nothing."""
+"""Builds the ASGI application: the table of routes, and the routes that take no body."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -11,45 +10,66 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
+from draftline.errors import StateError
 from draftline.hub import cache
 from draftline.model import Model
-from draftline.server.access import BrowserGuard, check_api_key
+from draftline.server.access import BrowserGuard, check_api_key, error_response
+from draftline.server.adapter import Adapter
+from draftline.server.anthropic import CountTokensAdapter, MessagesAdapter
 from draftline.server.errors import ApiError, failure
-from draftline.server.exchange import Adapter, Exchange
+from draftline.server.exchange import Exchange, Slots
+from draftline.server.extensions import DetokenizeAdapter, InfillAdapter, TokenizeAdapter
+from draftline.server.metrics import Metrics
 from draftline.server.openai.completions import ChatAdapter, TextAdapter
+from draftline.server.openai.responses import ResponsesAdapter
 from draftline.server.settings import Settings
-from draftline.server.worker import Worker
 from draftline.text.terminal import escape
+
+ADAPTERS: dict[str, type[Adapter]] = {
+    "/v1/chat/completions": ChatAdapter,
+    "/v1/completions": TextAdapter,
+    "/v1/responses": ResponsesAdapter,
+    "/v1/messages": MessagesAdapter,
+    "/v1/messages/count_tokens": CountTokensAdapter,
+    "/infill": InfillAdapter,
+    "/tokenize": TokenizeAdapter,
+    "/detokenize": DetokenizeAdapter,
+}
 
 
 def build_app(model: Model, settings: Settings) -> FastAPI:
-    model.tokenizer  # noqa: B018 (a model without one is refused now, not at each request)
-    worker = Worker(model, settings)
+    tokenizer = model.tokenizer  # a model without one is refused now, not at each request
+    engine = model.serve(
+        concurrency=settings.concurrency,
+        cache_tokens=settings.cache_tokens,
+        context=settings.context,
+        draft_tokens=settings.draft_tokens,
+    )
     name = escape(settings.name or cache.title(model.path) or model.path.stem)
-    settings = replace(settings, name=name, context=worker.context)
-    slots = asyncio.Semaphore(settings.concurrency + settings.max_queue)
+    settings = replace(settings, name=name, context=engine.context)
+    slots, metrics = Slots(settings.slots), Metrics(engine.counters)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "draftline"}
-    card["max_model_len"] = worker.context
+    card["max_model_len"] = engine.context
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        yield
-        await asyncio.to_thread(worker.close)
+        async with engine:
+            yield
 
     async def authorize(request: Request) -> None:
         check_api_key(request.headers, settings.api_key)
 
-    def generating(adapter: type[Adapter]) -> Callable[[], Awaitable[Response]]:
+    def route_for(adapter: type[Adapter]) -> Callable[[], Awaitable[Response]]:
         async def route() -> Response:
-            return Exchange(adapter(model, settings), worker, slots)
+            return Exchange(adapter(model, settings), engine, slots, metrics)
 
         return route
 
-    handlers: dict[Any, Any] = {ApiError: _on_error, HTTPException: _on_error}
+    handlers: dict[Any, Any] = dict.fromkeys((ApiError, StateError, HTTPException), _on_error)
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=handlers)
     keyed = APIRouter(dependencies=[Depends(authorize)])
-    keyed.post("/v1/chat/completions")(generating(ChatAdapter))
-    keyed.post("/v1/completions")(generating(TextAdapter))
+    for path, adapter in ADAPTERS.items():
+        keyed.post(path)(route_for(adapter))
 
     @keyed.get("/v1/models")
     async def list_models() -> Any:
@@ -61,14 +81,21 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
             raise ApiError(404, f"the only model is {name}", code="model_not_found")
         return card
 
+    @keyed.get("/tokenizer_info")
+    async def describe_tokenizer() -> Any:
+        ids = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
+        return {
+            role: None if id is None else tokenizer.decode([id], special=True)
+            for role, id in ids.items()
+        }
+
     @keyed.get("/metrics")
-    async def metrics() -> Response:
-        text = generate_latest(worker.metrics.registry)
-        return Response(text, media_type="text/plain; version=0.0.4")
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics), media_type="text/plain; version=0.0.4")
 
     @app.get("/health")
     async def health() -> Any:
-        worker.check()
+        engine.check()
         return {"status": "ok"}
 
     app.include_router(keyed)
@@ -77,7 +104,10 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):  # no such route or method
-        message = f"{error.detail}: {request.method} {request.url.path}"
-        return ApiError(error.status_code, message).response(error.headers)
-    return failure(error).response()
+    shape = ADAPTERS.get(request.url.path, Adapter).error_body
+    if not isinstance(error, HTTPException):
+        return error_response(failure(error), shape)
+    message = f"{error.detail}: {request.method} {request.url.path}"  # no such route or method
+    response = error_response(ApiError(error.status_code, message), shape)
+    response.headers.update(error.headers or {})
+    return response

@@ -1,16 +1,18 @@
-"""Turns exceptions into HTTP errors in OpenAI's shape, and decides what a client may see."""
+"""Turns exceptions into HTTP errors, and decides what a client may see of them."""
 
-import json
 import logging
 import traceback
-from collections.abc import Mapping
+from typing import Any
 
-from starlette.responses import Response
-
-from draftline.errors import ContextError, NumericError, TemplateError, UnsupportedError
+from draftline import errors
 from draftline.text.terminal import escape
 
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
+_CLIENT_FAULTS = (
+    *(ValueError, TypeError, RecursionError),
+    *(errors.TemplateError, errors.UnsupportedError, errors.ContextError),
+)
 
 
 class ApiError(Exception):
@@ -20,15 +22,12 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
-    def json(self) -> str:
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return json.dumps({"error": error})  # in ASCII, since it may quote a lone surrogate
-
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        headers = headers or _HEADERS.get(self.status)
-        return Response(self.json(), self.status, headers, "application/json")
+        return {"error": error}
 
 
 def unsupported(param: str, what: str) -> ApiError:
@@ -41,8 +40,8 @@ def shutting_down() -> ApiError:
 
 def refusal(error: Exception, param: str) -> ApiError:
     """For an exception from checking or encoding a request, which is usually the client's fault."""
-    if isinstance(error, ValueError | TypeError | TemplateError | UnsupportedError | ContextError):
-        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+    if isinstance(error, _CLIENT_FAULTS):
+        code = CONTEXT_EXCEEDED if isinstance(error, errors.ContextError) else None
         return ApiError(400, str(error), param=param, code=code)
     return failure(error)
 
@@ -51,8 +50,13 @@ def failure(error: Exception) -> ApiError:
     """Logs the exception. Clients get only its type: the rest may hold paths or others' text."""
     if isinstance(error, ApiError):
         return error
-    lines = traceback.format_exception(error, limit=0 if isinstance(error, NumericError) else None)
+    if isinstance(error, errors.ConstraintError):
+        return ApiError(400, str(error), code="constraint_failed")
+    numeric = isinstance(error, errors.NumericError)
+    lines = traceback.format_exception(error, limit=0 if numeric else None)
     logging.getLogger("draftline.server").error("%s", escape("".join(lines).rstrip()))
-    if isinstance(error, NumericError):
+    if numeric:
         return ApiError(500, "the model's logits are not finite numbers", code="logits_not_finite")
+    if isinstance(error, errors.StateError):  # the engine is closed, or has not recovered
+        return ApiError(503, str(error))
     return ApiError(500, f"{type(error).__name__} in the server; its log has the details")

@@ -1,46 +1,47 @@
-"""The server's Prometheus metrics. Each application has a registry of its own."""
+"""The server's Prometheus metrics, read from the engine's counters at each scrape."""
 
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-from draftline.reply import Stats
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        counter = partial(Counter, namespace="draftline", registry=self.registry)
-        gauge = partial(Gauge, namespace="draftline", registry=self.registry)
-        self.responses = counter("responses", "Responses to completion requests.", ["status"])
-        self.running = gauge("requests_running", "Requests in the latest step.")
-        self.waiting = gauge("requests_waiting", "Requests that wait for a slot or for memory.")
-        self.cancelled = counter("requests_cancelled", "Replies cut short by a disconnect.")
-        self.cached_tokens = gauge("cached_tokens", "Tokens that the KV caches have memory for.")
-        self.generated_tokens = counter("generated_tokens", "Tokens in replies.")
-        self.busy_seconds = counter("busy_seconds", "Time spent on steps.")
-        # These count finished replies only.
-        self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts.")
-        self._reused_tokens = counter("reused_tokens", "Prompt tokens from the prefix cache.")
-        self._drafted = counter("drafted_tokens", "Draft tokens proposed.")
-        self._accepted = counter("accepted_tokens", "Draft tokens accepted.")
-        self._passes = counter("passes", "Verifying passes, counted for each reply in them.")
-        self._reply_tokens = counter("reply_tokens", "The tokens of those passes.", registry=None)
-
-        length = gauge("acceptance_length", "Tokens per verifying pass, since the start.")
-        length.set_function(partial(_ratio, self._reply_tokens, self._passes))
-        speed = gauge("tokens_per_second", "Tokens generated per busy second, since the start.")
-        speed.set_function(partial(_ratio, self.generated_tokens, self.busy_seconds))
-
-    def count_reply(self, stats: Stats) -> None:
-        self._prompt_tokens.inc(stats.prompt_tokens)
-        self._reused_tokens.inc(stats.reused_tokens)
-        self._drafted.inc(sum(stats.drafted))
-        self._accepted.inc(sum(stats.accepted))
-        self._passes.inc(stats.passes)
-        self._reply_tokens.inc(stats.generated_tokens)
+from draftline.async_engine import Counters
 
 
-def _ratio(*counters: Counter) -> float:
-    amount, per = (next(iter(counter.collect())).samples[0].value for counter in counters)
-    return amount / per if per else 0.0
+class Metrics(Collector):
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self.responses = Counter[int]()  # by HTTP status
+
+    def collect(self) -> Iterator[Metric]:
+        responses = CounterMetricFamily(
+            "draftline_responses", "To POST requests.", labels=["status"]
+        )
+        for status, count in self.responses.items():
+            responses.add_metric([str(status)], count)
+        yield responses
+
+        now = self._counters
+        for name, value, meaning in (
+            ("requests_cancelled", now.cancelled, "Replies cut short by a disconnect."),
+            ("generated_tokens", now.generated_tokens, "Tokens in replies."),
+            ("busy_seconds", now.busy_seconds, "Time spent on steps."),
+            ("prompt_tokens", now.prompt_tokens, "Tokens in prompts."),
+            ("reused_tokens", now.reused_tokens, "Prompt tokens from the prefix cache."),
+            ("drafted_tokens", now.drafted_tokens, "Draft tokens proposed."),
+            ("accepted_tokens", now.accepted_tokens, "Draft tokens accepted."),
+            ("passes", now.passes, "Verifying passes, counted for each reply in them."),
+        ):
+            yield CounterMetricFamily(f"draftline_{name}", meaning, value)
+
+        length = now.reply_tokens / now.passes if now.passes else 0
+        speed = now.generated_tokens / now.busy_seconds if now.busy_seconds else 0
+        for name, value, meaning in (
+            ("requests_running", now.running, "Requests in the latest step."),
+            ("requests_waiting", now.waiting, "Requests that wait for a slot or for memory."),
+            ("cached_tokens", now.cached_tokens, "Tokens that the KV caches have memory for."),
+            ("acceptance_length", length, "Tokens per verifying pass, since the start."),
+            ("tokens_per_second", speed, "Tokens generated per busy second, since the start."),
+        ):
+            yield GaugeMetricFamily(f"draftline_{name}", meaning, value)

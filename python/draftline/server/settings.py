@@ -16,15 +16,21 @@ class Settings:
     allow_hosts: Sequence[str] = ()  # public DNS names that lead to the server; "*" is all
     # None: on unless a request says false. True: always on. False: off unless a request says true.
     literal_messages: bool | None = None
-    max_queue: int = 256  # requests that are admitted beyond `concurrency`
+    think: bool = True  # if false, only `enable_thinking` in a request turns thinking on
+    max_queue: int = 256  # replies that are admitted beyond `concurrency`
     max_body_bytes: int = 4 << 20
-    # These four go to `Model.batch`.
+    # These four go to `Model.serve`.
     concurrency: int = CONCURRENCY
     cache_tokens: int | None = None
     context: int | None = None
     draft_tokens: int | None = None
 
+    @property
+    def slots(self) -> int:
+        return self.concurrency + self.max_queue
+
     def __post_init__(self) -> None:
+        arguments.flag("think", self.think)
         arguments.integer("max_queue", self.max_queue)
         arguments.integer("max_body_bytes", self.max_body_bytes, least=1)
         if self.literal_messages is not None:

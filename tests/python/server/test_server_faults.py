@@ -16,7 +16,7 @@ from support.servers import CHAT, HELLO, PATIENCE, TEXT, events, hosted
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 
-SHORT = {"prompt": "a", "seed": 5, "max_tokens": 8}
+SHORT = {"prompt": "a", "temperature": 1, "seed": 5, "max_tokens": 8}
 ENDLESS = {"prompt": [1], "max_tokens": 10**6, "ignore_eos": True}
 
 
@@ -45,6 +45,17 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(endless):
             running.close()
             server.wait_for(requests_running=0, requests_cancelled_total=cancelled)
         assert server.ask(TEXT, SHORT)[0] == 200
+
+
+def test_each_reply_of_a_request_takes_a_slot_and_all_end_with_it(endless):
+    with hosted(endless, concurrency=2, max_queue=2) as server:
+        with closing(server.send(TEXT, ENDLESS | {"n": 3})):
+            server.wait_for(requests_running=2, requests_waiting=1)
+            assert server.ask(TEXT, SHORT | {"n": 2})[0] == 429
+        server.wait_for(requests_running=0, requests_cancelled_total=3)
+        assert server.ask(TEXT, SHORT | {"prompt": [[1], [1] * 2**20]})[0] == 400
+        server.wait_for(requests_running=0, requests_waiting=0)
+        assert server.ask(TEXT, SHORT | {"n": 4})[0] == 200
 
 
 def test_an_unfinished_upload_holds_a_slot_until_its_deadline(endless, monkeypatch):
@@ -158,7 +169,7 @@ def test_a_failed_step_is_logged_escaped_and_the_server_goes_on(load, tiny, monk
             assert (status, json.loads(text)["error"]["type"]) == (500, "server_error")
             assert "DeviceError" in text and "/private" not in text
             assert events(server.ask(TEXT, SHORT | {"stream": True})[1]) == [json.loads(text)]
-        expected = model.session().generate(temperature=1, **SHORT).text
+        expected = model.session().generate(**SHORT).text
         assert server.post(TEXT, SHORT)["choices"][0]["text"] == expected
     assert "/private/m.gguf\\x1b[2J" in caplog.messages[0]
     assert "draftline-worker" not in [thread.name for thread in threading.enumerate()]
