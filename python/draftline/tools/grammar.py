@@ -7,10 +7,11 @@ from typing import Any
 from draftline.errors import OptionError
 from draftline.grammar.lark import ANY_TEXT, Lark, json_rule, quote, schema_fault
 from draftline.tools.formats import PYTHON_WORDS, Format, Keywords, Quoted, Tagged
-from draftline.tools.schema import Schema, alternatives, assertions, properties
+from draftline.tools.schema import Schema, alternatives, assertions, properties, standalone
 from draftline.tools.toolset import Tool, Toolset
 
 _ANY_OBJECT = {"type": "object"}
+_LENIENT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}  # skips unknown keywords
 _ANY_KEY = r"/[\w.$-]+/"
 _SINGLE_QUOTED = r"/'([^'\\]|\\(?s:.))*'/"
 _WORD_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}
@@ -30,12 +31,10 @@ def answer_rule(lark: Lark, format: Format, toolset: Toolset, other: str) -> str
     tails = [_arguments(lark, format, tool) for tool in toolset.tools]
     call = lark.rule(" | ".join(f"{head} {tail}" for head, tail in zip(heads, tails, strict=True)))
     call = lark.rule(f"{call} {lark.literal(format.close)}")
-    more = (
-        f"({lark.literal(format.between)} {call})*" if format.between and toolset.parallel else ""
-    )
-    calls = (
-        f"{lark.literal(format.trigger and format.open)} {call} {more} {lark.literal(format.end)}"
-    )
+    if format.between and toolset.parallel:
+        call = f"{call} ({lark.literal(format.between)} {call})*"
+    opening = format.open if format.trigger else ""
+    calls = f"{lark.literal(opening)} {call} {lark.literal(format.end)}"
     if toolset.required:
         return lark.rule(f"{lark.literal(format.trigger)} {calls}")
     if format.trigger and other:
@@ -61,7 +60,7 @@ def _arguments(lark: Lark, format: Format, tool: Tool) -> str:
 
     try:
         return build(tool.parameters)
-    except _Unenforceable as error:
+    except (_Unenforceable, RecursionError) as error:
         if tool.strict:
             problem = f"has the strict tool {tool.name!r}, whose schema cannot be enforced: {error}"
             raise OptionError("tools", problem) from None
@@ -76,9 +75,7 @@ class _Arguments:
         self._values: dict[str, str] = {}  # rules by schema, so that a recursive one ends
 
     def json(self, schema: Schema) -> str:
-        schema = {
-            key: self._root[key] for key in ("$defs", "definitions") if key in self._root
-        } | schema
+        schema = standalone(schema, self._root) | ({} if self._strict else _LENIENT)
         if fault := schema_fault(schema):
             raise _Unenforceable(fault)
         return self._lark.rule(json_rule(schema))
@@ -129,11 +126,10 @@ class _Arguments:
         strings = [each for each in options if each["type"] == "string"]
         others = [each for each in options if each["type"] != "string"]
         before, after = lark.literal(style.before_other), lark.literal(style.after_value)
-        rules = (
-            [f"{lark.literal(style.before_string)} {self._raw_string(strings, style.after_value)}"]
-            if strings
-            else []
-        )
+        rules = []
+        if strings:
+            raw = self._raw_string(strings, style.after_value)
+            rules.append(f"{lark.literal(style.before_string)} {raw}")
         if style.before_string == style.before_other and strings:
             for each in others:  # these would be told from a string only by how they read
                 self._enforce(each, set())
@@ -187,9 +183,8 @@ class _Arguments:
         one = f"({' | '.join(optional)})"
         before, after = (f"({one} {comma})*", f"({comma} {one})*") if optional else ("", "")
         if needed:
-            return before + f" {comma} ".join(
-                f" {rules[key]} {after}" for key in keys if key in needed
-            )
+            each = (f" {rules[key]} {after}" for key in keys if key in needed)
+            return before + f" {comma} ".join(each)
         return f"({one} {after})?" if optional else '""'
 
     def _alternatives(self, schema: Any) -> list[Schema]:

@@ -25,7 +25,7 @@ _ASSERTIONS = {
     "object": "properties required additionalProperties patternProperties propertyNames "
     "minProperties maxProperties dependentRequired dependentSchemas unevaluatedProperties",
 }
-_MAX_REFERENCES = 32  # in a row, with no value between them
+_MAX_EXPANSIONS = 256  # for one value, since references can loop or multiply
 
 
 def type_of(value: object) -> str:
@@ -37,7 +37,9 @@ def assertions(schema: Schema) -> set[str]:
     return schema.keys() & f"{_ASSERTIONS[None]} {_ASSERTIONS.get(schema['type'], '')}".split()
 
 
-def alternatives(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
+def alternatives(
+    schema: Any, root: Schema, budget: Iterator[int] | None = None
+) -> Iterator[Schema]:
     """Schemas of a single type each, of which a value must match one. A const becomes an enum.
 
     What cannot be taken apart stays in them, for `assertions` to report.
@@ -45,17 +47,18 @@ def alternatives(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
     if schema is False:
         return
     rest = dict(schema) if isinstance(schema, dict) else {}
-    if depth < _MAX_REFERENCES and (target := _resolve(rest.get("$ref"), root)) is not None:
+    budget = budget or iter(range(1, _MAX_EXPANSIONS))
+    if (target := _resolve(rest.get("$ref"), root)) is not None:
         parts, keyword = [target], "$ref"
     elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1:
         parts, keyword = rest["allOf"], "allOf"
     else:
         parts, keyword = rest.get("anyOf", []), "anyOf"
-    if parts and isinstance(parts, list):
+    if parts and isinstance(parts, list) and next(budget, 0):
         siblings = {key: value for key, value in rest.items() if key != keyword}
         if all(isinstance(part, dict) and _agree(part, siblings) for part in parts):
             for part in parts:
-                yield from alternatives(siblings | part, root, depth + 1)
+                yield from alternatives(siblings | part, root, budget)
             return
     if "const" in rest and "enum" not in rest:
         rest["enum"] = [rest.pop("const")]
@@ -76,6 +79,22 @@ def is_a(value: object, kind: str) -> bool:
 def properties(schema: Schema) -> Schema:
     listed = schema.get("properties")
     return listed if isinstance(listed, dict) else {}
+
+
+def standalone(part: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, whose references still lead where they did."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(moved, value))
+        if not isinstance(value, dict):
+            return value
+        if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
+            value = value | {"$ref": "#/$defs/root" + reference[1:]}
+        return {key: moved(item) for key, item in value.items()}
+
+    result: Schema = moved(part)
+    return result if result == part else result | {"$defs": {"root": moved(root)}}
 
 
 def _agree(one: Schema, other: Schema) -> bool:

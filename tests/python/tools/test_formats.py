@@ -94,7 +94,8 @@ def matcher(name, special, toolset, other=""):
 
 def allows(grammar, special, text):
     ids = vocabulary(special)[0].encode(text, special=True)
-    return grammar.try_consume_tokens(ids) == len(ids) and grammar.is_accepting()
+    copy = grammar.deep_copy()
+    return copy.try_consume_tokens(ids) == len(ids) and copy.is_accepting()
 
 
 def read(name, special, ids, toolset=TOOLS, stop=()):
@@ -143,6 +144,7 @@ def test_any_split_gives_the_same_calls_with_their_whitespace(name, calls, cuts)
     assert [(call.name, call.arguments) for call in parser.calls] == calls
     for special in (True, False):
         assert read_text(name, special, text) == (content, calls)
+    assert allows(matcher(name, True, TOOLS), True, text)
 
 
 @each_format
@@ -226,6 +228,25 @@ def test_a_strict_schema_is_enforced_or_refused_by_keyword(name):
         matcher(name, True, Toolset((Tool("f", schema, True),), True, True))
     lenient = matcher(name, True, Toolset((Tool("f", schema, False),), True, True))
     assert allows(lenient, True, FORMATS[name].write([("f", {"n": [1, 1]})]))
+    assert not allows(lenient, True, FORMATS[name].write([("f", {"n": 1})]))
+    unusable = {"properties": {"n": {"items": {"pattern": "(?=a)"}}}}
+    anything = matcher(name, True, Toolset((Tool("f", unusable, False),), True, True))
+    assert allows(anything, True, FORMATS[name].write([("f", {"n": ["a"]})]))
+
+
+@each_format
+def test_references_lead_to_the_root_and_may_loop(name):
+    def allowed(schema, strict, value):
+        toolset = Toolset((Tool("f", schema, strict),), True, True)
+        return allows(
+            matcher(name, True, toolset), True, FORMATS[name].write([("f", {"n": value})])
+        )
+
+    nested = {"type": "object", "properties": {"n": {"type": "array", "items": {"$ref": "#"}}}}
+    assert allowed(nested, True, [{"n": []}])
+    assert not allowed(nested, True, [[]])
+    looping = {"anyOf": [{"type": "integer"}, *[{"$ref": "#/properties/n"}] * 9]}
+    assert allowed({"properties": {"n": looping}}, False, 1)
 
 
 def test_a_mark_spelled_in_ordinary_tokens_is_text_where_it_is_a_token():
