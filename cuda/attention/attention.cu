@@ -1,5 +1,7 @@
 // Paged attention in two launches: one of the FlashAttention kernels, then the merge of the splits.
 // query_tile.cuh explains the splits.
+#include <bit>
+
 #include "cuda/attention/attention.h"
 #include "cuda/attention/mma_attention.cuh"
 #include "cuda/attention/wgmma_attention.cuh"
@@ -13,7 +15,7 @@ constexpr int kSplits = kAttentionSplits;
 constexpr int kMergeWarps = 4;
 
 // A warp merges the splits that one row can see, for one part of one head, 4 columns to a lane.
-template <int D>
+template <int Size, int D = kPadded<Size>>
 __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArguments a) {
   using T = Tiling<D>;
   griddepcontrol_launch_dependents();
@@ -32,10 +34,12 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArgu
   const int column = OnlineSoftmax<D>::column_of(stored);
   const float* own_lse = a.lses + index * kSplits + lane % kSplits;
   const half* first_partial = a.partials + index * kSplits * D + stored;
-  const float* first_gate = a.q.gates + index * D + column;
-  uint16_t* const out[2] = {a.out.at(row, head * D + column), a.out.at(row, head * D + column + 8)};
-  const bool gated = a.q.gates != nullptr;
+  const float* first_gate = a.q.gates + index * Size + column;
+  uint16_t* const out[2] = {a.out.at(row, head * Size + column),
+                            a.out.at(row, head * Size + column + 8)};
+  const bool gated = a.q.gates && column < Size;
   const bool idle = head >= a.attention.heads || blockIdx.y >= slice.rows;
+  const float sink = a.q.sinks && !idle ? a.q.sinks[head] * kLog2E : -INFINITY;
   griddepcontrol_wait();
   if (idle) return;
 
@@ -50,9 +54,11 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArgu
     gates[i] = *reinterpret_cast<const float2*>(first_gate + 8 * i);
   }
   const float lse = seen >> lane % kSplits & 1 ? *own_lse : -INFINITY;
-  const float weight = ex2_approx(lse - warp_reduce<kSplits>(lse, Max{}));
-  float4 sum = merge_splits(partials, __fdividef(weight, warp_reduce<kSplits>(weight, Sum{})));
-  if (4 * lane >= D) return;
+  const float largest = fmaxf(warp_reduce<kSplits>(lse, Max{}), sink);
+  const float weight = ex2_approx(lse - largest);
+  const float total = warp_reduce<kSplits>(weight, Sum{}) + ex2_approx(sink - largest);
+  float4 sum = merge_splits(partials, __fdividef(weight, total));
+  if (4 * lane >= D || column >= Size) return;
   if (gated) {
     const auto gate = [](float value, float by) { return __fdividef(value, 1 + __expf(-by)); };
     sum = {gate(sum.x, gates[0].x), gate(sum.y, gates[0].y), gate(sum.z, gates[1].x),
@@ -73,30 +79,31 @@ dim3 plan_grid(AttentionArguments& a, int tile_queries, int wanted_blocks) {
   return grid;
 }
 
-template <int D>
+template <int Size>
 void launch_attention(Stream& stream, AttentionArguments a) {
-  using T = Tiling<D>;
+  using T = Tiling<kPadded<Size>>;
   const int sms = stream.device().multiProcessorCount;
-  if constexpr (D == 64 || D == 128) {
-    using Kernel = WgmmaAttention<D>;
+  if constexpr (Size == 64 || Size == 128) {
+    using Kernel = WgmmaAttention<Size>;
     const int queries = a.batch.longest_slice * a.attention.heads / a.attention.kv_heads;
     if (stream.has_wgmma() && queries >= Kernel::kQueries) {
       const dim3 grid = plan_grid(a, Kernel::kQueries, sms * 9 / 10);
-      return stream.launch(wgmma_attention_kernel<D>,
+      return stream.launch(wgmma_attention_kernel<Size>,
                            {grid, Kernel::kThreads, Kernel::kSharedBytes}, a);
     }
   }
   // Sequences differ in length, so it takes several blocks per SM to even out the work.
   const dim3 grid = plan_grid(a, T::kQueries, 4 * sms);
   const bool one_per_sm = grid.x * grid.y * grid.z <= sms;
-  stream.launch(mma_attention_kernel<D>,
+  stream.launch(mma_attention_kernel<Size>,
                 {grid, T::kThreads, kMmaAttentionStages * T::kStageBytes, one_per_sm}, a);
 }
 
 }  // namespace
 
 size_t attention_workspace_bytes(const Attention& attention, int rows) {
-  return (attention.head_size * sizeof(half) + sizeof(float)) * rows * attention.heads * kSplits;
+  const size_t padded = std::bit_ceil<size_t>(attention.head_size);
+  return (padded * sizeof(half) + sizeof(float)) * rows * attention.heads * kSplits;
 }
 
 void attend(Stream& stream, Queries q, const Attention& attention, float scale,
@@ -105,9 +112,9 @@ void attend(Stream& stream, Queries q, const Attention& attention, float scale,
       stream.workspace(attention_workspace_bytes(attention, batch.row_count)));
   auto* partials = reinterpret_cast<half*>(lses + batch.row_count * attention.heads * kSplits);
   const AttentionArguments a{q, attention, scale * kLog2E, batch, 0, partials, lses, view_of(out)};
-  with_head_size(attention.head_size, [&](auto size) {
+  AttentionHeadSizes::dispatch(attention.head_size, [&](auto size) {
     launch_attention<size.value>(stream, a);
-    const int merges = ceil_div(attention.heads * Tiling<size.value>::kParts, kMergeWarps);
+    const int merges = ceil_div(attention.heads * Tiling<kPadded<size.value>>::kParts, kMergeWarps);
     stream.launch(merge_kernel<size.value>,
                   {dim3(merges, batch.longest_slice, batch.slice_count), kMergeWarps * kWarp}, a);
   });

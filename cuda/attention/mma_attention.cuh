@@ -8,7 +8,7 @@ namespace draftline::cuda {
 inline constexpr int kMmaAttentionStages = 3;
 
 // Without the 1, the compiler saves registers for more blocks than shared memory has room for.
-template <int D>
+template <int Size, int D = kPadded<Size>>
 __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
     mma_attention_kernel(const __grid_constant__ AttentionArguments a) {
   using T = Tiling<D>;
@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
   const auto address = [](Source source, unsigned chunk) {
     const unsigned row = chunk / kRowChunks, first = T::kParts == 1 ? 0 : source.key % kPageSize;
     const unsigned slot = row / T::kKeys * kPageSize + first + row % T::kKeys;
-    return QueryTile::keys_in(source.page, D) + slot * kRowChunks + chunk % kRowChunks;
+    return QueryTile::keys_in(source.page, Size) + slot * (Size / 8) +
+           min(chunk % kRowChunks, Size / 8 - 1);
   };
 
   // The previous kernel may still be writing the cache, but a prefetch into L2 is always safe.
@@ -46,10 +47,10 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
   }
   const int warp = threadIdx.x / kWarp, first_query = tile.begin + warp / T::kParts * 16;
   const bool active = first_query < tile.end;
-  WarpQueries<D> queries(a, tile, first_query, warp % T::kParts * T::kPartSize);
+  WarpQueries<Size> queries(a, tile, first_query, warp % T::kParts * T::kPartSize);
   griddepcontrol_wait();
 
-  typename WarpQueries<D>::Floats floats = {};
+  typename WarpQueries<Size>::Floats floats = {};
   if (active) queries.load(a, floats);
   const uint32_t base = uniform_shared_address(stages);
   const auto request = [&](int stage, Source source) {
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
       for (int i = 0; i < T::kStageBytes / 16 / T::kThreads; ++i) {
         const int chunk = threadIdx.x % T::kThreads + i * T::kThreads, row = chunk / kRowChunks;
         cp_async_zfill(base + stage * T::kStageBytes + swizzled<D>(row, chunk % kRowChunks),
-                       address(source, chunk), tile.sees(source.key + row % T::kKeys));
+                       address(source, chunk),
+                       tile.sees(source.key + row % T::kKeys) && chunk % kRowChunks < Size / 8);
       }
     }
     cp_async_commit_group();

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/attention/online_softmax.cuh"
+#include "cuda/common/head_size.h"
 #include "cuda/common/layout.h"
 
 namespace draftline::cuda {
@@ -18,7 +19,7 @@ struct AttentionArguments {
   float scale;  // times log2(e)
   ForwardBatch batch;
   int tiles;       // of queries, per sequence
-  half* partials;  // [row][head][split][D], as OnlineSoftmax::store leaves them
+  half* partials;  // [row][head][split][padded head], as OnlineSoftmax::store leaves them
   float* lses;     // [row][head][split]
   ActivationsView out;
 };
@@ -69,8 +70,8 @@ struct QueryTile {
   int first_key, last_key;  // that any of them sees
 };
 
-// A warp's 16 queries of a tile.
-template <int D>
+// A warp's 16 queries of a tile, for heads of `Size` that are padded to D.
+template <int Size, int D = kPadded<Size>>
 struct WarpQueries : OnlineSoftmax<D> {
   using Softmax = OnlineSoftmax<D>;
   using Floats = float2[2][Softmax::kPartSize / 8];
@@ -96,8 +97,8 @@ struct WarpQueries : OnlineSoftmax<D> {
 #pragma unroll
     for (int i = 0; i < Softmax::kPartSize / 4; ++i) {
       const int column = 8 * (this->first_chunk + i / 2) + threadIdx.x % 4 * 2;
-      floats[i % 2][i / 2] = *reinterpret_cast<const float2*>(
-          a.q.values + static_cast<size_t>(index[i % 2]) * D + column);
+      const float* at = a.q.values + static_cast<size_t>(index[i % 2]) * Size + column;
+      floats[i % 2][i / 2] = i / 2 * 8 < Size ? *reinterpret_cast<const float2*>(at) : float2{};
     }
   }
   __device__ __forceinline__ void round_to_fp16(const Floats& floats) {

@@ -23,11 +23,12 @@ struct RopeArguments {
 // warps take the KV heads, with a head's key and value side by side. The rest take the queries.
 template <int D>
 __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
-  constexpr int kEach = D / kWarp;
-  __shared__ float heads[kWarps][D];
+  constexpr int kEach = ceil_div(D, kWarp);
+  __shared__ float heads[kWarps][kEach * kWarp];
   __shared__ bool overflows[kWarps];
   griddepcontrol_launch_dependents();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const auto within = [&](int e) { return D % kWarp == 0 || lane + e * kWarp < D; };
   const int row = blockIdx.y, index = blockIdx.x * kWarps + warp;
   const int q_head = index - 2 * a.kv_heads, kv_head = index / 2;
   const bool is_query = q_head >= 0, is_value = !is_query && index % 2;
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
     const int i = lane + e * kWarp, pairs = rope.pairs;
-    weight[e] = norm.weight ? norm.weight[i] : 1;
+    weight[e] = norm.weight && within(e) ? norm.weight[i] : 1;
     cosine[e] = 1, sine[e] = 0, partner[e] = i;
     if (is_value || is_gate || i >= 2 * pairs) continue;
     const bool second = rope.interleaved ? i % 2 : i >= pairs;
@@ -57,6 +58,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
     cosine[e] *= rope.attention_factor;
     sine[e] *= second ? rope.attention_factor : -rope.attention_factor;
   }
+  const float temperature =
+      is_query && !is_gate ? a.projection.temperature.factor(where.position) : 1;
   const float* sums = a.qkv.at(0, row, source * D + lane);
   const int stride = a.qkv.rows * a.qkv.columns;
   const bool idle = q_head >= a.q_heads;
@@ -75,7 +78,8 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
 #pragma unroll
     for (int i = 0; i < kTogether; ++i, sums += stride) {
 #pragma unroll
-      for (int e = 0; e < kEach; ++e) parts[i][e] = first + i < splits ? sums[e * kWarp] : 0;
+      for (int e = 0; e < kEach; ++e)
+        parts[i][e] = first + i < splits && within(e) ? sums[e * kWarp] : 0;
     }
 #pragma unroll
     for (int i = 0; i < kTogether * kEach; ++i) x[i % kEach] += parts[i / kEach][i % kEach];
@@ -89,7 +93,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   bool overflow = false;
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
-    x[e] = fmaf(x[e], cosine[e], heads[warp][partner[e]] * sine[e]);
+    x[e] = fmaf(x[e], cosine[e], heads[warp][partner[e]] * sine[e]) * temperature;
     overflow |= !(fabsf(x[e]) < (is_gate ? INFINITY : kFp16Overflow));
   }
 
@@ -102,6 +106,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   if (!is_query) overflow |= overflows[warp ^ 1];
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
+    if (!within(e)) break;
     const float value = !overflow ? x[e] : is_value ? 0 : NAN;
     if (is_query && !idle) query[e * kWarp] = value;
     if (!is_query && page) entry[e * kWarp] = __float2half_rn(value);
@@ -115,7 +120,7 @@ void rope_and_cache(Stream& stream, const SplitKSums& qkv, const QkvProjection& 
   const int q_heads = projection.q.weight ? attention.heads * (q.gates ? 2 : 1) : 0;
   const int kv_heads = projection.k.weight ? attention.kv_heads : 0;
   const dim3 grid(ceil_div(q_heads + 2 * kv_heads, kWarps), batch.row_count);
-  with_head_size(attention.head_size, [&](auto size) {
+  AttentionHeadSizes::dispatch(attention.head_size, [&](auto size) {
     stream.launch(rope_kernel<size.value>, {grid, kThreads},
                   {qkv, projection, q_heads, kv_heads, attention, batch.rows, q});
   });

@@ -1,32 +1,37 @@
 // The head sizes for which the attention kernels are compiled.
 #pragma once
 
-#include <bit>
+#include <string>
 #include <type_traits>
 
 #include "core/error.h"
-#include "ops/backend.h"
 
 namespace draftline::cuda {
 
-inline constexpr int kMinHeadSize = 32;
-
-// Why the kernels cannot take heads of this size; empty if they can.
-inline std::string head_size_refusal(int size) {
-  if (size >= kMinHeadSize && size <= kMaxHeadSize && std::has_single_bit<unsigned>(size))
-    return "";
-  return concat("the head size is ", size, "; CUDA supports 32, 64, 128, 256 and 512");
-}
-
-// Calls visit() with the head size as a compile-time constant.
-template <int Size = kMinHeadSize, typename Visit>
-void with_head_size(int size, Visit visit) {
-  if (size == Size) return visit(std::integral_constant<int, Size>{});
-  if constexpr (Size < kMaxHeadSize) {
-    with_head_size<2 * Size>(size, visit);
-  } else {
-    fail(Fault::Unsupported, head_size_refusal(size));
+template <int... Sizes>
+struct HeadSizes {
+  // Why the kernels cannot take heads of this size; empty if they can.
+  static std::string refusal(int size) {
+    if (((size == Sizes) || ...)) return "";
+    std::string list;
+    for (const int each : {Sizes...}) list += concat(list.empty() ? "" : ", ", each);
+    return concat("the head size is ", size, "; CUDA supports ", list);
   }
-}
+
+  // Calls visit() with the head size as a compile-time constant.
+  template <typename Visit>
+  static void dispatch(int size, Visit visit) {
+    const bool found =
+        ((size == Sizes && (visit(std::integral_constant<int, Sizes>{}), true)) || ...);
+    if (!found) fail(Fault::Unsupported, refusal(size));
+  }
+};
+
+// In registers and shared memory, a head is padded with zeros to a power of two.
+using AttentionHeadSizes = HeadSizes<32, 64, 80, 96, 128, 256, 512>;
+using LatentHeadSizes = HeadSizes<32, 64, 128, 256, 512>;
+
+template <int Size>
+inline constexpr int kPadded = Size > 64 && Size < 128 ? 128 : Size;
 
 }  // namespace draftline::cuda

@@ -151,7 +151,7 @@ void CudaLatentOps::select_top_k(const Indexer& indexer, const ForwardBatch& bat
   const int blocks = ceil_div(2 * stream_.device().multiProcessorCount, chunk_rows);
   for (; a.first_row < batch.row_count; a.first_row += chunk_rows) {
     const int rows = std::min(chunk_rows, batch.row_count - a.first_row);
-    with_head_size(size, [&](auto known) {
+    LatentHeadSizes::dispatch(size, [&](auto known) {
       stream_.launch(index_scores_kernel<known.value>,
                      {dim3(blocks, rows), kScoreWarps * kWarp, shared}, a);
     });

@@ -194,7 +194,7 @@ void CudaLatentOps::attend(const LatentLayer& layer, const ForwardBatch& batch,
                     reinterpret_cast<half*>(workspace),
                     reinterpret_cast<float*>(workspace + partial_bytes),
                     view_of(out)};
-  with_head_size(layer.size(), [&](auto size) {
+  LatentHeadSizes::dispatch(layer.size(), [&](auto size) {
     using T = Tiling<size.value>;
     for (; a.first_row < batch.row_count; a.first_row += chunk_rows) {
       const int rows = std::min(chunk_rows, batch.row_count - a.first_row);

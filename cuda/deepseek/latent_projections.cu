@@ -253,8 +253,12 @@ std::unique_ptr<Weight> CudaLatentOps::load_groups(const Tensor& matrix, int gro
       bytes.insert(bytes.end(), matrix.row(row), matrix.row(row + 1));
     }
   }
-  return repack(stream_,
-                {matrix.name, matrix.type, {matrix.columns() * groups, outputs, 1, 1}, 2, bytes});
+  return repack(stream_, {matrix.name,
+                          matrix.type,
+                          {matrix.columns() * groups, outputs, 1, 1},
+                          2,
+                          bytes,
+                          matrix.scales});
 }
 
 void CudaLatentOps::project_groups(const Activations& in, const Weight& weight, int groups,

@@ -17,7 +17,7 @@ struct Glu {
     if (!isfinite(gate) || !isfinite(up)) return NAN;  // the clamps would hide them
     gate = fminf(gate, limit);
     const float z = gate * fmaf(activation.cubic * gate, gate, activation.slope);
-    return __fdividef(gate, 1 + __expf(-z)) * fmaxf(fminf(up, limit), -limit);
+    return __fdividef(gate, 1 + __expf(-z)) * (fmaxf(fminf(up, limit), -limit) + activation.offset);
   }
 
   // A bound on the outputs of a row whose input has this L2 norm. No block sees the whole output
@@ -25,7 +25,7 @@ struct Glu {
   // has room for, and which also covers any ordinary bias.
   __device__ __forceinline__ float bound(float input_norm) const {
     const float bound = fminf(gate_norm * input_norm, activation.limit) *
-                        fminf(up_norm * input_norm, activation.limit);
+                        (fminf(up_norm * input_norm, activation.limit) + fabsf(activation.offset));
     return biased ? fmaxf(bound, kMinUnscaledBound) : bound;
   }
 };

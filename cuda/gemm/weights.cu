@@ -39,6 +39,8 @@ struct RepackArguments {
   std::byte* tiles;
   float* scales;
   float* tile_norms;
+  const float* tensor_scales;  // Tensor::scales, or null
+  int outputs_per_scale;
 };
 
 // The power of two that brings `magnitude` to between 2^14 and 2^15, near the top of fp16.
@@ -111,12 +113,16 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(RepackArguments a) {
   if (threadIdx.x >= kWarp) return;
 
   const int output = lane % kTileOutputs;
-  const float scale = 1 / (fitting_power(float_of(largest[output])) * Format::unit(output >= 8));
+  float scale = 1 / (fitting_power(float_of(largest[output])) * Format::unit(output >= 8));
+  if (const int index = tile * kTileOutputs + output; a.tensor_scales && index < a.matrix.outputs) {
+    scale *= a.tensor_scales[index / a.outputs_per_scale];
+  }
   if (lane < kTileOutputs) a.scales[tile * kTileOutputs + output] = scale;
   float sum = 0;
   for (const auto& own : squares) sum += own[output];
   // A weight that is not finite spoils its own output, and must not spoil every row's bound.
-  const float norm = warp_reduce(isfinite(sum) ? sqrtf(sum) * scale : 0, Max{});
+  float norm = sqrtf(sum) * fabsf(scale);
+  norm = warp_reduce(isfinite(norm) ? norm : 0, Max{});
   if (lane == 0) a.tile_norms[tile] = norm;
 }
 
@@ -156,6 +162,11 @@ std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
   weight->tile_norms.resize(view.tile_count);
   const size_t norm_bytes = sizeof(float) * view.tile_count;
   const Memory norms = stream.allocate(norm_bytes);
+  Memory tensor_scales;
+  if (const size_t bytes = sizeof(float) * matrix.scales.size(); bytes > 0) {
+    tensor_scales = stream.allocate(bytes);
+    stream.upload(tensor_scales.get(), matrix.scales.data(), bytes);
+  }
 
   const auto kernel =
       with_format(view.type, [](auto tag) { return &repack_kernel<typename decltype(tag)::type>; });
@@ -164,9 +175,11 @@ std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
     const int rows = std::min(batch * kTileOutputs, view.outputs - tile * kTileOutputs);
     std::byte* staged = stream.workspace(rows * matrix.row_bytes());
     stream.upload(staged, matrix.row(tile * kTileOutputs), rows * matrix.row_bytes());
-    stream.launch(kernel, {dim3(ceil_div(rows, kTileOutputs)), kThreads},
-                  {staged, matrix.row_bytes(), weight->inputs, tile, view, weight->tiles.get(),
-                   scales, reinterpret_cast<float*>(norms.get())});
+    stream.launch(
+        kernel, {dim3(ceil_div(rows, kTileOutputs)), kThreads},
+        {staged, matrix.row_bytes(), weight->inputs, tile, view, weight->tiles.get(), scales,
+         reinterpret_cast<float*>(norms.get()), reinterpret_cast<float*>(tensor_scales.get()),
+         static_cast<int>(matrix.shape[1])});
   }
   // This also synchronizes, as it must: under PDL a matmul reads weights before it waits.
   std::memcpy(weight->tile_norms.data(), stream.fetch(norms.get(), norm_bytes), norm_bytes);

@@ -23,7 +23,8 @@ Glu glu_of(const Experts& experts) {
     }
     return norm;
   };
-  return {experts.gating, largest_norm(experts.gate), largest_norm(experts.up), false};
+  return {experts.gating, largest_norm(experts.gate), largest_norm(experts.up),
+          experts.gate.bias || experts.up.bias};
 }
 
 // `outputs` is of one expert, in each of the matrices.
@@ -33,7 +34,8 @@ ExpertSet set_of(const Experts& experts, const Glu& glu, int outputs,
   if (experts.count == 0) return set;
   StackedMatrix* next = set.matrices;
   for (const ExpertMatrix& matrix : matrices) {
-    *next++ = {view_of(*matrix.weight), matrix.first / kTileOutputs, matrix.stride / kTileOutputs};
+    *next++ = {view_of(*matrix.weight), matrix.bias, matrix.first / kTileOutputs,
+               matrix.stride / kTileOutputs};
     set.inputs = matrix.weight->inputs;
   }
   set.jobs = outputs / kTileOutputs;

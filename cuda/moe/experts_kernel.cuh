@@ -25,6 +25,7 @@ constexpr int kExpertBlocksPerSm = Shape::kTiles == 1 ? 4 : 2;
 // One matrix for each expert, stacked along the outputs.
 struct StackedMatrix {
   WeightView weight;
+  const float* bias;  // may be null
   int first_tile;
   int tile_stride;  // from one expert to the next
 };
@@ -255,8 +256,13 @@ __global__ void __launch_bounds__((kMaxExpertWarps<Shape> + 1) * kWarp, kExpertB
     }
   });
   bar_sync<1>(warps + 1);
+  float biases[2 * Shape::kTiles] = {};
+#pragma unroll
+  for (int i = 0; matrix.bias && i < 2 * Shape::kTiles; ++i) {
+    biases[i] = matrix.bias[work.first_tile_in(matrix) * kTileOutputs + own_output + 8 * i];
+  }
   const auto result = [&](int i, int j) {
-    return sum_at<Shape>(sums, i, j) * header.in_scales[row_of(j)] * scales[i];
+    return fmaf(sum_at<Shape>(sums, i, j) * header.in_scales[row_of(j)], scales[i], biases[i]);
   };
 
   auto& ups = reinterpret_cast<UpResults<Shape>*>(shared + kExpertHeaderBytes)[job];

@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kMaxOutputs, 3) router_top_k_kernel(RouteArgum
   if (e == a.outputs - 1) {
     *a.routes.weight(Assignment::of(row, top_k)) = e == a.experts ? 1 / (1 + expf(-logit)) : 1;
   }
-  router_scores[e] = a.router.score(logit);
+  router_scores[e] = a.router.score(e < a.experts ? a.router.biased_logit(e, logit) : logit);
 
   if (a.router.table) {
     if (e < top_k) chosen[e] = a.router.table[static_cast<size_t>(a.tokens[row]) * top_k + e];

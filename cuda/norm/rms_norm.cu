@@ -48,23 +48,20 @@ template <int Held, bool StoresAux>
 __global__ void DRAFTLINE_FITS_BESIDE_MATMUL(kMaxRowThreads) rms_norm_kernel(NormArguments a) {
   using Row = RowFragment<Held>;
   griddepcontrol_launch_dependents();
-  // The registers hold the loads of four splits, and one Vec8 each of x and the weights. A kernel
-  // that holds two loads those after the splits.
+  // The registers have room for the loads of four splits and for two more Vec8s. So a kernel that
+  // holds one Vec8 loads x and the weights first, and one that holds two loads them afterwards.
   Row x, weights;
-  const auto load_x = [&](size_t start) {
-    Row::each(a.width, [&](int i, int column) { x[i] = a.residual(start, column); });
-  };
   if constexpr (Held == 1) weights = Row::load(a.norm.weight, a.width);
   if constexpr (Held > 1) Row::prefetch(a.norm.weight, a.width);
   griddepcontrol_wait();
   const int row = blockIdx.x;
   const size_t start = a.start(row);
-  if constexpr (Held == 1) load_x(start);
-  const Row y = Row::sum_of(a.y, row);
-  if constexpr (Held > 1) load_x(start), weights = Row::load(a.norm.weight, a.width);
+  if constexpr (Held > 1) x = Row::sum_of(a.y, row), weights = Row::load(a.norm.weight, a.width);
   Row::each(a.width, [&](int i, int column) {
-    x[i].add(1, y[i]);
-    if (a.sum) x[i].store(a.sum + start + column);
+    Vec8 sum = a.residual(start, column);
+    sum.add(1, Held == 1 ? sum_splits_vec<8>(a.y, row, column) : x[i]);
+    if (a.sum) sum.store(a.sum + start + column);
+    x[i] = sum;
   });
   x.store_normalized(a.out, row, a.width, weights, a.norm.epsilon);
   if constexpr (StoresAux) {

@@ -8,7 +8,7 @@
 // block replays the logged rows before its PDL wait, while the projections still run.
 #include "cuda/gemm/matmul.h"
 #include "cuda/norm/row.cuh"
-#include "cuda/recurrent/delta_net.h"
+#include "cuda/recurrent/recurrent.h"
 
 namespace draftline::cuda {
 namespace {
@@ -488,52 +488,41 @@ float z_norm(const DeltaNet& net) {
   return norm;
 }
 
-class CudaRecurrentOps final : public RecurrentOps {
- public:
-  explicit CudaRecurrentOps(Stream& stream) : stream_(stream) {}
-
-  void delta_net(const Activations& in, const DeltaNet& net, const RecurrentLayout& layout,
-                 const ForwardBatch& batch, Activations& out) override {
-    const auto& [first, second, third, fourth] = net.projections;
-    const SplitKSums projected =
-        matmul_split_k(stream_, in, batch.row_count, {first, second, third, fourth});
-    launch(batch,
-           {net, layout, batch.slices, projected, view_of(in).bounds, z_norm(net), view_of(out)});
+template <int Size>
+void launch(Stream& stream, const ForwardBatch& batch, const DeltaArguments& arguments) {
+  const dim3 grid(arguments.net.value_heads, batch.slice_count);
+  const bool few_blocks = grid.x * grid.y <= stream.device().multiProcessorCount;
+  if (few_blocks && batch.longest_slice > 2 * kRun) {
+    return stream.launch(delta_net_prefill_kernel<Size>, {grid, 4 * Size, 2 * sizeof(Stage<Size>)},
+                         arguments);
   }
+  // If the blocks do not fit beside the matmul's, the first SMs to come free would take two each,
+  // and run them at half the speed.
+  const bool one_per_sm = few_blocks && stream.previous_kernel().uses_most_registers;
+  stream.launch(delta_net_kernel<Size>, {grid, 2 * Size, 0, one_per_sm}, arguments);
+}
 
-  void replay_log(const DeltaNet& net, const RecurrentLayout& layout,
-                  const ForwardBatch& batch) override {
-    launch(batch, {net, layout, batch.slices});
-  }
-
- private:
-  void launch(const ForwardBatch& batch, const DeltaArguments& arguments) {
-    if (arguments.net.head_size == 32) return launch<32>(batch, arguments);
-    if (arguments.net.head_size == 64) return launch<64>(batch, arguments);
-    launch<128>(batch, arguments);
-  }
-
-  template <int Size>
-  void launch(const ForwardBatch& batch, const DeltaArguments& arguments) {
-    const dim3 grid(arguments.net.value_heads, batch.slice_count);
-    const bool few_blocks = grid.x * grid.y <= stream_.device().multiProcessorCount;
-    if (few_blocks && batch.longest_slice > 2 * kRun) {
-      return stream_.launch(delta_net_prefill_kernel<Size>,
-                            {grid, 4 * Size, 2 * sizeof(Stage<Size>)}, arguments);
-    }
-    // If the blocks do not fit beside the matmul's, the first SMs to come free would take two each,
-    // and run them at half the speed.
-    const bool one_per_sm = few_blocks && stream_.previous_kernel().uses_most_registers;
-    stream_.launch(delta_net_kernel<Size>, {grid, 2 * Size, 0, one_per_sm}, arguments);
-  }
-
-  Stream& stream_;
-};
+void launch(Stream& stream, const ForwardBatch& batch, const DeltaArguments& arguments) {
+  if (arguments.net.head_size == 32) return launch<32>(stream, batch, arguments);
+  if (arguments.net.head_size == 64) return launch<64>(stream, batch, arguments);
+  launch<128>(stream, batch, arguments);
+}
 
 }  // namespace
 
-std::unique_ptr<RecurrentOps> make_recurrent_ops(Stream& stream) {
-  return std::make_unique<CudaRecurrentOps>(stream);
+void CudaRecurrentOps::delta_net(const Activations& in, const DeltaNet& net,
+                                 const RecurrentLayout& layout, const ForwardBatch& batch,
+                                 Activations& out) {
+  const auto& [first, second, third, fourth] = net.projections;
+  const SplitKSums projected =
+      matmul_split_k(stream_, in, batch.row_count, {first, second, third, fourth});
+  launch(stream_, batch,
+         {net, layout, batch.slices, projected, view_of(in).bounds, z_norm(net), view_of(out)});
+}
+
+void CudaRecurrentOps::replay_log(const DeltaNet& net, const RecurrentLayout& layout,
+                                  const ForwardBatch& batch) {
+  launch(stream_, batch, {net, layout, batch.slices});
 }
 
 }  // namespace draftline::cuda

@@ -10,7 +10,7 @@
 #include "cuda/gemm/matmul.h"
 #include "cuda/moe/experts.h"
 #include "cuda/norm/norm.h"
-#include "cuda/recurrent/delta_net.h"
+#include "cuda/recurrent/recurrent.h"
 #include "cuda/runtime/probe.h"
 #include "cuda/sampling/sampling.h"
 
@@ -154,7 +154,7 @@ class CudaBackend final : public Backend, public GemmaOps {
   GemmaOps& gemma() override { return *this; }
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return latent_; }
-  RecurrentOps& recurrent() override { return *recurrent_; }
+  RecurrentOps& recurrent() override { return recurrent_; }
 
  private:
   mutable Stream stream_;  // free_memory() waits for it
@@ -162,7 +162,7 @@ class CudaBackend final : public Backend, public GemmaOps {
   std::unique_ptr<MoeOps> experts_ = make_moe_ops(stream_);
   std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(stream_);
   CudaLatentOps latent_{stream_};
-  std::unique_ptr<RecurrentOps> recurrent_ = make_recurrent_ops(stream_);
+  CudaRecurrentOps recurrent_{stream_};
 };
 
 }  // namespace

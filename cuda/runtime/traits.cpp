@@ -32,11 +32,17 @@ class CudaTraits final : public BackendTraits {
     return {"", sizeof(float) * kMaxRows * sums + rows};
   }
   Support attention(const Attention& shape) const override {
-    return {head_size_refusal(shape.head_size), attention_workspace_bytes(shape, kMaxRows)};
+    return {AttentionHeadSizes::refusal(shape.head_size),
+            attention_workspace_bytes(shape, kMaxRows)};
   }
   Support sampling(int vocabulary) const override {
     return {"", sample_workspace_bytes(vocabulary)};
   }
+
+  Support weight_scales() const override { return {}; }
+  Support query_temperature() const override { return {}; }
+  Support attention_sinks() const override { return {}; }
+  Support expert_biases() const override { return {}; }
 
   Support sandwich_norm(int hidden_size) const override {
     return at_most("the hidden size of a model with sandwich norms", hidden_size,
@@ -46,13 +52,14 @@ class CudaTraits final : public BackendTraits {
     return at_most("the size of a per-layer embedding", size, kMaxPerLayerEmbeddingWidth);
   }
   Support delta_net(const DeltaNet&) const override { return {}; }
+  Support short_convolution(const ShortConvolution&) const override { return {}; }
   Support moe(const Moe& moe, int hidden_size) const override {
     return {"", moe_workspace_bytes(moe, hidden_size, kMaxRows)};
   }
   Support latent_attention(const LatentLayer& layer, const Tensor& grouped_output) const override {
-    std::string refusal = head_size_refusal(layer.size());
+    std::string refusal = LatentHeadSizes::refusal(layer.size());
     if (refusal.empty() && layer.indexer.heads > 0) {
-      refusal = head_size_refusal(layer.indexer.keys.size());
+      refusal = LatentHeadSizes::refusal(layer.indexer.keys.size());
     }
     if (refusal.empty()) refusal = CudaLatentOps::groups_refusal(grouped_output);
     return {refusal, CudaLatentOps::workspace_bytes(layer)};
