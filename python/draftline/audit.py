@@ -4,6 +4,7 @@
 `compare_with_cpu` checks that CUDA's logits are right, which agreeing with itself cannot show.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, zip_longest
@@ -57,6 +58,24 @@ def audit(
     # The prompt alone may be too short for recurrent state to get a checkpoint.
     yield _audit_reuse(model, (prompt + reply.tokens)[: model.context - 1], scored)
     yield _audit_batch(model, prompt, scored, draft_tokens)
+
+
+def output_digest(
+    model: Model, prompt: list[int], *, max_tokens: int, temperature: float, seed: int
+) -> str:
+    """The SHA-256 of a prompt, its sampled reply and all their logits, to compare two machines."""
+    with model.session(draft=False) as session:
+        options: dict[str, Any] = {
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "seed": seed,
+        }
+        tokens = prompt + session.generate(prompt, ignore_eos=True, **options).tokens
+        session.reset()
+        digest = hashlib.sha256(np.array(tokens, "<i4").tobytes())
+        for start in range(0, len(tokens), _core.MAX_LOGIT_ROWS):
+            digest.update(session.eval(tokens[start:][: _core.MAX_LOGIT_ROWS]).tobytes())
+    return digest.hexdigest()
 
 
 def compare_with_cpu(model: Model, prompt: list[int], threads: int | None) -> Check:

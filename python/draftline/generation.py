@@ -34,6 +34,7 @@ class Generation:
 
     def __init__(self, runtime: Runtime, task: Task, start: Start) -> None:
         self._task, self._name, options = task, runtime.name, task.options
+        self._fingerprint = runtime.identity.fingerprint
         self.prompt_tokens = len(task.prompt)
         self._calls = task.call_parser() if task.call_parser else None
         self._decoder = _decoder_for(runtime, task, self._calls)
@@ -145,6 +146,7 @@ class Generation:
             logprobs=self._logprobs,
             tool_calls=calls,
             stop_string=self._stop_string,
+            fingerprint=self._fingerprint,
         )
 
 

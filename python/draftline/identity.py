@@ -1,20 +1,40 @@
 """Digests of all that decides a reply's bits: the model, the build and the kernels."""
 
-from functools import cache
+from dataclasses import astuple, dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 import draftline
 from draftline import _core
-from draftline.hub.cache import digest, file_digest
+from draftline.errors import Error
+from draftline.hub.cache import digest, file_digest, file_state
 from draftline.hub.gguf_names import part_names
 
 
-def fingerprint(path: Path, kernels: str, *settings: object) -> str:
-    """Where this is equal, a request and its seed give equal tokens, on any machine.
+@dataclass(frozen=True)
+class Identity:
+    model: str
+    build: str
+    kernels: str
+    settings: tuple[object, ...]  # other choices that change bits; drafters and threads do not
 
-    `settings` are the other choices that change bits. Drafters and thread counts change none.
-    """
-    return f"fp_{digest(model_digest(path), build_digest(), kernels, settings)}"
+    @staticmethod
+    def of(
+        path: Path, opened: str, engine: _core.Engine, kernels: str | None, *settings: object
+    ) -> "Identity":
+        """Of a model that has just been loaded from a file whose `file_state` was `opened`."""
+        model = model_digest(path)
+        if file_state(path) != opened:
+            raise Error(f"{path} changed while it was being loaded; load it again")
+        if engine.is_gpu:
+            kernels = f"{engine.device} {kernels or ''}".strip()
+        kernels = kernels or _core.cpu_kernels()[0]
+        return Identity(model, build_digest(), kernels, settings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Where this is equal, a request and its seed give equal tokens, on any machine."""
+        return f"fp_{digest(*astuple(self))}"
 
 
 def model_digest(path: Path) -> str:

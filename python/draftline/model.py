@@ -11,8 +11,9 @@ from draftline import _core, arguments
 from draftline.batch import CONCURRENCY, Batch, BatchDraft, answer_all
 from draftline.draft_options import DraftOptions
 from draftline.errors import DeviceWarning
-from draftline.hub.cache import display_name, pin
+from draftline.hub.cache import display_name, file_state, pin
 from draftline.hub.resolve import resolve_draft, resolve_target
+from draftline.identity import Identity
 from draftline.reply import Reply
 from draftline.runtime import Runtime
 from draftline.session import Draft, Session
@@ -45,6 +46,7 @@ class Model:
     draft_options: DraftOptions
     device: Literal["cpu", "cuda"]
     description: str  # of the device, such as "cpu (avx2, 2 threads)"
+    fingerprint: str  # of the file, the build and the kernels: all that decides the bits
     fallback_reason: str | None  # why device="auto" took the CPU although there is a GPU
     vocabulary: int
     context: int  # the most tokens that a session can hold
@@ -81,7 +83,7 @@ class Model:
                 f"lookup needs a drafter to stand in for, but the draft is {self.draft}"
             )
         token_map = map_tokens(self.path, drafter).native() if drafter and ordinary else None
-        file = _core.GgufFile(self.path)
+        opened, file = file_state(self.path), _core.GgufFile(self.path)
         metadata = file.metadata()
         if "tokenizer.chat_template" in metadata:
             sandbox.start()  # while the weights load
@@ -90,7 +92,9 @@ class Model:
         )
         pin(engine, self.path, drafter)
         name = display_name(self.path)
-        self.runtime = Runtime(engine, metadata, name, self.draft, options.lookup)
+        identity = Identity.of(self.path, opened, engine, kernels)
+        self.runtime = Runtime(engine, metadata, name, self.draft, options.lookup, identity)
+        self.fingerprint = identity.fingerprint
         self.vocabulary, self.context = engine.vocabulary, engine.context
         self.device = "cuda" if engine.is_gpu else "cpu"
         self.description = engine.device

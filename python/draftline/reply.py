@@ -140,6 +140,7 @@ class Reply(_Output):
     trace: list[Cycle] | None = field(default=None, repr=False)  # if asked for
     tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)  # the complete ones
     stop_string: str | None = field(default=None, kw_only=True, repr=False)  # that ended it
+    fingerprint: str = field(default="", kw_only=True, repr=False)  # the model's
     # If asked for, one for each token of the prompt but the first.
     prompt_logprobs: list[Logprob] | None = field(default=None, kw_only=True, repr=False)
 

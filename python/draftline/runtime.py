@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from draftline import _core, arguments
 from draftline.errors import StateError, UnsupportedError
+from draftline.identity import Identity
 from draftline.options import recommended_sampling
 from draftline.text.tokenizer import Tokenizer
 from draftline.text.vocabulary import more_ends
@@ -32,7 +33,9 @@ class Runtime:
         name: str,
         draft: Path | str | None,
         lookup: bool | None,
+        identity: Identity,
     ) -> None:
+        self.identity = identity
         self.name = name  # for messages; never a path, since a server shows them to its clients
         self.lookup = lookup is not False  # whether an n-gram match may replace a draft
         self.vocabulary = engine.vocabulary

@@ -1,8 +1,10 @@
 """`draftline verify`: runs the checks of `audit` on the user's own model, drafter and device."""
 
 import argparse
+import json
 
-from draftline.cli.options import add_model_options, at_least, load_model, summarize
+import draftline
+from draftline.cli.options import add_model_options, at_least, drafter_name, load_model, summarize
 from draftline.errors import TemplateError
 from draftline.model import Model
 
@@ -18,25 +20,47 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("-n", "--max-tokens", type=at_least(2), default=96, metavar="N", help="default: 96")
     add("--temperature", type=float, default=0.8, metavar="T", help="when sampling (default: 0.8)")
     add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+    add("--json", action="store_true", help="print the results as JSON")
     add_model_options(parser)
     parser.set_defaults(handler=_verify)
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from draftline.audit import Check, audit, compare_with_cpu  # which imports NumPy
+    from draftline.audit import Check, audit, compare_with_cpu, output_digest  # needs NumPy
 
-    def fails(check: Check) -> bool:
+    def show(line: str) -> None:
+        if not arguments.json:
+            print(line, flush=True)
+
+    def report(check: Check) -> dict[str, str]:
         result = check.mismatch and f"MISMATCH: {check.mismatch}"
-        print(f"  {check.name:27} {result or f'{check.outcome}  ({check.note})'}", flush=True)
-        return check.mismatch is not None
+        show(f"  {check.name:27} {result or f'{check.outcome}  ({check.note})'}")
+        outcome = "mismatch" if check.mismatch else check.outcome
+        return {"name": check.name, "outcome": outcome, "note": check.mismatch or check.note}
 
-    names = ("max_tokens", "temperature", "seed", "draft_tokens")
+    options = {name: vars(arguments)[name] for name in ("max_tokens", "temperature", "seed")}
     with load_model(arguments) as model:
         prompt = _prompt(model, arguments.prompt)
-        print(summarize(model))
-        failures = sum(map(fails, audit(model, prompt, **{n: vars(arguments)[n] for n in names})))
-        failures += fails(compare_with_cpu(model, prompt, arguments.threads))
-    print(f"FAILED {failures} of the checks." if failures else "All identical, bit for bit.")
+        show(summarize(model))
+        audited = audit(model, prompt, draft_tokens=arguments.draft_tokens, **options)
+        checks = [*map(report, audited), report(compare_with_cpu(model, prompt, arguments.threads))]
+        digest = output_digest(model, prompt, **options)
+    failures = sum(check["outcome"] == "mismatch" for check in checks)
+    show(f"Fingerprint {model.fingerprint}, digest {digest}")
+    show(f"FAILED {failures} of the checks." if failures else "All identical, bit for bit.")
+    if arguments.json:
+        results = {
+            "passed": not failures,
+            "digest": digest,
+            "fingerprint": model.fingerprint,
+            "version": draftline.__version__,
+            "model": model.runtime.name,
+            "model_digest": model.runtime.identity.model,
+            "build_digest": model.runtime.identity.build,
+            "draft": drafter_name(model),
+            "device": model.description,
+        }
+        print(json.dumps(results | options | {"checks": checks}, indent=2))
     return 1 if failures else 0
 
 

@@ -56,17 +56,26 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
 
+def file_state(file: Path) -> str:
+    """Changes when a file is written to or replaced."""
+    status = file.stat()
+    # tar and cp can preserve the size and mtime of other content, but not the ctime.
+    return digest(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 def file_digest(file: Path) -> str:
     """A hash of a file's content. A large file's is remembered until it is written or replaced."""
-    status, memo = file.stat(), cache_root() / "digests" / digest(file)
-    if status.st_size <= _BLOCK_BYTES:
+    size, state, memo = (
+        file.stat().st_size,
+        file_state(file),
+        cache_root() / "digests" / digest(file),
+    )
+    if size <= _BLOCK_BYTES:
         return _block_digest(file, 0)
-    # tar and cp can preserve the size and mtime of other content, but not the ctime.
-    state = digest("xxh3", status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     with suppress(OSError, ValueError, LookupError):
         return str(json.loads(memo.read_bytes())[state])
     with ThreadPoolExecutor(_core.default_threads()) as pool:
-        blocks = pool.map(partial(_block_digest, file), range(0, status.st_size, _BLOCK_BYTES))
+        blocks = pool.map(partial(_block_digest, file), range(0, size, _BLOCK_BYTES))
         content = xxhash.xxh3_128_hexdigest("".join(blocks).encode())
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)

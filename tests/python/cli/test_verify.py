@@ -1,6 +1,7 @@
 """`draftline verify`: that it passes a right engine, and finds each kind of wrong one."""
 
 import dataclasses
+import json
 import re
 
 import numpy as np
@@ -160,3 +161,26 @@ def test_verify_says_why_it_did_not_compare_with_the_cpu(against_cpu, cli, tiny,
 
     monkeypatch.setattr(audit, "Model", too_large)
     assert against_cpu(tiny(), tiny()) == (0, "skipped  (the model needs 9 GB)")
+
+
+def test_the_digest_depends_on_every_logit_and_not_on_the_drafter(cli, tiny, monkeypatch):
+    def verified(*arguments):
+        status, out, _ = cli("verify", tiny(), "-n4", "--json", *arguments)
+        results = json.loads(out)
+        assert results["passed"] == (status == 0)
+        return results
+
+    first, second = verified("-d", "none"), verified("-d", tiny("dflash"), "-t2")
+    assert all(first[key] == second[key] for key in ("digest", "fingerprint", "passed"))
+    assert first["checks"][0].items() >= {"outcome": "same"}.items()
+    evaluate = Session.eval
+
+    def drifting(self, ids):
+        logits = evaluate(self, ids)
+        logits.view(np.uint32)[-1, 17] ^= 1
+        return logits
+
+    monkeypatch.setattr(Session, "eval", drifting)
+    drifted = verified("-d", "none")
+    assert drifted["digest"] != first["digest"] and not drifted["passed"]
+    assert "mismatch" in [check["outcome"] for check in drifted["checks"]]
