@@ -65,7 +65,8 @@ class _Clients:
         starting = self._work[sent : sent + self._count - len(self._batch)]
         for task in starting:
             self.requests.append(_Request(self.seconds))
-            self._batch.submit_task(task)
+            # Prompts are repeated, and a copy must not draft from another's reply or its cache.
+            self._batch.submit_task(replace(task, cache_scope=str(len(self.requests))))
         chunks = self._batch.advance(0 if starting else _SLICE_SECONDS)
         self.seconds += time.perf_counter() - start
         for id, chunk in chunks.items():

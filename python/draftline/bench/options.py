@@ -9,9 +9,9 @@ from typing import Any
 from draftline.bench.steps import alternate, arbitrary_ids
 from draftline.errors import ContextError
 from draftline.model import Model
+from draftline.options import CONSTRAINTS
 from draftline.session import Session, Stream
 
-_CONSTRAINTS = {"json_schema", "regex", "choices", "grammar"}  # which forbid ignore_eos
 _MOST_REPLIES = 1000
 _RECORD = {
     "type": "object",
@@ -73,7 +73,7 @@ def measure_options(
     cases, sides = [{}, *options], []
     with ExitStack() as stack:
         for case in cases:
-            ends = not _CONSTRAINTS.isdisjoint(case)
+            ends = bool(case.keys() & CONSTRAINTS)  # a constraint must be free to end
             for way in ways:
                 session = stack.enter_context(model.session(**way))
                 sides.append(_Replies(session, prompt, {"ignore_eos": not ends} | case).time_steps)

@@ -1,7 +1,7 @@
 """Formats the benchmark's results as lines of text."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from draftline.bench.concurrency import Load
 from draftline.bench.decoding import Decoding
@@ -32,6 +32,12 @@ def verdict_lines(steps: Steps | None, decoding: Decoding | None) -> Iterator[st
         ours, theirs = steps.prefill_tokens_per_second, steps.peer_prefill_tokens_per_second
         beside = _cell(theirs and ours / theirs, "; {:.2f}x llama.cpp")
         yield f"Prompts: {ours:,.0f} tokens/s{beside or ''}"
+
+
+def build_caveat(device: str, builds: Iterable[str]) -> Iterator[str]:
+    """Some packagers build llama.cpp for the oldest processors."""
+    if device.startswith("cpu (avx") and any("CPU:" in b and "AVX2" not in b for b in builds):
+        yield "Caution: that llama.cpp was built without AVX2; a native build is much faster"
 
 
 def steps_lines(steps: Steps) -> Iterator[str]:

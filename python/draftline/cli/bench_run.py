@@ -18,7 +18,7 @@ from draftline.bench.baseline import Baseline, BaselineError
 from draftline.bench.concurrency import measure_concurrency
 from draftline.bench.decoding import BUILT_IN_PROMPTS, WRONG, Setup, measure_decoding
 from draftline.bench.llama_server import LlamaServer
-from draftline.bench.options import USUAL_OPTIONS, measure_options
+from draftline.bench.options import USUAL_OPTIONS, USUAL_SCHEMA, measure_options
 from draftline.bench.steps import Steps, measure_steps
 from draftline.cli.display import describe_fit, waiting
 from draftline.cli.options import draft_options, drafter_name, place_model, summarize
@@ -101,7 +101,9 @@ class Benchmark:
             self._report(["", *report.decoding_lines(decoding)], decoding=asdict(decoding))
         peak = machine.peak_resident_bytes()
         self._report(["", f"Peak resident memory: {peak / 1e6:,.0f} MB"], peak_resident_bytes=peak)
-        self._lines[:0] = [*report.verdict_lines(steps, decoding), self._fit_line]
+        builds = [self._results.get("peer_build"), *(server.build for server in servers)]
+        caveat = report.build_caveat(model.description, filter(None, builds))
+        self._lines[:0] = [*report.verdict_lines(steps, decoding), self._fit_line, *caveat]
         if steps and arguments.plot:
             from draftline.bench.plot import plot_steps
 
@@ -118,7 +120,7 @@ class Benchmark:
         )
         self._report(["", *report.steps_lines(steps)], steps=asdict(steps))
         if arguments.options is not None:
-            usual = USUAL_OPTIONS
+            usual = USUAL_OPTIONS + [USUAL_SCHEMA] * model.has_tokenizer
             timed = measure_options(model, arguments.options or usual, **sizes)
             self._report(["", *report.options_lines(timed)], options=list(map(asdict, timed)))
         return steps

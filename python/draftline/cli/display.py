@@ -22,11 +22,14 @@ def format_size(size: int) -> str:
 
 def describe_fit(fit: "_core.Fit") -> str:
     """Whether a model fits in a device's free memory, and with how long a context."""
-    needs = f"it needs {format_size(fit.needed_bytes)} of the {format_size(fit.free_bytes)} free"
+    where = "in the host's memory" if fit.device.startswith("cpu") else f"on {fit.device}"
+    needs = (
+        f"it needs {format_size(fit.needed_bytes)} of {format_size(fit.free_bytes)} free {where}"
+    )
     if fit.longest_context == 0:
-        return f"no: {needs} on {fit.device}"
+        return f"no: {needs}"
     part = "its whole context" if fit.longest_context == fit.context else "a context"
-    return f"yes: {needs} on {fit.device}, with room for {part} of {fit.longest_context:,} tokens"
+    return f"yes: {needs}, with room for {part} of {fit.longest_context:,} tokens"
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -21,9 +21,7 @@ _USUAL_CONTEXT = 4096
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what a GGUF file is, whether it is supported, and the memory it needs"
     parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument(
-        "file", help="a GGUF file, the first part of a split one, or any name for -m"
-    )
+    parser.add_argument("file", help="any name that -m takes, such as a GGUF file")
     parser.add_argument("--device", choices=DEVICES, default="auto", help="where it is to fit")
     parser.add_argument("--keys", action="store_true", help="list every metadata key")
     parser.add_argument("--tensors", action="store_true", help="list every tensor")

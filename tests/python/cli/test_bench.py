@@ -133,7 +133,8 @@ def test_bench_runs_llama_cpp_beside_it_and_plots_both(cli, tiny, tmp_path, llam
     options = ("--limit=1", "--bandwidth=1", "--plot", tmp_path / "p.svg")
     status, out, _ = cli("bench", tiny(), *QUICK, *options)
     assert status == 0 and "llama-cpp-python 0, 1 threads, built with CPU: AVX2 FMA\n" in out
-    _, replies, prompts, *_ = out.splitlines()
+    _, replies, prompts, fits, *_ = out.splitlines()
+    assert fits.startswith("Fits:    yes: ") and "Caution" not in out
     assert re.fullmatch(r"Replies: .*x plain llama.cpp; .*x without drafts.* same tokens", replies)
     assert re.fullmatch(r"Prompts: .* tokens/s; .*x llama.cpp", prompts)
     assert "llama.cpp ms" in out and "llama.cpp, plain: " in out
@@ -189,6 +190,7 @@ def test_bench_times_llama_cpps_own_speculation(cli, tiny, tmp_path):
     _, out, _ = cli("bench", tiny(), *options, f"--peer-server={server} --spec-type ngram-mod")
     assert "x the fastest llama-server" in out.splitlines()[1]
     assert f"{server}: 60.0 tokens/s\n  it is b7, built with CPU: NEON\n" in out
+    assert ("built without AVX2" in out) == ("on cpu (avx" in out)
     assert "120.0 tokens/s, 12 of 16 drafts accepted, other tokens than the first on prompts" in out
     status, _, err = cli("bench", tiny(), *options, f"--peer-server={server} --bad")
     assert status == 1 and err.endswith("failed: error: invalid argument: --bad\n")

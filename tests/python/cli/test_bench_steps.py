@@ -71,7 +71,16 @@ def test_each_timed_step_runs_under_its_options(cli, tiny, monkeypatch):
 
     monkeypatch.setattr(Session, "stream", spy)
     quick = ("--no-prompts", "--no-peer", "--rows=1", "--context=8", "--repeats=2", "--bandwidth=1")
-    status, out, _ = cli("bench", tiny(), *quick, "-d", tiny("dflash"), "--json", "--options")
+    status, out, _ = cli(
+        "bench",
+        tiny(),
+        *quick,
+        "-d",
+        tiny("dflash"),
+        "--json",
+        "--options",
+        *map(json.dumps, USUAL_OPTIONS),
+    )
     steps = json.loads(out)["options"]
     assert status == 0 and [step["options"] for step in steps] == [{}, *USUAL_OPTIONS]
     assert all(step["plain_ms"] > 0 and step["drafted_ms"] > 0 for step in steps)

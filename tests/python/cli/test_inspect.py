@@ -59,7 +59,7 @@ def test_a_target(tmp_path, report):
     assert status == 0
     assert rows.items() >= expected.items()
     assert list(rows)[:2] == ["supported", "fits"]
-    assert re.fullmatch("yes: it needs .* free on .* whole context of 2,048 tokens", rows["fits"])
+    assert re.fullmatch("yes: it needs .* free .* whole context of 2,048 tokens", rows["fits"])
 
 
 def test_the_context_that_is_said_to_fit_is_about_the_longest_that_does(tmp_path, report):
