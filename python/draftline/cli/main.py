@@ -11,9 +11,38 @@ from itertools import takewhile
 
 import draftline
 from draftline import _core
-from draftline.cli import bench, convert, inspect, models, run, serve, smoke, synth, train, verify
+from draftline.cli import (
+    batch,
+    bench,
+    convert,
+    inspect,
+    models,
+    perplexity,
+    run,
+    serve,
+    smoke,
+    synth,
+    train,
+    verify,
+)
 from draftline.cli.options import warn
 from draftline.text.terminal import escape_output
+
+_COMMANDS = [run, serve, batch, models, inspect, verify, bench, perplexity]
+_COMMANDS += [convert, synth, train, smoke]
+# What to do in place of llama.cpp's and Ollama's options.
+_HINTS = {
+    "name the drafter with -d": ("-md", "-hfd", "--model-draft"),
+    "-m takes a hub name": ("-hf", "--hf-repo"),
+    "the GPU is used by default; see --device": ("-ngl", "--n-gpu-layers", "--gpu-layers"),
+    "use --context": ("-c", "--ctx-size"),
+    "give the prompt with no option, or pipe it in": ("-p", "--prompt", "-f", "--file"),
+    "use --system": ("-sys", "--system-prompt"),
+    "use --repetition-penalty": ("--repeat-penalty",),
+    "use --json-schema": ("-j", "--format"),
+    "use --grammar": ("--grammar-file",),
+    "use --concurrency": ("-np", "--parallel"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,15 +85,20 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         "--version", action=_Version, nargs=0, help="show the version and the usable devices"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, serve, models, verify, smoke, bench, convert, synth, inspect, train):
+    for command in _COMMANDS:
         command.register(commands)
     # argparse would read llama.cpp's -md as `-m d`, and then blame a later word.
     for word in takewhile("--".__ne__, words):
         if re.fullmatch("-[a-z]{2,3}", word):
-            parser.error(f"unknown option {word}" + "; name the drafter with -d" * (word == "-md"))
+            parser.error(_unknown(word))
     arguments, extra = parser.parse_known_args(words)
     if extra and extra[0].startswith("-"):
-        parser.error(f"unknown option {extra[0]}")
+        parser.error(_unknown(extra[0]))
     elif extra:
         parser.error(f"unexpected {extra[0]!r}; quote several words, and name a model with -m")
     return arguments
+
+
+def _unknown(option: str) -> str:
+    hints = (hint for hint, options in _HINTS.items() if option.partition("=")[0] in options)
+    return "; ".join([f"unknown option {option}", *hints])

@@ -28,18 +28,24 @@ def at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_target_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     target = f"GGUF file, safetensors folder, hub name or Ollama name (default: {DEFAULT_MODEL})"
     add("-m", "--model", metavar="TARGET", help=target)
+    add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
+    add("-t", "--threads", type=at_least(1), metavar="N", help="default: one for each CPU core")
+    add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """Those of the target and of its drafter."""
+    add_target_options(parser)
+    add = parser.add_argument_group("drafting").add_argument
     draft = "a block drafter or a smaller model, ngram or none (default: bundled, else ngram)"
     add("-d", "--draft", type=lambda s: None if s == "none" else s, default="auto", help=draft)
     add("--draft-tokens", type=at_least(0), metavar="N", help="fix the draft length")
     lookup = "let an n-gram match take the drafter's place where it does better (default: on)"
     add("--draft-lookup", action=argparse.BooleanOptionalAction, help=lookup)
-    add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
-    add("-t", "--threads", type=at_least(1), metavar="N", help="default: one for each CPU core")
-    add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
 
     add = parser.add_argument_group("block drafter", "these override its file").add_argument
     add("--draft-window", type=at_least(0), metavar="N", help="for every layer; 0 is unlimited")

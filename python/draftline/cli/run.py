@@ -6,22 +6,23 @@ import re
 import stat
 import sys
 import threading
-from dataclasses import fields
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from draftline.cli.chat import Chat
-from draftline.cli.options import add_model_options, at_least, load_model, summarize, warn
+from draftline.cli.display import waiting
+from draftline.cli.generation import add_generation_options, generation_options, template_options
+from draftline.cli.options import add_model_options, load_model, summarize, warn
 from draftline.hub import ollama
 from draftline.model import Model
-from draftline.options import Options
 from draftline.reply import Cycle, Reply
 from draftline.session import Session, Stream
 from draftline.task import Messages
 from draftline.text.records import decode_text
 from draftline.text.terminal import escape, unescaped
 
-_OPEN_ENDED_TOKENS = 1024  # the limit for a reply that may have no end token
 _QUIET_SECONDS = 3
 # A path, a hub name, a URL, Ollama's name:tag, or a model file.
 _MODEL_NAME = re.compile(r"(?=.*[a-z])[\w.~-]*[/:][\w./:-]+|\S+\.(gguf|safetensors)", re.A | re.I)
@@ -32,41 +33,25 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser = commands.add_parser("run", help=summary, description=summary)
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="follows any piped text; - is that text alone")
-    form = parser.add_mutually_exclusive_group().add_argument
-    form("--system", metavar="TEXT", help="the system message")
-    form("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add("--context", type=at_least(1), metavar="N", help="most tokens (default: the model's)")
     add("--commit", choices=("direct", "replay"), default="direct", help="replay is a slow audit")
     add("--trace", action="store_true", help="list each pass's drafts on stderr after the reply")
+    add_generation_options(parser, seed="default: a fresh one for each reply")
     add_model_options(parser)
-
-    add = parser.add_argument_group("sampling").add_argument
-    limit = f"default: no limit, or {_OPEN_ENDED_TOKENS} with --raw or --ignore-eos"
-    add("-n", "--max-tokens", type=int, metavar="N", help=limit)
-    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="keep this much probability")
-    add("--min-p", type=float, metavar="P", help="keep tokens at least P times the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="default: 1, for none")
-    add("--presence-penalty", type=float, metavar="X", help="from -2 to 2")
-    add("--frequency-penalty", type=float, metavar="X", help="from -2 to 2")
-    add("--seed", type=int, metavar="N", help="default: a fresh one for each reply")
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--ignore-eos", action="store_true", help="go on past an end token")
     parser.set_defaults(handler=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.raw and arguments.prompt is None:
         raise ValueError("--raw needs a prompt")
-    if arguments.max_tokens is None and (arguments.raw or arguments.ignore_eos):
-        arguments.max_tokens = _OPEN_ENDED_TOKENS
+    if arguments.choices and arguments.prompt is None:
+        raise ValueError("--choices takes every word after it, so put PROMPT first")
+    options = generation_options(arguments) | template_options(arguments)
     sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115 (the caller closed it)
     prompt = None if arguments.prompt is None else _read_prompt(arguments)
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with load_model(arguments) as model:
         session = model.session(arguments.context, True, arguments.draft_tokens, arguments.commit)
-        answer = partial(_answer, model, session, arguments)
+        answer = partial(_answer, model, session, options)
         if prompt is None:
             print(summarize(model), file=sys.stderr)
             Chat(answer, system).run()
@@ -102,16 +87,15 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
 
 
 def _answer(
-    model: Model, session: Session, arguments: argparse.Namespace, prompt: str | Messages
+    model: Model, session: Session, options: dict[str, Any], prompt: str | Messages
 ) -> Reply:
     """Prints the reply on stdout as it comes, and then its statistics on stderr."""
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
-    stream = session.stream(prompt, **{k: value for k, value in given.items() if value is not None})
+    stream = session.stream(prompt, **options)
     _print_stream(stream)
     assert stream.reply is not None
     for step in stream.reply.trace or ():
         print(_trace_line(model, step), file=sys.stderr)
-    print(_statistics(model, stream.reply, arguments), file=sys.stderr)
+    print(_statistics(model, stream.reply, options), file=sys.stderr)
     return stream.reply
 
 
@@ -120,7 +104,9 @@ def _print_stream(stream: Stream) -> None:
     out, gap = unescaped(sys.stdout), ""
     terminal = out.isatty()
     try:
-        for chunk in stream:
+        with waiting(lambda: "Reading the prompt: {:,} of {:,} tokens".format(*stream.progress)):
+            first = next(stream)
+        for chunk in chain([first], stream):
             if terminal and chunk.reasoning:
                 out.write(f"\x1b[2m{escape(chunk.reasoning)}\x1b[0m")
                 gap = "\n" if chunk.reasoning.endswith("\n") else "\n\n"
@@ -145,7 +131,7 @@ def _trace_line(model: Model, step: Cycle) -> str:
     ).rstrip()
 
 
-def _statistics(model: Model, reply: Reply, arguments: argparse.Namespace) -> str:
+def _statistics(model: Model, reply: Reply, options: dict[str, Any]) -> str:
     stats = reply.stats
     count = stats.generated_tokens
     parts = [
@@ -155,9 +141,9 @@ def _statistics(model: Model, reply: Reply, arguments: argparse.Namespace) -> st
     ]
     if stats.drafted:
         parts.insert(2, f"{stats.draft_seconds / stats.decode_seconds:.0%} of the time drafting")
-    if arguments.temperature:
+    if options.get("temperature", options.get("sampling")):
         parts.append(f"seed {reply.seed}")
     if reply.finish_reason == "length":
-        limit = f"-n {count}" if count == arguments.max_tokens else "the end of the context"
+        limit = f"-n {count}" if count == options.get("max_tokens") else "the end of the context"
         parts.append(f"cut off at {limit}")
     return f"[{', '.join(parts)}]"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -15,11 +16,11 @@ REPLY = "X\x1b]0;\aY"  # tries to set the window's title
 
 
 class Terminal:
-    def __init__(self, arguments, folder):
+    def __init__(self, arguments, folder, code):
         self._keyboard, theirs = os.openpty()
         # The terminal must be the child's controlling one, for Ctrl-C to become a signal.
         attach = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY)"
-        code = f"{attach}; from draftline.cli.main import main; raise SystemExit(main())"
+        code = f"{attach}\n{code}\nfrom draftline.cli.main import main; raise SystemExit(main())"
         self.process = subprocess.Popen(
             [sys.executable, "-c", code, "run", *arguments],
             **dict.fromkeys(["stdin", "stdout", "stderr"], theirs),
@@ -55,9 +56,9 @@ class Terminal:
 def chat(flags, tmp_path):
     opened = []
 
-    def chat(ids, *arguments, keys=None):
+    def chat(ids, *arguments, keys=None, code=""):
         model = models.write_reciter(tmp_path / "m.gguf", ids, keys)
-        opened.append(Terminal(["-m", str(model), *flags, *arguments], tmp_path))
+        opened.append(Terminal(["-m", str(model), *flags, *arguments], tmp_path, code))
         return opened[-1]
 
     yield chat
@@ -107,3 +108,32 @@ def test_thinking_is_dimmed_and_ctrl_c_drops_only_the_reply(chat, load, tiny):
     terminal.type("hi\r", until=b"\x1b[2mA")
     assert "[dropped" in terminal.type("\x03")
     assert terminal.messages() == []
+
+
+def test_loading_and_a_long_prompt_show_their_progress(chat):
+    # The waits last until the display has been drawn at each stage, whatever the machine's speed.
+    slow = """
+import time, draftline
+from draftline.cli import display
+from draftline.generation import Generation
+drawn, escape, load, advance = [""], display.escape, draftline.Model.__init__, Generation.advance
+display.escape, display._PATIENCE_SECONDS = lambda text: drawn.append(text) or escape(text), 0
+def after_drawing(function):
+    def call(*arguments, **keywords):
+        count = len(drawn)
+        while len(drawn) < count + 2 and not advanced[2:]:
+            time.sleep(0.01)
+        advanced.extend([1] * (function is advance))
+        return function(*arguments, **keywords)
+    return call
+advanced = []
+draftline.Model.__init__, Generation.advance = after_drawing(load), after_drawing(advance)
+"""
+    keys = {"llama.context_length": 4096}
+    terminal = chat(
+        [*models.byte_ids("X"), models.EOS], "--system", "Q" * 2000, keys=keys, code=slow
+    )
+    assert re.search(r"Loading m\.gguf \[\d+ s\]", terminal.banner)
+    shown = terminal.type("hi\r")
+    assert re.search(r"Reading the prompt: [1-9]\d\d of 2,0\d\d tokens", shown)
+    assert "\r\x1b[K\x1b[?7l\x1b[?7hX" in shown  # the line is erased before the reply

@@ -78,6 +78,7 @@ def test_a_closed_pipe_ends_a_command_quietly(tiny, flags):
     [
         ("run -md x.gguf hi", "unknown option -md; name the drafter with -d"),
         ("run hi -ngl 99", "unknown option -ngl"),
+        ("run hi --ctx-size=9", "unknown option --ctx-size=9; use --context"),
         ("run --gpu 0 hi", "unknown option --gpu"),
         ("run owner/model hi", "name a model with -m"),
     ],

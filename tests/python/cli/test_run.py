@@ -160,3 +160,18 @@ def test_the_device_is_named(cli, load, tiny):
 def test_a_piped_reply_is_exact(cli, tmp_path):
     ids = [*models.byte_ids("\x1b[2J\r\a"), models.EOS]
     assert cli("run", models.write_reciter(tmp_path / "m.gguf", ids), "hi")[1] == "\x1b[2J\r\a\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--choices", "yes", "no", "Is it?"], "put PROMPT first"),
+        (["hi", "--choices", "yes,no"], "with spaces between them"),
+        (["hi", "--json-schema", "{type: object}"], "--json-schema is not JSON"),
+        (["hi", "--grammar", "absent.gbnf"], "absent.gbnf"),
+        (["hi", "--regex", "a", "--ignore-eos"], "cannot be combined"),
+    ],
+)
+def test_a_bad_constraint_names_its_cause(cli, tiny, arguments, message):
+    status, out, err = cli("run", tiny(), *arguments)
+    assert (status, out) == (1, "") and message in err

@@ -1,0 +1,92 @@
+"""`draftline batch`: answers a prompt file, and goes on where it stopped when it is repeated."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from draftline.batch import CONCURRENCY
+from draftline.cli.generation import add_generation_options, generation_options, template_options
+from draftline.cli.options import add_model_options, at_least, load_model, summarize, warn
+from draftline.hub.cache import digest
+from draftline.job.formats import MAX_SAMPLES, Item, Settings
+from draftline.job.output import Output
+from draftline.job.worker import Answerer, Worker, answer_in_order
+from draftline.text.records import read_records
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "answer a file of prompts as JSON Lines; repeat the command to resume it"
+    parser = commands.add_parser("batch", help=summary, description=summary)
+    add = parser.add_argument
+    add("prompts", type=Path, metavar="PROMPTS", help="JSON Lines, JSON, .txt or OpenAI's format")
+    add("-o", "--output", type=Path, metavar="FILE", help="default: stdout, which cannot resume")
+    add("--samples", type=at_least(1), default=1, metavar="N", help="replies to each prompt (1)")
+    add("--logprobs", type=at_least(0), metavar="N", help="of each token, with N alternatives")
+    at_once = "replies that share a step (%(default)s)"
+    add("--concurrency", type=at_least(1), default=CONCURRENCY, metavar="N", help=at_once)
+    add("--cache-tokens", type=at_least(1), metavar="N", help="in all KV caches together")
+    add_generation_options(parser, seed="from which each reply's own is derived (default: 0)")
+    add_model_options(parser)
+    parser.set_defaults(handler=_batch)
+
+
+def _batch(arguments: argparse.Namespace) -> int:
+    source = Path("/dev/stdin") if str(arguments.prompts) == "-" else arguments.prompts
+    settings = _settings(arguments)
+    # Counting reads the whole file, so one that cannot be read is refused before any work.
+    is_pipe = source.exists() and not (source.is_file() or source.is_dir())
+    total = None if is_pipe else sum(1 for _ in read_records(source))
+    mode = 0o666 if is_pipe else 0o600 | source.stat().st_mode & 0o066  # private stays private
+    with ExitStack() as stack:
+        output = stack.enter_context(closing(Output(arguments.output, mode)))
+        model = stack.enter_context(load_model(arguments))
+        print(summarize(model), file=sys.stderr)
+        limits = ("concurrency", "cache_tokens", "draft_tokens")
+        worker = Worker(model, settings, **{name: getattr(arguments, name) for name in limits})
+        job = (model.runtime.identity.model, settings)
+        records = enumerate(read_records(source))
+        items = (Item(n, digest(job, n, record.value), record) for n, record in records)
+        _run(worker, output.resume(items), output, total)
+    if len(output.fingerprints) > 1:
+        warn("the lines were made by several builds or devices; see their fingerprints")
+    return 1 if output.errors == output.lines else 0
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    if arguments.samples > MAX_SAMPLES:
+        raise ValueError(f"--samples must be at most {MAX_SAMPLES}")
+    options = generation_options(arguments)
+    if arguments.samples > 1 and not (options.get("temperature") or options.get("sampling")):
+        warn("greedy replies are all the same; give --temperature")
+    seed, template = options.pop("seed", 0), template_options(arguments)
+    return Settings(
+        options,
+        template,
+        arguments.system,
+        arguments.raw,
+        arguments.samples,
+        seed,
+        arguments.context,
+    )
+
+
+def _run(answerer: Answerer, items: Iterator[Item], output: Output, total: int | None) -> None:
+    from tqdm import tqdm
+
+    earlier, tokens, start = output.lines, 0, time.monotonic()
+    try:
+        with tqdm(total=total, initial=earlier, unit="record", leave=False, disable=None) as bar:
+            for lines, new_tokens in answer_in_order(answerer, items):
+                output.write(lines)
+                tokens += new_tokens
+                bar.set_postfix_str(f"{tokens / (time.monotonic() - start):,.0f} tokens/s", False)
+                bar.update(len(lines))
+    finally:
+        facts = [f"{output.lines} of {total} records" if total else f"{output.lines} records"]
+        facts += [f"{earlier} from an earlier run"] * bool(earlier)
+        facts += [f"{output.errors} with an error"] * bool(output.errors)
+        facts.append(f"{tokens:,} tokens at {tokens / (time.monotonic() - start):,.1f} tokens/s")
+        print(f"[{', '.join(facts)}]", file=sys.stderr)

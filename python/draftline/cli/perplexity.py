@@ -1,0 +1,92 @@
+"""`draftline perplexity`: scores a text, and compares two files of one model."""
+
+import argparse
+import json
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from draftline.cli.display import print_table
+from draftline.cli.options import add_target_options, at_least, place_model
+from draftline.draft_options import DraftOptions
+from draftline.text.records import decode_text
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "measure perplexity on a text, or the KL divergence from another file of the model"
+    parser = commands.add_parser("perplexity", help=summary, description=summary)
+    add = parser.add_argument
+    add("text", type=Path, metavar="TEXT", help="a UTF-8 file, or - for stdin")
+    add("--against", metavar="MODEL", help="the reference, such as the unquantized model")
+    add("--context", type=at_least(4), default=512, metavar="N", help="tokens in a window (512)")
+    add("--limit", type=at_least(1), metavar="N", help="use only the first N windows")
+    add("--json", action="store_true", help="print the results as JSON")
+    add_target_options(parser)
+    parser.set_defaults(handler=_perplexity)
+
+
+def _perplexity(arguments: argparse.Namespace) -> int:
+    import numpy as np
+    from tqdm import tqdm
+
+    from draftline import perplexity
+
+    text, size = _read(arguments.text), arguments.context
+    with ExitStack() as stack:
+        model = stack.enter_context(place_model(arguments, arguments.model, None, DraftOptions()))
+        windows = perplexity.cut_windows(model, text, size)[: arguments.limit]
+        session, reference = model.session(size), None
+        if arguments.against is not None:
+            other = stack.enter_context(
+                place_model(arguments, arguments.against, None, DraftOptions())
+            )
+            perplexity.check_comparable(model, other, text)
+            reference = other.session(size)
+        start = time.perf_counter()
+        scores = [
+            perplexity.compare(session, reference, window)
+            if reference
+            else perplexity.score(session, window)[None]
+            for window in tqdm(windows, unit="window", leave=False, disable=None)
+        ]
+        columns = np.concatenate(scores, axis=1)
+        results: dict[str, Any] = {
+            "model": model.runtime.name,
+            "device": model.description,
+            "fingerprint": model.fingerprint,
+            "windows": len(windows),
+            "context": size,
+            "scored_tokens": columns.shape[1],
+            "seconds": time.perf_counter() - start,
+            "perplexity": asdict(perplexity.perplexity(columns[0])),
+        }
+        if reference:
+            results["against"] = other.runtime.name
+            results |= asdict(perplexity.summarize_comparison(columns))
+    print(json.dumps(results, indent=2)) if arguments.json else _print(results)
+    return 0
+
+
+def _read(path: Path) -> str:
+    piped = str(path) == "-"
+    text = decode_text(sys.stdin.buffer.read() if piped else path.read_bytes(), path)
+    return text.replace("\r\n", "\n").removesuffix("\n")  # llama-perplexity drops it too
+
+
+def _print(results: dict[str, Any]) -> None:
+    def estimate(key: str, form: str) -> str:
+        return f"{results[key]['value']:{form}} +/- {results[key]['error']:{form}}"
+
+    rows = [("perplexity", f"{estimate('perplexity', '.4f')} for {results['model']}")]
+    if "against" in results:
+        tail = "median {kl_median:.6f}, 99% below {kl_99th_percentile:.6f}, most {kl_most:.6f}"
+        rows += [
+            ("against", f"{estimate('reference_perplexity', '.4f')} for {results['against']}"),
+            ("KL divergence", f"{estimate('kl_divergence', '.6f')}; {tail.format(**results)}"),
+            ("same top token", estimate("same_top_token", ".2%")),
+        ]
+    scope = "{scored_tokens:,} tokens in {windows} windows of {context}, in {seconds:.1f} s"
+    print_table([*rows, ("scored", f"{scope.format(**results)} on {results['device']}")])
