@@ -71,13 +71,15 @@ void Runner::begin(Pass pass) {
 }
 
 Runner::StagedRows Runner::stage(std::span<const Chunk> chunks, RowKind kind, int longest_slice) {
+  const auto has_draft_cache = [](const Chunk& chunk) { return chunk.sequence->draft_cache(); };
+  const bool observed = std::ranges::any_of(chunks, has_draft_cache);
+  if (observed) drafter_->before_pass(chunks);
   std::vector<SequenceSlice> slices, draft_slices;
   for (const auto& [sequence, rows] : chunks) {
     slices.push_back(sequence->stage(rows, kind));
     draft_slices.push_back(sequence->stage_draft(rows));
   }
   StagedRows staged{staging_.put_batch(std::move(slices), longest_slice)};
-  const bool observed = std::ranges::any_of(draft_slices, &SequenceSlice::pages);
   staging_.add_to_key(observed);
   if (observed) staged.draft_batch = staging_.put_batch(std::move(draft_slices), longest_slice);
   return staged;
@@ -107,10 +109,13 @@ std::span<const float> Runner::compute(std::span<const Chunk> chunks, RowKind ki
   const int32_t* tokens = staging_.put(ids);
   const PassGuard guard(chunks);
   const StagedRows staged = stage(chunks, kind, std::min(longest, static_cast<int>(ids.size())));
+  std::function<void()> observe;
+  if (staged.draft_batch) observe = drafter_->stage_observe(chunks, tokens, *staged.draft_batch);
   launch([&] {
     forward(staged, tokens, logits);
-    if (staged.draft_batch) drafter_->observe_hidden(*staged.draft_batch);
+    if (observe) observe();
   });
+  if (staged.draft_batch) drafter_->after_pass(chunks);
   const size_t count = to_host ? ids.size() * shape().vocabulary : 0;
   const void* host = backend_.fetch(logits_.data(), count * sizeof(float));
   for (const auto& [sequence, rows] : chunks) sequence->commit(rows);
@@ -163,6 +168,8 @@ std::vector<VerifyResult> Runner::verify(std::span<const Request> requests, int 
   const SamplingRow* sampling_rows = staging_.put(sampling);
   const PassGuard guard(chunks);
   const StagedRows staged = stage(chunks, RowKind::Speculative, longest + 1);
+  std::function<void()> observe;
+  if (staged.draft_batch) observe = drafter_->stage_observe(chunks, tokens, *staged.draft_batch);
   const GraphKey observe_key = staging_.key();  // a proper prefix of the step's, so it is distinct
 
   const bool scored = std::ranges::any_of(requests, &Request::logprob_count);
@@ -189,11 +196,12 @@ std::vector<VerifyResult> Runner::verify(std::span<const Request> requests, int 
     sample_and_accept();
   });
   // The results do not depend on the draft cache, so the host reads them while that is extended.
-  const auto observe = [&] {
-    backend_.run(observe_key, [&] { drafter_->observe_hidden(*staged.draft_batch); });
+  const auto extend_draft_caches = [&] {
+    if (observe) backend_.run(observe_key, observe);
+    drafter_->after_pass(chunks);
   };
   const Readback host(backend_, clock, accepted + requests.size(),
-                      staged.draft_batch ? observe : std::function<void()>());
+                      staged.draft_batch ? extend_draft_caches : std::function<void()>());
 
   std::vector<VerifyResult> results;
   const double draft_seconds = 1e-9 * static_cast<double>(host(clock)[1] - host(clock)[0]);

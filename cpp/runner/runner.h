@@ -38,8 +38,14 @@ class GraphDrafter {
   // `longest` is a loose bound on one request's drafts, or 0.
   virtual std::function<void()> stage_drafts(std::span<const Request> requests, int32_t* tokens,
                                              int longest) = 0;
-  // Op calls that extend the draft caches from the hidden states of the latest forward pass.
-  virtual void observe_hidden(const ForwardBatch& batch) = 0;
+  // Likewise, the op calls that extend the draft caches from the hidden states of the chunks' pass;
+  // empty if there are none. `batch` has its rows with the draft caches' page tables.
+  virtual std::function<void()> stage_observe(std::span<const Chunk> chunks, const int32_t* tokens,
+                                              const ForwardBatch& batch) = 0;
+  // For copies whose addresses no graph could hold: before the chunks are staged, and after their
+  // pass is launched.
+  virtual void before_pass(std::span<const Chunk> /*chunks*/) {}
+  virtual void after_pass(std::span<const Chunk> /*chunks*/) {}
 };
 
 // Runs one model's forward passes: it stages their inputs, pads them, and launches them as CUDA
@@ -52,6 +58,7 @@ class Runner {
   void attach(GraphDrafter& drafter) { drafter_ = &drafter; }
 
   Backend& backend() const { return backend_; }
+  const Target& target() const { return *target_.model; }
   const ModelShape& shape() const { return target_.model->shape(); }
   Sequence new_sequence(int context, bool with_draft_cache) const;
 

@@ -32,7 +32,10 @@ class BlockProposer final : public Proposer, private GraphDrafter {
   const AuxHidden& aux_hidden() const override { return model_.aux_hidden(); }
   std::function<void()> stage_drafts(std::span<const Request> requests, int32_t* tokens,
                                      int longest) override;
-  void observe_hidden(const ForwardBatch& batch) override { model_.extend_cache(backend_, batch); }
+  std::function<void()> stage_observe(std::span<const Chunk>, const int32_t*,
+                                      const ForwardBatch& batch) override {
+    return [this, batch] { model_.extend_cache(backend_, batch); };
+  }
 
   DraftPass stage(std::span<const Request> requests, const std::vector<int32_t>& anchors,
                   int32_t* tokens, int longest);
