@@ -3,6 +3,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <cstring>
+
 #include "bindings/bindings.h"
 #include "facade/draftline.h"
 
@@ -66,7 +68,8 @@ void bind_session(py::module_& module) {
       .value("NONE", DraftSource::None)
       .value("MODEL", DraftSource::Model)
       .value("NGRAM", DraftSource::Ngram)
-      .value("FUNCTION", DraftSource::Function);
+      .value("FUNCTION", DraftSource::Function)
+      .value("FORCED", DraftSource::Forced);
   py::enum_<Commit>(module, "Commit")
       .value("DIRECT", Commit::Direct)
       .value("REPLAY", Commit::Replay);
@@ -104,9 +107,61 @@ void bind_session(py::module_& module) {
       .def("draft_state", state<&Session::draft_state>);
 }
 
+// Calls an object with commit() and fill(), as _core.pyi describes them.
+class PythonConstraint final : public Constraint {
+ public:
+  explicit PythonConstraint(py::object object) : object_(std::move(object)) {}
+  PythonConstraint(const PythonConstraint&) = delete;
+  PythonConstraint& operator=(const PythonConstraint&) = delete;
+  ~PythonConstraint() override {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    Py_DECREF(object_.release().ptr());
+    PyGILState_Release(state);
+  }
+
+  Ids commit(std::span<const int32_t> tokens) override {
+    const py::gil_scoped_acquire locked;
+    return object_.attr("commit")(Ids(tokens.begin(), tokens.end())).cast<Ids>();
+  }
+
+  // Python gets an array of its own, since it may keep a reference, in a traceback for instance.
+  void fill_masks(std::span<const int32_t> drafts, std::span<uint32_t> masks) override {
+    const py::gil_scoped_acquire locked;
+    const size_t rows = drafts.size() + 1;
+    py::array_t<int32_t> array({rows, masks.size() / rows});
+    std::memset(array.mutable_data(), 0, masks.size_bytes());
+    object_.attr("fill")(Ids(drafts.begin(), drafts.end()), array);
+    std::memcpy(masks.data(), array.data(), std::min<size_t>(array.nbytes(), masks.size_bytes()));
+  }
+
+ private:
+  py::object object_;
+};
+
+GenerationOptions make_options(int max_tokens, const Sampling& sampling, Ids end_tokens,
+                               std::optional<int> alternatives, bool traced, std::string scope,
+                               const py::object& constraint, std::map<int32_t, float> logit_bias,
+                               Ids prediction, std::optional<int> prompt_alternatives,
+                               int first_scored, LogprobsMode logprobs_mode) {
+  return {
+      .max_tokens = max_tokens,
+      .sampling = sampling,
+      .end_tokens = std::move(end_tokens),
+      .alternatives = alternatives,
+      .trace = traced,
+      .scope = std::move(scope),
+      .constraint = constraint.is_none() ? nullptr : std::make_shared<PythonConstraint>(constraint),
+      .logit_bias = std::move(logit_bias),
+      .prediction = std::move(prediction),
+      .prompt_alternatives = prompt_alternatives,
+      .first_scored = first_scored,
+      .logprobs_mode = logprobs_mode};
+}
+
+template <std::vector<std::vector<Logprob>> (Generation::*Take)()>
 py::list take_scores(Generation& generation) {
   py::list rows;
-  for (const std::vector<Logprob>& scores : generation.take_logprobs()) {
+  for (const std::vector<Logprob>& scores : (generation.*Take)()) {
     py::list row;
     for (const auto& [token, value] : scores) row.append(py::make_tuple(token, value));
     rows.append(row);
@@ -128,12 +183,24 @@ void bind_generation(py::module_& module) {
       .value("RUNNING", Finish::Running)
       .value("STOP", Finish::Stop)
       .value("LENGTH", Finish::Length)
-      .value("NOT_FINITE", Finish::NotFinite);
+      .value("NOT_FINITE", Finish::NotFinite)
+      .value("NO_TOKEN_ALLOWED", Finish::NoTokenAllowed);
+  py::enum_<LogprobsMode>(module, "LogprobsMode")
+      .value("RAW", LogprobsMode::Raw)
+      .value("PENALIZED", LogprobsMode::Penalized)
+      .value("SAMPLED", LogprobsMode::Sampled);
 
   py::class_<Sampling>(module, "Sampling")
       .def(py::init<float, int32_t, float, float, float, uint64_t, float, float>(), "temperature"_a,
            "top_k"_a, "top_p"_a, "min_p"_a, "repetition_penalty"_a, "seed"_a, "presence_penalty"_a,
            "frequency_penalty"_a);
+
+  py::class_<GenerationOptions>(module, "GenerationOptions")
+      .def(py::init(&make_options), py::kw_only(), "max_tokens"_a, "sampling"_a,
+           "end_tokens"_a = Ids(), "alternatives"_a = py::none(), "trace"_a = false, "scope"_a = "",
+           "constraint"_a = py::none(), "logit_bias"_a = py::dict(), "prediction"_a = Ids(),
+           "prompt_alternatives"_a = py::none(), "first_scored"_a = 1,
+           "logprobs_mode"_a = LogprobsMode::Penalized);
 
   py::class_<GenerationStats>(module, "GenerationStats")
       .def_readonly("reused_tokens", &GenerationStats::reused_tokens)
@@ -147,19 +214,15 @@ void bind_generation(py::module_& module) {
       .def_readonly("verify_seconds", &GenerationStats::verify_seconds);
 
   py::class_<Generation, std::shared_ptr<Generation>>(module, "Generation")
-      .def(py::init([](const std::shared_ptr<Session>& session, const Ids& prompt, int max_tokens,
-                       const Sampling& sampling, const Ids& end_tokens,
-                       std::optional<int> alternatives, bool traced) {
-             return Generation(session, prompt,
-                               {max_tokens, sampling, end_tokens, alternatives, traced});
-           }),
-           "session"_a, "prompt"_a, "max_tokens"_a, "sampling"_a, "end_tokens"_a,
-           "alternatives"_a = py::none(), "trace"_a = false)
+      .def(py::init<const std::shared_ptr<Session>&, const Ids&, GenerationOptions>(), "session"_a,
+           "prompt"_a, "options"_a)
       .def("advance", run_alone, Unlocked())
       .def("take_tokens", &Generation::take_tokens)
-      .def("take_scores", take_scores)
+      .def("take_scores", take_scores<&Generation::take_logprobs>)
+      .def("take_prompt_scores", take_scores<&Generation::take_prompt_logprobs>)
       .def("trace", trace)
       .def("stop", &Generation::stop)
+      .def_property_readonly("prefilled", &Generation::prefilled)
       .def_property_readonly("finish", &Generation::finish)
       .def_property_readonly("stats", [](const Generation& self) { return self.stats(); });
 }
@@ -180,14 +243,10 @@ void bind_scheduler(py::module_& module) {
            "source"_a, "draft_tokens"_a, "lookup"_a)
       .def(
           "submit",
-          [](Scheduler& self, const Ids& prompt, int max_tokens, const Sampling& sampling,
-             const Ids& end_tokens, std::optional<int> alternatives, bool traced,
-             const std::string& scope) {
-            return self.submit(prompt,
-                               {max_tokens, sampling, end_tokens, alternatives, traced, scope});
+          [](Scheduler& self, const Ids& prompt, const GenerationOptions& options) {
+            return self.submit(prompt, options);
           },
-          "prompt"_a, "max_tokens"_a, "sampling"_a, "end_tokens"_a, "alternatives"_a, "trace"_a,
-          "scope"_a = "")
+          "prompt"_a, "options"_a)
       .def("advance", &Scheduler::advance, Unlocked())
       .def_property_readonly("context", &Scheduler::context)
       .def_property_readonly("cache_tokens", &Scheduler::cache_tokens)

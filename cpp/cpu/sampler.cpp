@@ -10,6 +10,7 @@ namespace draftline::cpu {
 namespace {
 
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
+constexpr float kMasked = std::numeric_limits<float>::quiet_NaN();
 
 // Calls visit(index) for the values that are at least `bar`, which it may raise on the way.
 template <typename Visit>
@@ -20,10 +21,15 @@ void for_each_at_least(const Kernels& kernels, std::span<const float> values, co
 }
 
 void apply_mask(std::span<float> logits, const uint32_t* allowed) {
-  for (size_t token = 0; token < logits.size(); ++token) {
-    if (!(allowed[token / 32] >> token % 32 & 1)) {
-      logits[token] = std::numeric_limits<float>::quiet_NaN();
+  for (size_t first = 0; first < logits.size(); first += 32) {
+    const std::span<float> word =
+        logits.subspan(first, std::min<size_t>(logits.size() - first, 32));
+    uint32_t dropped = ~allowed[first / 32] & ~0U >> (32 - word.size());
+    if (dropped == ~0U) {
+      std::ranges::fill(word, kMasked);
+      continue;
     }
+    for (; dropped != 0; dropped &= dropped - 1) word[std::countr_zero(dropped)] = kMasked;
   }
 }
 
@@ -46,6 +52,12 @@ class GumbelMax {
     lead_ = score_of(leader_);
   }
 
+  // The tempered logit, or kMasked if min-p drops it.
+  float filtered(float logit) const {
+    const float score = tempered(logit, best_, temperature_);
+    return score >= floor_ ? score : kMasked;
+  }
+
   uint64_t key() const { return key_; }
   const float& lead() const { return lead_; }
   int32_t winner() const { return token_of(leader_); }
@@ -65,6 +77,9 @@ int32_t Sampler::sample(std::span<float> logits, const SamplingRow& params) {
   const Sampling& sampling = params.sampling;
   const int vocabulary = static_cast<int>(logits.size());
   if (!kernels_->below_infinity(logits.data(), vocabulary)) return kNoToken;
+  for (const auto& [token, bias] : std::span(params.bias, params.bias_length)) {
+    if (token < vocabulary) logits[token] += bias;
+  }
   if (sampling.penalizes()) penalize_repeats(logits, params);
   if (params.allowed) apply_mask(logits, params.allowed);
   const int32_t greedy = kernels_->argmax(logits.data(), vocabulary);
@@ -88,6 +103,12 @@ int32_t Sampler::sample(std::span<float> logits, const SamplingRow& params) {
                            floats_.data());
     for_each_at_least(*kernels_, floats_, gumbel_max.lead(),
                       [&](int32_t token) { gumbel_max.add(logits[token], token); });
+  }
+  if (params.keep_filtered && (top_k || top_p)) {
+    std::ranges::fill(logits, kMasked);
+    for (const uint64_t rank : kept_) logits[token_of(rank)] = gumbel_max.filtered(score_of(rank));
+  } else if (params.keep_filtered) {
+    for (float& logit : logits) logit = gumbel_max.filtered(logit);
   }
   return gumbel_max.winner();
 }

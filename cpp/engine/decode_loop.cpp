@@ -26,16 +26,48 @@ bool ready_to_decode(const Generation* generation) {
   return pending_prefill(generation) == 0 && std::ranges::none_of(session.drafters(), behind);
 }
 
+// The prompt rows that are scored in one step, for their logprobs.
+struct ScoredRows {
+  std::vector<Generation*> generations;
+  std::vector<Chunk> chunks;
+  std::vector<int> logprob_counts;
+  int room = kMaxLogitRows;
+
+  void add(Generation* generation, Chunk chunk) {
+    generations.push_back(generation);
+    chunks.push_back(chunk);
+    logprob_counts.push_back(generation->prompt_logprob_count());
+    room -= chunk.rows;
+  }
+
+  void run(Runner& runner, bool padded) const {
+    if (chunks.empty()) return;
+    const std::span<const Logprobs> fetched = runner.score(chunks, logprob_counts, padded);
+    const std::vector rows(fetched.begin(), fetched.end());  // a failed request uses the device
+    size_t first = 0;
+    for (size_t i = 0; i < chunks.size(); first += chunks[i++].rows) {
+      generations[i]->add_prompt_logprobs(std::span(rows).subspan(first, chunks[i].rows));
+    }
+  }
+};
+
 void prefill(Engine& engine, Batch generations, bool padded) {
   const bool decoding = !std::ranges::all_of(generations, pending_prefill);
   int rows_left = decoding ? kSharedChunk : kMaxRows;
   std::vector<Generation*> served;
   std::vector<Chunk> chunks;
+  ScoredRows scored;
   for (Generation* generation : generations) {
     if (ready_to_decode(generation)) continue;
     Sequence& sequence = generation->session().sequence();
-    const int rows = sequence.chunk_rows(std::min(pending_prefill(generation), rows_left));
-    if (rows > 0) chunks.push_back({&sequence, rows});
+    int wanted = std::min(pending_prefill(generation), rows_left);
+    // The rows before the first scored one need no logits, and get a chunk of their own.
+    const int unscored = generation->reusable() - sequence.computed();
+    const bool scores = generation->scoring() && unscored == 0;
+    if (generation->scoring()) wanted = std::min(wanted, scores ? scored.room : unscored);
+    const int rows = sequence.chunk_rows(wanted);
+    if (rows > 0 && scores) scored.add(generation, {&sequence, rows});
+    if (rows > 0 && !scores) chunks.push_back({&sequence, rows});
     if (rows > 0 || pending_prefill(generation) == 0) served.push_back(generation);
     rows_left -= rows;
   }
@@ -44,6 +76,7 @@ void prefill(Engine& engine, Batch generations, bool padded) {
   const Stopwatch clock;
   const std::scoped_lock lock(engine.mutex());
   if (!chunks.empty()) engine.runner().prefill(std::move(chunks), padded);
+  scored.run(engine.runner(), padded);
   const auto drafters = served.front()->session().drafters();
   for (size_t p = 0; p < drafters.size(); ++p) {
     std::vector<DraftJob> jobs;
@@ -58,6 +91,18 @@ void prefill(Engine& engine, Batch generations, bool padded) {
   for (Generation* generation : served) generation->stats().prefill_seconds += seconds;
 }
 
+// Releases a lock for a scope.
+class Unlocked {
+ public:
+  explicit Unlocked(std::mutex& mutex) : mutex_(mutex) { mutex_.unlock(); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() { mutex_.lock(); }
+
+ private:
+  std::mutex& mutex_;
+};
+
 // One speculative step of a batch, phase by phase.
 class SpeculativeStep {
  public:
@@ -68,40 +113,49 @@ class SpeculativeStep {
     const Stopwatch clock;
     plan();
     const double planning = clock.seconds();
-    if (!jobs_.empty()) proposer().propose_on_host(jobs_);
+    for (int p = 0; p < kMaxProposers; ++p) {
+      if (!jobs_[p].empty()) proposer(p).propose_on_host(jobs_[p]);
+    }
     seconds_.drafting = clock.seconds() - planning;
 
     // The wait for another thread's pass is no cost of drafting.
     const std::scoped_lock lock(first_.engine()->mutex());
-    const double catching_up = jobs_.empty() ? 0 : propose_on_device();
+    const double catching_up = jobs_[plan_.proposer].empty() ? 0 : propose_on_device();
     std::vector<VerifyResult> results = verify();
     if (first_.adaptive()) policy_.record(plan_, candidates_, seconds_);
 
     // These times do not depend on what the policy chose, but they are the price of a drafter.
     seconds_.drafting = first_.drafters().empty() ? 0 : seconds_.drafting + planning + catching_up;
-    const DraftSource source = jobs_.empty() ? DraftSource::None : proposer().source();
     for (size_t i = 0; i < batch_.size(); ++i) {
-      batch_[i]->commit(std::move(results[i]), source, seconds_);
+      batch_[i]->commit(std::move(results[i]), source(i), seconds_);
     }
     const double total = clock.seconds();
     for (Generation* generation : batch_) generation->stats().decode_seconds += total;
   }
 
  private:
-  Proposer& proposer() const { return *first_.drafters()[plan_.proposer].proposer; }
+  Proposer& proposer(int index) const { return *first_.drafters()[index].proposer; }
+  const DraftOffer& chosen_offer(size_t i) const {
+    return candidates_[i].offers[plan_.proposer_of(i)];
+  }
+
+  DraftSource source(size_t i) const {
+    if (candidates_[i].drafted == 0) return DraftSource::None;
+    return chosen_offer(i).forced > 0 ? DraftSource::Forced
+                                      : proposer(plan_.proposer_of(i)).source();
+  }
 
   // Collects the offers, has the policy choose, and makes a job for each request that gets drafts.
   void plan() {
-    // A step has one proposer. Only for a lone request is there a choice between them.
-    const size_t proposers = std::min<size_t>(first_.drafters().size(), solo() ? kMaxProposers : 1);
-    const int size = policy_.batch_size(batch_.size());
     for (Generation* generation : batch_) {
-      const Session& session = generation->session();
+      const auto drafters = generation->session().drafters();
       DraftCandidate candidate{&generation->acceptance()};
-      for (size_t p = 0; p < proposers; ++p) {
-        const auto& [proposer, limit, state] = session.drafters()[p];
-        const int room = std::min(limit, generation->remaining() - 1);
-        candidate.offers[p] = proposer->offer(*state, session.tokens(), room, size);
+      DraftQuery query = generation->draft_query();
+      query.batch_size = policy_.batch_size(batch_.size());
+      const int room = query.limit;
+      for (size_t p = 0; p < drafters.size(); ++p) {
+        query.limit = std::min(drafters[p].limit, room);
+        candidate.offers[p] = drafters[p].proposer->offer(*drafters[p].state, query);
       }
       candidates_.push_back(candidate);
       requests_.push_back(generation->request());
@@ -109,18 +163,20 @@ class SpeculativeStep {
     plan_ = first_.adaptive() ? policy_.plan(candidates_) : policy_.fixed_plan(candidates_);
     for (size_t i = 0; i < batch_.size(); ++i) {
       // Any further rows that the plan gives the request are padding.
-      const int count = std::min(plan_.drafts[i], candidates_[i].offers[plan_.proposer].drafts);
+      const int count = std::min(plan_.drafts[i], chosen_offer(i).drafts);
       if (count == 0) continue;
       const Session& session = batch_[i]->session();
-      ProposerState* state = session.drafters()[plan_.proposer].state.get();
-      jobs_.push_back({state, session.tokens(), &requests_[i], count});
+      const int p = plan_.proposer_of(i);
+      jobs_[p].push_back(
+          {session.drafters()[p].state.get(), session.tokens(), &requests_[i], count});
     }
   }
 
   // Returns the seconds that the proposer spent on text that it had missed.
   double propose_on_device() {
     const Stopwatch clock;
-    proposer().observe(jobs_, RowKind::CatchUp, policy_.padded());
+    std::vector<DraftJob>& jobs = jobs_[plan_.proposer];
+    proposer(plan_.proposer).observe(jobs, RowKind::CatchUp, policy_.padded());
     const double catching_up = clock.seconds();
     ProposeOptions options{.padded = policy_.padded()};
     if (plan_.truncates) {
@@ -128,9 +184,9 @@ class SpeculativeStep {
         return policy_.worth_another(plan_, confidence, pass_seconds);
       };
     }
-    proposer().propose_on_device(jobs_, options);
+    proposer(plan_.proposer).propose_on_device(jobs, options);
     if (plan_.truncates) {
-      const std::span<const float> confidence = jobs_.front().confidence;
+      const std::span<const float> confidence = jobs.front().confidence;
       const int kept = policy_.truncate(plan_, confidence);
       requests_.front().drafts.resize(kept);
       candidates_.front().confidence = confidence.first(kept);
@@ -142,16 +198,48 @@ class SpeculativeStep {
   std::vector<VerifyResult> verify() {
     const Stopwatch clock;
     Runner& runner = first_.engine()->runner();
-    for (size_t i = 0; i < batch_.size(); ++i) candidates_[i].drafted = requests_[i].draft_count();
-    if (policy_.padded() && !solo()) runner.pad(requests_, plan_.drafts);
-    std::vector<VerifyResult> results = runner.verify(requests_, solo() ? 0 : plan_.longest);
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      Request& request = requests_[i];
+      candidates_[i].drafted = request.draft_count();
+      if (auto* constraint = batch_[i]->constraint())
+        request.masks = constraint->reserve_masks(request.rows());
+    }
+    pad(runner);
+    std::vector<VerifyResult> results = runner.verify(requests_, solo() ? 0 : plan_.longest,
+                                                      [this](auto drafts) { fill_masks(drafts); });
     seconds_.drafting += results.front().draft_seconds;
-    seconds_.verifying = clock.seconds() - results.front().draft_seconds;
+    seconds_.verifying = clock.seconds() - results.front().draft_seconds - lock_wait_;
     for (size_t i = 0; i < batch_.size(); ++i) {
       results[i].truncate(candidates_[i].drafted);
       candidates_[i].tokens = results[i].tokens;
     }
     return results;
+  }
+
+  void pad(Runner& runner) {
+    if (!solo()) {
+      if (policy_.padded()) runner.pad(requests_, plan_.drafts);
+      return;
+    }
+    // Forced tokens and the ends of texts come in every length, and each would be a new graph.
+    const int drafts = candidates_.front().drafted;
+    if (drafts > 0 && chosen_offer(0).looked_up() && runner.backend().captures_graphs()) {
+      runner.pad(requests_, std::array{std::min(draft_bucket(drafts), first_.max_drafts())});
+    }
+  }
+
+  // A constraint may wait for the GIL, which a thread that wants the engine's lock may hold.
+  void fill_masks(std::span<const std::vector<int32_t>> drafts) {
+    const Stopwatch clock;
+    double filling = 0;
+    {
+      const Unlocked unlocked(first_.engine()->mutex());
+      for (size_t i = 0; i < batch_.size(); ++i) {
+        if (auto* constraint = batch_[i]->constraint()) constraint->fill_masks(drafts[i]);
+      }
+      filling = clock.seconds();
+    }
+    lock_wait_ = clock.seconds() - filling;
   }
 
   bool solo() const { return batch_.size() == 1; }
@@ -162,7 +250,8 @@ class SpeculativeStep {
   std::vector<DraftCandidate> candidates_;
   std::vector<Request> requests_;
   DraftPlan plan_;
-  std::vector<DraftJob> jobs_;
+  std::array<std::vector<DraftJob>, kMaxProposers> jobs_;  // by proposer
+  double lock_wait_ = 0;                                   // seconds, after the masks were filled
   StepSeconds seconds_;
 };
 
@@ -170,9 +259,11 @@ class SpeculativeStep {
 
 void run_step(Batch generations, DraftPolicy& policy) {
   Engine& engine = *generations.front()->session().engine();
+  for (Generation* generation : generations) generation->prepare();
   prefill(engine, generations, policy.padded());
   std::vector<Generation*> batch, prefill_only;
   for (Generation* generation : generations) {
+    if (generation->finish() != Finish::Running) continue;
     if (generation->remaining() > 0) {
       if (ready_to_decode(generation)) batch.push_back(generation);
     } else if (pending_prefill(generation) == 0) {

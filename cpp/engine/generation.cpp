@@ -9,43 +9,55 @@
 namespace draftline {
 namespace {
 
-void require(bool holds, const char* name, const char* rule, double value) {
-  if (!holds || !std::isfinite(value))
-    fail(Fault::Argument, name, " must be ", rule, ", not ", value);
-}
+// A prediction or a past reply is stored after this much of its prompt, so that its first tokens
+// can be matched too.
+constexpr size_t kLeadIn = 16;
 
-void check(const GenerationOptions& options) {
-  const Sampling& s = options.sampling;
-  require(options.max_tokens >= 0, "max_tokens", "at least 0", options.max_tokens);
-  require(s.temperature >= 0, "temperature", "finite and at least 0", s.temperature);
-  require(s.top_k >= 0, "top_k", "at least 0", s.top_k);
-  require(s.top_p > 0 && s.top_p <= 1, "top_p", "above 0 and at most 1", s.top_p);
-  require(s.min_p >= 0 && s.min_p <= 1, "min_p", "from 0 to 1", s.min_p);
-  require(s.repetition_penalty > 0, "repetition_penalty", "finite and above 0",
-          s.repetition_penalty);
-  require(std::abs(s.presence_penalty) <= 2, "presence_penalty", "from -2 to 2",
-          s.presence_penalty);
-  require(std::abs(s.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2",
-          s.frequency_penalty);
-  const int alternatives = options.alternatives.value_or(0);
-  if (alternatives < 0 || alternatives > kMaxTopLogprobs) {
-    fail(Fault::Argument, "logprobs must be from 0 to ", kMaxTopLogprobs, ", not ", alternatives);
-  }
+size_t lead_in_start(std::span<const int32_t> prompt) {
+  return prompt.size() - std::min(prompt.size(), kLeadIn);
 }
 
 }  // namespace
 
+// The logit bias in device memory, which is allocated and freed under the engine's lock.
+class Generation::DeviceBias {
+ public:
+  DeviceBias(std::shared_ptr<Engine> engine, const std::map<int32_t, float>& by_token)
+      : engine_(std::move(engine)), size_(by_token.size()) {
+    std::vector<TokenBias> list;
+    list.reserve(size_);
+    for (const auto& [token, bias] : by_token) list.push_back({token, bias});
+    const std::scoped_lock lock(engine_->mutex());
+    list_ = Buffer<TokenBias>(engine_->runner().backend(), list);
+  }
+  DeviceBias(const DeviceBias&) = delete;
+  DeviceBias& operator=(const DeviceBias&) = delete;
+  ~DeviceBias() {
+    const std::scoped_lock lock(engine_->mutex());
+    list_ = {};
+  }
+
+  std::span<const TokenBias> list() const { return {list_.data(), size_}; }
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  size_t size_;
+  Buffer<TokenBias> list_;
+};
+
 Generation::Generation(std::span<const int32_t> prompt, GenerationOptions options, int context,
                        int vocabulary)
     : prompt_(prompt.begin(), prompt.end()), options_(std::move(options)) {
-  check(options_);
-  if (prompt.empty()) fail(Fault::Argument, "the prompt is empty");
-  if (std::ssize(prompt) >= context) {
-    fail(Fault::Context, "a prompt of ", prompt.size(),
-         " tokens leaves no room for a reply in a context of ", context);
+  check_request(prompt, options_, context, vocabulary);
+  const int length = static_cast<int>(prompt.size());
+  remaining_ = std::min(options_.max_tokens, context - length);
+  next_scored_ = options_.prompt_alternatives ? options_.first_scored : length;
+  if (options_.constraint) constraint_.emplace(std::move(options_.constraint), vocabulary);
+  if (std::vector<int32_t> text = std::move(options_.prediction); !text.empty()) {
+    const auto lead_in = prompt.subspan(lead_in_start(prompt));
+    text.insert(text.begin(), lead_in.begin(), lead_in.end());
+    prediction_.emplace().add(text);
   }
-  check_ids(prompt, vocabulary, "token id");
-  remaining_ = std::min(options_.max_tokens, context - static_cast<int>(prompt.size()));
 }
 
 Generation::Generation(const std::shared_ptr<Session>& session, std::span<const int32_t> prompt,
@@ -59,11 +71,47 @@ void Generation::start(std::shared_ptr<Session> session, int shared) {
   stats_.reused_tokens = session_->adopt(prompt_, shared);
 }
 
+int Generation::prefilled() const {
+  const int length = static_cast<int>(prompt_.size());
+  if (finish_ != Finish::Running) return length;
+  return session_ ? std::min(session_->sequence().computed(), length) : 0;
+}
+
+void Generation::prepare() {
+  if (scoring() && session_->sequence().computed() > reusable()) {
+    session_->rewind(reusable());
+    session_->append(std::span(prompt_).subspan(reusable()));
+    stats_.reused_tokens = std::min(stats_.reused_tokens, session_->sequence().computed());
+  }
+  if (!bias_ && !options_.logit_bias.empty()) {
+    bias_ = std::make_shared<DeviceBias>(session_->engine(), options_.logit_bias);
+  }
+  if (constraint_) constraint_->catch_up();
+}
+
+void Generation::add_prompt_logprobs(std::span<const Logprobs> rows) {
+  for (const Logprobs& row : rows) {
+    if (std::isnan(row.entries[0].logprob)) return end_not_finite();
+    prompt_logprobs_.push_back(used_entries(row, prompt_logprob_count()));
+    ++next_scored_;
+  }
+}
+
+DraftQuery Generation::draft_query() {
+  return {.text = session_->tokens(),
+          .limit = remaining_ - 1,
+          .forced = constraint_ ? constraint_->forced() : std::span<const int32_t>(),
+          .prediction = prediction_ ? &*prediction_ : nullptr,
+          .past_replies = options_.past_replies ? options_.past_replies->find(scope()) : nullptr};
+}
+
 Request Generation::request() const {
   return {.sequence = &session_->sequence(),
           .sampling = options_.sampling,
           .prompt_length = static_cast<int>(prompt_.size()),
-          .logprob_count = options_.alternatives.value_or(-1) + 1};
+          .logprob_count = options_.alternatives.value_or(-1) + 1,
+          .logprobs_mode = options_.logprobs_mode,
+          .bias = bias_ ? bias_->list() : std::span<const TokenBias>()};
 }
 
 void Generation::commit(VerifyResult result, DraftSource source, StepSeconds seconds) {
@@ -78,22 +126,49 @@ void Generation::commit(VerifyResult result, DraftSource source, StepSeconds sec
   std::vector<int32_t>& tokens = result.tokens;
   if (tokens.back() == kNoToken) {
     tokens.pop_back();
-    session_->sequence().evict();  // no later request is to inherit pages that hold a NaN
-    finish_ = Finish::NotFinite;
+    if (allows_a_token(tokens.size())) {
+      end_not_finite();
+    } else {
+      finish_ = Finish::NoTokenAllowed;
+    }
   }
   last_tokens_ = static_cast<int>(tokens.size());
-  if (drafts.empty()) source = DraftSource::None;
   count({position, source, std::move(drafts), last_accepted_, seconds});
   // Plain decoding would not have run the rows after an end token, so their faults do not count.
   const auto end = std::ranges::find_first_of(tokens, options_.end_tokens);
   if (end != tokens.end()) stop(static_cast<int>(tokens.end() - end) - 1);
   remaining_ -= last_tokens_;
-  if (finish_ == Finish::Running && remaining_ == 0) finish_ = Finish::Length;
+  if (finish_ == Finish::Running && remaining_ == 0) {
+    remember_reply();
+    finish_ = Finish::Length;
+  }
+  if (constraint_) constraint_->append(tokens);
   std::copy_n(tokens.begin(), last_tokens_, std::back_inserter(new_tokens_));
   if (options_.alternatives) {
     const auto first = result.logprobs.begin();
     std::move(first, first + last_tokens_, std::back_inserter(new_logprobs_));
   }
+}
+
+// Whether the latest step's mask of that row, and the logit bias, leave any token.
+bool Generation::allows_a_token(size_t row) const {
+  for (int32_t token = 0; token < session_->vocabulary(); ++token) {
+    if (constraint_ && (constraint_->mask(row)[token / 32] >> token % 32 & 1) == 0) continue;
+    const auto bias = options_.logit_bias.find(token);
+    if (bias == options_.logit_bias.end() || bias->second > -HUGE_VALF) return true;
+  }
+  return false;
+}
+
+void Generation::end_not_finite() {
+  session_->sequence().evict();  // no later request is to inherit pages that hold a NaN
+  finish_ = Finish::NotFinite;
+}
+
+void Generation::remember_reply() {
+  if (!options_.past_replies || stats_.passes == 0 || session_->drafters().empty()) return;
+  options_.past_replies->add(scope(),
+                             std::span(session_->tokens()).subspan(lead_in_start(prompt_)));
 }
 
 // The anchor and all tokens but the last have been run; the last is the next anchor.
@@ -103,11 +178,13 @@ void Generation::append(std::span<const int32_t> tokens) {
   session_->sequence().commit(static_cast<int>(tokens.size()));
 }
 
-// Decodes one token at a time. The verifying pass only says how far to go.
+// Decodes one token at a time. The verifying pass only says how far to go, and its masks serve
+// again, since the replayed tokens are its own as far as they go.
 VerifyResult Generation::replay(const std::vector<int32_t>& verified) {
-  const std::array plain{request()};
+  std::array plain{request()};
   VerifyResult replayed;
   for (const int32_t expected : verified) {
+    if (constraint_) plain.front().masks = constraint_->mask(replayed.tokens.size());
     VerifyResult next = std::move(session_->engine()->runner().verify(plain).front());
     append(next.tokens);
     replayed.tokens.push_back(next.tokens.front());
@@ -118,11 +195,14 @@ VerifyResult Generation::replay(const std::vector<int32_t>& verified) {
 }
 
 void Generation::stop(int surplus) {
-  require(surplus >= 0 && surplus <= last_tokens_, "surplus", "within the latest pass", surplus);
+  if (surplus < 0 || surplus > last_tokens_) {
+    fail(Fault::Argument, "surplus must be within the latest pass, not ", surplus);
+  }
   if (session_) session_->rewind(static_cast<int>(session_->tokens().size()) - surplus);
   last_tokens_ -= surplus;
   while (last_accepted_ > last_tokens_) --stats_.accepted[--last_accepted_];
   if (!trace_.empty()) trace_.back().accepted = last_accepted_;
+  if (session_ && finish_ == Finish::Running) remember_reply();
   finish_ = Finish::Stop;
 }
 

@@ -7,20 +7,18 @@
 #include <utility>
 #include <vector>
 
+#include "engine/generation_options.h"
 #include "engine/session.h"
 
 namespace draftline {
 
-// NotFinite: the logits of the next token were not numbers. The tokens before it stand.
-enum class Finish { Running, Stop, Length, NotFinite };
-
-struct GenerationOptions {
-  int max_tokens = 256;
-  Sampling sampling;
-  std::vector<int32_t> end_tokens;
-  std::optional<int> alternatives;  // if set, logprobs are kept, with this many top tokens'
-  bool trace = false;
-  std::string scope;  // a cached prefix is reused only under an equal scope
+// After a failure, the tokens before it stand.
+enum class Finish {
+  Running,
+  Stop,
+  Length,
+  NotFinite,       // the logits of the next token were not numbers
+  NoTokenAllowed,  // the constraint and the logit bias left none
 };
 
 // One speculative step of a reply.
@@ -44,7 +42,8 @@ struct GenerationStats {
   double verify_seconds = 0;
 };
 
-// One request's reply and statistics. engine/decode_loop.h advances it, alone or in a batch.
+// One request's reply and statistics. engine/decode_loop.h advances it, alone or in a batch. It
+// must not be destroyed while the engine is locked.
 class Generation {
  public:
   // Checks everything. It has no session until start().
@@ -62,6 +61,9 @@ class Generation {
   // What has been made since the last call. An end token is the last of the tokens.
   std::vector<int32_t> take_tokens() { return std::exchange(new_tokens_, {}); }
   std::vector<std::vector<Logprob>> take_logprobs() { return std::exchange(new_logprobs_, {}); }
+  std::vector<std::vector<Logprob>> take_prompt_logprobs() {
+    return std::exchange(prompt_logprobs_, {});
+  }
   bool has_output() const { return !new_tokens_.empty() || finish_ != Finish::Running; }
 
   // Ends the reply, and takes the last `surplus` tokens of the latest pass back from the session
@@ -75,9 +77,20 @@ class Generation {
   const GenerationStats& stats() const { return stats_; }
   const std::vector<TracedStep>& trace() const { return trace_; }  // empty unless asked for
 
-  // For the decode loop.
+  int prefilled() const;  // how many of the prompt's tokens are computed
+  // The most leading tokens whose state may come from a cache. The logits of the rest are needed.
+  int reusable() const { return next_scored_ - 1; }
+
+  // For the decode loop, which calls prepare() before each step, with the engine unlocked.
+  void prepare();
+  // Whether prompt logprobs are still to come, from the rows from reusable() on.
+  bool scoring() const { return next_scored_ < std::ssize(prompt_); }
+  int prompt_logprob_count() const { return options_.prompt_alternatives.value_or(-1) + 1; }
+  void add_prompt_logprobs(std::span<const Logprobs> rows);  // the engine must be locked
+  ConstrainedReply* constraint() { return constraint_ ? &*constraint_ : nullptr; }
+  DraftQuery draft_query();
   int remaining() const { return remaining_; }  // tokens
-  Request request() const;                      // as yet without drafts
+  Request request() const;                      // as yet without drafts or masks
   // Appends a step's tokens to the session and the reply. The engine must be locked.
   void commit(VerifyResult result, DraftSource source, StepSeconds seconds);
   void end_after_prefill() { finish_ = Finish::Length; }
@@ -85,6 +98,11 @@ class Generation {
   PositionRates& acceptance() { return acceptance_; }
 
  private:
+  class DeviceBias;
+
+  bool allows_a_token(size_t row) const;
+  void end_not_finite();
+  void remember_reply();
   void append(std::span<const int32_t> tokens);
   VerifyResult replay(const std::vector<int32_t>& verified);
   void count(TracedStep step);
@@ -92,11 +110,16 @@ class Generation {
   std::vector<int32_t> prompt_;
   GenerationOptions options_;
   std::shared_ptr<Session> session_;
+  std::optional<ConstrainedReply> constraint_;
+  std::shared_ptr<const DeviceBias> bias_;  // from the first step on
+  std::optional<Corpus> prediction_;
   int remaining_;
+  int next_scored_;        // the first prompt position that lacks a wanted logprob, else the length
   int last_tokens_ = 0;    // from the latest pass
   int last_accepted_ = 0;  // of those, the drafts
   std::vector<int32_t> new_tokens_;
   std::vector<std::vector<Logprob>> new_logprobs_;
+  std::vector<std::vector<Logprob>> prompt_logprobs_;
   Finish finish_ = Finish::Running;
   GenerationStats stats_;
   std::vector<TracedStep> trace_;

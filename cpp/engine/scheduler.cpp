@@ -60,6 +60,7 @@ std::shared_ptr<Generation> Scheduler::submit(std::span<const int32_t> prompt,
     std::erase_if(queued_, ended);
     sweep_at_ = 2 * queued_.size() + 1;
   }
+  options.past_replies = replies_;
   return queued_.emplace_back(
       std::make_shared<Generation>(prompt, std::move(options), context(), vocabulary_));
 }

@@ -59,6 +59,7 @@ class Scheduler {
   int cache_tokens_;
   SessionPool pool_;
   DraftPolicy policy_;
+  std::shared_ptr<PastReplies> replies_ = std::make_shared<PastReplies>();
   // In order of arrival: those that have a session, then those that have none.
   std::vector<std::shared_ptr<Generation>> started_;
   std::deque<std::shared_ptr<Generation>> queued_;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "speculate/lookup_proposer.h"
+
 namespace draftline {
 namespace {
 
@@ -31,13 +33,17 @@ std::vector<Session::Drafter> choose_drafters(const Engine& engine, const Sessio
     case DraftSource::Model:
       if (!engine.drafter()) fail(Fault::Argument, "the model has no drafter");
       add(engine.drafter());
-      if (options.lookup && !options.draft_tokens) add(std::make_shared<NgramProposer>());
+      add(std::make_shared<LookupProposer>(/*hints_only=*/!options.lookup || options.draft_tokens));
       break;
     case DraftSource::Ngram:
-      add(std::make_shared<NgramProposer>());
+      add(std::make_shared<LookupProposer>());
       break;
     case DraftSource::Function:
       add(std::make_shared<FunctionProposer>(options.function, engine.shape().vocabulary));
+      add(std::make_shared<LookupProposer>(/*hints_only=*/true));
+      break;
+    case DraftSource::Forced:
+      fail(Fault::Argument, "forced tokens are not a session's drafter");
   }
   return drafters;
 }
@@ -178,7 +184,7 @@ Proposal Session::propose(int32_t anchor) {
   std::vector<int32_t> text = tokens();
   text.push_back(anchor);
   Request request{.sequence = sequence_.get()};
-  DraftJob job{state.get(), text, &request, proposer->offer(*state, text, limit, 1).drafts};
+  DraftJob job{state.get(), text, &request, proposer->offer(*state, {text, limit}).drafts};
   if (job.count == 0) return {};
   catch_up();
   proposer->propose_on_host({&job, 1});

@@ -8,7 +8,7 @@
 
 #include "engine/engine.h"
 #include "speculate/draft_policy.h"
-#include "speculate/host_proposers.h"
+#include "speculate/function_proposer.h"
 
 namespace draftline {
 

@@ -170,9 +170,10 @@ class Backend : public Device {
   virtual void suppress(float* logits, int rows, int vocabulary, const int32_t* tokens,
                         int count) = 0;
 
-  // tokens[sampling_rows[r].slot] = the token sampled from logits[r]. Masks and penalties are
-  // applied in place. The token is `fallback` if the row held a NaN or +infinity before that, or if
-  // no allowed token had a finite logit. A drafter passes a real token, so that it can be verified.
+  // tokens[sampling_rows[r].slot] = the token sampled from logits[r]. Biases, penalties and masks
+  // are applied in place. The token is `fallback` if the row held a NaN or +infinity before that,
+  // or if no allowed token had a finite logit. A drafter passes a real token, so that it can be
+  // verified.
   virtual void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
                       int32_t* tokens, int32_t fallback) = 0;
   void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,

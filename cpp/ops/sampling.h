@@ -10,7 +10,8 @@
 
 namespace draftline {
 
-// Applied in this order: penalties, temperature, top-k, top-p (over what top-k kept), min-p.
+// Applied in this order, after a row's logit bias: penalties, its mask, temperature, top-k, top-p
+// (over what top-k kept), min-p.
 struct Sampling {
   float temperature = 0;  // 0 takes the best token
   int32_t top_k = 0;      // 0 is off
@@ -48,6 +49,15 @@ struct TokenCount {
   int32_t in_reply;
 };
 
+// What is added to one token's logit. Minus infinity bans the token.
+struct TokenBias {
+  int32_t token;
+  float bias;
+};
+
+// The size of a token mask, in which token t is bit t % 32 of word t / 32.
+constexpr size_t mask_words(int vocabulary) { return (static_cast<size_t>(vocabulary) + 31) / 32; }
+
 // The sampling parameters of one row of logits. The pointers are to device memory.
 struct SamplingRow {
   Sampling sampling;
@@ -61,6 +71,11 @@ struct SamplingRow {
   const uint32_t* allowed;  // one bit per token, or null for all
   int32_t reply_start;      // the recent tokens from this one on are in the reply
   int32_t logprob_count;    // how many entries of Logprobs are wanted
+  const TokenBias* bias;    // of distinct tokens; those past the row's end are ignored
+  int32_t bias_length;
+  // If set, and the temperature is not 0, sample() leaves the distribution that it drew from: the
+  // tempered logits of the tokens that the filters kept, and NaN for the rest.
+  bool keep_filtered;
 
   DRAFTLINE_SHARED int penalized_count() const { return history_length + recent_length; }
   DRAFTLINE_SHARED TokenCount penalized(int index) const {

@@ -15,6 +15,12 @@ int next_serial() {
   return runners++;
 }
 
+int total_rows(std::span<const Chunk> chunks) {
+  int rows = 0;
+  for (const Chunk& chunk : chunks) rows += chunk.rows;
+  return rows;
+}
+
 }  // namespace
 
 int batch_bucket(int requests) {
@@ -29,7 +35,8 @@ Runner::Runner(Backend& backend, Loaded<Target> target)
       target_(std::move(target)),
       staging_(backend),
       logits_(backend, size_t{kMaxLogitRows} * shape().vocabulary),
-      logprobs_(backend, kMaxLogitRows) {}
+      logprobs_(backend, kMaxLogitRows),
+      masks_(backend, kMaxLogitRows * mask_words(shape().vocabulary)) {}
 
 Sequence Runner::new_sequence(int context, bool with_draft_cache) const {
   if (!with_draft_cache) return {backend_, context, shape()};
@@ -46,18 +53,17 @@ Sequence& Runner::padding(int length, bool with_draft_cache) {
 }
 
 void Runner::pad(std::vector<Request>& requests, std::span<const int> drafts) {
-  const bool in_graph = requests.front().sequence->draft_cache() != nullptr;
+  const bool with_draft_cache = requests.front().sequence->draft_cache() != nullptr;
+  const bool in_graph = std::ranges::any_of(requests, &Request::graph_drafts);
   const auto real = std::ssize(requests);
   if (real < std::ssize(drafts))
-    requests.resize(drafts.size(), {.sequence = &padding(1, in_graph)});
+    requests.resize(drafts.size(), {.sequence = &padding(1, with_draft_cache)});
   for (size_t i = 0; i < requests.size(); ++i) {
     Request& request = requests[i];
     const int room = request.sequence->context() - request.sequence->length() - 1;
-    if (in_graph && request.drafts.empty()) {
-      request.graph_drafts = std::min(drafts[i], room);
-    } else {
-      request.drafts.resize(std::min(drafts[i], room));
-    }
+    const int count = std::min(drafts[i], room);
+    if (in_graph) request.graph_drafts = count;
+    if (!in_graph || !request.drafts.empty()) request.drafts.resize(count);
   }
   // Padding requests share one sequence. Staging a longer one later could move its recurrent log
   // from under an earlier one's slice.
@@ -65,6 +71,7 @@ void Runner::pad(std::vector<Request>& requests, std::span<const int> drafts) {
 }
 
 void Runner::begin(Pass pass) {
+  save_paused();
   staging_.clear();
   staging_.add_to_key(serial_);
   staging_.add_to_key(static_cast<int>(pass));
@@ -96,7 +103,7 @@ void Runner::forward(const StagedRows& rows, const int32_t* tokens, float* logit
 }
 
 std::span<const float> Runner::compute(std::span<const Chunk> chunks, RowKind kind, float* logits,
-                                       bool to_host) {
+                                       bool to_host, std::span<const int> logprob_counts) {
   std::vector<int32_t> ids;
   for (const auto& [sequence, rows] : chunks) {
     const auto first = sequence->tokens().begin() + sequence->computed();
@@ -106,13 +113,17 @@ std::span<const float> Runner::compute(std::span<const Chunk> chunks, RowKind ki
   const int longest = round_up(std::ranges::max(chunks, {}, &Chunk::rows).rows, kPageSize);
   begin(Pass::Prefill);
   staging_.add_to_key(logits != nullptr);
+  staging_.add_to_key(logprob_counts.empty());
   const int32_t* tokens = staging_.put(ids);
+  std::function<void()> score;
+  if (!logprob_counts.empty()) score = stage_scores(chunks, logprob_counts);
   const PassGuard guard(chunks);
   const StagedRows staged = stage(chunks, kind, std::min(longest, static_cast<int>(ids.size())));
   std::function<void()> observe;
   if (staged.draft_batch) observe = drafter_->stage_observe(chunks, tokens, *staged.draft_batch);
   launch([&] {
     forward(staged, tokens, logits);
+    if (score) score();
     if (observe) observe();
   });
   if (staged.draft_batch) drafter_->after_pass(chunks);
@@ -122,12 +133,14 @@ std::span<const float> Runner::compute(std::span<const Chunk> chunks, RowKind ki
   return {static_cast<const float*>(host), count};
 }
 
+void Runner::pad(std::vector<Chunk>& chunks) {
+  const int rows = total_rows(chunks), spare = round_up(rows, kPrefillUnit) - rows;
+  if (spare == 0) return;
+  chunks.push_back({&padding(spare, chunks.front().sequence->draft_cache() != nullptr), spare});
+}
+
 void Runner::prefill(std::vector<Chunk> chunks, bool padded, RowKind kind) {
-  int rows = 0;
-  for (const Chunk& chunk : chunks) rows += chunk.rows;
-  if (const int spare = round_up(rows, kPrefillUnit) - rows; padded && spare > 0) {
-    chunks.push_back({&padding(spare, chunks.front().sequence->draft_cache() != nullptr), spare});
-  }
+  if (padded) pad(chunks);
   compute(chunks, kind, nullptr, false);
 }
 
@@ -136,96 +149,38 @@ std::span<const float> Runner::evaluate(Chunk chunk, bool to_host) {
   return compute({&chunk, 1}, kind, logits(), to_host);
 }
 
-std::vector<VerifyResult> Runner::verify(std::span<const Request> requests, int longest) {
-  std::vector<Chunk> chunks;
-  std::vector<int32_t> ids;
-  for (const Request& request : requests) {
-    chunks.push_back({request.sequence, request.rows()});
-    const size_t first_row = ids.size();
-    ids.push_back(request.sequence->tokens().back());
-    ids.insert(ids.end(), request.drafts.begin(), request.drafts.end());
-    ids.resize(first_row + request.rows());
-  }
-  const int rows = static_cast<int>(ids.size());
-  if (rows > kMaxLogitRows) fail(Fault::Argument, "a step holds at most ", kMaxLogitRows, " rows");
-
-  // These four are neighbours, so that one copy brings them back.
-  begin(Pass::Verify);
-  int64_t* clock = staging_.put(std::vector<int64_t>(2));  // before and after drafting
-  int32_t* tokens = staging_.put(ids);
-  int32_t* sampled = staging_.put(std::vector<int32_t>(rows));
-  int32_t* accepted = staging_.put(std::vector<int32_t>(requests.size()));
-
-  std::vector<SamplingRow> sampling;
-  for (const Request& request : requests) {
-    const int first_row = static_cast<int>(sampling.size());
-    for (int i = 0; i < request.rows(); ++i) {
-      const int position = request.sequence->length() + i;
-      sampling.push_back(request.sampling_row(position, first_row + i, tokens + first_row, i + 1));
-      sampling.back().logprob_count = request.logprob_count;
-    }
-  }
-  const SamplingRow* sampling_rows = staging_.put(sampling);
-  const PassGuard guard(chunks);
-  const StagedRows staged = stage(chunks, RowKind::Speculative, longest + 1);
-  std::function<void()> observe;
-  if (staged.draft_batch) observe = drafter_->stage_observe(chunks, tokens, *staged.draft_batch);
-  const GraphKey observe_key = staging_.key();  // a proper prefix of the step's, so it is distinct
-
-  const bool scored = std::ranges::any_of(requests, &Request::logprob_count);
-  staging_.add_to_key(scored);
-  std::function<void()> draft;
-  if (std::ranges::any_of(requests, &Request::graph_drafts)) {
-    draft = drafter_->stage_drafts(requests, tokens, longest);
-  }
-
-  const auto propose = [&] {
-    backend_.read_clock(&clock[0]);
-    draft();
-    backend_.read_clock(&clock[1]);
-  };
-  const auto sample_and_accept = [&] {
-    const int vocabulary = shape().vocabulary;
-    backend_.sample(logits(), rows, vocabulary, sampling_rows, sampled);
-    if (scored) backend_.logprobs(logits(), rows, vocabulary, sampling_rows, sampled, logprobs());
-    backend_.accept(staged.batch, tokens, sampled, accepted);
-  };
-  launch([&] {
-    if (draft) propose();
-    forward(staged, tokens, logits());
-    sample_and_accept();
-  });
-  // The results do not depend on the draft cache, so the host reads them while that is extended.
-  const auto extend_draft_caches = [&] {
-    if (observe) backend_.run(observe_key, observe);
-    drafter_->after_pass(chunks);
-  };
-  const Readback host(backend_, clock, accepted + requests.size(),
-                      staged.draft_batch ? extend_draft_caches : std::function<void()>());
-
-  std::vector<VerifyResult> results;
-  const double draft_seconds = 1e-9 * static_cast<double>(host(clock)[1] - host(clock)[0]);
-  const int32_t *input = host(tokens), *output = host(sampled), *count = host(accepted);
-  for (const Request& request : requests) {
-    results.push_back({.drafts = {input + 1, input + request.rows()},
-                       .tokens = {output, output + *count++ + 1},
-                       .draft_seconds = draft_seconds});
-    input += request.rows(), output += request.rows();
-  }
-  if (scored) fetch_logprobs(requests, rows, results);
-  return results;
+std::span<const Logprobs> Runner::score(std::vector<Chunk> chunks, std::vector<int> logprob_counts,
+                                        bool padded) {
+  const int rows = total_rows(chunks);
+  if (padded) pad(chunks);
+  logprob_counts.resize(chunks.size());
+  compute(chunks, RowKind::Prompt, logits(), false, logprob_counts);
+  return fetch_logprobs(rows);
 }
 
-void Runner::fetch_logprobs(std::span<const Request> requests, int rows,
-                            std::span<VerifyResult> results) {
-  const auto* row = Readback(backend_, logprobs(), logprobs() + rows)(logprobs());
-  for (size_t r = 0; r < requests.size(); row += requests[r++].rows()) {
-    const int count = requests[r].logprob_count;
-    for (size_t i = 0; count > 0 && i < results[r].tokens.size(); ++i) {
-      auto& entries = results[r].logprobs.emplace_back(row[i].entries, row[i].entries + count);
-      std::erase_if(entries, [](const Logprob& entry) { return entry.token == kNoToken; });
+// Stages each row's next token, and returns the op call that finds its logprobs.
+std::function<void()> Runner::stage_scores(std::span<const Chunk> chunks,
+                                           std::span<const int> logprob_counts) {
+  std::vector<int32_t> next;
+  std::vector<SamplingRow> sampling;
+  for (size_t c = 0; c < chunks.size(); ++c) {
+    const auto& [sequence, rows] = chunks[c];
+    for (int i = 1; i <= rows; ++i) {
+      sampling.push_back(
+          {.slot = static_cast<int>(next.size()), .logprob_count = logprob_counts[c]});
+      next.push_back(logprob_counts[c] > 0 ? sequence->tokens()[sequence->computed() + i] : 0);
     }
   }
+  const int rows = static_cast<int>(next.size());
+  const int32_t* tokens = staging_.put(next);
+  const SamplingRow* sampling_rows = staging_.put(sampling);
+  return [this, rows, sampling_rows, tokens] {
+    backend_.logprobs(logits(), rows, shape().vocabulary, sampling_rows, tokens, logprobs());
+  };
+}
+
+std::span<const Logprobs> Runner::fetch_logprobs(int rows) {
+  return {Readback(backend_, logprobs(), logprobs() + rows)(logprobs()), static_cast<size_t>(rows)};
 }
 
 }  // namespace draftline

@@ -68,16 +68,29 @@ class Runner {
   // `to_host`, and are valid until the next call on the device.
   std::span<const float> evaluate(Chunk chunk, bool to_host);
 
+  // Computes and commits up to kMaxLogitRows rows of prompts, and returns for each row the first
+  // logprob_counts[its chunk] entries of the next token's raw logprobs. The logits never leave the
+  // device. The result is valid until the next call on the device.
+  std::span<const Logprobs> score(std::vector<Chunk> chunks, std::vector<int> logprob_counts,
+                                  bool padded);
+
   // Adds padding requests and padding drafts, so that request i has drafts[i] drafts, or fewer at
-  // the end of its context. No row affects another's bits.
+  // the end of its context. If one has graph_drafts, all get them. No row affects another's bits.
   void pad(std::vector<Request>& requests, std::span<const int> drafts);
   // One speculative step: draft, forward, sample and accept as one graph, with one wait for the
   // device. The state of every row is written, but committing it is up to the caller. `longest` is
   // a loose bound on one request's drafts, with which more steps share a graph.
-  std::vector<VerifyResult> verify(std::span<const Request> requests, int longest = 0);
+  //
+  // Masks that depend on the drafts are written by `fill_masks`, which gets every request's drafts
+  // while the forward pass runs. It may let other threads use the runner, but must have it to
+  // itself again when it returns or throws.
+  using FillMasks = std::function<void(std::span<const std::vector<int32_t>> drafts)>;
+  std::vector<VerifyResult> verify(std::span<const Request> requests, int longest = 0,
+                                   const FillMasks& fill_masks = {});
 
   // The rest are the parts of a pass, from which proposers build their own: begin(), then put
-  // inputs in staging() and stage() the rows under a PassGuard, then launch().
+  // inputs in staging() and stage() the rows under a PassGuard, then launch(). Until begin(), the
+  // runner's and the drafter's buffers may belong to a step that is waiting for its masks.
   enum class Pass { Prefill, Verify, Draft };
   struct StagedRows {
     ForwardBatch batch;
@@ -94,10 +107,16 @@ class Runner {
   Logprobs* logprobs() const { return logprobs_.data(); }
 
  private:
+  class Verification;  // verify.cpp
+
   Sequence& padding(int length, bool with_draft_cache);
+  void pad(std::vector<Chunk>& chunks);
   std::span<const float> compute(std::span<const Chunk> chunks, RowKind kind, float* logits,
-                                 bool to_host);
-  void fetch_logprobs(std::span<const Request> requests, int rows, std::span<VerifyResult> results);
+                                 bool to_host, std::span<const int> logprob_counts = {});
+  std::function<void()> stage_scores(std::span<const Chunk> chunks,
+                                     std::span<const int> logprob_counts);
+  std::span<const Logprobs> fetch_logprobs(int rows);
+  void save_paused();
 
   Backend& backend_;
   int serial_;  // keeps its graph keys apart from those of other runners on the back end
@@ -107,6 +126,10 @@ class Runner {
   StagingBuffer staging_;
   Buffer<float> logits_;       // [kMaxLogitRows][vocabulary]
   Buffer<Logprobs> logprobs_;  // [kMaxLogitRows]
+  Buffer<float> raw_logits_;   // a copy of the logits, allocated once raw logprobs need it
+  Buffer<uint32_t> masks_;     // [kMaxLogitRows][mask_words]
+  std::vector<uint32_t> host_masks_;
+  Verification* paused_ = nullptr;  // the step whose fill_masks is running, unless it was saved
 };
 
 }  // namespace draftline

@@ -53,6 +53,10 @@ class StagingBuffer {
             put(slices)};
   }
 
+  // What has been staged, as it lies on the device.
+  std::byte* data() const { return memory_.data(); }
+  size_t size() const { return host_.size(); }
+
   void upload() { device_.upload(memory_.data(), host_.data(), host_.size()); }
 
  private:

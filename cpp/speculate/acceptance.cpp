@@ -27,6 +27,7 @@ constexpr double kConfidenceDecay = 0.999;
 
 // Two bins for each doubling.
 int AcceptanceModel::match_bin(int match_length) {
+  static_assert(std::bit_width(unsigned{kLongestMatch * kLongestMatch}) == kMatchBins - 1);
   const auto capped = static_cast<unsigned>(std::min(match_length, kLongestMatch));
   return static_cast<int>(std::bit_width(capped * capped));
 }
@@ -40,8 +41,11 @@ Survival AcceptanceModel::survival(const DraftOffer& offer, const PositionRates&
   Survival survival(offer.drafts);
   double all = 1, usual = kPriorChance, chance = usual;
   for (int j = 0; j < offer.drafts; ++j) {
-    if (offer.match_length > 0) {
-      const int length = offer.match_length + j;  // each accepted draft lengthens the match
+    if (j < offer.forced) {
+      chance = 1;
+    } else if (offer.match_length > 0) {
+      // Each accepted draft lengthens the match.
+      const int length = offer.match_length + j - offer.forced;
       chance =
           by_match_[match_bin(length)].estimate(length / (length + kEvenOddsMatch), kBinWeight);
     } else {
@@ -93,6 +97,7 @@ void AcceptanceModel::record(std::span<const float> confidence, int accepted) {
 }
 
 void AcceptanceModel::record(const DraftOffer& offer, std::span<const int32_t> tokens) {
+  tokens = tokens.subspan(std::min<size_t>(offer.forced, tokens.size()));
   for (int j = 0; j < std::min(std::ssize(offer.matched), std::ssize(tokens)); ++j) {
     DecayedRate& rate = by_match_[match_bin(offer.match_length + j)];
     rate.decay(kMatchDecay);

@@ -16,6 +16,9 @@ struct DraftOffer {
   bool has_confidence = false;       // whether it can rate its drafts before they are verified
   int match_length = 0;              // of the suffix that n-gram lookup matched; else 0
   std::span<const int32_t> matched;  // the drafts that follow from that match
+  int forced = 0;                    // the drafts before those, which a grammar makes certain
+
+  bool looked_up() const { return match_length > 0 || forced > 0; }
 };
 
 // For each draft, the chance that it and all before it are accepted. The sum is the number of
@@ -42,7 +45,7 @@ using PositionRates = std::array<DecayedRate, kMaxDrafts>;
 // length of the n-gram match that it continues, or else its position in the draft.
 class AcceptanceModel {
  public:
-  static constexpr int kMatchBins = 10;
+  static constexpr int kMatchBins = 14;
   static int match_bin(int match_length);
 
   // Before drafting. A request with the rates `own` is like the others until it shows otherwise.

@@ -23,14 +23,11 @@ BlockProposer::BlockProposer(Runner& runner, Loaded<DraftModel> drafter)
 }
 
 // The drafter also observes the rows of an n-gram match, which may outnumber its block's.
-int BlockProposer::lookahead() const {
-  return std::max({model_.block_size(), model_.max_drafts() + 1, kAdaptiveDrafts + 1});
-}
+int BlockProposer::lookahead() const { return std::max(model_.block_size(), kMaxDrafts + 1); }
 
-DraftOffer BlockProposer::offer(ProposerState&, std::span<const int32_t>, int limit,
-                                int batch_size) {
+DraftOffer BlockProposer::offer(ProposerState&, const DraftQuery& query) {
   // Reading confidences before verifying would split the step's CUDA graph in two.
-  return {.drafts = batch_size * model_.block_size() <= kMaxRows ? limit : 0,
+  return {.drafts = query.batch_size * model_.block_size() <= kMaxRows ? query.limit : 0,
           .has_confidence = !backend_.captures_graphs()};
 }
 

@@ -23,7 +23,7 @@ class BlockProposer final : public Proposer, private GraphDrafter {
   size_t state_bytes(int length) const override {
     return cache_bytes(model_, runner_.shape(), length);
   }
-  DraftOffer offer(ProposerState&, std::span<const int32_t>, int limit, int batch_size) override;
+  DraftOffer offer(ProposerState&, const DraftQuery& query) override;
   void propose_on_device(std::span<DraftJob> jobs, const ProposeOptions& options) override;
 
  private:

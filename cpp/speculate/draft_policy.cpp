@@ -1,7 +1,9 @@
 #include "speculate/draft_policy.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "runner/runner.h"
@@ -10,9 +12,11 @@ namespace draftline {
 namespace {
 
 // The mean draft lengths in use. Each has to be timed, and on a GPU captured, so there are few.
-constexpr double kLengths[] = {0.25, 0.5, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47};
+constexpr double kLengths[] = {0.25, 0.5, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47, kMaxDrafts};
 constexpr double kFirstSoloLength = 7;
 constexpr double kStopMargin = 0.03;
+constexpr int kTrustedMatch = 4;    // the shortest that a fixed plan prefers to its proposer
+constexpr int kForecastMatch = 16;  // drafters do no better beside longer ones
 
 constexpr double kForecastWeight = 8;  // of the prior that forecasts are right, in tokens
 constexpr double kForecastDecay = 0.99;
@@ -27,16 +31,16 @@ struct RankedDraft {
 };
 
 // Orders all requests' drafts by their claim to a row. Drafting has a fixed cost per request, of
-// `overhead` rows, so a priority is capped at the best mean gain of a prefix with that included.
-std::vector<RankedDraft> rank_drafts(std::span<const Survival> requests, double overhead,
-                                     bool first_drafts_first) {
+// `overheads` rows, so a priority is capped at the best mean gain of a prefix with that included.
+std::vector<RankedDraft> rank_drafts(std::span<const Survival> requests,
+                                     std::span<const double> overheads, bool first_drafts_first) {
   std::vector<RankedDraft> ranked;
   for (int request = 0; request < std::ssize(requests); ++request) {
     const Survival& survival = requests[request];
     double sum = 0, cap = 0;
     for (int j = 0; j < std::ssize(survival); ++j) {
       sum += survival[j];
-      cap = std::max(cap, sum / (j + 1 + overhead));
+      cap = std::max(cap, sum / (j + 1 + overheads[request]));
     }
     for (int j = 0; j < std::ssize(survival); ++j) {
       const double priority = first_drafts_first && j == 0 ? 2 : std::min(survival[j], cap);
@@ -53,7 +57,22 @@ int longest_offer(std::span<const DraftCandidate> requests, int proposer) {
   return longest;
 }
 
+// The most drafts worth trying from a match: 15, or for a match of over 8 tokens, 31 or 63.
+int match_reach(const DraftOffer& offer) {
+  const auto length = static_cast<unsigned>(std::max(offer.match_length, 8));
+  return offer.forced + 2 * static_cast<int>(std::bit_ceil(length)) - 1;
+}
+
+double expected_drafts(const Survival& survival, size_t most) {
+  const std::span first = std::span(survival).first(std::min(survival.size(), most));
+  return std::accumulate(first.begin(), first.end(), 0.0);
+}
+
 }  // namespace
+
+int draft_bucket(int drafts) {
+  return static_cast<int>(*std::ranges::lower_bound(kLengths, drafts));
+}
 
 int DraftPolicy::batch_size(size_t count) const {
   return padded_ ? batch_bucket(static_cast<int>(count)) : static_cast<int>(count);
@@ -64,18 +83,31 @@ DraftPolicy::Costs& DraftPolicy::costs(size_t count) {
 }
 
 DecayedRate& DraftPolicy::forecasts(const DraftCandidate& request) {
-  return forecasts_[AcceptanceModel::match_bin(request.offers.back().match_length)];
+  const int match_length = std::min(request.offers[kLookup].match_length, kForecastMatch);
+  return forecasts_[AcceptanceModel::match_bin(match_length)];
 }
 
 DraftPlan DraftPolicy::fixed_plan(std::span<const DraftCandidate> requests) const {
   const int size = batch_size(requests.size());
   const int drafts = std::min(longest_offer(requests, 0), kMaxLogitRows / size - 1);
-  return {.drafts = std::vector(size, drafts), .longest = drafts};
+  DraftPlan plan{.drafts = std::vector(size, drafts), .longest = drafts};
+  for (const DraftCandidate& request : requests) {
+    const DraftOffer& offer = request.offers[kLookup];
+    plan.looks_up.push_back(offer.forced > 0 ||
+                            (offer.match_length >= kTrustedMatch && offer.drafts > 0));
+  }
+  return plan;
 }
 
-// The best plan with drafts from one proposer. Its rate is 0 if there is none.
+// In a padded batch the proposer runs for every request, even where lookup replaces its drafts.
+bool DraftPolicy::pays_for_drafting(const DraftPlan& plan, size_t request) const {
+  return padded_ || plan.proposer_of(request) == plan.proposer;
+}
+
+// The best plan with drafts from one proposer. Its rate is 0 if there is none. In a batch, lookup
+// stands in for the first proposer wherever it promises more.
 DraftPlan DraftPolicy::best_length(std::span<const DraftCandidate> requests, int proposer) {
-  const int most = longest_offer(requests, proposer);
+  int most = longest_offer(requests, proposer);
   if (most == 0) return {};
   const int size = batch_size(requests.size());
   const int bucket = batch_bucket(size);
@@ -83,17 +115,36 @@ DraftPlan DraftPolicy::best_length(std::span<const DraftCandidate> requests, int
   const CostModel& drafting = costs(size).drafting[proposer];
 
   std::vector<Survival> survival(size);
+  std::vector<bool> looks_up(requests.size());
+  std::vector overheads(size, padded_ ? 0 : 2 * drafting.seconds(1, 0) / verifying.seconds(1));
   for (size_t i = 0; i < requests.size(); ++i) {
-    survival[i] = acceptance_.survival(requests[i].offers[proposer], *requests[i].rates);
+    const auto survival_of = [&](int source) {
+      DraftOffer offer = requests[i].offers[source];
+      if (offer.looked_up()) offer.drafts = std::min(offer.drafts, match_reach(offer));
+      return acceptance_.survival(offer, *requests[i].rates);
+    };
+    survival[i] = survival_of(proposer);
+    if (size == 1 || proposer == kLookup) continue;
+    Survival match = survival_of(kLookup);
+    looks_up[i] = expected_drafts(match, most) > expected_drafts(survival[i], most);
+    if (looks_up[i]) survival[i] = std::move(match), overheads[i] = 0;
   }
+  if (std::ranges::count(looks_up, false) == 0) return {};
+  const auto longest =
+      static_cast<int>(std::ranges::max_element(survival, {}, [](const Survival& each) {
+                         return each.size();
+                       })->size());
+  // A padded batch's drafter makes every request's drafts, so it bounds those of lookup too.
+  most = padded_ ? std::min(most, longest) : longest;
   for (Survival& each : survival) each.resize(padded_ ? most : each.size());
-  const double overhead = padded_ ? 0 : 2 * drafting.seconds(1, 0) / verifying.seconds(1);
-  const std::vector<RankedDraft> ranked = rank_drafts(survival, overhead, padded_);
+  const std::vector<RankedDraft> ranked = rank_drafts(survival, overheads, padded_);
 
   // A long draft on a large batch can waste many steps' time. So no length is over about twice the
-  // longest whose time is known, and a batch begins without drafts.
-  const double reach =
-      std::max(2 * verifying.longest_known() + 1, size == 1 ? kFirstSoloLength : 0);
+  // longest whose time is known, and a batch begins without drafts. A lone request with a long
+  // match need not work its way up.
+  const bool long_match = requests.front().offers[proposer].match_length > kFirstSoloLength;
+  const double first_reach = size > 1 ? 0 : long_match ? most : kFirstSoloLength;
+  const double reach = std::max(2 * verifying.longest_known() + 1, first_reach);
   const double limit = std::min(most, kMaxLogitRows / bucket - 1);
   DraftPlan best;
   for (const double length : kLengths) {
@@ -102,6 +153,7 @@ DraftPlan DraftPolicy::best_length(std::span<const DraftCandidate> requests, int
     if (mean * (padded_ ? 1 : bucket) < 1) continue;
     const bool bounded = padded_ && size > 1;
     DraftPlan trial{proposer, std::vector<int>(size), mean};
+    trial.looks_up = looks_up;
     trial.longest = bounded ? std::min(most, 2 * static_cast<int>(mean) + 1) : most;
     auto rows = std::lround(mean * size);
     auto tokens = static_cast<double>(requests.size());
@@ -110,7 +162,8 @@ DraftPlan DraftPolicy::best_length(std::span<const DraftCandidate> requests, int
       if (draft->position >= trial.longest) continue;
       --rows;
       tokens += draft->chance;
-      drafted_for += trial.drafts[draft->request]++ == 0 ? 1 : 0;
+      const bool first = trial.drafts[draft->request]++ == 0;
+      drafted_for += first && pays_for_drafting(trial, draft->request) ? 1 : 0;
     }
     if (rows > 0) break;
     if (!bounded) trial.longest = std::ranges::max(trial.drafts);
@@ -135,7 +188,7 @@ DraftPlan DraftPolicy::plan(std::span<const DraftCandidate> requests) {
     DraftPlan trial = best_length(requests, proposer);
     const DraftOffer& offer = requests.front().offers[proposer];
     double bonus = 0;
-    if (size == 1 && proposer == 0 && offer.match_length == 0) {
+    if (size == 1 && proposer == 0 && !offer.looked_up()) {
       // Lookup is judged without being used, and a drafter is not. So the drafter keeps its place
       // while little is known of it beside such matches.
       const DecayedRate& past = forecasts(requests.front());
@@ -179,7 +232,9 @@ void DraftPolicy::record(const DraftPlan& plan, std::span<const DraftCandidate> 
                          StepSeconds seconds) {
   const DraftCandidate& first = requests.front();
   const auto size = std::ssize(plan.drafts);
-  const auto drafted_for = size - std::ranges::count(plan.drafts, 0);
+  int drafted_for = 0;
+  for (int i = 0; i < size; ++i)
+    drafted_for += plan.drafts[i] > 0 && pays_for_drafting(plan, i) ? 1 : 0;
   CostModel& verifying = costs(size).verifying;
   CostModel& drafting = costs(size).drafting[plan.proposer];
   // A lone request may verify fewer drafts than were planned.
@@ -203,8 +258,8 @@ void DraftPolicy::record(const DraftPlan& plan, std::span<const DraftCandidate> 
   for (size_t i = 0; i < requests.size(); ++i) {
     const DraftCandidate& request = requests[i];
     for (const DraftOffer& offer : request.offers) acceptance_.record(offer, request.tokens);
-    const DraftOffer& offer = request.offers[plan.proposer];
-    if (offer.match_length > 0) continue;
+    const DraftOffer& offer = request.offers[plan.proposer_of(i)];
+    if (offer.looked_up()) continue;
     // A proposer that is asked and gives nothing counts as wrong.
     const int tried = std::max(request.drafted, std::min({plan.drafts[i], offer.drafts, 1}));
     const int accepted = static_cast<int>(request.tokens.size()) - 1;

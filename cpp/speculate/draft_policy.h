@@ -11,6 +11,10 @@
 namespace draftline {
 
 inline constexpr int kMaxProposers = 2;  // of a session: its own, and n-gram lookup beside it
+inline constexpr int kLookup = 1;        // the index of the latter
+
+// Rounds a number of drafts up to one of the few that the policy plans, whose graphs exist.
+int draft_bucket(int drafts);
 
 struct StepSeconds {
   double drafting = 0;
@@ -29,16 +33,21 @@ struct DraftCandidate {
 
 struct DraftPlan {
   int proposer = 0;
-  std::vector<int> drafts;  // the draft rows of each request, and then of each padding request
-  double mean = 0;          // over those
-  int longest = 0;          // or more
-  bool truncates = false;   // whether to draft first, and then ask truncate() how many to verify
-  double rate = 0;          // expected tokens per second
-  double correction = 1;    // of `rate`, by how such forecasts have turned out
+  std::vector<int> drafts;     // the draft rows of each request, and then of each padding request
+  double mean = 0;             // over those
+  int longest = 0;             // or more
+  bool truncates = false;      // whether to draft first, and then ask truncate() how many to verify
+  double rate = 0;             // expected tokens per second
+  double correction = 1;       // of `rate`, by how such forecasts have turned out
+  std::vector<bool> looks_up;  // by request: whether lookup stands in for `proposer`; may be short
+
+  int proposer_of(size_t request) const {
+    return request < looks_up.size() && looks_up[request] ? kLookup : proposer;
+  }
 };
 
-// Chooses each step's proposer and draft lengths by one rule: the most expected tokens per measured
-// second. It sees only counts and seconds, so tests run it on a simulated clock.
+// Chooses each step's proposers and draft lengths by one rule: the most expected tokens per
+// measured second. It sees only counts and seconds, so tests run it on a simulated clock.
 class DraftPolicy {
  public:
   // With `padded`, a batch is padded to its bucket, and its graph must follow from the mean length
@@ -49,7 +58,8 @@ class DraftPolicy {
   // How many requests a step of `count` has once it is padded.
   int batch_size(size_t count) const;
 
-  // Gives every request the longest offer of the first proposer, as far as the rows allow.
+  // Gives every request the longest offer of the first proposer, as far as the rows allow. Forced
+  // tokens and a trusted match take its place.
   DraftPlan fixed_plan(std::span<const DraftCandidate> requests) const;
   DraftPlan plan(std::span<const DraftCandidate> requests);
 
@@ -69,6 +79,7 @@ class DraftPolicy {
   };
 
   Costs& costs(size_t count);
+  bool pays_for_drafting(const DraftPlan& plan, size_t request) const;
   DraftPlan best_length(std::span<const DraftCandidate> requests, int proposer);
   DecayedRate& forecasts(const DraftCandidate& request);
 

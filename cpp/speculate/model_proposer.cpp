@@ -61,7 +61,7 @@ ModelProposer::ModelProposer(Backend& backend, Loaded<Target> model, TokenMap ma
   check_table(to_drafter_, target_vocabulary, 0, vocabulary);
   check_table(map.to_target, vocabulary, -1, target_vocabulary);
 
-  std::vector<uint32_t> allowed(ceil_div(vocabulary, 32));
+  std::vector<uint32_t> allowed(mask_words(vocabulary));
   bool masked = false, renumbered = false;
   for (int32_t token = 0; token < vocabulary; ++token) {
     int32_t& id = map.to_target[token];
@@ -183,6 +183,7 @@ void ModelProposer::propose_on_device(std::span<DraftJob> jobs, const ProposeOpt
     for (size_t i = 0; i < active.size(); ++i) {
       requests[i] = {&State::sequence_of(*active[i]), active[i]->request->sampling};
       requests[i].prompt_length = active[i]->request->prompt_length;
+      if (!target_ids_.data()) requests[i].bias = active[i]->request->bias;
     }
     const std::vector<Logprob> next = next_tokens(std::move(requests), options.padded);
     for (size_t i = 0; i < active.size(); ++i) {

@@ -20,8 +20,8 @@ class ModelProposer final : public Proposer {
   DraftSource source() const override { return DraftSource::Model; }
   size_t state_bytes(int length) const override { return runner_.shape().target_bytes(length, 0); }
   std::unique_ptr<ProposerState> new_state(int context) override;
-  DraftOffer offer(ProposerState&, std::span<const int32_t>, int limit, int) override {
-    return {.drafts = limit, .has_confidence = true};
+  DraftOffer offer(ProposerState&, const DraftQuery& query) override {
+    return {.drafts = query.limit, .has_confidence = true};
   }
   void observe(std::span<const DraftJob> jobs, RowKind kind, bool padded) override;
   void propose_on_device(std::span<DraftJob> jobs, const ProposeOptions& options) override;

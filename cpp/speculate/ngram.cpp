@@ -13,20 +13,16 @@ constexpr int kMostCompared = 64;  // occurrences, at each level
 
 int ngram_size(int level) { return 2 << level; }
 
-// How many tokens before `end` equal the text's last ones.
-int common_suffix(std::span<const int32_t> tokens, int end) {
-  int shared = 0;
-  while (shared < std::min(kLongestMatch, end) &&
-         tokens[end - 1 - shared] == tokens[tokens.size() - 1 - shared]) {
-    ++shared;
-  }
-  return shared;
+// The length of the suffix that the two share, up to kLongestMatch.
+int common_suffix(std::span<const int32_t> text, std::span<const int32_t> query) {
+  query = query.last(std::min<size_t>(query.size(), kLongestMatch));
+  const auto shared = std::mismatch(query.rbegin(), query.rend(), text.rbegin(), text.rend()).first;
+  return static_cast<int>(shared - query.rbegin());
 }
 
 }  // namespace
 
 NgramIndex::ByLevel<uint32_t> NgramIndex::hashes_of(std::span<const int32_t> tokens) {
-  static_assert(2 << (kLevels - 1) == kLongestMatch);
   ByLevel<uint32_t> hashes{};
   uint64_t hash = 0;
   for (int level = 0, taken = 0; level < kLevels; ++level) {
@@ -52,35 +48,41 @@ void NgramIndex::rewind(int length) {
   }
 }
 
-Match NgramIndex::find(std::span<const int32_t> tokens, int count) {
-  const int length = static_cast<int>(tokens.size());
+Match NgramIndex::find(std::span<const int32_t> text, std::span<const int32_t> query) {
+  const int length = static_cast<int>(text.size());
   if (length == 0) return {};
   rewind(length - 1);
-  if (latest_.size() < tokens.size()) {
-    latest_.assign(std::bit_ceil(tokens.size()), {});
+  if (latest_.size() < text.size()) {
+    latest_.assign(std::bit_ceil(text.size()), {});
     for (int end = 1; end <= std::ssize(entries_); ++end) link(end);
   }
   for (int end = static_cast<int>(entries_.size()) + 1; end < length; ++end) {
-    entries_.push_back({hashes_of(tokens.first(end))});
+    entries_.push_back({hashes_of(text.first(end))});
     link(end);
   }
 
-  const ByLevel<uint32_t> hashes = hashes_of(tokens);
+  const ByLevel<uint32_t> hashes = hashes_of(query);
   Match match;
-  int source = 0;
-  for (int level = kLevels - 1; level >= 0 && source == 0; --level) {
+  for (int level = kLevels - 1; level >= 0 && match.length == 0; --level) {
     int end = latest(level, hashes[level]);
     for (int left = kMostCompared; left > 0 && end > 0 && match.length < kLongestMatch; --left) {
-      const int shared = common_suffix(tokens, end);
-      if (shared >= ngram_size(level) && shared > match.length) match.length = shared, source = end;
+      const int shared = common_suffix(text.first(end), query);
+      if (shared >= ngram_size(level) && shared > match.length) match = {shared, text.subspan(end)};
       end = entries_[end - 1].previous[level];
     }
   }
-  // A copy that reaches the end of the text goes on through its own output.
-  for (int i = 0; source > 0 && i < count; ++i) {
-    match.drafts.push_back(tokens[source + i % (length - source)]);
-  }
   return match;
+}
+
+void Corpus::add(std::span<const int32_t> text) {
+  tokens_.push_back(kSeparator);
+  tokens_.insert(tokens_.end(), text.begin(), text.end());
+}
+
+void Corpus::keep_last(size_t count) {
+  const std::span kept = std::span(tokens_).last(count);
+  tokens_ = std::vector(kept.begin(), kept.end());
+  index_ = {};
 }
 
 }  // namespace draftline

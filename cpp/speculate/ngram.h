@@ -7,20 +7,21 @@
 
 namespace draftline {
 
-inline constexpr int kLongestMatch = 16;
+inline constexpr int kLongestMatch = 64;  // a longer one is reported as this long
 
 struct Match {
-  int length = 0;               // of the suffix that occurred before; 0 if none did
-  std::vector<int32_t> drafts;  // what followed it
+  int length = 0;                 // of the suffix that occurs in the text; 0 if none does
+  std::span<const int32_t> rest;  // the text after that occurrence
 };
 
-// Finds the longest, then latest, earlier occurrence of a text's suffix, of two tokens or more. The
-// time does not grow with the text: of the positions that share its last 2, 4, 8 or 16 tokens, only
-// the latest few dozen are compared.
+// Finds the longest, then latest, occurrence in a text of a query's suffix, of two tokens or more.
+// The time does not grow with the text: of the positions that share the query's last 2, 4, 8 or 16
+// tokens, only the latest few dozen are compared.
 class NgramIndex {
  public:
-  // `tokens` must go on from those of the last call, as far as rewind() kept them.
-  Match find(std::span<const int32_t> tokens, int count);
+  // `text` must go on from that of the last call, as far as rewind() kept it. An occurrence that
+  // nothing follows does not count.
+  Match find(std::span<const int32_t> text, std::span<const int32_t> query);
   void rewind(int length);
 
  private:
@@ -41,6 +42,21 @@ class NgramIndex {
 
   std::vector<Entry> entries_;
   std::vector<ByLevel<int32_t>> latest_;  // by bucket; a power of two of them
+};
+
+// Texts laid end to end, with an index that is built when they are first searched.
+class Corpus {
+ public:
+  static constexpr int32_t kSeparator = -1;  // comes before each text
+
+  size_t size() const { return tokens_.size(); }
+  void add(std::span<const int32_t> text);
+  void keep_last(size_t count);
+  Match find(std::span<const int32_t> query) { return index_.find(tokens_, query); }
+
+ private:
+  std::vector<int32_t> tokens_;
+  NgramIndex index_;
 };
 
 }  // namespace draftline

@@ -12,10 +12,12 @@
 
 #include "runner/request.h"
 #include "speculate/acceptance.h"
+#include "speculate/ngram.h"
 
 namespace draftline {
 
-enum class DraftSource { None, Model, Ngram, Function };
+// Forced is only ever reported: it is a lookup that began with the tokens that a grammar forced.
+enum class DraftSource { None, Model, Ngram, Function, Forced };
 
 // The most drafts that an adaptive length takes from a proposer without a block size of its own.
 inline constexpr int kAdaptiveDrafts = 15;
@@ -32,6 +34,16 @@ class ProposerState {
   // Whether it lacks so much of a text of `length` tokens that observing it needs a prefill step.
   virtual bool needs_prefill(int /*length*/) const { return false; }
   virtual size_t device_bytes() const { return 0; }
+};
+
+// What a proposer is told of a request when it is asked for an offer.
+struct DraftQuery {
+  std::span<const int32_t> text;    // the verified tokens, ending with the anchor
+  int limit = 0;                    // the most drafts wanted
+  int batch_size = 1;               // of the step
+  std::span<const int32_t> forced;  // the tokens that a grammar makes certain to come next
+  Corpus* prediction = nullptr;
+  Corpus* past_replies = nullptr;
 };
 
 // One session's part in a call to a proposer.
@@ -68,11 +80,9 @@ class Proposer {
     return std::make_unique<ProposerState>();
   }
 
-  // What it could draft after `text`, up to `limit` tokens, in a step of `batch_size` requests.
-  // The engine is not locked.
-  virtual DraftOffer offer(ProposerState& /*state*/, std::span<const int32_t> /*text*/, int limit,
-                           int /*batch_size*/) {
-    return {.drafts = limit};
+  // What it could draft. The engine is not locked.
+  virtual DraftOffer offer(ProposerState& /*state*/, const DraftQuery& query) {
+    return {.drafts = query.limit};
   }
 
   // The host phase. The engine is not locked, so it may run the user's code.

@@ -1,7 +1,7 @@
 // Keyed Gumbel-max sampling with penalties, top-k, top-p and min-p, without sorting.
 //
 // A row is cut into chunks of 2,048 tokens, so that every pass over it uses the whole GPU:
-//   1. prepare_kernel applies the mask and the penalties, and finds each chunk's best logit.
+//   1. prepare_kernel applies the bias, penalties and mask, and finds each chunk's best logit.
 //   2. draw_kernel finds each chunk's winner as if there were no top-k or top-p, and adds the chunk
 //      to a histogram of the row's logits.
 //   3. finish_kernel, one block per row, finds the cutoff: the lowest rank that top-k and top-p
@@ -111,6 +111,7 @@ __device__ __forceinline__ int chunk_token(int i) {
 __global__ void __launch_bounds__(kChunkThreads) prepare_kernel(SampleArguments a) {
   __shared__ Rank slots[kWarp];
   __shared__ int32_t seen[kChunkTokens];  // kSeen plus the token's count in the reply, or 0
+  __shared__ float biases[kChunkTokens];
   constexpr int32_t kSeen = 1 << 30;
   griddepcontrol_launch_dependents();
   const SamplingRow params = a.sampling_rows[blockIdx.y];
@@ -141,6 +142,18 @@ __global__ void __launch_bounds__(kChunkThreads) prepare_kernel(SampleArguments 
     __syncthreads();
   }
 
+  const bool biased = params.bias_length > 0;
+  if (biased) {
+    for (int i = threadIdx.x; i < kChunkTokens; i += kChunkThreads) biases[i] = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < params.bias_length; i += kChunkThreads) {
+      const TokenBias entry = params.bias[i];
+      const unsigned index = entry.token - blockIdx.x * kChunkTokens;
+      if (index < kChunkTokens) biases[index] = entry.bias;
+    }
+    __syncthreads();
+  }
+
   Rank best = 0;
 #pragma unroll
   for (int i = 0; i < kThreadTokens; ++i) {
@@ -148,6 +161,9 @@ __global__ void __launch_bounds__(kChunkThreads) prepare_kernel(SampleArguments 
     if (token >= a.vocabulary) break;
     float logit = logits[i];
     if (!(logit < INFINITY)) best = kNotFinite;
+    if (biased && biases[token % kChunkTokens] != 0) {
+      row.logits[token] = logit += biases[token % kChunkTokens];
+    }
     if (params.allowed && !(params.allowed[token / 32] >> (token % 32) & 1)) {
       row.logits[token] = logit = NAN;
     } else if (penalizes && seen[token % kChunkTokens] != 0) {
@@ -321,6 +337,13 @@ __global__ void __launch_bounds__(kSelectThreads, 1) finish_kernel(SampleArgumen
   __syncthreads();
   winner = block_reduce(winner, slots, Max{});
   if (threadIdx.x == 0) sampled = token_of(winner);
+
+  if (!a.sampling_rows[blockIdx.x].keep_filtered) return;
+#pragma unroll 4
+  for (int token = threadIdx.x; token < a.vocabulary; token += kSelectThreads) {
+    const float logit = row.logits[token], score = row.score(logit);
+    row.logits[token] = rank_of(logit, token) >= cutoff && score >= row.min_score ? score : NAN;
+  }
 }
 
 struct SuppressArguments {

@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,6 +107,7 @@ class DraftSource(Enum):
     MODEL = 1
     NGRAM = 2
     FUNCTION = 3
+    FORCED = 4
 
 class Commit(Enum):
     DIRECT = 0
@@ -117,6 +118,7 @@ class Finish(Enum):
     STOP = 1
     LENGTH = 2
     NOT_FINITE = 3
+    NO_TOKEN_ALLOWED = 4
 
 class Proposal:
     tokens: list[int]
@@ -176,22 +178,49 @@ class GenerationStats:
     verify_seconds: float
     lookup_passes: int
 
-class Generation:
+class LogprobsMode(Enum):
+    RAW = 0  # the model's own
+    PENALIZED = 1  # after the logit bias, penalties and mask
+    SAMPLED = 2  # after the temperature and filters too, unless decoding is greedy
+
+@type_check_only
+class Constraint(Protocol):
+    """One reply's place in a grammar. If a method raises, that reply ends with NO_TOKEN_ALLOWED."""
+
+    def commit(self, tokens: list[int], /) -> Sequence[int]:
+        """Called before each step, with the reply's new tokens. Returns those now forced."""
+    def fill(self, drafts: list[int], masks: NDArray[np.int32], /) -> object:
+        """Sets bit t % 32 of masks[i, t // 32] if token t may follow drafts[:i]."""
+
+class GenerationOptions:
     def __init__(
         self,
-        session: Session,
-        prompt: Sequence[int],
+        *,
         max_tokens: int,
         sampling: Sampling,
-        end_tokens: Sequence[int],
+        end_tokens: Sequence[int] = ...,
         alternatives: int | None = None,
         trace: bool = False,
+        scope: str = "",
+        constraint: Constraint | None = None,
+        logit_bias: dict[int, float] = ...,
+        prediction: Sequence[int] = ...,
+        prompt_alternatives: int | None = None,
+        first_scored: int = 1,
+        logprobs_mode: LogprobsMode = ...,
     ) -> None: ...
+
+class Generation:
+    def __init__(
+        self, session: Session, prompt: Sequence[int], options: GenerationOptions
+    ) -> None: ...
+    prefilled: int
     finish: Finish
     stats: GenerationStats
     def advance(self, seconds: float) -> None: ...
     def take_tokens(self) -> list[int]: ...
     def take_scores(self) -> list[list[tuple[int, float]]]: ...
+    def take_prompt_scores(self) -> list[list[tuple[int, float]]]: ...
     def trace(self) -> list[tuple[int, DraftSource, list[int], int, float, float]]: ...
     def stop(self, surplus: int) -> None: ...
 
@@ -210,14 +239,5 @@ class Scheduler:
     cache_tokens: int
     running: int
     cached_tokens: int
-    def submit(
-        self,
-        prompt: Sequence[int],
-        max_tokens: int,
-        sampling: Sampling,
-        end_tokens: Sequence[int],
-        alternatives: int | None,
-        trace: bool,
-        scope: str = "",
-    ) -> Generation: ...
+    def submit(self, prompt: Sequence[int], options: GenerationOptions) -> Generation: ...
     def advance(self, seconds: float) -> list[Generation]: ...

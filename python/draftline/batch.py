@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, NoReturn
 
 from draftline import _core, arguments
@@ -85,8 +84,7 @@ class Batch:
     def submit_task(self, task: Task) -> int:
         """Queues a prompt that has been encoded already, perhaps in another thread."""
         with self._guard.hold():
-            start = partial(self._scheduler.submit, scope=task.cache_scope)
-            generation = Generation(self._runtime, task, start)
+            generation = Generation(self._runtime, task, self._scheduler.submit)
             assert generation.native is not None
             ticket = self._submitted
             self._submitted += 1

@@ -15,7 +15,8 @@ from draftline.tools.parser import CallParser
 # How long one call into the extension may run, since Python handles signals only between calls.
 SLICE_SECONDS = 0.05
 
-Start = Callable[..., _core.Generation]  # takes the arguments of `_core.Scheduler.submit`
+# Starts the engine's generation from a prompt.
+Start = Callable[[list[int], _core.GenerationOptions], _core.Generation]
 
 _SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function"]] = {
     _core.DraftSource.MODEL: "drafter",
@@ -49,12 +50,17 @@ class Generation:
         # None once the reply has ended, so that a forgotten stream keeps no KV cache alive.
         self.native: _core.Generation | None = start(
             task.prompt,
-            arguments.INT32_MAX if options.max_tokens is None else options.max_tokens,
-            options.sampler(self._seed, runtime.recommended_sampling),
-            sorted(self._end_tokens),
-            options.logprobs,
-            options.trace,
-            **_pending(task),
+            _core.GenerationOptions(
+                max_tokens=arguments.INT32_MAX
+                if options.max_tokens is None
+                else options.max_tokens,
+                sampling=options.sampler(self._seed, runtime.recommended_sampling),
+                end_tokens=sorted(self._end_tokens),
+                alternatives=options.logprobs,
+                trace=options.trace,
+                scope=task.cache_scope,
+                **_pending(task),
+            ),
         )
 
     def advance(self, seconds: float) -> Chunk:

@@ -38,6 +38,9 @@ struct Load {
   double match = 0;
   // If set, the policy is told times that drift by a third and scatter, as on a shared host.
   unsigned noise_seed = 0;
+  // Unless negative, only this many requests have those matches, and they always have, with 63
+  // drafts.
+  int copying = -1;
 };
 
 struct Result {
@@ -60,7 +63,9 @@ class Simulation {
       std::vector<DraftCandidate> requests(count_);
       for (int i = 0; i < count_; ++i) {
         requests[i] = {&rates[i], {DraftOffer{kAdaptiveDrafts, load_.hard_confidence > 0}}};
-        if (matched) requests[i].offers[1] = {kAdaptiveDrafts, false, kLongestMatch, zeros_};
+        if (load_.copying >= 0 ? i < load_.copying : matched) {
+          requests[i].offers[kLookup] = {match_drafts_, false, kLongestMatch, zeros_};
+        }
       }
       DraftPlan plan = fixed ? DraftPlan{0, std::vector(count_, fixed)} : policy_.plan(requests);
       if (lookup && matched) plan = {1, {kAdaptiveDrafts}};
@@ -123,11 +128,14 @@ class Simulation {
     for (int i = 0; i < count_; ++i) {
       DraftCandidate& request = requests[i];
       int match_holds = 0;
-      while (match_holds < kAdaptiveDrafts && uniform(random_) < load_.match) ++match_holds;
+      while (match_holds < request.offers[kLookup].drafts && uniform(random_) < load_.match)
+        ++match_holds;
       int right = match_holds;
       request.drafted = plan.drafts[i];
-      if (plan.proposer == 0 && request.drafted > 0) {
-        right = draft(plan, request.drafted, load_.acceptance[i]);
+      const bool looks_up = plan.proposer_of(i) == kLookup;
+      if (plan.proposer == 0 && request.drafted > 0 && (!looks_up || machine.padded)) {
+        const int drafter_right = draft(plan, request.drafted, load_.acceptance[i]);
+        right = looks_up ? right : drafter_right;
         seconds.drafting +=
             machine.per_request + machine.per_draft * static_cast<double>(confidence_.size());
       }
@@ -150,7 +158,8 @@ class Simulation {
   int count_ = static_cast<int>(load_.acceptance.size());
   std::mt19937 random_{static_cast<unsigned>(count_)}, weather_{load_.noise_seed};
   double drift_ = 0;
-  std::vector<int32_t> zeros_ = std::vector<int32_t>(kAdaptiveDrafts);
+  int match_drafts_ = load_.copying > 0 ? kMaxDrafts : kAdaptiveDrafts;
+  std::vector<int32_t> zeros_ = std::vector<int32_t>(match_drafts_);
   std::vector<float> confidence_;
   std::vector<std::vector<int32_t>> tokens_ = std::vector<std::vector<int32_t>>(count_);
 };
@@ -184,6 +193,29 @@ void check_pause(const Machine& machine, float hard_confidence) {
   expect_share({machine, {hard_confidence > 0 ? 1 : 0.9}, 4000, hard_confidence}, 0.95, policy);
 }
 
+void check_copying(const Machine& machine) {
+  const auto run = [&](int count, int copying, int steps, double acceptance) {
+    DraftPolicy policy(machine.padded);
+    const Load load{.machine = machine,
+                    .acceptance = std::vector(count, acceptance),
+                    .steps = steps,
+                    .match = 0.998,
+                    .copying = copying};
+    return Simulation(load, policy).run();
+  };
+  // About a thousand tokens, beside a drafter that is still to be judged.
+  const Result alone = run(1, 1, 25, 0.7);
+  expect(alone.drafts.front() > 35, machine.name, ": a long copy had ", alone.drafts.front(),
+         " drafts a step");
+  // In a batch, the requests that copy use lookup.
+  const Result mixed = run(4, 2, 400, 0.8), drafter = run(4, 0, 400, 0.8);
+  expect(mixed.drafts.front() > 10 && mixed.speed > 1.3 * drafter.speed, machine.name,
+         ": lookup in a batch gave ", mixed.speed, " times plain, against ", drafter.speed);
+  passed(machine.name, ": a copy has ", alone.drafts.front(),
+         " drafts a step; a batch with two is ", mixed.speed, " times plain, against ",
+         drafter.speed, ", and the others have ", mixed.drafts.back());
+}
+
 }  // namespace
 
 void check(const DeviceOptions& /*device*/) {
@@ -191,6 +223,7 @@ void check(const DeviceOptions& /*device*/) {
     for (const double acceptance : {0.3, 0.5, 0.8, 1.0})
       expect_share({machine, {acceptance}, 5000}, 0.95);
     check_pause(machine, 0);
+    check_copying(machine);
     for (const int count : {2, 8, 32, 64}) {
       for (const double acceptance : {0.0, 0.4, 0.7}) {
         expect_share({machine, std::vector(count, acceptance), std::max(400, 4000 / count)}, 0.94);

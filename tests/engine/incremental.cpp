@@ -34,18 +34,15 @@ struct Text {
   }
 };
 
-Match scan(const Tokens& tokens, int count) {
+Match scan(std::span<const int32_t> tokens) {
   Match match;
-  size_t source = 0;
   for (size_t end = 1; end < tokens.size(); ++end) {
-    const auto before = std::make_reverse_iterator(tokens.begin() + static_cast<int>(end));
-    const auto shared = std::mismatch(before, tokens.rend(), tokens.rbegin()).first - before;
+    const auto before = tokens.first(end);
+    const auto shared =
+        std::mismatch(before.rbegin(), before.rend(), tokens.rbegin()).first - before.rbegin();
     const int length = std::min(static_cast<int>(shared), kLongestMatch);
-    if (length >= std::max(match.length, 2)) match.length = length, source = end;
+    if (length >= std::max(match.length, 2)) match = {length, tokens.subspan(end)};
   }
-  Tokens continued = tokens;
-  for (int i = 0; source > 0 && i < count; ++i) continued.push_back(continued[source + i]);
-  match.drafts.assign(continued.begin() + std::ssize(tokens), continued.end());
   return match;
 }
 
@@ -55,9 +52,10 @@ void check_ngrams(int vocabulary) {
   std::map<int, int> lengths;
   for (int round = 0; round < 600; ++round) {
     index.rewind(text.change());
-    const Match found = index.find(text.tokens, 7), wanted = scan(text.tokens, 7);
-    expect(found.length == wanted.length && found.drafts == wanted.drafts, "after ", text.length(),
-           " tokens it found a match of ", found.length, ", and the scan one of ", wanted.length);
+    const Match found = index.find(text.tokens, text.tokens), wanted = scan(text.tokens);
+    expect(found.length == wanted.length && found.rest.data() == wanted.rest.data(), "after ",
+           text.length(), " tokens it found a match of ", found.length, ", and the scan one of ",
+           wanted.length);
     ++lengths[found.length];
   }
   expect(lengths.size() >= 14, "only ", lengths.size(), " lengths of match came up");

@@ -3,26 +3,10 @@
 
 #include "engine/fit.h"
 #include "graph_backend.h"
+#include "replies.h"
 
 namespace draftline::smoke {
 namespace {
-
-using Tokens = std::vector<int32_t>;
-
-void expect_fault(Fault fault, const char* what, const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    expect(error.fault() == fault, what, ": ", error.what());
-    return passed(what, ": ", error.what());
-  }
-  expect(false, what, " was not refused");
-}
-
-void drain(Scheduler& scheduler) {
-  do scheduler.advance(1);
-  while (scheduler.running() > 0);
-}
 
 void check_memory() {
   const auto backend = std::make_shared<GraphBackend>();
@@ -61,9 +45,8 @@ struct Reply {
 
 Reply reply(const std::shared_ptr<Engine>& engine, const SessionOptions& options,
             const Tokens& prompt, const GenerationOptions& generating) {
-  Generation generation(std::make_shared<Session>(engine, options), prompt, generating);
-  while (generation.finish() == Finish::Running) run_alone(generation, 1);
-  return {generation.take_tokens(), generation.finish()};
+  const auto generation = generate(engine, options, prompt, generating);
+  return {generation->take_tokens(), generation->finish()};
 }
 
 // One token's embedding is NaN, so every row from that token on is.

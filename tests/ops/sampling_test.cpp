@@ -22,6 +22,8 @@ struct Request {
   Tokens history, recent;
   std::vector<uint32_t> allowed;
   int32_t prompt_length = 0;
+  std::vector<TokenBias> bias;
+  bool keep_filtered = false;
 };
 
 Floats penalized(const Request& request) {
@@ -30,15 +32,20 @@ Floats penalized(const Request& request) {
   std::map<int32_t, int> in_reply;
   for (int i = 0; i < std::ssize(seen); ++i) in_reply[seen[i]] += i >= request.prompt_length;
   Floats logits = request.logits;
+  for (const auto& [token, bias] : request.bias) {
+    if (token < std::ssize(logits)) logits[token] += bias;
+  }
   for (const auto& [token, count] : in_reply) {
     logits[token] = penalize(logits[token], request.sampling, count);
   }
   return logits;
 }
 
-// The definition, with a full sort and noise for every token.
-int32_t reference(const Request& request) {
-  const auto& [raw, sampling, position, history, recent, allowed, prompt_length] = request;
+// The definition, with a full sort and noise for every token. `kept` receives the tempered logits
+// that pass the filters.
+int32_t reference(const Request& request, std::map<int32_t, float>* kept = nullptr) {
+  const auto& [raw, sampling, position, history, recent, allowed, prompt_length, bias, keep] =
+      request;
   if (!std::ranges::all_of(raw, [](float logit) { return logit < kInfinity; })) return kNoToken;
   const Floats logits = penalized(request);
   Tokens order;
@@ -64,6 +71,7 @@ int32_t reference(const Request& request) {
     if (i > 0 && sampling.top_p < 1 && before >= sampling.top_p * total) break;
     if (weight < sampling.min_p) break;
     before += weight;
+    if (kept) (*kept)[order[i]] = cooled[i];
     const float noise = gumbel(noise_bits(noise_key(sampling.seed, position), order[i]));
     winner = std::max(winner, rank_of(cooled[i] + noise, order[i]));
   }
@@ -80,14 +88,16 @@ std::vector<TokenCount> runs_in(const Tokens& tokens, int prompt_length) {
   return runs;
 }
 
-// Rows fill the slots in reverse.
-Tokens sample(Backend& backend, std::span<const Request> requests, int32_t fallback = kNoToken) {
+// Rows fill the slots in reverse. `left` receives the logits as sampling left them.
+Tokens sample(Backend& backend, std::span<const Request> requests, int32_t fallback = kNoToken,
+              Floats* left = nullptr) {
   const int rows = static_cast<int>(requests.size());
   Floats logits;
   std::vector<SamplingRow> sampling_rows;
   std::vector<Buffer<TokenCount>> histories;
   std::vector<Buffer<int32_t>> lists;
   std::vector<Buffer<uint32_t>> masks;
+  std::vector<Buffer<TokenBias>> biases;
   for (const Request& request : requests) {
     logits.insert(logits.end(), request.logits.begin(), request.logits.end());
     const std::vector<TokenCount> history = runs_in(request.history, request.prompt_length);
@@ -97,7 +107,9 @@ Tokens sample(Backend& backend, std::span<const Request> requests, int32_t fallb
          lists.emplace_back(to_device(backend, request.recent)).data(),
          static_cast<int32_t>(history.size()), static_cast<int32_t>(request.recent.size()),
          masks.emplace_back(to_device(backend, request.allowed)).data(),
-         request.prompt_length - static_cast<int32_t>(request.history.size())});
+         request.prompt_length - static_cast<int32_t>(request.history.size()), 0,
+         biases.emplace_back(to_device(backend, request.bias)).data(),
+         static_cast<int32_t>(request.bias.size()), request.keep_filtered});
   }
   const auto device_logits = to_device(backend, logits);
   const auto device_sampling_rows = to_device(backend, sampling_rows);
@@ -106,6 +118,7 @@ Tokens sample(Backend& backend, std::span<const Request> requests, int32_t fallb
                  device_sampling_rows.data(), slots.data(), fallback);
   Tokens tokens = to_host(backend, slots, rows);
   std::ranges::reverse(tokens);
+  if (left) *left = to_host(backend, device_logits, logits.size());
   return tokens;
 }
 
@@ -138,13 +151,25 @@ Request make_request(Random& random, int row, int vocabulary, const Sampling& sa
   return request;
 }
 
-void test_sample(const TestDevice& device, std::span<const Sampling> samplings) {
+// Biases every few tokens, some past the vocabulary, and bans some.
+void add_bias(Random& random, Request& request) {
+  const int end = static_cast<int>(request.logits.size()) + 2;
+  for (int32_t token = random.below(3); token < end; token += 1 + random.below(1 + end / 400)) {
+    const float bias =
+        random.below(4) == 0 ? -kInfinity : 0.25F * static_cast<float>(random.below(41) - 20);
+    request.bias.push_back({token, bias});
+  }
+}
+
+void test_sample(const TestDevice& device, std::span<const Sampling> samplings,
+                 bool biased = false) {
   Random random(1);
   for (const auto& [vocabulary, rows] : {std::pair{1, 14}, {5, 128}, {1003, 70}, {50'021, 4}}) {
     std::vector<Request> requests;
     Tokens wanted;
     for (int row = 0; row < rows; ++row) {
       requests.push_back(make_request(random, row, vocabulary, samplings[row % samplings.size()]));
+      if (biased && row % 5 != 4) add_bias(random, requests.back());
       wanted.push_back(reference(requests.back()));
     }
     Tokens replaced = wanted;
@@ -158,6 +183,30 @@ void test_sample(const TestDevice& device, std::span<const Sampling> samplings) 
                  " drew ", got[row], ", not ", wanted[row]);
         }
       }
+    }
+  }
+}
+
+void test_keep_filtered(const TestDevice& device) {
+  Random random(3);
+  constexpr int kVocabulary = 5003;
+  const Sampling samplings[] = {
+      {0.8F}, {2, 7}, {1, 0, 0.6071F}, {2, 0, 1, 0.3F}, {2, 40, 0.9513F, 0.4F, 1.2F}, {3, 1}};
+  std::vector<Request> requests;
+  for (int row = 0; row < 12; ++row) {
+    // The first six rows are masked.
+    requests.push_back(make_request(random, row < 6 ? 6 : 0, kVocabulary, samplings[row % 6]));
+    requests.back().keep_filtered = true;
+  }
+  Floats left;
+  const Tokens got = sample(device.backend(), requests, kNoToken, &left);
+  for (size_t row = 0; row < requests.size(); ++row) {
+    std::map<int32_t, float> kept;
+    expect(got[row] == reference(requests[row], &kept), "row ", row, " drew another token");
+    for (int32_t token = 0; token < kVocabulary; ++token) {
+      const float logit = left[row * kVocabulary + token];
+      expect(kept.contains(token) ? std::abs(logit - kept[token]) < 1e-5F : std::isnan(logit),
+             "row ", row, " was left with ", logit, " for token ", token);
     }
   }
 }
@@ -313,6 +362,11 @@ void add_sampling_cases(Cases& cases) {
        {.temperature = 0.7F, .presence_penalty = -0.4F, .frequency_penalty = 2},
        {.repetition_penalty = 1.2F, .presence_penalty = 0.3F, .frequency_penalty = -0.6F}});
   add("everything", {{2, 20, 0.7031F, 0.1F, 1.2F}, {}, {0.7F, 50, 0.9513F, 0.05F, 1.1F}});
+  cases.push_back({"sample/bias", [](const TestDevice& d) {
+                     const Sampling samplings[] = {{}, {0.7F, 0, 1, 0, 1.3F}, {2, 20}};
+                     test_sample(d, samplings, true);
+                   }});
+  cases.push_back({"sample/keep filtered", test_keep_filtered});
   cases.push_back({"sample/frequencies", test_frequencies});
   cases.push_back({"logprobs", test_logprobs});
   cases.push_back({"accept", test_accept});

@@ -176,7 +176,8 @@ def _time_step(
     """The first step after `prompt`: its median ms, the ms of that spent drafting, its tokens."""
     seconds, drafting, running = [], [], _core.Finish.RUNNING
     for _ in range(_WARM_UP + repeats):
-        generation = _core.Generation(session.native, prompt, most, Options().sampler(0), [])
+        options = _core.GenerationOptions(max_tokens=most, sampling=Options().sampler(0))
+        generation = _core.Generation(session.native, prompt, options)
         start = time.perf_counter()
         while not (tokens := generation.take_tokens()) and generation.finish == running:
             generation.advance(0)
