@@ -6,6 +6,7 @@
 #include "models/dialects/draft_file.h"
 #include "models/dialects/ollama_file.h"
 #include "models/drafters/dflash.h"
+#include "models/drafters/mtp.h"
 #include "models/targets/deepseek4.h"
 #include "models/targets/gemma3.h"
 #include "models/targets/gemma4.h"
@@ -78,6 +79,9 @@ bool is_drafter(const Metadata& keys) {
 std::unique_ptr<Target> load_target(Loader& loader) {
   const Metadata& keys = loader.keys();
   if (is_drafter(keys)) keys.refuse(Fault::Mismatch, "this is a drafter, not a target model");
+  if (mtp_place(loader) == MtpPlace::Sidecar) {
+    keys.refuse(Fault::Mismatch, "this is an MTP head, which can only draft for its target model");
+  }
   translate_ollama(loader);
   const std::string name = architecture_of(keys);
   const auto* found = std::ranges::find(kTargets, name, &Architecture::name);
@@ -114,6 +118,20 @@ std::unique_ptr<DraftModel> load_drafter(Loader& loader, const Target* target,
   std::unique_ptr<DraftModel> drafter = load_dflash(loader, target, options);
   loader.refuse_leftovers();
   return drafter;
+}
+
+MtpPlace mtp_place(const TensorReader& file) {
+  if (!holds_mtp_head(file)) return MtpPlace::None;
+  const bool embedded = !is_gemma4_assistant(file.keys()) && file.has("blk.0.attn_norm.weight");
+  return embedded ? MtpPlace::Embedded : MtpPlace::Sidecar;
+}
+
+std::unique_ptr<MtpHead> load_mtp_head(Loader& loader, const Target* target,
+                                       const DraftOptions& options) {
+  refuse_extensions(loader.keys());
+  std::unique_ptr<MtpHead> head = load_mtp(loader, target, options);
+  loader.refuse_leftovers();
+  return head;
 }
 
 }  // namespace draftline

@@ -70,11 +70,11 @@ def private_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The file of a tiny random model, written once. A `window` makes a drafter slide."""
-    folder = tmp_path_factory.mktemp("tiny")
 
     @cache
     def tiny(architecture="qwen3", quant="Q8_0", window=None):
-        path = folder / f"{architecture}-{quant}-{window}.gguf"
+        # Each has its own folder, since draft="auto" takes a drafter from beside its target.
+        path = tmp_path_factory.mktemp("tiny") / f"{architecture}-{quant}-{window}.gguf"
         if window is None:
             synthesize(f"tiny-{architecture}", quant, path)
             return path

@@ -48,4 +48,5 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(draftline::bindings::translate);
   draftline::bindings::bind_files(module);
   draftline::bindings::bind_engine(module);
+  draftline::bindings::bind_drafters(module);
 }

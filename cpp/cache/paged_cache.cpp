@@ -64,6 +64,12 @@ PageTable PagedCache::prepare(int begin, int end) {
   return device_table_.data();
 }
 
+std::byte* PagedCache::aux_row(int aux_cache, int index) const {
+  const AuxCache& cache = layout_.aux_caches[aux_cache];
+  const bool mapped = index >= 0 && (index + 1) * cache.ratio <= mapped_pages_ * kPageSize;
+  return mapped ? cache.row(table_.data(), index) : nullptr;
+}
+
 void PagedCache::map(LayerGroup& group, int page) {
   const size_t index = page % group.ring;
   if (group.slots.size() <= index) group.slots.resize(index + 1);

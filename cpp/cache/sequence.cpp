@@ -150,6 +150,11 @@ SequenceSlice Sequence::stage_draft(int rows) {
   return {draft_ ? draft_->prepare(computed_, computed_ + rows) : nullptr, 0, rows, computed_};
 }
 
+std::byte* Sequence::draft_row(int position) {
+  apply_rewind();
+  return draft_ ? draft_->aux_row(0, position) : nullptr;
+}
+
 std::span<const TokenCount> Sequence::history(int prompt_length) {
   return history_.of(std::span(tokens_).first(computed_), prompt_length);
 }

@@ -66,6 +66,11 @@ class Sequence {
   SequenceSlice stage(int rows, RowKind kind);
   // Makes that room in the draft cache. Without one, the slice has no pages.
   SequenceSlice stage_draft(int rows);
+  // The device address of a position's row in the draft cache's first AuxCache; null if that has no
+  // page for it.
+  std::byte* draft_row(int position);
+  // Valid after stage().
+  PageTable target_pages() const { return target_.pages(); }
   // Takes a prompt's checkpoint without waiting for another pass.
   void end_prompt();
   // Gives up what a pass that failed may have left half written.

@@ -9,6 +9,7 @@
 #include "models/registry.h"
 #include "platform/nvidia_gpu.h"
 #include "speculate/block_proposer.h"
+#include "speculate/mtp_proposer.h"
 
 #ifdef DRAFTLINE_WITH_CUDA
 #include "cuda/runtime/backend.h"
@@ -30,10 +31,11 @@ bool chooses_cuda(const std::string& device) {
   return reason.empty();
 }
 
-// A target, and either kind of drafter or none.
+// A target, and one kind of drafter or none.
 struct Models {
   Loaded<Target> target, draft_model;
   Loaded<DraftModel> block_drafter;
+  Loaded<MtpHead> mtp_head;
   Footprint footprint;
 };
 
@@ -48,12 +50,17 @@ Models load_models(const BackendTraits& traits, Backend* backend, const GgufFile
   models.target.model = load_target(target_loader);
   models.footprint = target_loader.footprint();
   if (!drafter.file) return models;
-  Loader loader = loader_for(
-      *drafter.file, drafter.token_map ? models.draft_model.storage : models.block_drafter.storage);
+  Storage storage;
+  Loader loader = loader_for(*drafter.file, storage);
+  const auto keep = [&](auto& loaded, auto model) {
+    loaded = {std::move(storage), std::move(model)};
+  };
   if (drafter.token_map) {
-    models.draft_model.model = load_target(loader);
+    keep(models.draft_model, load_target(loader));
+  } else if (mtp_place(loader) != MtpPlace::None) {
+    keep(models.mtp_head, load_mtp_head(loader, models.target.model.get(), drafter.options));
   } else {
-    models.block_drafter.model = load_drafter(loader, models.target.model.get(), drafter.options);
+    keep(models.block_drafter, load_drafter(loader, models.target.model.get(), drafter.options));
   }
   models.footprint += loader.footprint();
   return models;
@@ -62,19 +69,22 @@ Models load_models(const BackendTraits& traits, Backend* backend, const GgufFile
 BytesForLength bytes_needed(const Backend& backend, const Models& models) {
   const ModelShape& shape = models.target.model->shape();
   const DraftModel* block = models.block_drafter.model.get();
+  const MtpHead* mtp = models.mtp_head.model.get();
   const Target* small = models.draft_model.model.get();
   const size_t logits = shape.vocabulary + (small ? small->shape().vocabulary : 0);
   const size_t fixed =
       models.footprint.total() + graph_reserve(backend) + sizeof(float) * kMaxLogitRows * logits;
-  return [&shape, block, small, fixed](int length) {
-    return fixed + shape.target_bytes(length, block ? block->max_drafts() : 0) +
+  return [&shape, block, mtp, small, fixed](int length) {
+    const int drafts = block ? block->max_drafts() : mtp ? MtpProposer::kMaxChain : 0;
+    return fixed + shape.target_bytes(length, drafts) +
+           (mtp ? MtpProposer::cache_bytes(*mtp, shape, length) : 0) +
            (block ? BlockProposer::cache_bytes(*block, shape, length) : 0) +
            (small ? small->shape().target_bytes(length, 0) : 0);
   };
 }
 
 void check_models_fit(const Backend& backend, const std::string& path, const Models& models) {
-  const bool drafter = models.block_drafter.model || models.draft_model.model;
+  const bool drafter = models.block_drafter.model || models.mtp_head.model || models.draft_model.model;
   const int context = std::min(models.target.model->shape().context, kShortContext);
   const std::string subject = concat(path, ": with ", drafter ? "its drafter and " : "",
                                      "a context of ", context, " tokens, the model");
@@ -122,6 +132,9 @@ std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, con
   if (models.block_drafter.model) {
     engine->set_drafter(
         std::make_shared<BlockProposer>(engine->runner(), std::move(models.block_drafter)));
+  } else if (models.mtp_head.model) {
+    engine->set_drafter(std::make_shared<MtpProposer>(engine->runner(), std::move(models.mtp_head),
+                                                      drafter.options.shortlist == true));
   } else if (drafter.file && drafter.token_map) {
     engine->set_drafter(std::make_shared<ModelProposer>(*backend, std::move(models.draft_model),
                                                         std::move(*drafter.token_map),
@@ -144,7 +157,7 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
 Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter) {
   const std::unique_ptr<Backend> backend = open_backend(device);
   DrafterSource source{drafter};
-  if (drafter && !is_block_drafter(*drafter)) source.token_map.emplace();
+  if (drafter && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter)) source.token_map.emplace();
   const Models models = load_models(backend->traits(), nullptr, target, source);
   const BytesForLength needed = bytes_needed(*backend, models);
   const int context = models.target.model->shape().context;
@@ -155,14 +168,25 @@ Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* dra
 
 bool is_block_drafter(const GgufFile& file) { return is_drafter(file.metadata()); }
 
+bool has_mtp_head(const GgufFile& file) { return mtp_place(TensorReader(file)) != MtpPlace::None; }
+
+bool is_mtp_sidecar(const GgufFile& file) {
+  return mtp_place(TensorReader(file)) == MtpPlace::Sidecar;
+}
+
 ModelDescription describe(const GgufFile& file) {
   Loader loader(file, cpu::traits());
   const std::string architecture = file.metadata().text("general.architecture");
-  const auto drafter = is_block_drafter(file) ? load_drafter(loader, nullptr) : nullptr;
-  ModelDescription model =
-      drafter ? ModelDescription{drafter->shape(), "drafter", architecture,
-                                 drafter->aux_hidden().depths, drafter->block_size()}
-              : ModelDescription{load_target(loader)->shape(), "target", architecture};
+  ModelDescription model;
+  if (is_block_drafter(file)) {
+    const auto drafter = load_drafter(loader, nullptr);
+    model = {drafter->shape(), "drafter", architecture, drafter->aux_hidden().depths,
+             drafter->block_size()};
+  } else if (mtp_place(loader) == MtpPlace::Sidecar) {
+    model = {load_mtp_head(loader, nullptr)->shape(), "MTP head", architecture};
+  } else {
+    model = {load_target(loader)->shape(), "target", architecture};
+  }
   for (const Tensor& stored : file.tensors()) {
     const Tensor tensor = widened(stored, nullptr);
     const bool matrix = tensor.rank > 1 && is_supported(tensor.type);

@@ -31,8 +31,8 @@ std::unique_ptr<Backend> open_backend(const DeviceOptions& options);
 double read_bandwidth(const DeviceOptions& options);
 
 struct DrafterSource {
-  const GgufFile* file = nullptr;     // null for no drafter
-  DraftOptions options;               // for a block drafter
+  const GgufFile* file = nullptr;     // null for no drafter; the target's own for its MTP head
+  DraftOptions options;               // for a block drafter or an MTP head
   std::optional<TokenMap> token_map;  // if set, the file is an ordinary model
 };
 
@@ -55,7 +55,7 @@ struct Fit {
 Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter);
 
 struct ModelDescription : ModelShape {
-  std::string role;  // "target" or "drafter"
+  std::string role;  // "target", "drafter" or "MTP head"
   std::string architecture;
   std::vector<int> aux_depths;  // of the target's hidden states that a drafter reads
   int block_size = 0;
@@ -64,6 +64,8 @@ struct ModelDescription : ModelShape {
 };
 
 bool is_block_drafter(const GgufFile& file);
+bool has_mtp_head(const GgufFile& file);
+bool is_mtp_sidecar(const GgufFile& file);
 // Checks a file as loading it would, without touching its weights.
 ModelDescription describe(const GgufFile& file);
 

@@ -18,6 +18,16 @@ struct AuxHidden {
   std::vector<int> depths;  // 0 is the embedding, n the residual stream after n layers
   float scale = 1;
   Activations* out = nullptr;  // [rows][depths * hidden_size]
+  std::vector<float*> floats;  // instead of `out`: [rows][hidden_size] for each depth, unscaled
+  // For an MTP head: receives the input of the final norm, [rows][hidden_size].
+  float* final_state = nullptr;
+
+  // Stores `x` wherever this depth is wanted as floats.
+  void store_floats(Device& device, int depth, const float* x, size_t count) const {
+    for (size_t i = 0; i < floats.size(); ++i) {
+      if (depths[i] == depth) device.copy(floats[i], x, count * sizeof(float));
+    }
+  }
 };
 
 struct ModelShape : StateLayout {
@@ -33,6 +43,7 @@ class Target {
   virtual const ModelShape& shape() const = 0;
   virtual const Weight* embedding() const = 0;
   virtual const Weight* head() const = 0;
+  virtual RmsNorm final_norm() const = 0;
   // The LM head as stored, for a draft model that takes some of its rows. Valid while the file is
   // open.
   virtual const Tensor& stored_head() const = 0;

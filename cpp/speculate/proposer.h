@@ -88,7 +88,7 @@ class Proposer {
   // The host phase. The engine is not locked, so it may run the user's code.
   virtual void propose_on_host(std::span<DraftJob> /*jobs*/) {}
   // Reads the verified tokens that the states lack: one chunk of a Prompt, or all as a CatchUp. The
-  // engine is locked. Hidden states come through GraphDrafter::observe_hidden.
+  // engine is locked. Hidden states come through GraphDrafter::stage_observe.
   virtual void observe(std::span<const DraftJob> /*jobs*/, RowKind /*kind*/, bool /*padded*/) {}
   // The device phase. The engine is locked. It either makes the drafts, or sets graph_drafts to
   // have them made inside the verifying graph.

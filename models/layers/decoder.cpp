@@ -7,14 +7,15 @@ namespace {
 
 std::vector<AuxHiddenSlot> aux_slots_at(int depth, const AuxHidden* aux_hidden, int width) {
   std::vector<AuxHiddenSlot> found;
-  for (int i = 0; aux_hidden && i < std::ssize(aux_hidden->depths); ++i) {
+  for (int i = 0; aux_hidden && aux_hidden->out && i < std::ssize(aux_hidden->depths); ++i) {
     if (aux_hidden->depths[i] == depth)
       found.push_back({aux_hidden->out, i * width, aux_hidden->scale});
   }
   return found;
 }
 
-void store_aux_hidden(const ForwardPass& pass) {
+void store_aux_hidden(const ForwardPass& pass, int depth, const AuxHidden* aux_hidden) {
+  if (aux_hidden) aux_hidden->store_floats(pass.ops, depth, pass.x, pass.values());
   for (const AuxHiddenSlot& slot : *pass.aux_hidden) {
     pass.ops.store_activations(pass.x, pass.rows(), pass.shape.hidden_size, slot.scale, *slot.out,
                                slot.column);
@@ -54,12 +55,15 @@ const Activations& Decoder::forward(Backend& ops, const Weight& embedding, float
   std::vector<AuxHiddenSlot> due = aux_slots_at(0, aux_hidden, shape_.hidden_size);
   const ForwardPass pass{ops, batch, shape_, tokens, x_, *normed_, &due};
   ops.embed(embedding, tokens, pass.rows(), embedding_scale, x_);
-  store_aux_hidden(pass);
+  store_aux_hidden(pass, 0, aux_hidden);
   ops.rms_norm(x_, nullptr, pass.rows(), norms_.front(), *normed_);
   for (int i = 0; i < shape_.layers; ++i) {
     due = aux_slots_at(i + 1, aux_hidden, shape_.hidden_size);
     layers_[i]->run(pass, norms_[i + 1]);
-    store_aux_hidden(pass);
+    store_aux_hidden(pass, i + 1, aux_hidden);
+  }
+  if (aux_hidden && aux_hidden->final_state) {
+    ops.copy(aux_hidden->final_state, x_, pass.values() * sizeof(float));
   }
   return *normed_;
 }

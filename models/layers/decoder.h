@@ -35,7 +35,7 @@ class Decoder final : public LayerStack {
     ++shape_.layers;
   }
 
-  float epsilon() const override { return norms_.back().epsilon; }
+  RmsNorm final_norm() const override { return norms_.back(); }
   const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
                              const ForwardBatch& batch, const int32_t* tokens,
                              const AuxHidden* aux_hidden) const override;

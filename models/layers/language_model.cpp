@@ -19,6 +19,7 @@ class LanguageModel final : public Target {
   const ModelShape& shape() const override { return stack_->shape(); }
   const Weight* embedding() const override { return lm_.embedding; }
   const Weight* head() const override { return lm_.head; }
+  RmsNorm final_norm() const override { return stack_->final_norm(); }
   const Tensor& stored_head() const override { return lm_.stored_head; }
   const Metadata& stored_keys() const override { return *lm_.stored_keys; }
 

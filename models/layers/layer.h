@@ -66,6 +66,7 @@ struct ForwardPass {
   std::vector<AuxHiddenSlot>* aux_hidden = nullptr;
 
   int rows() const { return batch.row_count; }
+  size_t values() const { return static_cast<size_t>(rows()) * shape.hidden_size; }  // in x
 
   // x += output, then normed = next(x)
   void add(const OutputProjection& output, const RmsNorm& next) const {

@@ -12,7 +12,8 @@ class LayerStack {
 
   ModelShape& shape() { return shape_; }
   const ModelShape& shape() const { return shape_; }
-  virtual float epsilon() const = 0;
+  virtual RmsNorm final_norm() const = 0;
+  float epsilon() const { return final_norm().epsilon; }
 
   // Returns the final, normalized states of all rows.
   virtual const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,

@@ -110,7 +110,7 @@ class DeepSeekStack final : public LayerStack {
     if (vocabulary == 0) unnormed_ = loader.activations(width);
   }
 
-  float epsilon() const override { return last_.norm.epsilon; }
+  RmsNorm final_norm() const override { return last_.norm; }
 
   const Activations& forward(Backend& ops, const Weight& embedding, float embedding_scale,
                              const ForwardBatch& batch, const int32_t* tokens,
@@ -158,7 +158,8 @@ class DeepSeekStack final : public LayerStack {
     const bool wanted = aux_hidden && std::ranges::count(aux_hidden->depths, depth) > 0;
     pass.ops.hyper().connect({.values = y_, .embedding = depth == 0}, streams_, next, pass.rows(),
                              *normed_, wanted ? y_ : nullptr);
-    for (int i = 0; wanted && i < std::ssize(aux_hidden->depths); ++i) {
+    if (wanted) aux_hidden->store_floats(pass.ops, depth, y_, pass.values());
+    for (int i = 0; wanted && aux_hidden->out && i < std::ssize(aux_hidden->depths); ++i) {
       if (aux_hidden->depths[i] != depth) continue;
       pass.ops.store_activations(y_, pass.rows(), shape_.hidden_size, aux_hidden->scale,
                                  *aux_hidden->out, i * shape_.hidden_size);

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from draftline import _core, arguments
 from draftline.batch import CONCURRENCY, Batch, BatchDraft, answer_all
 from draftline.draft_options import DraftOptions
-from draftline.errors import DeviceWarning
+from draftline.errors import DeviceWarning, Error
 from draftline.hub.cache import display_name, file_state, pin
-from draftline.hub.resolve import resolve_draft, resolve_target
+from draftline.hub.drafters import Drafter, DrafterSearch, choose_draft
+from draftline.hub.resolve import repository_of, resolve_target
 from draftline.identity import Identity
 from draftline.reply import Reply
 from draftline.runtime import Runtime
@@ -25,24 +26,25 @@ from draftline.token_map import map_tokens
 if TYPE_CHECKING:
     from draftline.async_engine import AsyncEngine
 
-BUNDLED_DRAFTERS = Path(__file__).parent / "drafters"
 DEVICES = ("auto", "cpu", "cuda")
 
 _MAX_THREADS = 1024
+_USEFUL_CONTEXT = 8192
 
 
 class Model:
     """Holds the weights. Its sessions hold conversations, and may run in different threads.
 
-    `target` is a GGUF file, a safetensors folder or a hub name. `draft` is one of those, "ngram",
-    None, or "auto": a bundled drafter if one was trained for this target, and else "ngram".
-    A drafter's file holds a block drafter, or an ordinary model with any tokenizer.
+    `target` is a GGUF file, a safetensors folder or a hub name. `draft` is one of those, "mtp"
+    for the target's MTP head, "ngram", None, or "auto" for the best drafter that can be found.
+    A drafter's file holds a block drafter, an MTP head, or an ordinary model with any tokenizer.
     `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
     `draft_options` replaces settings in a block drafter's file.
     """
 
     path: Path  # the target's GGUF file
-    draft: Path | Literal["ngram"] | None  # the `draft` argument, resolved
+    draft: Drafter | None  # the `draft` argument, resolved: a file, "mtp" or "ngram"
+    draft_notes: list[str]  # the drafters that "auto" passed over, and why
     draft_options: DraftOptions
     device: Literal["cpu", "cuda"]
     description: str  # of the device, such as "cpu (avx2, 2 threads)"
@@ -66,41 +68,65 @@ class Model:
         if not isinstance(kernels, str | None):
             arguments.refuse_type("kernels", "a string", kernels)
         if not isinstance(draft, str | os.PathLike | bool | None):
-            arguments.refuse_type("draft", "'auto', 'ngram', None, a path or a hub name", draft)
+            arguments.refuse_type("draft", "'auto', 'mtp', 'ngram', None or a model's name", draft)
         if not isinstance(draft_options, DraftOptions | None):
             arguments.refuse_type("draft_options", "a DraftOptions", draft_options)
 
         self.path = resolve_target(target).absolute()
-        self.draft = choose_draft(draft, self.path)
-        drafter = self.draft if isinstance(self.draft, Path) else None
-        options = self.draft_options = draft_options or DraftOptions()
-        ordinary = drafter is not None and not _core.is_block_drafter(drafter)
-        if options != DraftOptions(lookup=options.lookup) and (ordinary or drafter is None):
-            found = f"{drafter} is an ordinary model" if ordinary else f"the draft is {self.draft}"
-            raise ValueError(f"draft options other than lookup need a block drafter, but {found}")
-        if options.lookup is not None and drafter is None:
-            raise ValueError(
-                f"lookup needs a drafter to stand in for, but the draft is {self.draft}"
-            )
-        token_map = map_tokens(self.path, drafter).native() if drafter and ordinary else None
-        opened, file = file_state(self.path), _core.GgufFile(self.path)
-        metadata = file.metadata()
-        if "tokenizer.chat_template" in metadata:
-            sandbox.start()  # while the weights load
-        engine = _core.Engine(
-            file, drafter, device, threads or 0, kernels or "", options.native(), token_map
-        )
-        pin(engine, self.path, drafter)
-        name = display_name(self.path)
-        identity = Identity.of(self.path, opened, engine, kernels)
-        self.runtime = Runtime(engine, metadata, name, self.draft, options.lookup, identity)
-        self.fingerprint = identity.fingerprint
+        self.draft_options = draft_options or DraftOptions()
+        repository = repository_of(target)
+        load = partial(self._load, device, threads or 0, kernels)
+        if draft is True or draft == "auto":
+            self._load_best(DrafterSearch(self.path, repository, device), load)
+        else:
+            self.draft_notes = []
+            load(choose_draft(draft, self.path, repository))
+        engine = self.native
         self.vocabulary, self.context = engine.vocabulary, engine.context
         self.device = "cuda" if engine.is_gpu else "cpu"
         self.description = engine.device
         self.fallback_reason = engine.passed_over or None
         if self.fallback_reason:
             warnings.warn(f"running on the CPU: {self.fallback_reason}", DeviceWarning, 2)
+
+    def _load(self, device: str, threads: int, kernels: str | None, draft: Drafter | None) -> None:
+        opened, file = file_state(self.path), _core.GgufFile(self.path)
+        options, path = self.draft_options, draft if isinstance(draft, Path) else None
+        ordinary = path and not (_core.is_block_drafter(path) or _core.is_mtp_sidecar(path))
+        drafter = file if draft == "mtp" else path
+        if options != DraftOptions(lookup=options.lookup) and (ordinary or drafter is None):
+            found = f"{path} is an ordinary model" if ordinary else f"the draft is {draft}"
+            raise ValueError(f"draft options other than lookup need a block drafter, but {found}")
+        if options.lookup is not None and drafter is None:
+            raise ValueError(f"lookup needs a drafter to stand in for, but the draft is {draft}")
+        token_map = map_tokens(self.path, path).native() if path and ordinary else None
+        metadata = file.metadata()
+        if "tokenizer.chat_template" in metadata:
+            sandbox.start()  # while the weights load
+        engine = _core.Engine(
+            file, drafter, device, threads, kernels or "", options.native(), token_map
+        )
+        pin(engine, self.path, path)
+        name, self.draft = display_name(self.path), draft
+        identity = Identity.of(self.path, opened, engine, kernels)
+        self.runtime = Runtime(engine, metadata, name, draft, options.lookup, identity)
+        self.fingerprint = identity.fingerprint
+
+    def _load_best(self, search: DrafterSearch, load: Callable[[Drafter], None]) -> None:
+        """Takes the first drafter that loads and leaves the target room for a useful context."""
+        self.draft_notes = search.notes
+        for draft in search.candidates():
+            try:
+                load(draft)
+                try:
+                    return self.session(min(self.native.context, _USEFUL_CONTEXT)).close()
+                except Error:
+                    self.close()
+                    raise
+            except (Error, OSError) as error:
+                name = display_name(draft) if isinstance(draft, Path) else "the MTP head"
+                search.notes.append(f"passed over {name}: {error}")
+        return load("ngram")
 
     @property
     def native(self) -> _core.Engine:
@@ -204,28 +230,3 @@ class Model:
     def __repr__(self) -> str:
         draft = display_name(self.draft) if isinstance(self.draft, Path) else self.draft
         return f"<draftline.Model {self.runtime.name}, draft {draft}, on {self.description}>"
-
-
-def choose_draft(
-    draft: str | os.PathLike[str] | bool | None, target: Path
-) -> Path | Literal["ngram"] | None:
-    """What `Model` makes of its `draft` argument, downloading and converting if need be."""
-    if draft is None or draft is False or draft == "none":
-        return None
-    if draft is True or draft == "auto":
-        return _bundled_drafter(target) or "ngram"
-    return "ngram" if draft == "ngram" else resolve_draft(draft, target)
-
-
-def _bundled_drafter(target: Path) -> Path | None:
-    from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
-
-    drafters = sorted(BUNDLED_DRAFTERS.glob("*.gguf"))
-    # Describing the file first reports a faulty one as loading it would.
-    if not drafters or _core.describe(target).role != "target":
-        return None
-    wanted = fingerprint(_core.GgufFile(target))
-    for drafter in drafters:
-        if _core.GgufFile(drafter).metadata().get(FINGERPRINT_KEY) == wanted:
-            return drafter
-    return None

@@ -42,7 +42,7 @@ class Runtime:
         self.recommended_sampling = recommended_sampling(metadata)
         self._engine: _core.Engine | None = engine
         self._metadata = metadata
-        self._draft = draft  # the model's own: a drafter's file, "ngram" or None
+        self._draft = draft  # the model's own: a drafter's file, "mtp", "ngram" or None
         self._users: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._lock = threading.Lock()  # so that nothing is registered while the model closes
 
@@ -94,7 +94,7 @@ class Runtime:
         if not isinstance(draft, bool | None):
             arguments.refuse_type("draft", "True, False, 'ngram' or a function", draft)
         own = (draft and self._draft) or "none"
-        return _NAMED[own] if isinstance(own, str) else _core.DraftSource.MODEL
+        return _NAMED.get(own if isinstance(own, str) else "", _core.DraftSource.MODEL)
 
     def register(self, user: _Closable) -> None:
         """Has `close` close a session or a batch, without keeping it alive."""

@@ -36,7 +36,10 @@ class GraphBackend final : public Backend, GemmaOps, DraftOps {
   std::string description() const override { return "graph checker"; }
   Memory allocate(size_t bytes) override { return cpu_->allocate(bytes); }
   void upload(void* to, const void* from, size_t bytes) override { cpu_->upload(to, from, bytes); }
-  void copy(void* to, const void* from, size_t bytes) override { cpu_->copy(to, from, bytes); }
+  void copy(void* to, const void* from, size_t bytes) override {
+    note("copy", to, from, bytes);
+    cpu_->copy(to, from, bytes);
+  }
   const void* fetch(const void* from, size_t bytes,
                     const std::function<void()>& meanwhile) override {
     return cpu_->fetch(from, bytes, meanwhile);
@@ -82,14 +85,14 @@ class GraphBackend final : public Backend, GemmaOps, DraftOps {
   OP(DraftOps, walk, 5) OP(DraftOps, convolve_input, 5) OP(DraftOps, convolve_output, 6)
       // clang-format on
 
-  void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
-              int32_t* tokens, int32_t fallback) override {
+      void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
+                  int32_t* tokens, int32_t fallback) override {
     note("sample", logits, rows, vocabulary, sampling_rows, tokens, fallback);
     cpu_->sample(logits, rows, vocabulary, sampling_rows, tokens, fallback);
   }
 
-      template <typename Group>
-      Group& group() {
+  template <typename Group>
+  Group& group() {
     if constexpr (std::is_same_v<Group, GemmaOps>) {
       return cpu_->gemma();
     } else if constexpr (std::is_same_v<Group, DraftOps>) {

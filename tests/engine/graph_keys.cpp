@@ -160,6 +160,10 @@ void check(const DeviceOptions& /*device*/) {
              {drafter_file(random_drafter(Head::Domino), qwen).get(), {.pool = 40}});
   check_keys("Gemma 4", *target_file(gemma),
              {drafter_file(random_drafter(Head::None, Family::Gemma4), gemma).get()});
+  const auto with_mtp = mtp_file(Family::Qwen3);
+  check_keys("MTP", *with_mtp, {with_mtp.get()});
+  check_keys("MTP with a shortlist", *with_mtp, {with_mtp.get(), {.shortlist = true}});
+  check_keys("Gemma 4's MTP", *target_file(gemma), {mtp_file(Family::Gemma4).get()});
   check_keys("a draft model", *target, {.file = target.get(), .token_map = swapped_tokens()});
 }
 

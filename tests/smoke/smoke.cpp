@@ -45,6 +45,12 @@ std::unique_ptr<GgufFile> drafter_file(const Weights& drafter, const Weights& ta
   return std::make_unique<GgufFile>(file.path);
 }
 
+std::unique_ptr<GgufFile> mtp_file(Family family) {
+  const TemporaryFile file("mtp.gguf");
+  write_mtp(family, file.path);
+  return std::make_unique<GgufFile>(file.path);
+}
+
 TokenMap swapped_tokens() {
   std::vector<int32_t> ids(kVocabulary);
   std::iota(ids.begin(), ids.end(), 0);

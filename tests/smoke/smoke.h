@@ -28,6 +28,7 @@ void passed(const Parts&... what) {
 // Writes a model to a temporary file and opens it. The mapping outlives the file.
 std::unique_ptr<GgufFile> target_file(const Weights& target);
 std::unique_ptr<GgufFile> drafter_file(const Weights& drafter, const Weights& target);
+std::unique_ptr<GgufFile> mtp_file(Family family);
 // For the tiny target as its own draft model. Two tokens change places, so that it samples as a
 // model with another tokenizer does.
 TokenMap swapped_tokens();

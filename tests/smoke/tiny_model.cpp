@@ -98,6 +98,15 @@ GgufWriter describe_stack(const Weights& weights, const std::string& architectur
   return file;
 }
 
+GgufWriter describe_gemma(const Weights& weights, const std::string& architecture) {
+  GgufWriter file = describe_stack(weights, architecture, kTargetLayers);
+  file.add_integer(architecture + ".attention.key_length_swa", kHeadSize);
+  file.add_real(architecture + ".rope.freq_base_swa", kRopeBase);
+  file.add_integer(architecture + ".attention.sliding_window", kTargetWindow);
+  file.add_flags(architecture + ".attention.sliding_window_pattern", {true, true, false});
+  return file;
+}
+
 void add_head(Drawer& draw, Head head, Weights& weights) {
   if (head == Head::Selector) {
     for (int i = 0; i < 2 * kDraftLayers; ++i) {
@@ -154,11 +163,7 @@ Weights random_drafter(Head head, Family family) {
 
 void write_target(const Weights& weights, const std::string& path) {
   if (!is_gemma(weights)) return describe_stack(weights, "qwen3", kTargetLayers).write(path);
-  GgufWriter file = describe_stack(weights, "gemma4", kTargetLayers);
-  file.add_integer("gemma4.attention.key_length_swa", kHeadSize);
-  file.add_real("gemma4.rope.freq_base_swa", kRopeBase);
-  file.add_integer("gemma4.attention.sliding_window", kTargetWindow);
-  file.add_flags("gemma4.attention.sliding_window_pattern", {true, true, false});
+  GgufWriter file = describe_gemma(weights, "gemma4");
   file.add_real("gemma4.final_logit_softcapping", kSoftcap);
   file.write(path);
 }
@@ -182,6 +187,31 @@ void write_drafter(const Weights& weights, const Weights& target, const std::str
     file.add_integer("dflash.selector_top_k", 10);
   }
   if (weights.contains("domino_up")) file.add_integer("dflash.domino.plain_prefix", 1);
+  file.write(path);
+}
+
+void write_mtp(Family family, const std::string& path) {
+  Drawer draw(3);
+  if (family == Family::Gemma4) {
+    Weights weights = draw.gemma_stack(kTargetLayers, kTargetLayers - 1);
+    weights["token_embd"] = draw.matrix(kVocabulary, kWidth, 2);
+    weights["nextn.pre_projection"] = draw.matrix(kWidth, 2 * kWidth);
+    weights["nextn.post_projection"] = draw.matrix(kWidth, kWidth);
+    GgufWriter file = describe_gemma(weights, "gemma4-assistant");
+    file.add_integer("gemma4-assistant.embedding_length_out", kWidth);
+    return file.write(path);
+  }
+  Weights weights = draw.stack(2);
+  for (const std::string block : {"blk.0.", "blk.1."}) {
+    weights[block + "attn_q"] = draw.matrix(2 * kHeads * kHeadSize, kWidth);
+    weights[block + "post_attention_norm"] = weights.extract(block + "ffn_norm").mapped();
+  }
+  weights["token_embd"] = draw.matrix(kVocabulary, kWidth, 2);
+  weights["blk.1.nextn.eh_proj"] = draw.matrix(kWidth, 2 * kWidth);
+  weights["blk.1.nextn.enorm"] = weights["blk.1.nextn.hnorm"] = draw.norm(kWidth);
+  GgufWriter file = describe_stack(weights, "qwen35", 2);
+  file.add_integer("qwen35.nextn_predict_layers", 1);
+  file.add_integer("qwen35.full_attention_interval", 1);
   file.write(path);
 }
 

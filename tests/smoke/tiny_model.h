@@ -53,6 +53,9 @@ Weights random_drafter(Head head = Head::None, Family family = Family::Qwen3);
 void write_target(const Weights& weights, const std::string& path);
 void write_drafter(const Weights& weights, const Weights& target, const std::string& path);
 
+// A Qwen3.5 target of attention layers with its MTP head, or the MTP head of the Gemma 4 target.
+void write_mtp(Family family, const std::string& path);
+
 std::vector<int32_t> random_tokens(int count, uint32_t seed);
 
 }  // namespace draftline::smoke

@@ -144,14 +144,18 @@ VARIANTS = {
 
 def build_target(variant, *, seed=0, **overrides):
     """A float32 causal LM, one of VARIANTS. Keywords replace values of its config."""
+    config = build_config(variant, **overrides)
+    if config.model_type.startswith("qwen3_vl"):  # which has no class for text alone
+        return randomize(_multimodal(config), seed)
+    return randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
+
+
+def build_config(variant, **overrides):
     model_type, own = VARIANTS[variant]
     settings = _SIZES | {"num_hidden_layers": TARGET_LAYERS} | deepcopy(own) | overrides
     if model_type == "gemma4_text":
         settings.setdefault("vocab_size_per_layer_input", settings["vocab_size"])
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    if model_type.startswith("qwen3_vl"):  # which has no class for text alone
-        return _randomize(_multimodal(config), seed)
-    return _randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
+    return transformers.AutoConfig.for_model(model_type, **settings)
 
 
 def with_towers(text_model):
@@ -217,7 +221,7 @@ def build_drafter(target=None, *, seed=1, dflash_config=None, model_class=None, 
     taps = sorted({0, settings["num_target_layers"] - 2})
     section = {"target_layer_ids": taps, "mask_token_id": settings["vocab_size"] - 1}
     config = transformers.Qwen3Config(**settings, dflash_config=section | (dflash_config or {}))
-    return _randomize((model_class or dflash.DFlashDraftModel)(config), seed)
+    return randomize((model_class or dflash.DFlashDraftModel)(config), seed)
 
 
 def save(model, folder, *, shards=1, dtype=torch.float32):
@@ -271,7 +275,7 @@ def _weights(model):
 
 
 @torch.no_grad()
-def _randomize(model, seed):
+def randomize(model, seed):
     """Keeps activations near unit size, and gives the logits a spread near 2."""
     generator = torch.Generator().manual_seed(seed)
     family = getattr(getattr(model, "config", None), "model_type", "")

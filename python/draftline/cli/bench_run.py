@@ -25,8 +25,9 @@ from draftline.cli.options import draft_options, drafter_name, place_model, summ
 from draftline.draft_options import DraftOptions
 from draftline.errors import ContextError, TemplateError, UnsupportedError
 from draftline.hub.cache import display_name
-from draftline.hub.resolve import resolve_target
-from draftline.model import Model, choose_draft
+from draftline.hub.drafters import choose_draft
+from draftline.hub.resolve import repository_of, resolve_target
+from draftline.model import Model
 from draftline.options import Options
 from draftline.text.prompts import Prompt, read_prompts
 
@@ -128,8 +129,9 @@ class Benchmark:
     def _load(self) -> Model:
         arguments = self._arguments
         target = resolve_target(arguments.model)  # downloads and converts, before the clock starts
-        draft, options = choose_draft(arguments.draft, target), draft_options(arguments)
-        if arguments.compare and not isinstance(draft, Path):
+        repository, options = repository_of(arguments.model), draft_options(arguments)
+        draft = choose_draft(arguments.draft, target, repository, arguments.device)
+        if arguments.compare and draft in ("ngram", None):
             options = replace(options, lookup=None)  # it is meant for the drafters compared
         fit = _core.fit(arguments.device, target, draft if isinstance(draft, Path) else None)
         self._fit_line = f"Fits:    {describe_fit(fit)}"
@@ -166,7 +168,7 @@ class Benchmark:
         setups = {"plain": Setup(model, False)}
         if model.draft is not None:
             setups["ngram"] = Setup(model, "ngram", length)
-        if isinstance(model.draft, Path):
+        if model.draft not in ("ngram", None):
             setups["drafter"] = Setup(model, True, length)
         own = list(setups)[-1]
         setups |= {f"{own} at {n}": Setup(model, True, n) for n in arguments.lengths or ()}
@@ -176,7 +178,7 @@ class Benchmark:
                 setups[label] = Setup(model, WRONG, length)
                 continue
             draft = choose_draft(name, model.path)
-            lookup = arguments.draft_lookup if isinstance(draft, Path) else None
+            lookup = arguments.draft_lookup if draft not in ("ngram", None) else None
             other = place_model(arguments, model.path, draft, DraftOptions(lookup=lookup))
             setups[label] = Setup(self._open.enter_context(other), True, length)
         for setup in setups.values():

@@ -44,6 +44,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
     try:
         model = _core.describe(file)
         rows += _model_rows(model, metadata)
+        rows += [("MTP head", "yes")] if _core.has_mtp_head(file) else []
         fits = _fit_rows(file, arguments.device) if model.role == "target" else ()
         rows[:0], status = [("supported", "yes"), *fits], 0
     except (UnsupportedError, FormatError) as error:
@@ -81,19 +82,32 @@ def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
     if model.role == "target":
         yield "vocabulary", f"{model.vocabulary} tokens"
     else:
+        yield "drafts for", _target_of(model, metadata)
+    if model.role == "drafter":
         yield "taps", _abridge(model.taps)
         yield "block size", str(model.block_size)
     yield "context", f"{model.context} tokens"
     if experts := metadata.get(f"{model.architecture}.expert_count"):
         used = metadata.get(f"{model.architecture}.expert_used_count")
         yield "experts", f"{used} of {experts} for each token"
-    yield "layer state", ", ".join(_kinds_of_state(model))
+    if model.role != "MTP head":
+        yield "layer state", ", ".join(_kinds_of_state(model))
     usual = [_USUAL_CONTEXT] if model.context > _USUAL_CONTEXT else []
     sizes = [f"{format_size(model.state_bytes(length))} at {length} tokens" for length in usual]
     sizes.append(f"{format_size(model.state_bytes(model.context))} at full context")
     yield "cache", f"{format_size(model.state_bytes_per_token)} a token, {', '.join(sizes)}"
     cpu, cuda = format_size(model.cpu_weight_bytes), format_size(model.cuda_weight_bytes)
     yield "loaded weights", f"about {cpu} on the CPU, {cuda} on CUDA"
+
+
+def _target_of(drafter: "_core.Description", metadata: dict[str, Any]) -> str:
+    from draftline.fingerprint import FINGERPRINT_KEY, NAME_KEY, recorded_target
+
+    if recorded := recorded_target(metadata):
+        digest = str(recorded.get(FINGERPRINT_KEY))[:16]
+        return f"{recorded.get(NAME_KEY, 'a model')} (fingerprint {digest}), and its fine-tunes"
+    width = metadata.get(f"{drafter.architecture}.embedding_length_out", drafter.width)
+    return str(metadata.get("general.base_model.0.name", f"an unnamed model of width {width}"))
 
 
 def _kinds_of_state(model: "_core.Description") -> Iterator[str]:

@@ -9,8 +9,9 @@ from pathlib import Path
 from draftline.cli.display import waiting
 from draftline.draft_options import DraftOptions
 from draftline.hub.cache import display_name
-from draftline.hub.resolve import DEFAULT_MODEL, resolve_target
-from draftline.model import DEVICES, Model, choose_draft
+from draftline.hub.drafters import choose_draft
+from draftline.hub.resolve import DEFAULT_MODEL, repository_of, resolve_target
+from draftline.model import DEVICES, Model
 
 
 def warn(message: object, *_: object, **__: object) -> None:
@@ -41,7 +42,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     """Those of the target and of its drafter."""
     add_target_options(parser)
     add = parser.add_argument_group("drafting").add_argument
-    draft = "a block drafter or a smaller model, ngram or none (default: bundled, else ngram)"
+    draft = "a drafter or a smaller model, mtp, ngram or none (default: the best that is found)"
     add("-d", "--draft", type=lambda s: None if s == "none" else s, default="auto", help=draft)
     add("--draft-tokens", type=at_least(0), metavar="N", help="fix the draft length")
     lookup = "let an n-gram match take the drafter's place where it does better (default: on)"
@@ -63,7 +64,10 @@ def draft_options(arguments: argparse.Namespace) -> DraftOptions:
 
 
 def load_model(arguments: argparse.Namespace) -> Model:
-    return place_model(arguments, arguments.model, arguments.draft, draft_options(arguments))
+    model = place_model(arguments, arguments.model, arguments.draft, draft_options(arguments))
+    for note in model.draft_notes:
+        print(f"draftline: {note}", file=sys.stderr)
+    return model
 
 
 def place_model(
@@ -74,7 +78,8 @@ def place_model(
 ) -> Model:
     """Loads these files on the device that the arguments name."""
     device, threads, kernels = arguments.device, arguments.threads, arguments.kernels
-    choose_draft(draft, path := resolve_target(target))  # downloads show their own progress
+    path = resolve_target(target)
+    choose_draft(draft, path, repository_of(target), device)  # downloads show their own progress
     with waiting(lambda: f"Loading {display_name(path)}"):
         return Model(target, draft, device, threads, kernels=kernels, draft_options=options)
 

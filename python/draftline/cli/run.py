@@ -14,7 +14,7 @@ from typing import Any
 from draftline.cli.chat import Chat
 from draftline.cli.display import waiting
 from draftline.cli.generation import add_generation_options, generation_options, template_options
-from draftline.cli.options import add_model_options, load_model, summarize, warn
+from draftline.cli.options import add_model_options, drafter_name, load_model, summarize, warn
 from draftline.hub import ollama
 from draftline.model import Model
 from draftline.reply import Cycle, Reply
@@ -141,6 +141,7 @@ def _statistics(model: Model, reply: Reply, options: dict[str, Any]) -> str:
     ]
     if stats.drafted:
         parts.insert(2, f"{stats.draft_seconds / stats.decode_seconds:.0%} of the time drafting")
+        parts.append(f"draft {drafter_name(model)}")
     if options.get("temperature", options.get("sampling")):
         parts.append(f"seed {reply.seed}")
     if reply.finish_reason == "length":

@@ -10,6 +10,7 @@ from draftline.convert.config import Config
 from draftline.convert.drafter import D2T, DrafterLayout, backbone_of
 from draftline.convert.families import FAMILIES
 from draftline.convert.families.common import Family
+from draftline.convert.families.qwen35 import Qwen35
 from draftline.convert.hf_weights import Source, Weights, standard_names
 from draftline.convert.layout import Layout
 from draftline.errors import FormatError
@@ -39,7 +40,10 @@ def read_layout(config: Config) -> Layout | DrafterLayout:
 def read_target(config: Config, layout: Layout) -> tuple[Layout, dict[str, Source]]:
     """The tensors beside config.json, and the layout with what only they show."""
     family, folder = _family(_flattened(config)), config.source.parent
-    weights = Weights(folder, family.names or standard_names(layout.architecture))
+    mtp_layer = layout.layers if isinstance(layout, Qwen35) and layout.mtp else None
+    weights = Weights(folder, family.names or standard_names(layout.architecture), mtp_layer)
+    if isinstance(layout, Qwen35):  # a fine-tune often keeps the key for a head that it dropped
+        layout = replace(layout, mtp=f"layers.{mtp_layer}.fc.weight" in weights.stored)
     family.unpack(layout, weights)
     if not layout.lm_head:
         _drop_copied_head(weights, layout)
@@ -73,6 +77,8 @@ def _flattened(config: Config) -> Config:
 
 
 def _family(config: Config) -> Family:
+    if "backbone_hidden_size" in config:  # flattening replaced its model_type by its layers'
+        return FAMILIES["gemma4_assistant"]
     if (model_type := config.get("model_type", str).removesuffix("_text")) not in FAMILIES:
         raise config.unsupported("model_type", f"choose from {', '.join(FAMILIES)}")
     return FAMILIES[model_type]

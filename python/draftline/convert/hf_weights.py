@@ -17,7 +17,7 @@ from draftline.errors import FormatError, UnsupportedError
 # By GGUF role, the modules or parameters that may hold it in a checkpoint, less "layers.N.".
 Names = Mapping[str, Sequence[str]]
 
-# What gguf.TensorNameMap lacks: a few bare parameters, and the tensors of block drafters.
+# What gguf.TensorNameMap lacks: a few bare parameters, and the tensors of drafters.
 _MORE_NAMES = {
     "output": "lm_head",  # also where llama.cpp expects it to be tied
     "ssm_dt.bias": "linear_attn.dt_bias",
@@ -42,21 +42,28 @@ _MORE_NAMES = {
     "domino_gru_state": "prefix_gru.weight_hh_l0",
     "domino_down": "embed_proj.0",
     "domino_up": "embed_proj.2",
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+    "nextn.pre_projection": "pre_projection",
+    "nextn.post_projection": "post_projection",
 }
 # Rewrites that give one spelling to what checkpoints spell in several ways.
 _SPELLINGS = {r"^(model\.|language_model\.)+": "", r"^confidence_proj\.": "confidence_head.proj."}
-# Vision and audio towers, a multi-token prediction block, and RoPE's stored frequencies.
+# Vision and audio towers, the centroids of Gemma's assistant, and RoPE's stored frequencies.
 _UNUSED = re.compile(
-    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|mtp)\..*"
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|masked_embedding)\..*"
     r"|(model\.)?multi_modal_projector\..*|.*rotary_emb\.inv_freq"
 )
+_MTP = re.compile(r"^(model\.)?mtp\.(layers\.0\.)?")
 _WITH_UNIT_AXIS = ("ssm_conv1d", "shortconv.conv", "ffn_gate_inp_shexp")  # as [..., 1, columns]
 
 
 def standard_names(architecture: str) -> Names:
     """The checkpoint names that llama.cpp's converter accepts for this architecture."""
     ids = {name: id for id, name in gguf.MODEL_ARCH_NAMES.items()}
-    known = gguf.get_tensor_name_map(ids[architecture], n_blocks=1)
+    known = gguf.get_tensor_name_map(ids[architecture.removesuffix("-assistant")], n_blocks=1)
     names: dict[str, list[str]] = {}
     for name, (_, ours) in known.mapping.items():
         if name.startswith(("model.", "lm_head")):
@@ -82,10 +89,16 @@ class Source:
 class Weights:
     """The tensors of a checkpoint that have not been taken yet."""
 
-    def __init__(self, folder: Path, names: Names) -> None:
+    def __init__(self, folder: Path, names: Names, mtp_layer: int | None = None) -> None:
+        """An MTP head's tensors are skipped, unless they are to be those of layer `mtp_layer`."""
+
+        def skip(name: str) -> object:
+            return _UNUSED.fullmatch(name) or (mtp_layer is None and _MTP.match(name))
+
         self.folder, self._names = folder, names
         self.stored: dict[str, StoredTensor] = {}
-        for name, tensor in read_tensors(folder, skip=_UNUSED.fullmatch):
+        for name, tensor in read_tensors(folder, skip):
+            name = _MTP.sub(f"layers.{mtp_layer}.", name)
             for pattern, replacement in _SPELLINGS.items():
                 name = re.sub(pattern, replacement, name)
             if name in self.stored:

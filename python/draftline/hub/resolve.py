@@ -37,6 +37,21 @@ def resolve_draft(name: str | os.PathLike[str], target: Path) -> Path:
     return _resolve(name, Path(target))
 
 
+def cached_draft(name: str, target: Path) -> Path | None:
+    """Like `resolve_draft` for a hub name, but only if nothing need be downloaded or converted."""
+    return _HubModel(*parse_hub_name(name)).cached(target)
+
+
+def repository_of(name: str | os.PathLike[str] | None) -> str | None:
+    """The repository that `resolve_target` takes a model from; None for one on this machine."""
+    if name is None:
+        return DEFAULT_MODEL
+    if isinstance(name, str) and not local_path(name).exists() and not ollama.find(name):
+        with suppress(FileNotFoundError):
+            return parse_hub_name(name)[0]
+    return None
+
+
 def resolve_checkpoint(name: str) -> Path:
     """The safetensors folder for a path, or for a hub name, which is downloaded."""
     if (path := local_path(name)).exists():
@@ -97,20 +112,31 @@ def _resolve_folder(source: Path, quant: str | None, target: Path | None) -> Pat
     return resolve_folder(source, quant, target)
 
 
+class _HubModel:
+    """Where the cache keeps what a hub name means. A drafter's depends on its `target`."""
+
+    def __init__(self, name: str, quant: str | None) -> None:
+        self.folder, self._tag = cache.repository_folder(name), quote(quant or "default", safe="")
+        self.prefix = f"{quote(quant or DEFAULT_QUANT, safe='')}-"
+
+    def record(self, target: Path | None) -> Path:
+        """Lists the parts of a GGUF model, so that later loads need no network."""
+        return self.folder / f"{self._tag}{'.draft' if target else ''}.json"
+
+    def converted(self, target: Path | None) -> Path:
+        key = cache.digest(cache.target_key(target))
+        return self.folder / f"{self.prefix}{cache.VERSION}-{key}.gguf"
+
+    def cached(self, target: Path | None) -> Path | None:
+        conversions = filter(cache.is_whole, map(self.converted, (None, target)))
+        return cache.recorded_model(self.record(target)) or next(conversions, None)
+
+
 def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path:
-    folder = cache.repository_folder(name)
-    # Lists the parts of the GGUF model that the name means, so that later loads need no network.
-    record = folder / f"{quote(quant or 'default', safe='')}{'.draft' if target else ''}.json"
-    prefix = f"{quote(quant or DEFAULT_QUANT, safe='')}-"
-
-    def converted(target: Path | None) -> Path:
-        return folder / f"{prefix}{cache.VERSION}-{cache.digest(cache.target_key(target))}.gguf"
-
-    if recorded := cache.recorded_model(record):
-        return recorded
-    for path in map(converted, (None, target)):
-        if cache.is_whole(path):
-            return path
+    model = _HubModel(name, quant)
+    if cached := model.cached(target):
+        return cached
+    folder, record = model.folder, model.record(target)
 
     from draftline.hub import checkpoints
     from draftline.hub.download import Snapshot, fetch
@@ -130,13 +156,13 @@ def _resolve_hub_name(name: str, quant: str | None, target: Path | None) -> Path
                 record.write_text(json.dumps([str(home.absolute() / part) for part in parts]))
         return home / parts[0]
 
-    outdated = [path for path in cache.outdated(folder, prefix) if _fits(path, target)]
+    outdated = [path for path in cache.outdated(folder, model.prefix) if _fits(path, target)]
     try:
         if (source := fetch(name, pick, folder)).is_file():
             return source
         target = target if checkpoints.is_block_drafter(source) else None
-        recipe = quant or DEFAULT_QUANT
-        return checkpoints.convert_once(name, source, converted(target), recipe, target, outdated)
+        output, recipe = model.converted(target), quant or DEFAULT_QUANT
+        return checkpoints.convert_once(name, source, output, recipe, target, outdated)
     except (Error, OSError) as error:
         return cache.fall_back(outdated, error)
 

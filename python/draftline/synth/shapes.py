@@ -1,4 +1,4 @@
-"""Every shape that `synth` writes, by name: the targets, and block drafters for them."""
+"""Every shape that `synth` writes, by name: the targets, and drafters for them."""
 
 from dataclasses import replace
 from math import sqrt
@@ -6,6 +6,9 @@ from typing import Any
 
 from draftline.convert.drafter import DrafterLayout
 from draftline.convert.families.deepseek4 import DeepSeek4
+from draftline.convert.families.gemma4 import Gemma4
+from draftline.convert.families.gemma4_assistant import Gemma4Assistant
+from draftline.convert.families.qwen35 import Qwen35
 from draftline.convert.heads import DFlash2, Domino, DSpark
 from draftline.convert.layout import Layout
 from draftline.synth import tiny_vocabulary
@@ -33,6 +36,21 @@ def _deepseek4_dspark(target: DeepSeek4, layers: int, mask: int, rank: int) -> D
         draft_head=DSpark(rank=rank, confidence_bias=False),
         sample_from_anchor=True,
     )
+
+
+def _with_mtp(target: str) -> Layout:
+    layout = TARGETS[target]
+    assert isinstance(layout, Qwen35)
+    return replace(layout, mtp=True)
+
+
+def _assistant(target: str, hidden_size: int, heads: int, ffn_size: int) -> Layout:
+    """Three sliding-window layers and a global one."""
+    layout = TARGETS[target]
+    assert isinstance(layout, Gemma4)
+    stack = replace(layout, hidden_size=hidden_size, heads=heads, ffn_size=ffn_size)
+    stack = replace(stack, layers=4, sliding=[True, True, True, False])
+    return Gemma4Assistant.of(stack, layout.hidden_size)
 
 
 def _sliding(window: int, layers: int) -> dict[str, Any]:
@@ -92,4 +110,12 @@ DRAFTERS = {
     "tiny-gemma4-dspark": replace(_TINY_DSPARK, backbone=TINY_GEMMA4.backbone(layers=2)),
     "tiny-deepseek4-dspark": _deepseek4_dspark(TINY_DEEPSEEK4, 2, tiny_vocabulary.MASK, rank=64),
 }
-SHAPES: dict[str, Layout | DrafterLayout] = {**TARGETS, **DRAFTERS}
+# A Qwen3.5 target with its MTP head inside, or Gemma 4's head alone.
+WITH_MTP = {
+    "qwen3.5-35b-a3b-mtp": _with_mtp("qwen3.5-35b-a3b"),
+    "gemma4-31b-assistant": _assistant("gemma4-31b", 1024, 32, 8192),
+    "tiny-qwen35-mtp": _with_mtp("tiny-qwen35"),
+    "tiny-qwen35moe-mtp": _with_mtp("tiny-qwen35moe"),
+    "tiny-gemma4-assistant": _assistant("tiny-gemma4", 128, 4, 384),
+}
+SHAPES: dict[str, Layout | DrafterLayout] = {**TARGETS, **DRAFTERS, **WITH_MTP}

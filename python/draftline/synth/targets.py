@@ -97,7 +97,7 @@ PUBLISHED: dict[str, Layout] = {
     ),
     "qwen3.5-4b": _qwen35(32, 2560, 16, 4, 256, 9216, lm_head=False),
     "qwen3.5-9b": _qwen35(32, 4096, 16, 4, 256, 12288),
-    "qwen3.5-27b": _qwen35(64, 5120, 24, 4, 256, 17408, value_heads=48),
+    "qwen3.5-27b": _qwen35(64, 5120, 24, 4, 256, 17408, value_heads=48, mtp=True),
     "qwen3.5-35b-a3b": replace(
         _qwen35(40, 2048, 16, 2, 256, 512, architecture="qwen35moe"),
         experts=Experts(count=256, top_k=8, ffn_size=512),

@@ -77,7 +77,8 @@ def test_k_types_encode_constant_blocks(type):
     ],
 )
 def test_recipes_mix_types_as_llama_cpp_does(shape, quant, counts, size):
-    shapes = SHAPES[shape].shapes()
+    # The 27B's figures are for a file without its MTP head.
+    shapes = {name: size for name, size in SHAPES[shape].shapes().items() if "blk.64." not in name}
     types = tensor_types(quant, shapes)
     assert Counter(types.values()) == counts
     assert sum(quants.byte_size(shapes[name], types[name]) for name in shapes) == size
@@ -86,7 +87,7 @@ def test_recipes_mix_types_as_llama_cpp_does(shape, quant, counts, size):
 @pytest.mark.parametrize(
     ("shape", "count"),
     {
-        **{"qwen3.5-4b": 426, "qwen3.5-9b": 427, "qwen3.5-27b": 851, "qwen3.5-35b-a3b": 733},
+        **{"qwen3.5-4b": 426, "qwen3.5-9b": 427, "qwen3.5-27b": 866, "qwen3.5-35b-a3b": 733},
         **{"gemma4-26b-a4b": 658, "gemma4-31b": 833, "qwen3.5-27b-dflash2": 81},
     }.items(),
 )
@@ -95,11 +96,7 @@ def test_shapes_have_as_many_tensors_as_the_published_files(shape, count):
 
 
 def test_the_27b_has_as_many_weights_as_the_published_file():
-    layout = SHAPES["qwen3.5-27b"]
-    width = layout.hidden_size
-    # That file adds a block for multi-token prediction: an attention layer, a matrix and 3 norms.
-    block = [*layout.layer_shapes(3).values(), (width, 2 * width), (3, width)]
-    assert sum(map(prod, [*layout.shapes().values(), *block])) == 27_320_697_856
+    assert sum(map(prod, SHAPES["qwen3.5-27b"].shapes().values())) == 27_320_697_856
 
 
 def test_the_mixed_recipes_choose_the_same_layers_as_llama_cpp():

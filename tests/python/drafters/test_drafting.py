@@ -121,7 +121,7 @@ def test_a_block_shrinks_at_the_end_of_the_context(load, tiny, commit):
 
 
 def test_auto_takes_a_bundled_drafter_only_for_its_own_target(load, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(draftline.model, "BUNDLED_DRAFTERS", tmp_path)
+    monkeypatch.setattr(draftline.hub.drafters, "BUNDLED_DRAFTERS", tmp_path)
     assert load(tiny(), "auto").draft == "ngram"
     keys = {FINGERPRINT_KEY: fingerprint(_core.GgufFile(tiny()))}
     bundled = models.rewrite(tiny("dflash"), tmp_path / "bundled.gguf", keys)
@@ -164,7 +164,7 @@ def test_a_draft_function_may_raise_or_use_another_session(load, tiny):
 @pytest.mark.real
 def test_the_bundled_drafter_is_chosen_and_beats_lookup(load, smollm2):
     model = load(smollm2, "auto", threads=2)
-    assert model.draft.parent == draftline.model.BUNDLED_DRAFTERS
+    assert model.draft.parent == draftline.hub.drafters.BUNDLED_DRAFTERS
     assert model.draft.stat().st_size <= 16_000_000
     messages = [{"role": "user", "content": "Write a Python function that reverses a string."}]
     trained, lookup = (

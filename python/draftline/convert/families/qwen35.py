@@ -26,6 +26,7 @@ class Qwen35(Layout):
     kernel_size: Annotated[int, "ssm.conv_kernel"] = 4
     rotary_dim: Annotated[int, "rope.dimension_count"] = 64
     rope_sections: tuple[int, ...] = (11, 11, 10)  # M-RoPE's pairs for time, height and width
+    mtp: bool = False  # whether an MTP head follows the layers, as one more block
 
     def keys(self) -> dict[str, Any]:
         keys = super().keys() | {
@@ -36,11 +37,24 @@ class Qwen35(Layout):
         }
         if self.experts:
             keys["expert_shared_feed_forward_length"] = keys.pop("feed_forward_length")
+        if self.mtp:
+            keys |= {"block_count": self.layers + 1, "nextn_predict_layers": 1}
+            keys["attention.recurrent_layers"] = [*self.recurrent, False]
         return keys
+
+    def shapes(self) -> Shapes:
+        if not self.mtp:
+            return super().shapes()
+        head = self.layer_shapes(self.layers)
+        head["nextn.eh_proj.weight"] = (self.hidden_size, 2 * self.hidden_size)
+        for norm in ("enorm", "hnorm", "shared_head_norm"):
+            head[f"nextn.{norm}.weight"] = (self.hidden_size,)
+        return super().shapes() | {f"blk.{self.layers}.{name}": head[name] for name in head}
 
     def layer_shapes(self, layer: int) -> Shapes:
         shapes: Shapes = {"attn_norm.weight": (self.hidden_size,)}
-        shapes |= self._delta_net_shapes() if self.recurrent[layer] else self._gated_shapes()
+        recurrent = layer < self.layers and self.recurrent[layer]
+        shapes |= self._delta_net_shapes() if recurrent else self._gated_shapes()
         shapes["post_attention_norm.weight"] = (self.hidden_size,)
         if not self.experts:
             return shapes | self.mlp_shapes(self.ffn_size)
@@ -85,7 +99,7 @@ def _adapt(layout: Qwen35, name: str, source: Source) -> Source:
 
     if role == "ssm_a":
         return replace(source, transform=lambda a_log: -np.exp(a_log))
-    if role.endswith("_norm") and role != "ssm_norm":  # RMSNorm weights are stored less 1
+    if role.endswith("norm") and role != "ssm_norm":  # RMSNorm weights are stored less 1
         return replace(source, transform=lambda weight: weight + 1)
     return source
 
@@ -120,6 +134,7 @@ def _read_dense(config: Config) -> Qwen35:
         rotary_dim=common.read_rotary_dim(config, sizes["head_size"], 0.25),
         kernel_size=config.count("linear_conv_kernel_dim", 4),
         rope_sections=tuple(common.read_rope_sections(config, [11, 11, 10])),
+        mtp=config.get("mtp_num_hidden_layers", int, 0) == 1,
         **sizes,
     )
     return hf_rope.with_rope(config, layout, {"partial_rotary_factor"})
