@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     add = parser.getgroup("draftline").addoption
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where models run")
     add("--kernels", help="a CPU instruction set, or sm80 or eager on CUDA")
+    add("--schemas", type=int, default=24, help="how many generated JSON Schemas to try")
     add("--smollm2", metavar="PATH", help="SmolLM2-135M-Instruct as GGUF (default: download it)")
 
 

@@ -2,15 +2,19 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from draftline import _core, arguments
-from draftline.errors import Error, NumericError, UnsupportedError
+from draftline.errors import ConstraintError, Error, NumericError, UnsupportedError
+from draftline.options import LOGPROBS_MODES
 from draftline.reply import Chunk, Cycle, Logprob, Reply, Stats, Text
 from draftline.runtime import Runtime
 from draftline.task import Task
 from draftline.text.stream import TextStream
 from draftline.tools.parser import CallParser
+
+if TYPE_CHECKING:
+    from draftline.grammar.masks import Constraint
 
 # How long one call into the extension may run, since Python handles signals only between calls.
 SLICE_SECONDS = 0.05
@@ -18,15 +22,17 @@ SLICE_SECONDS = 0.05
 # Starts the engine's generation from a prompt.
 Start = Callable[[list[int], _core.GenerationOptions], _core.Generation]
 
-_SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function"]] = {
+_SOURCES: dict[_core.DraftSource, Literal["drafter", "ngram", "function", "forced"]] = {
     _core.DraftSource.MODEL: "drafter",
     _core.DraftSource.NGRAM: "ngram",
     _core.DraftSource.FUNCTION: "function",
+    _core.DraftSource.FORCED: "forced",
 }
 _FINISH_REASONS: dict[_core.Finish, Literal["stop", "length", "error"]] = {
     _core.Finish.STOP: "stop",
     _core.Finish.LENGTH: "length",
     _core.Finish.NOT_FINITE: "error",
+    _core.Finish.NO_TOKEN_ALLOWED: "error",
 }
 
 
@@ -42,26 +48,35 @@ class Generation:
         self._seed = secrets.randbits(63) if options.seed is None else options.seed
         ends = arguments.token_ids("stop_token_ids", options.stop_token_ids, runtime.vocabulary)
         self._end_tokens = {*ends, *(() if options.ignore_eos else runtime.end_tokens)}
+        self._constraint = _constraint_for(task, self._end_tokens)
         # The engine can undo only its latest step, so stop strings are checked after every step.
         self.has_stop_strings = bool(options.stop)
         self._tokens: list[int] = []
         self._pieces: list[Text] = []
         self._logprobs: list[Logprob] | None = None if options.logprobs is None else []
         # None once the reply has ended, so that a forgotten stream keeps no KV cache alive.
-        self.native: _core.Generation | None = start(
-            task.prompt,
-            _core.GenerationOptions(
-                max_tokens=arguments.INT32_MAX
-                if options.max_tokens is None
-                else options.max_tokens,
-                sampling=options.sampler(self._seed, runtime.recommended_sampling),
-                end_tokens=sorted(self._end_tokens),
-                alternatives=options.logprobs,
-                trace=options.trace,
-                scope=task.cache_scope,
-                **_pending(task),
-            ),
+        self.native: _core.Generation | None = start(task.prompt, self._native_options(runtime))
+
+    def _native_options(self, runtime: Runtime) -> _core.GenerationOptions:
+        options = self._task.options
+        return _core.GenerationOptions(
+            max_tokens=arguments.INT32_MAX if options.max_tokens is None else options.max_tokens,
+            sampling=options.sampler(self._seed, runtime.recommended_sampling),
+            end_tokens=sorted(self._end_tokens),
+            alternatives=options.logprobs,
+            prompt_alternatives=options.prompt_logprobs,
+            logprobs_mode=LOGPROBS_MODES[options.logprobs_mode or "penalized"],
+            trace=options.trace,
+            scope=self._task.cache_scope,
+            constraint=self._constraint,
+            logit_bias=dict(options.logit_bias or {}),
+            prediction=self._task.prediction,
         )
+
+    @property
+    def prefilled(self) -> int:
+        """The prompt tokens that have been computed."""
+        return self.native.prefilled if self.native and not self._tokens else self.prompt_tokens
 
     def advance(self, seconds: float) -> Chunk:
         """Runs one step alone, and more while `seconds` last. Raises if the reply has failed."""
@@ -83,8 +98,7 @@ class Generation:
         self._tokens += tokens
         logprobs = None
         if self._logprobs is not None:
-            rows = native.take_scores()[: len(tokens)]
-            logprobs = [Logprob(*own, tuple(others)) for own, *others in rows]
+            logprobs = _logprobs(native.take_scores()[: len(tokens)])
             self._logprobs += logprobs
         reason, text, reply = _FINISH_REASONS.get(native.finish), self._text(first_piece), None
         if reason and not (reason == "error" and tokens):
@@ -137,10 +151,8 @@ class Generation:
         ]
         trace = cycles if self._task.options.trace else None
         if (reason := _FINISH_REASONS[native.finish]) == "error":
-            text = NumericError(
-                f"{self._name} computed logits that are not finite, for token "
-                f"{len(self._tokens) + 1} of the reply: a weight is damaged or a value overflowed"
-            )
+            text = self._failure(native.finish)
+        scored = self._task.options.prompt_logprobs is not None
         calls = self._calls.calls if self._calls and not self._stop_string else []
         return Reply(
             self._tokens,
@@ -150,19 +162,34 @@ class Generation:
             stats,
             trace,
             logprobs=self._logprobs,
+            prompt_logprobs=_logprobs(native.take_prompt_scores()) if scored else None,
             tool_calls=calls,
             stop_string=self._stop_string,
             fingerprint=self._fingerprint,
         )
 
+    def _failure(self, finish: _core.Finish) -> Error:
+        place = f"token {len(self._tokens) + 1} of the reply"
+        if finish == _core.Finish.NOT_FINITE:
+            return NumericError(
+                f"{self._name} computed logits that are not finite, for {place}: "
+                "a weight is damaged or a value overflowed"
+            )
+        cause = self._constraint and self._constraint.error
+        cause = cause or "logit_bias or the grammar rules out every one"
+        return ConstraintError(f"no token is allowed as {place}: {cause}")
 
-def _pending(task: Task) -> dict[str, Any]:
-    for name in ("logit_bias", "prediction", "prompt_logprobs", "logprobs_mode", "min_tokens"):
-        if getattr(task.options, name):
-            raise UnsupportedError(f"the engine has no {name}")
-    if task.options.constraint:
-        raise UnsupportedError(f"the engine has no {task.options.constraint}")
-    return {}
+
+def _constraint_for(task: Task, ends: set[int]) -> "Constraint | None":
+    if task.grammar is None and not (task.options.min_tokens and ends):
+        return None
+    from draftline.grammar.masks import Constraint
+
+    return Constraint(task.grammar, task.options.min_tokens or 0, ends)
+
+
+def _logprobs(rows: list[list[tuple[int, float]]]) -> list[Logprob]:
+    return [Logprob(*own, tuple(others)) for own, *others in rows]
 
 
 def _decoder_for(runtime: Runtime, task: Task, calls: CallParser | None) -> TextStream | Error:

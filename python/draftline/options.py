@@ -18,6 +18,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+LOGPROBS_MODES = {
+    "raw": _core.LogprobsMode.RAW,
+    "penalized": _core.LogprobsMode.PENALIZED,
+    "sampled": _core.LogprobsMode.SAMPLED,
+}
 
 # The sampler's settings that change nothing.
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -126,7 +131,7 @@ class Options:
     prediction: str | Sequence[int] | None = _option(None, _text_or_ids)
     logprobs: int | None = _option(None, integer)
     prompt_logprobs: int | None = _option(None, integer)
-    logprobs_mode: str | None = _option(None, partial(choice, choices=["raw", "sampled"]))
+    logprobs_mode: str | None = _option(None, partial(choice, choices=LOGPROBS_MODES))
     trace: bool = _option(False, flag)
 
     def __post_init__(self) -> None:

@@ -198,8 +198,7 @@ class Stream(Iterator[Chunk]):
                 except BaseException:
                     self.close()  # the step's tokens may be lost, so resuming could leave a gap
                     raise
-                total = self._generation.prompt_tokens
-                self.progress = (min(self._session.native.computed, total), total)
+                self.progress = (self._generation.prefilled, self._generation.prompt_tokens)
                 if chunk.tokens or chunk.reply:
                     self.reply = chunk.reply
                     return chunk

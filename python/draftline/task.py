@@ -31,6 +31,7 @@ class Task:
     options: Options
     continuation: bool  # whether the reply continues the prompt's text, or is a chat message
     cache_scope: str = ""  # a batch reuses a cached prefix only among tasks of equal scope
+    prediction: Sequence[int] = ()
     grammar: "LLMatcher | None" = None  # of the whole reply
     call_parser: Callable[[], CallParser] | None = None  # if the reply may call tools
 
@@ -42,11 +43,12 @@ class Task:
             ids = runtime.tokenizer.encode_prompt(prompt)
         else:
             ids = token_ids("a prompt that is not text", prompt, runtime.vocabulary)
+        task = Task(ids, options, True, prediction=_prediction(runtime, options))
         if not options.constraint:
-            return Task(ids, options, True)
+            return task
         lark = Lark(runtime.tokenizer.markup)
         source = lark.source(constraint_rule(lark, options))
-        return Task(ids, options, True, grammar=_compile(runtime, source, options))
+        return replace(task, grammar=_compile(runtime, source, options))
 
     @staticmethod
     def of_messages(
@@ -63,8 +65,9 @@ class Task:
         ids = tokenizer.encode_chat(
             messages, **{**template, "tools": declared} if declared else template
         )
+        task = Task(ids, options, False, prediction=_prediction(runtime, options))
         if not (options.constraint or format):
-            return Task(ids, options, False)
+            return task
 
         lark, constrained = Lark(tokenizer.markup), options.constraint is not None
         answer = constraint_rule(lark, options) if constrained else ""
@@ -77,7 +80,7 @@ class Task:
                 parser = partial(CallParser, format, toolset, tokenizer.markup, constrained)
         is_text = not (constrained or toolset.required)
         source = lark.source(after_thinking(lark, tokenizer, ids, answer, is_text))
-        return Task(ids, options, False, "", _compile(runtime, source, options), parser)
+        return replace(task, grammar=_compile(runtime, source, options), call_parser=parser)
 
     @staticmethod
     def of_chat(runtime: Runtime, messages: Any, keywords: Mapping[str, Any]) -> "Task":
@@ -108,6 +111,12 @@ def derive_seed(seed: int | None, index: int) -> int | None:
     if index == 0 or seed is None or seed == -1:
         return seed
     return int.from_bytes(sha256(b"%d %d" % (seed, index)).digest()[:8], "little") >> 1
+
+
+def _prediction(runtime: Runtime, options: Options) -> list[int]:
+    if isinstance(options.prediction, str):
+        return runtime.tokenizer.encode(options.prediction)
+    return token_ids("prediction", options.prediction or (), runtime.vocabulary)
 
 
 def _compile(runtime: Runtime, source: str, options: Options) -> "LLMatcher":

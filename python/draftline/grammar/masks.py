@@ -71,9 +71,9 @@ class Constraint:
         self._matcher.consume_tokens(tokens)
         return self._matcher.compute_ff_tokens()
 
-    def fill(self, drafts: list[int], buffer: memoryview) -> None:
+    def fill(self, drafts: list[int], out: "NDArray[np.int32]") -> None:
         """Writes bit masks, [len(drafts) + 1, words]. Row i is for the token after i drafts."""
-        masks = np.frombuffer(buffer, np.uint32).reshape(len(drafts) + 1, -1)
+        masks = out.view(np.uint32)
         masks.fill(0xFFFFFFFF)  # llguidance skips the rows after an illegal draft
         if self._matcher is not None:
             # It cannot roll an end token back, and no row after one is ever committed.

@@ -73,3 +73,26 @@ def test_logprobs_end_where_the_reply_does(load, tmp_path):
 def test_bad_values_are_refused(load, tiny, options, error, message):
     with pytest.raises(error, match=message):
         load(tiny()).session().generate([1], **options)
+
+
+def test_prompt_logprobs_and_the_modes_agree_with_the_logits(load, tiny):
+    model, prompt = load(tiny(), "ngram"), models.random_ids(40)
+    logits = model.session().eval(prompt).astype(np.float64)
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    reply = model.session().generate(prompt, max_tokens=0, prompt_logprobs=1)
+    assert [entry.token for entry in reply.prompt_logprobs] == prompt[1:]
+    found = [entry.logprob for entry in reply.prompt_logprobs]
+    assert found == pytest.approx(expected[range(39), prompt[1:]], abs=1e-4)
+    [batched] = model.generate_batch([prompt], max_tokens=2, prompt_logprobs=1)
+    assert batched.prompt_logprobs == reply.prompt_logprobs
+
+    def first(mode):
+        options = {"logit_bias": {7: 100.0}, "temperature": 50.0, "top_k": 2, "seed": 0}
+        reply = model.session().generate(
+            prompt, max_tokens=1, logprobs=1, logprobs_mode=mode, **options
+        )
+        return reply.logprobs[0].alternatives[0][1]
+
+    assert first("raw") == pytest.approx(expected[-1].max(), abs=1e-4)
+    assert first(None) == first("penalized") == pytest.approx(0, abs=1e-4)
+    assert np.log(0.5) < first("sampled") < -0.05
