@@ -128,9 +128,8 @@ class Simulation {
     for (int i = 0; i < count_; ++i) {
       DraftCandidate& request = requests[i];
       int match_holds = 0;
-      while (match_holds < request.offers[kLookup].drafts && uniform(random_) < load_.match)
-        ++match_holds;
-      int right = match_holds;
+      while (match_holds < match_drafts_ && uniform(random_) < load_.match) ++match_holds;
+      int right = std::min(match_holds, request.offers[kLookup].drafts);
       request.drafted = plan.drafts[i];
       const bool looks_up = plan.proposer_of(i) == kLookup;
       if (plan.proposer == 0 && request.drafted > 0 && (!looks_up || machine.padded)) {
