@@ -40,6 +40,7 @@ class Model:
     A drafter's file holds a block drafter, an MTP head, or an ordinary model with any tokenizer.
     `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
     `draft_options` replaces settings in a block drafter's file.
+    `lora` is a PEFT folder, a GGUF adapter or a hub name, which is merged into a cached copy.
     """
 
     path: Path  # the target's GGUF file
@@ -62,6 +63,7 @@ class Model:
         *,
         kernels: str | None = None,
         draft_options: DraftOptions | None = None,
+        lora: str | os.PathLike[str] | None = None,
     ) -> None:
         arguments.choice("device", device, DEVICES)
         threads = arguments.optional_integer("threads", threads, 1, _MAX_THREADS)
@@ -72,7 +74,7 @@ class Model:
         if not isinstance(draft_options, DraftOptions | None):
             arguments.refuse_type("draft_options", "a DraftOptions", draft_options)
 
-        self.path = resolve_target(target).absolute()
+        self.path = resolve_target(target, lora).absolute()
         self.draft_options = draft_options or DraftOptions()
         repository = repository_of(target)
         load = partial(self._load, device, threads or 0, kernels)

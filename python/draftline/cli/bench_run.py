@@ -128,7 +128,7 @@ class Benchmark:
 
     def _load(self) -> Model:
         arguments = self._arguments
-        target = resolve_target(arguments.model)  # downloads and converts, before the clock starts
+        target = resolve_target(arguments.model, arguments.lora)  # before the clock starts
         repository, options = repository_of(arguments.model), draft_options(arguments)
         draft = choose_draft(arguments.draft, target, repository, arguments.device)
         if arguments.compare and draft in ("ngram", None):

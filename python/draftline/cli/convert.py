@@ -24,6 +24,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "-m", "--target", help="for a drafter, the model that it drafts for: a path or a hub name"
     )
     parser.add_argument(
+        "--lora", metavar="ADAPTER", help="a PEFT folder, a GGUF adapter or a hub name, to merge"
+    )
+    parser.add_argument(
         "--force", action="store_true", help="replace FILE even if convert did not write it"
     )
     parser.set_defaults(handler=_convert)
@@ -31,6 +34,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _convert(arguments: argparse.Namespace) -> int:
     from draftline.convert.checkpoint import convert
+    from draftline.hub.adapters import resolve_adapter
     from draftline.hub.resolve import local_path, resolve_checkpoint, resolve_target
 
     target = None if arguments.target is None else resolve_target(arguments.target)
@@ -41,6 +45,7 @@ def _convert(arguments: argparse.Namespace) -> int:
         arguments.output,
         quant=arguments.quant,
         target=target,
+        lora=None if arguments.lora is None else resolve_adapter(arguments.lora),
         title=title,
         force=arguments.force,
     )

@@ -33,6 +33,7 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     target = f"GGUF file, safetensors folder, hub name or Ollama name (default: {DEFAULT_MODEL})"
     add("-m", "--model", metavar="TARGET", help=target)
+    add("--lora", metavar="ADAPTER", help="a PEFT folder, a GGUF adapter or a hub name, to merge")
     add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
     add("-t", "--threads", type=at_least(1), metavar="N", help="default: one for each CPU core")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")

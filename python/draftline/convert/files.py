@@ -8,15 +8,13 @@ from draftline.errors import FormatError, UnsupportedError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PICKLED_ADAPTER = "adapter_model.bin"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, _PICKLED_ADAPTER)
 
-_ADAPTER = "a PEFT adapter is not supported; merge it into its base model with merge_and_unload()"
 # Files that change what a checkpoint computes, in ways that conversion does not implement.
-REFUSED_FILES = {
-    "adapter_config.json": _ADAPTER,
-    "adapter_model.safetensors": _ADAPTER,
-    "adapter_model.bin": _ADAPTER,
-    "mask_embedding.pt": "a separate mask embedding is not supported",
-}
+REFUSED_FILES = {"mask_embedding.pt": "a separate mask embedding is not supported"}
 
 
 def input_files(folder: Path) -> list[Path]:
@@ -26,10 +24,28 @@ def input_files(folder: Path) -> list[Path]:
     for name, problem in REFUSED_FILES.items():
         if (folder / name).is_symlink() or (folder / name).exists():
             raise UnsupportedError(f"{folder / name}: {problem}")
+    has_adapter = any(check_file(folder / name) for name in ADAPTER_FILES)
     if not check_file(folder / "config.json"):
-        raise FileNotFoundError(f"{folder} has no config.json")
+        hint = "; it holds an adapter, so give it as lora, with its base model" * has_adapter
+        raise FileNotFoundError(f"{folder} has no config.json{hint}")
     settings = [folder / name for name in ("config.json", INDEX_FILE, *hf_tokenizer.FILES)]
-    return [*filter(check_file, settings), *weight_files(folder)]
+    adapter = adapter_files(folder)[:2] if has_adapter else []
+    return [*filter(check_file, settings), *weight_files(folder), *adapter]
+
+
+def adapter_files(adapter: Path) -> list[Path]:
+    """A GGUF adapter, or a PEFT folder's config and weights, and then any tokenizer's files."""
+    if not adapter.is_dir():
+        return [adapter]
+    if check_file(adapter / _PICKLED_ADAPTER) and not check_file(adapter / ADAPTER_WEIGHTS):
+        raise UnsupportedError(
+            f"{adapter / _PICKLED_ADAPTER} is a pickle, which can run code; save it as safetensors"
+        )
+    required = [adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS]
+    for path in required:
+        if not check_file(path):
+            raise FileNotFoundError(f"{adapter} has no {path.name}, which a PEFT adapter needs")
+    return [*required, *filter(check_file, (adapter / name for name in hf_tokenizer.FILES))]
 
 
 def weight_files(folder: Path) -> list[Path]:

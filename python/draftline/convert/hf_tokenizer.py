@@ -271,7 +271,7 @@ def _special_ids(folder: Path, named: dict[str, str], tokens: list[str]) -> dict
 
 
 def _model_config(folder: Path) -> Config:
-    config = Config.read(folder / "config.json")
+    config = Config.read(folder / "config.json", optional=True)  # an adapter has none
     return Config(config.section("text_config").values | config.values, config.source)
 
 
@@ -305,7 +305,7 @@ def _chat_template(folder: Path, settings: Config) -> str | None:
     if "chat_template" not in settings:  # a multimodal checkpoint may keep it with its processor
         settings = Config.read(folder / "chat_template.json", optional=True)
     if "chat_template" not in settings:
-        deepseek = Config.read(folder / "config.json").values.get("model_type") == "deepseek_v4"
+        deepseek = _model_config(folder).values.get("model_type") == "deepseek_v4"
         return fallback_template("deepseek4") if deepseek else None
     if not isinstance(settings.values["chat_template"], list):
         return settings.get("chat_template", str)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -71,6 +71,33 @@ def standard_names(architecture: str) -> Names:
     return names | {role: [name] for role, name in _MORE_NAMES.items()}
 
 
+def is_unused(name: str) -> bool:
+    return _UNUSED.fullmatch(name) is not None
+
+
+def plain_name(name: str) -> str:
+    """A stored tensor's name in the one spelling that `Names` has."""
+    for pattern, replacement in _SPELLINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def spellings(names: Names, name: str) -> list[str]:
+    """The plain names that a checkpoint may give the GGUF tensor `name`."""
+    layer = f"layers.{name.split('.')[1]}." if name.startswith("blk.") else ""
+    role, suffixes = role_of(name), [".weight", ""]
+    if role not in names:
+        role, suffixes = role.removesuffix(".bias"), [".bias"]
+    return [layer + module + suffix for module in names.get(role, ()) for suffix in suffixes]
+
+
+class LowRank(NamedTuple):
+    """The update `left @ right` to a matrix, in GGUF's order of rows and columns."""
+
+    left: NDArray[np.float32]  # [rows, rank], with the adapter's scale
+    right: NDArray[np.float32]  # [rank, columns]
+
+
 @dataclass(frozen=True)
 class Source:
     """How a GGUF tensor is made: its parts are reordered and transformed, then concatenated."""
@@ -80,6 +107,7 @@ class Source:
     rows: NDArray[np.intp] | None = None  # the part's row for each row of the GGUF tensor
     columns: NDArray[np.intp] | None = None
     transform: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None
+    lora: LowRank | None = None  # added last
 
     @classmethod
     def from_array(cls, type: str, values: NDArray[Any]) -> "Source":
@@ -98,9 +126,7 @@ class Weights:
         self.folder, self._names = folder, names
         self.stored: dict[str, StoredTensor] = {}
         for name, tensor in read_tensors(folder, skip):
-            name = _MTP.sub(f"layers.{mtp_layer}.", name)
-            for pattern, replacement in _SPELLINGS.items():
-                name = re.sub(pattern, replacement, name)
+            name = plain_name(_MTP.sub(f"layers.{mtp_layer}.", name))
             if name in self.stored:
                 raise FormatError(f"{folder}: tensor {name} is stored twice")
             self.stored[name] = tensor
@@ -125,11 +151,7 @@ class Weights:
             )
 
     def _spellings(self, name: str) -> list[str]:
-        layer = f"layers.{name.split('.')[1]}." if name.startswith("blk.") else ""
-        role, suffixes = role_of(name), [".weight", ""]
-        if role not in self._names:
-            role, suffixes = role.removesuffix(".bias"), [".bias"]
-        return [layer + module + suffix for module in self._names[role] for suffix in suffixes]
+        return spellings(self._names, name)
 
     def pop(self, name: str, spellings: Sequence[str], shape: Shape) -> StoredTensor:
         """Removes the tensor that has one of these names. GGUF's `name` is for the error."""

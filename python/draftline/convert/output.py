@@ -4,7 +4,7 @@ import fcntl
 import glob
 import stat
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -77,6 +77,11 @@ def is_private(folder: Path, files: Sequence[Path], output: Path) -> bool:
     folders = {folder.resolve(), *folder.resolve().parents} - set(output.resolve().parents)
     readable = all(file.stat().st_mode & stat.S_IROTH for file in files)
     return not (readable and all(each.stat().st_mode & stat.S_IXOTH for each in folders))
+
+
+def any_private(groups: Iterable[Sequence[Path]], output: Path) -> bool:
+    """`is_private` for several inputs, each given as its files, which share a folder."""
+    return any(is_private(files[0].parent, files, output) for files in groups)
 
 
 def _check_destination(path: Path) -> None:

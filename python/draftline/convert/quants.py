@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline import _core
+from draftline.errors import UnsupportedError
 
 Floats = NDArray[np.float32]
 
@@ -17,6 +18,8 @@ _K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")  # which the gguf package can only decode
 
 def block_size(type: str) -> tuple[int, int]:
     """The values and the bytes in one block of a tensor type."""
+    if type not in gguf.GGMLQuantizationType.__members__:
+        raise UnsupportedError(f"the gguf package cannot write tensors of type {type}")
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
 
 
@@ -48,3 +51,12 @@ def encode(rows: Floats, type: str, importance: Floats | None = None) -> NDArray
     weights = np.ones(rows.shape[-1], np.float32) if importance is None else importance
     _core.encode_k_quant(gguf.GGMLQuantizationType[type], rows, weights, blocks)
     return blocks
+
+
+def decode(data: bytes | memoryview, type: str, shape: Sequence[int]) -> Floats:
+    """The values of a tensor of this type and shape."""
+    try:
+        values = gguf.dequantize(np.frombuffer(data, np.uint8), gguf.GGMLQuantizationType[type])
+    except (KeyError, NotImplementedError):
+        raise UnsupportedError(f"the gguf package cannot read tensors of type {type}") from None
+    return values.reshape(shape)

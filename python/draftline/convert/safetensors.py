@@ -46,18 +46,23 @@ class StoredTensor:
 def read_tensors(folder: Path, skip: Callable[[str], object]) -> Iterator[tuple[str, StoredTensor]]:
     """The name and the tensor of everything in a checkpoint for whose name `skip` is false."""
     for path in weight_files(folder):
-        try:
-            file: Any = safe_open(path, "numpy")  # its methods have no annotations
-        except SafetensorError as error:
-            raise FormatError(f"{path}: damaged or incomplete safetensors file: {error}") from None
-        for name in file.offset_keys():
-            if skip(name):
-                continue
-            data = file.get_slice(name)
-            types = _TABLE_TYPES if name.rpartition(".")[2] in _TABLES else _FLOAT_TYPES
-            types = ("U8",) if name.endswith(_MXFP4_PARTS) else types
-            if (type := data.get_dtype()) not in types:
-                raise UnsupportedError(
-                    f"{path}: tensor {name} has type {type}; supported: {', '.join(types)}"
-                )
-            yield name, StoredTensor(type, tuple(data.get_shape()), data)
+        yield from read_file(path, skip)
+
+
+def read_file(path: Path, skip: Callable[[str], object]) -> Iterator[tuple[str, StoredTensor]]:
+    try:
+        file: Any = safe_open(path, "numpy")  # its methods have no annotations
+    except SafetensorError as error:
+        raise FormatError(f"{path}: damaged or incomplete safetensors file: {error}") from None
+    for name in file.offset_keys():
+        if skip(name):
+            continue
+        data = file.get_slice(name)
+        types: tuple[str, ...]
+        types = _TABLE_TYPES if name.rpartition(".")[2] in _TABLES else _FLOAT_TYPES
+        types = ("U8",) if name.endswith(_MXFP4_PARTS) else types
+        if (type := data.get_dtype()) not in types:
+            raise UnsupportedError(
+                f"{path}: tensor {name} has type {type}; supported: {', '.join(types)}"
+            )
+        yield name, StoredTensor(type, tuple(data.get_shape()), data)

@@ -20,7 +20,7 @@ from draftline import _core
 from draftline.convert import quants
 from draftline.convert.output import replacing
 
-_MAX_THREADS = 8  # beyond this, they only wait for the file and the interpreter
+MAX_THREADS = 8  # beyond this, they only wait for the file and the interpreter
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _write_data(file: int, tensors: Sequence[Tensor], advance: Callable[[int], o
         if written != tensor.nbytes:
             raise ValueError(f"{tensor.name} has {written} bytes, not {tensor.nbytes}")
 
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
         try:
             list(pool.map(write, tensors, offsets))
         finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 from draftline.convert.checkpoint import convert
 from draftline.convert.config import MAX_NAME_BYTES, Config
 from draftline.convert.drafter import DrafterLayout
-from draftline.convert.files import input_files
+from draftline.convert.files import ADAPTER_CONFIG, input_files
 from draftline.convert.hf_model import read_layout
 from draftline.convert.output import is_private
 from draftline.errors import Error
@@ -20,7 +20,7 @@ def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path
     """The conversion of a local folder, named by the content of the files that it reads."""
     source = source.resolve()
     inputs = input_files(source)
-    needed, name = target if is_block_drafter(source) else None, _conversion_name(inputs)
+    needed, name = target if is_block_drafter(source) else None, conversion_name(inputs)
     folder = cache_folder(source, quant, cache.target_key(needed))
     if cache.is_whole(output := folder / name):
         if is_private(source, inputs, output):  # perhaps only since it was converted
@@ -30,11 +30,13 @@ def resolve_folder(source: Path, quant: str | None, target: Path | None) -> Path
     try:
         convert_once(source.name, source, output, quant, needed, folder.glob("*.gguf"))
     except OSError as error:
+        if source / ADAPTER_CONFIG in inputs:  # which version 1 ignored
+            raise
         changed = max(path.stat().st_ctime for path in inputs)
         earlier = cache_folder(source, quant, target and target.resolve())  # as version 1 had it
         found = cache.outdated(folder) + cache.outdated(earlier)
         return cache.fall_back([path for path in found if path.stat().st_mtime >= changed], error)
-    if _conversion_name(input_files(source)) != name:
+    if conversion_name(input_files(source)) != name:
         output.unlink(missing_ok=True)
         raise Error(f"{source} changed while it was being converted; load it again")
     return output
@@ -65,7 +67,7 @@ def cache_folder(source: Path, quant: str | None, target: object) -> Path:
     return cache.cache_root() / "converted" / label
 
 
-def _conversion_name(inputs: list[Path]) -> str:
+def conversion_name(inputs: list[Path]) -> str:
     with ThreadPoolExecutor(8) as pool:
         hashes = list(pool.map(cache.file_digest, inputs))
     return f"{cache.VERSION}-{cache.digest([file.name for file in inputs], hashes)}.gguf"

@@ -10,7 +10,13 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from draftline.convert import hf_tokenizer
-from draftline.convert.files import INDEX_FILE, REFUSED_FILES, SINGLE_FILE, read_index
+from draftline.convert.files import (
+    ADAPTER_FILES,
+    INDEX_FILE,
+    REFUSED_FILES,
+    SINGLE_FILE,
+    read_index,
+)
 from draftline.errors import HubError, UnsupportedError
 from draftline.hub import cache
 from draftline.hub.checkpoints import is_block_drafter
@@ -56,7 +62,7 @@ class Snapshot:
         for file in sorted(REFUSED_FILES.keys() & self.files.keys()):
             raise UnsupportedError(f"{self.name}/{file}: {REFUSED_FILES[file]}")
         sharded, has_tokenizer = SINGLE_FILE not in self.files, "tokenizer.json" in self.files
-        wanted = ["config.json", *hf_tokenizer.FILES, *([INDEX_FILE] if sharded else [])]
+        wanted = ["config.json", *hf_tokenizer.FILES, *ADAPTER_FILES, *[INDEX_FILE] * sharded]
         wanted += () if has_tokenizer else hf_tokenizer.UNREADABLE_FILES  # to be refused by name
         self.download([file for file in wanted if file in self.files])
         # Offline, a missing tokenizer means that another tool downloaded only the weights.

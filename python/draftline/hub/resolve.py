@@ -1,6 +1,6 @@
 """From a model's name to a GGUF file on this machine, downloading and converting if need be.
 
-`download` and `checkpoints` are slow to import, so they are imported where they are needed.
+`adapters`, `download` and `checkpoints` are slow to import, so they are imported when needed.
 """
 
 import json
@@ -27,8 +27,17 @@ _HUB_NAME = re.compile(
 )
 
 
-def resolve_target(name: str | os.PathLike[str] | None) -> Path:
-    """The GGUF file for a GGUF path, "folder[:QUANT]", a hub or Ollama name, or the default."""
+def resolve_target(
+    name: str | os.PathLike[str] | None, lora: str | os.PathLike[str] | None = None
+) -> Path:
+    """The GGUF file for a GGUF path, "folder[:QUANT]", a hub or Ollama name, or the default.
+
+    With `lora`, it is a copy into which that adapter is merged.
+    """
+    if lora is not None:
+        from draftline.hub.adapters import resolve_adapted
+
+        return resolve_adapted(name, lora)
     return _resolve(f"hf.co/{DEFAULT_MODEL}" if name is None else name, target=None)
 
 
@@ -69,21 +78,28 @@ def local_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises instead)
 
 
+def local_checkpoint(name: object) -> tuple[Path, str | None] | None:
+    """The folder and the quantization, if `name` is "folder[:QUANT]"."""
+    if not (isinstance(name, str | os.PathLike) and name):
+        return None
+    if (path := local_path(name)).exists():
+        return (path, None) if path.is_dir() else None
+    stem, _, suffix = path.name.rpartition(":")
+    folder = path.parent / stem
+    return (folder, parse_quant(suffix)) if stem and folder.is_dir() else None
+
+
 def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"a model is a path or a hub name, got {type(name).__name__}")
     if name == "":
         raise ValueError("a model's name must not be empty")
-    path = local_path(name)
-    if path.is_dir():
-        return _resolve_folder(path, None, target)
-    if path.exists():
+    if local := local_checkpoint(name):
+        return _resolve_folder(*local, target)
+    if (path := local_path(name)).exists():
         if path.suffix == ".safetensors":
             raise ValueError(f"{path} is only part of a checkpoint; give the folder that holds it")
         return path
-    stem, _, suffix = path.name.rpartition(":")
-    if stem and (path.parent / stem).is_dir():
-        return _resolve_folder(path.parent / stem, parse_quant(suffix), target)
     if isinstance(name, str) and (stored := ollama.find(name)):
         return stored.open()
     return _resolve_hub_name(*parse_hub_name(name), target)

@@ -23,12 +23,10 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
-def test_an_adapter_is_refused_with_or_without_base_weights(folder, name):
+def test_half_an_adapter_is_refused(folder, name):
     (folder / name).write_text("{}")
-    for _ in range(2):
-        with pytest.raises(UnsupportedError, match=f"{name}: a PEFT adapter"):
-            converted(folder)
-        (folder / "config.json").unlink(missing_ok=True)
+    with pytest.raises(FileNotFoundError, match="which a PEFT adapter needs"):
+        converted(folder)
 
 
 def test_two_sets_of_weights_are_refused(folder):

@@ -91,9 +91,9 @@ def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub
     edit_config(save(build_target("llama"), hub.root / "owner/model"), model_type="gemma")
     with pytest.raises(UnsupportedError, match="gemma"):
         resolve_target("owner/model")
-    (save(build_target("llama"), hub.root / "owner/lora") / "adapter_config.json").touch()
-    with pytest.raises(UnsupportedError, match="PEFT adapter"):
-        resolve_target("owner/lora")
+    (save(build_target("llama"), hub.root / "owner/mask") / "mask_embedding.pt").touch()
+    with pytest.raises(UnsupportedError, match="mask embedding"):
+        resolve_target("owner/mask")
     assert hub.downloads == ["config.json"]
 
 
