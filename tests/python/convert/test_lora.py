@@ -98,10 +98,10 @@ def test_an_adapter_loses_no_more_to_quantization_than_its_base(tmp_path, load, 
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
     model = build_target("llama", num_hidden_layers=2, **sizes)
     folder, adapter = save(model, tmp_path / "base"), tmp_path / "adapter"
-    expected, plain = adapt(model, adapter, spread=0.02), logits(model)
+    expected, plain = adapt(model, adapter, spread=0.04), logits(model)
     file = converted(folder, quant=quant)
     own = divergence(plain, load(file).session().eval(IDS))
-    assert divergence(expected, plain) > own  # so ignoring the adapter would fail
+    assert divergence(expected, plain) > 1.25 * own  # so ignoring the adapter would fail
     for target in (file, f"{folder}:{quant}"):
         actual = load(target, lora=adapter).session().eval(IDS)
         assert divergence(expected, actual) < 1.25 * own
@@ -180,16 +180,16 @@ def test_bf16_weights_are_merged_in_f16_unless_a_type_is_named(llama, adapter, t
     assert output.read_bytes() == resolve_target(f"{folder}:Q4_0", adapter).read_bytes()
 
 
-def test_an_adapters_own_tokenizer_and_template_are_used(tmp_path, load, capsys):
+def test_an_adapters_own_tokenizer_and_template_are_used(tmp_path, capsys):
     model, adapter = build_target("llama", vocab_size=400), tmp_path / "adapter"
     adapt(model, adapter)
     vocabularies.train_byte_level(adapter)
     (adapter / "chat_template.jinja").write_text("<turn>{{ messages[0].content }}")
     file = converted(save(model, tmp_path / "base"))
+    assert main(["run", "-m", str(file), "--lora", str(adapter), "-n", "4", "the cat"]) == 0
+    assert "Merging adapter into base.gguf" in capsys.readouterr().err
     merged = gguf_files.metadata(resolve_target(file, adapter))
     assert all(merged[key] == each for key, each in read_tokenizer(adapter, 400).items() if each)
-    assert main(["run", "-m", str(file), "--lora", str(adapter), "-n", "4", "the cat"]) == 0
-    assert "base+adapter" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

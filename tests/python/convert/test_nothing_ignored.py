@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from draftline.convert.checkpoint import convert
-from draftline.errors import Error, FormatError, UnsupportedError
+from draftline.errors import Error, FormatError
 from support import checkpoints, gguf_files, models
 from support.checkpoints import build_target, converted, edit_config, edit_weights, save
 
