@@ -7,15 +7,17 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from draftline.errors import UnsupportedError
-from draftline.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from draftline.text.pre_tokenizers import BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokenizer
 from draftline.text.vocabulary import SPACE, Vocabulary
 
 Encoder = Callable[[str], list[int]]
 
 
 def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
-    # llama.cpp guesses for a file that names none, and warns that the text will suffer.
-    if not (name := vocabulary.value("pre", str, "")):
+    if (name := vocabulary.value("pre", str, "default")) == "default":
+        is_llama3 = vocabulary.added.get("<|start_header_id|>") == 128006
+        name = "llama-bpe" if is_llama3 else BY_ARCHITECTURE.get(vocabulary.architecture, "")
+    if not name:  # llama.cpp would guess, and warn that the text will suffer
         raise UnsupportedError(
             f"{vocabulary.source} names no pre-tokenizer (tokenizer.ggml.pre), so its text cannot "
             "be split as in training; use a newer conversion of the model"

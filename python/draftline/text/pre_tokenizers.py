@@ -81,6 +81,8 @@ _TABLE = {
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_TO_HANGUL, DIGIT_PATTERN)
     ),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9][0-9][0-9]")),
-    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_PATTERN, r"\p{N}+", "[0-9][0-9][0-9]")),
 }
 PRE_TOKENIZERS = {name: row for names, row in _TABLE.items() for name in names.split()}
+
+# For files that name none, or only "default", as Ollama's and the oldest do.
+BY_ARCHITECTURE = {"gptoss": "gpt-4o", "mistral3": "tekken", "lfm2": "lfm2", "lfm2moe": "lfm2"}

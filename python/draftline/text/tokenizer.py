@@ -40,10 +40,10 @@ def has_tokenizer(metadata: Mapping[str, Any]) -> bool:
 
 
 def fallback_template(architecture: object) -> str | None:
-    """The chat template of a family that is published without one."""
-    if architecture != "deepseek4":
+    """The chat template of a family that is published without one, or that Ollama stores so."""
+    if architecture not in ("deepseek4", "gemma3"):
         return None
-    return Path(__file__).with_name("deepseek4.jinja").read_text(encoding="utf-8")
+    return Path(__file__).with_name(f"{architecture}.jinja").read_text(encoding="utf-8")
 
 
 class Tokenizer:
@@ -95,6 +95,7 @@ class Tokenizer:
         spellings = _GEMMA_END_SPELLINGS if vocabulary.is_gemma else _END_SPELLINGS
         self._ends = [self.eos_token, vocabulary.special_id("eot"), vocabulary.special_id("eom")]
         self._ends += more_ends(metadata, len(self), source)
+        self._ends += vocabulary.ids("eos_token_ids")  # Ollama's
         self._ends += map(vocabulary.added.get, spellings)
 
     def __len__(self) -> int:

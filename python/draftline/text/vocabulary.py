@@ -65,6 +65,7 @@ class Vocabulary:
 
     def __init__(self, metadata: Mapping[str, Any], source: str, template: str) -> None:
         self.source, self._metadata = source, metadata
+        self.architecture = str(metadata.get("general.architecture"))
         self.model = metadata["tokenizer.ggml.model"]
         if self.model not in ("gpt2", "gemma4", "llama"):
             raise UnsupportedError(
@@ -131,7 +132,7 @@ class Vocabulary:
 
     def stripping_ids(self) -> list[int]:
         """The added tokens that swallow the whitespace after them."""
-        phi3 = self._metadata.get("general.architecture") == "phi3" and self.model == "llama"
+        phi3 = self.architecture == "phi3" and self.model == "llama"
         if self.from_transformers or not phi3:
             return self.ids("hf.rstrip_ids")
         # llama.cpp has no key for this, and treats Phi-3 as a special case.

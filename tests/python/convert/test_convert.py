@@ -279,7 +279,7 @@ def test_a_tokenizer_that_cannot_be_honoured_is_refused(llama, tmp_path):
     with pytest.raises(UnsupportedError, match=r"has tokenizer\.model but no tokenizer\.json"):
         converted(llama)
     vocabularies.train_byte_level(llama, pattern=r"\w+")
-    with pytest.raises(UnsupportedError, match=r"pre_tokenizer .* is none of gpt-2, smollm"):
+    with pytest.raises(UnsupportedError, match=r"pre_tokenizer .* is none of .*gpt-2"):
         converted(llama)
     small = save(build_target("llama"), tmp_path / "small")
     vocabularies.train_byte_level(small)

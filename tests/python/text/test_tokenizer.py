@@ -126,6 +126,23 @@ def test_html_neither_ends_a_reply_of_gemma_3_nor_is_markup(tmp_path):
     assert tokenizer.end_tokens == {268, 270} and "</s>" not in tokenizer.markup
 
 
+def test_ollamas_gemma_3_gets_a_template_and_its_list_of_ends(tmp_path):
+    marks = ["<start_of_turn>", "<end_of_turn>", "<stop>"]
+    keys = {"add_space_prefix": False, "eos_token_ids": [270]}
+    tokenizer = marked_sentencepiece(tmp_path, "gemma3", marks, **keys)
+    ids = tokenizer.encode_chat([{"role": "system", "content": "b"}, *HELLO])
+    expected = "<s><start_of_turn>user\nb\n\na<end_of_turn>\n<start_of_turn>model\n"
+    assert tokenizer.decode(ids, special=True) == expected and 270 in tokenizer.end_tokens
+
+
+@pytest.mark.parametrize(("architecture", "first"), [("gptoss", "123"), ("mistral3", "1")])
+def test_ollamas_default_pre_tokenizer_goes_by_architecture(tmp_path, architecture, first):
+    keys = {"tokens": [*TOKENS[:262], "12", "123", "1234"], "merges": ["1 2", "12 3", "123 4"]}
+    metadata = tiny_vocabulary.metadata() | {"general.architecture": architecture}
+    tokenizer = write_vocabulary(tmp_path / "v", metadata, pre="default", token_type=None, **keys)
+    assert pieces(tokenizer, "1234")[0] == first
+
+
 def test_a_harmony_reply_goes_on_after_the_end_of_a_message(tmp_path):
     tokens = [*TOKENS, "<|end|>", "<|return|>", "<|call|>"]
     tokenizer = byte_pair(tmp_path, pre="gpt-4o", tokens=tokens, token_type=None)
@@ -387,6 +404,7 @@ def test_bad_arguments_are_named(bpe):
         ({"model": "bert"}, UnsupportedError, "the tokenizer 'bert'"),
         ({"model": "none"}, UnsupportedError, "has no tokenizer"),
         ({"pre": "viking"}, UnsupportedError, "the pre-tokenizer 'viking'"),
+        ({"pre": "default"}, UnsupportedError, "names no pre-tokenizer"),
         ({"pre": None}, UnsupportedError, "names no pre-tokenizer"),
         ({"pre": 3}, FormatError, "pre must be of type str"),
         ({"tokens": None}, FormatError, "tokens is missing"),
