@@ -37,7 +37,8 @@ def _read(
             values = stored.astype(np.float32)
             values = source.transform(values) if source.transform else values
             if source.lora:
-                values += source.lora.left[start : start + len(values)] @ source.lora.right
+                left = source.lora.left[start : start + len(values)]
+                values += (left @ source.lora.right).reshape(values.shape)
         start += len(values)
         peak = float(np.abs(values).max())
         if not np.isfinite(peak):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+import gguf
 import numpy as np
 
 from draftline.convert import hf_weights
@@ -31,6 +32,7 @@ _KNOWN = {
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 # A module's name with at most three repetitions, which cannot take long to match.
 _NAME_PATTERN = re.compile(r"[\w.\\^$\[\]-]{0,200}(?:[*+][\w.\\$\[\]-]{0,200}){0,3}")
+_OTHER_NAMES = {"gpt-oss": "gptoss", "mistral3": "ministral3"}
 _PREFIX = "base_model.model."
 
 
@@ -99,7 +101,8 @@ def check_factors(adapter: Path, name: str, left: Floats, right: Floats, shape: 
     """The rank of the update `left @ right` to a matrix of this shape."""
     if not (left.ndim == right.ndim == 2 and left.shape[1] == len(right) > 0):
         raise FormatError(f"{adapter}: the LoRA of {name} must be two matrices of one rank")
-    check_shape(adapter, name, (len(left), right.shape[1]), shape)
+    matrix = (1, *shape)[-2:]  # GGUF stores a projection to one value as a vector
+    check_shape(adapter, name, (len(left), right.shape[1]), matrix)
     return len(right)
 
 
@@ -137,8 +140,9 @@ def _scale(config: Config, module: str, rank: int) -> float:
 
 def _family(folder: Path, architecture: str) -> Family:
     """GGUF's name for most architectures is transformers' without its underscores."""
+    name = _OTHER_NAMES.get(architecture, architecture)
     for model_type, family in FAMILIES.items():
-        if model_type.replace("_", "") == architecture.replace("-", ""):
+        if model_type.replace("_", "") == name and architecture in gguf.MODEL_ARCH_NAMES.values():
             return family
     raise UnsupportedError(f"{folder}: a PEFT adapter for {architecture} is not supported")
 

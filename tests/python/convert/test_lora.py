@@ -76,7 +76,7 @@ PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"^model\.layers\.1
         ("llama", TIED, {"target_modules": ["lm_head"]}),
         ("llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
         ("qwen2", {}, {"bias": "all", "layers_to_transform": [1], "target_modules": ["q_proj"]}),
-        ("qwen3moe", {}, {"target_modules": ["q_proj", "v_proj"]}),
+        ("qwen35moe", {}, {"target_modules": ["shared_expert_gate"]}),
         ("qwen35", {}, {"modules_to_save": ["input_layernorm"]}),
         ("gemma4-e2b", {}, {}),
     ],
