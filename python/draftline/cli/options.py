@@ -65,7 +65,8 @@ def draft_options(arguments: argparse.Namespace) -> DraftOptions:
 
 
 def load_model(arguments: argparse.Namespace) -> Model:
-    model = place_model(arguments, arguments.model, arguments.draft, draft_options(arguments))
+    options = draft_options(arguments)
+    model = place_model(arguments, arguments.model, arguments.draft, options, arguments.lora)
     for note in model.draft_notes:
         print(f"draftline: {note}", file=sys.stderr)
     return model
@@ -76,13 +77,16 @@ def place_model(
     target: str | Path | None,
     draft: str | Path | None,
     options: DraftOptions,
+    lora: str | None = None,
 ) -> Model:
     """Loads these files on the device that the arguments name."""
     device, threads, kernels = arguments.device, arguments.threads, arguments.kernels
-    path = resolve_target(target)
+    path = resolve_target(target, lora)
     choose_draft(draft, path, repository_of(target), device)  # downloads show their own progress
     with waiting(lambda: f"Loading {display_name(path)}"):
-        return Model(target, draft, device, threads, kernels=kernels, draft_options=options)
+        return Model(
+            target, draft, device, threads, kernels=kernels, draft_options=options, lora=lora
+        )
 
 
 def drafter_name(model: Model) -> str:

@@ -36,7 +36,9 @@ def _perplexity(arguments: argparse.Namespace) -> int:
 
     text, size = _read(arguments.text), arguments.context
     with ExitStack() as stack:
-        model = stack.enter_context(place_model(arguments, arguments.model, None, DraftOptions()))
+        model = stack.enter_context(
+            place_model(arguments, arguments.model, None, DraftOptions(), arguments.lora)
+        )
         windows = perplexity.cut_windows(model, text, size)[: arguments.limit]
         session, reference = model.session(size), None
         if arguments.against is not None:
