@@ -5,8 +5,10 @@ import re
 
 import jsonschema
 import pytest
+from llguidance import LLParserLimits
 
 from draftline import ConstraintError, OptionError
+from draftline.grammar import masks
 from support import models
 from support.batches import drain, essence, solo, total
 from support.schemas import random_schema
@@ -111,6 +113,20 @@ def test_a_request_with_no_token_left_fails_alone(model):
         model.session().generate([7], **banned)
     failed, other = drain(model.batch(), [([7], banned), ([7], {"choices": ["7"]})])
     assert (failed.finish_reason, type(failed.error), other.text) == ("error", ConstraintError, "7")
+
+
+def test_a_limit_of_the_grammar_fails_only_a_row_that_is_committed(model, monkeypatch):
+    monkeypatch.setattr(masks, "_LIMITS", LLParserLimits(max_items_in_row=20, verbose_errors=False))
+    wide = " | ".join(f'"{n}" "!"' for n in range(40))
+    options = {"grammar": f'start: X X "?" ({wide}) | X X "."\nX: /[0-9]/'}
+    stop, go = models.byte_ids(".?")
+    digit = {models.byte_ids("1")[0]: 100.0}
+    session = model.session(
+        draft=lambda ids: [*models.byte_ids("11?1")][len(ids) - 1 :], draft_tokens=4
+    )
+    assert session.generate([7], logit_bias=digit | {stop: 100.0}, **options).text == "11."
+    with pytest.raises(ConstraintError, match=r"token [34] of the reply.*items"):
+        session.generate([7], logit_bias=digit | {go: 100.0}, **options)
 
 
 @pytest.mark.parametrize(
