@@ -15,7 +15,7 @@ from draftline.convert.files import weight_files
 from draftline.convert.layout import Shape
 from draftline.errors import FormatError, UnsupportedError
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+_FLOAT_TYPES: tuple[str, ...] = ("F32", "F16", "BF16")
 _TABLE_TYPES = ("I64", "I32", "BOOL")
 _TABLES = ("d2t", "t2d", "tid2eid")  # a reduced draft vocabulary, and MoE routing by token id
 _MXFP4_PARTS = ("_proj_blocks", "_proj_scales")  # of gpt-oss's experts

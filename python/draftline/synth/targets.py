@@ -195,7 +195,7 @@ TARGETS = PUBLISHED | {
             "rope.scaling.original_context_length": 128,
             "rope.scaling.attn_factor": 1.2,
         },
-        **_TINY | {"head_size": 96},
+        **_TINY | _sizes(4, 256, 8, 2, 96, 768),
     ),
     "tiny-qwen2": replace(_LLAMA, architecture="qwen2", lm_head=False, biases=QKV),
     "tiny-qwen3": replace(_LLAMA, architecture="qwen3", qk_norm=True, kv_heads=4, rope_base=1e6),
@@ -206,9 +206,12 @@ TARGETS = PUBLISHED | {
         qk_norm=True,
         settings={"rope.dimension_sections": [12, 10, 10, 0]},
     ),
-    "tiny-qwen3next": Qwen3Next(
-        **vars(with_layers(_QWEN35, 4))
-        | {"architecture": "qwen3next", "state_size": 32, "value_heads": 8, "experts": _EXPERTS}
+    "tiny-qwen3next": replace(
+        Qwen3Next(**vars(with_layers(_QWEN35, 4))),
+        architecture="qwen3next",
+        state_size=32,
+        value_heads=8,
+        experts=_EXPERTS,
     ),
     "tiny-qwen35": _QWEN35,
     "tiny-qwen35moe": replace(
@@ -223,7 +226,7 @@ TARGETS = PUBLISHED | {
         architecture="gemma3",
         lm_head=False,
         settings=_gemma3_keys(24, 48) | {"attention.sliding_window_pattern": 3},
-        **_TINY | {"rope_base": 1e6},
+        **dict(_TINY, rope_base=1e6),
     ),
     "tiny-gemma4": TINY_GEMMA4,
     # Like the 26B's, its experts' rows are not whole K blocks.

@@ -27,6 +27,11 @@ class FakeTraits final : public BackendTraits {
   Support matmul(const Tensor&) const override { return answer("matmul"); }
   Support attention(const Attention&) const override { return answer("attention", 777); }
   Support sampling(int) const override { return answer("sampling"); }
+  Support weight_scales() const override { return answer("scales"); }
+  Support query_temperature() const override { return answer("temperature"); }
+  Support attention_sinks() const override { return answer("sinks"); }
+  Support expert_biases() const override { return answer("biases"); }
+  Support short_convolution(const ShortConvolution&) const override { return answer("conv"); }
   Support sandwich_norm(int) const override { return answer("sandwich"); }
   Support per_layer_embedding(int) const override { return answer("ple"); }
   Support delta_net(const DeltaNet&) const override { return answer("delta"); }
@@ -123,6 +128,16 @@ void check(const std::string& path) {
   const Model models[] = {
       {"llama", {"matmul", "attention", "sampling"}},
       {"qwen3moe", {"matmul", "attention", "sampling", "moe"}, {router}},
+      {"qwen2", {"matmul", "attention", "sampling", "scales"}, {"blk.0.ffn_down.scale"}},
+      {"mistral3",
+       {"matmul", "attention", "sampling", "temperature"},
+       {},
+       {{"attention.temperature_scale", 1}, {"rope.scaling.original_context_length", 8}}},
+      {"gpt-oss", {"matmul", "attention", "sampling", "moe", "sinks", "biases"}, {router}},
+      {"lfm2",
+       {"matmul", "sampling", "conv"},
+       {},
+       {{"attention.head_count_kv", 0}, {"shortconv.l_cache", 3}}},
       {"qwen35",
        {"matmul", "sampling", "delta"},
        {},
@@ -154,8 +169,9 @@ void check(const std::string& path) {
   };
   for (const Model& model : models) {
     write_model(model, path);
-    for (const char* question : {"matmul", "attention", "sampling", "sandwich", "ple", "delta",
-                                 "moe", "latent", "hyper", "head"}) {
+    for (const char* question :
+         {"matmul", "attention", "sampling", "sandwich", "ple", "delta", "moe", "latent", "hyper",
+          "head", "scales", "temperature", "sinks", "biases", "conv"}) {
       const std::string error = refusal(path, FakeTraits(question));
       const bool needed = std::ranges::count(model.questions, question) > 0;
       expect(needed ? error.ends_with(concat(" cannot run on fake: no ", question)) : error.empty(),

@@ -39,6 +39,7 @@ DRAFTER_CONFIGS = {
     },
 }
 TARGETS = ("llama", "mixtral", "qwen3moe", "qwen35moe", "gemma4-moe", "gemma4-e2b")
+TARGETS += ("phi3", "gpt-oss")
 # Keys that the converter reads, and that these checkpoints lack.
 ABSENT = [
     "text_config",

@@ -54,8 +54,10 @@ def _read(config: Config, ffn_size: int) -> Lfm2:
     config.require_neutral({"conv_bias": False})
     tied = config.get("tie_embedding", bool, config.get("tie_word_embeddings", bool, True))
     config = config.with_defaults(_DEFAULTS | {"intermediate_size": ffn_size})
-    sizes = common.read_sizes(config) | {"ffn_size": ffn_size, "lm_head": not tied}
-    sizes["norm_epsilon"] = config.positive("norm_eps", 1e-5)
+    sizes = common.read_sizes(config)
+    sizes.update(
+        ffn_size=ffn_size, lm_head=not tied, norm_epsilon=config.positive("norm_eps", 1e-5)
+    )
     layers = list(range(sizes["layers"]))
     attending = config.items("full_attn_idxs", int, layers)
     layout = Lfm2(

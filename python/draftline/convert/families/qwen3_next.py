@@ -24,7 +24,7 @@ class Qwen3Next(qwen35.Qwen35):
 
 def _read(config: Config) -> Qwen3Next:
     config.require_neutral({"decoder_sparse_step": 1})
-    return Qwen3Next(**vars(_SUCCESSOR.read(config)) | {"architecture": "qwen3next"})
+    return replace(Qwen3Next(**vars(_SUCCESSOR.read(config))), architecture="qwen3next")
 
 
 def _adapt(layout: Qwen3Next, name: str, source: Source) -> Source:
