@@ -26,7 +26,7 @@ TARGETS = [name for name, layout in TINY.items() if layout.architecture != "dfla
 DRAFTERS = [name for name, layout in TINY.items() if layout.architecture == "dflash"]
 DRAFTERS += ["model", "foreign", "ngram", "function"]
 if settings().derandomize:
-    PAIRS = list(zip(cycle(reversed(TARGETS)), DRAFTERS + DRAFTERS[::-3], strict=False))
+    PAIRS = list(zip(reversed(TARGETS), cycle(DRAFTERS)))
 else:
     PAIRS = list(product(TARGETS, DRAFTERS))
 
