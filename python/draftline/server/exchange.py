@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from draftline.async_engine import AsyncEngine
+from draftline.reply import Reply
 from draftline.server.access import cache_scope, error_response
 from draftline.server.adapter import Adapter, StreamingAdapter
 from draftline.server.errors import ApiError, failure, refusal, shutting_down
@@ -111,8 +112,8 @@ class Exchange(Response):
         return [replace(task, cache_scope=scope) for task in tasks]
 
     async def _answer(self, body: bytes) -> None:
-        tasks, replies = await asyncio.to_thread(self._parse, body), {}
-        streamer = self._streamer
+        tasks = await asyncio.to_thread(self._parse, body)
+        streamer, replies = self._streamer, dict[int, Reply]()
         with self._slots.take(max(len(tasks) - 1, 0)):
             async with aclosing(self._engine.run(tasks, stream=bool(streamer))) as outputs:
                 try:

@@ -67,7 +67,7 @@ class StreamOptions(Schema):
 
 
 class NamedSchema(Schema):
-    schema_: Json | bool = Field({}, alias="schema")
+    schema_: Json | bool = Field(default={}, alias="schema")
 
 
 class ResponseFormat(NamedSchema):
@@ -84,9 +84,9 @@ class ResponseFormat(NamedSchema):
 
 
 class StructuredOutputs(Schema, extra="forbid"):
-    json_schema: Json | bool | None = Field(None, alias="json")
+    json_schema: Json | bool | None = Field(default=None, alias="json")
     regex: str | None = None
-    choices: list[str] | None = Field(None, alias="choice")
+    choices: list[str] | None = Field(default=None, alias="choice")
     grammar: str | None = None
 
 
@@ -132,7 +132,7 @@ class Body(Sampling):
     json_schema: Json | bool | None = None
     grammar: str = ""
     prompt_logprobs: Alternatives | None = None
-    logprobs_mode: Literal["raw", "sampled"] | None = None
+    logprobs_mode: Literal["raw", "penalized", "sampled"] | None = None
     return_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
 

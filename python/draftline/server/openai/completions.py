@@ -64,6 +64,7 @@ class _CompletionAdapter(StreamingAdapter):
             "object": self.EVENT_OBJECT if self.stream else self.OBJECT,
             "created": self.created,
             "model": self.settings.name,
+            "system_fingerprint": self.model.fingerprint,
             "choices": choices,
         }
         return json.dumps(body | more, default=lambda make: make())  # see LogprobWriter

@@ -208,7 +208,7 @@ class ResponsesAdapter(BlockAdapter):
 
     def _item(self, index: int, block: Block, status: str) -> Json:
         item: Json = {"id": self._item_id(index, block), "status": status}
-        part = {"type": _ITEMS[block.kind][1], "text": block.text}
+        part: Json = {"type": _ITEMS[block.kind][1], "text": block.text}
         if block.kind == "thinking":
             return item | {"type": "reasoning", "summary": [], "content": [part]}
         if block.kind == "text":
