@@ -82,7 +82,7 @@ def _read_prompt(arguments: argparse.Namespace) -> str:
         raise ValueError("the prompt is empty")
     if arguments.raw:
         return piped + typed
-    piped = piped.replace("\r\n", "\n")
+    piped = re.sub("\r\n?", "\n", piped)
     return f"{piped.rstrip()}\n\n{typed}" if piped.strip() and typed else typed or piped
 
 

@@ -105,13 +105,19 @@ class _Cursor:
                 below = self.text.count("\n", self.at, error.pos)
                 # An error in the last line that was read may only be where the reading stopped.
                 if self.text.find("\n", error.pos) >= 0 or not self.read_more():
-                    if _NOT_TEXT.match(error.doc, error.pos):
-                        raise _NotJson(_NOT_UTF8) from None
-                    where = f" on line {self.line + below}" if below else ""
-                    reason = re.sub("( starting)? at$", "", error.msg) + where
-                    raise _NotJson(f"not JSON ({reason}); name plain text .txt") from None
+                    raise _NotJson(_explain(error, self.line + below if below else None)) from None
             except (ValueError, RecursionError):
                 raise _NotJson("too deeply nested, or holds too long a number") from None
+
+
+def _explain(error: json.JSONDecodeError, line: int | None) -> str:
+    """`line` is that of the error, if it is not the record's first."""
+    if _NOT_TEXT.match(error.doc, error.pos):
+        return _NOT_UTF8
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    where = (repr(found) if found else "the end of a line") + (f", on line {line}" if line else "")
+    hint = "; name plain text .txt" * (error.msg == "Expecting value")
+    return f"not JSON ({error.msg.removesuffix(' at')} at {where}){hint}"
 
 
 def _checked(record: Record, source: str) -> Record:

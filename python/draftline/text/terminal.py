@@ -1,5 +1,6 @@
 """Keeps the control codes in replies, model files and error messages away from the terminal."""
 
+import io
 import re
 import sys
 from typing import Any, TextIO
@@ -33,6 +34,8 @@ class _Escaping:
 
 def escape_output() -> None:
     """Escapes all that this process prints from now on, since pipes too end at terminals."""
+    if isinstance(plain := unescaped(sys.stdout), io.TextIOWrapper):
+        plain.reconfigure(encoding="utf-8")  # as input is, whatever the locale
     sys.stdout = _Escaping(sys.stdout, progress_bars=False)
     sys.stderr = sys.stderr and _Escaping(sys.stderr, progress_bars=True)
 
