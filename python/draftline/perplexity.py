@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftline import _core
-from draftline.errors import MismatchError
+from draftline.errors import MismatchError, NumericError
 from draftline.model import Model
+from draftline.options import Options
 from draftline.session import Session
 
 Floats = NDArray[np.float64]
@@ -48,9 +49,19 @@ def cut_windows(model: Model, text: str, size: int) -> list[list[int]]:
 
 
 def score(session: Session, window: list[int]) -> Floats:
-    """The log-probabilities of the tokens after the middle one."""
-    rows = (row for block in _distributions(session, window) for row in block)
-    return np.array([row[id] for row, id in zip(rows, window[len(window) // 2 + 1 :], strict=True)])
+    """The log-probabilities of the tokens after the middle one, taken on the device."""
+    options = _core.GenerationOptions(
+        max_tokens=0,
+        sampling=Options().sampler(0),
+        prompt_alternatives=0,
+        first_scored=len(window) // 2 + 1,  # the rows before it skip the LM head
+    )
+    generation = _core.Generation(session.native, window, options)
+    while generation.finish == _core.Finish.RUNNING:
+        generation.advance(0)
+    if generation.finish == _core.Finish.NOT_FINITE:
+        raise NumericError("the logits are not finite: a weight is damaged or a value overflowed")
+    return np.array([logprob for (_, logprob), *_ in generation.take_prompt_scores()])
 
 
 def check_comparable(model: Model, reference: Model, text: str) -> None:

@@ -95,10 +95,11 @@ COMMANDS = [
     ["bench", "--no-peer", "--no-prompts", "--context=8", "--repeats=1", "--bandwidth=1"],
     ["bench", "--no-peer", "--no-steps", "--limit=1", "-n2"],
     ["bench", "--concurrency=2", "--limit=1", "-n2"],
+    ["perplexity", __file__, "--context=8", "--limit=1"],
 ]
 
 
-@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda words: " ".join(words[::2]))
 def test_logits_that_are_not_numbers_are_an_error(cli, tiny, tmp_path, command):
     name = "blk.1.ffn_down.weight"
     weight = gguf_files.weights(tiny("qwen3", "F32"))[name].copy()
