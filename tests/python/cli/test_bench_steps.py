@@ -5,7 +5,7 @@ import json
 import pytest
 
 from draftline import DraftOptions, Session, Tokenizer
-from draftline.bench.options import USUAL_OPTIONS
+from draftline.bench.options import USUAL_OPTIONS, USUAL_SCHEMA
 from draftline.bench.report import steps_lines
 from draftline.bench.steps import measure_steps
 from draftline.synth import tiny_vocabulary
@@ -71,20 +71,11 @@ def test_each_timed_step_runs_under_its_options(cli, tiny, monkeypatch):
 
     monkeypatch.setattr(Session, "stream", spy)
     quick = ("--no-prompts", "--no-peer", "--rows=1", "--context=8", "--repeats=2", "--bandwidth=1")
-    status, out, _ = cli(
-        "bench",
-        tiny(),
-        *quick,
-        "-d",
-        tiny("dflash"),
-        "--json",
-        "--options",
-        *map(json.dumps, USUAL_OPTIONS),
-    )
+    status, out, _ = cli("bench", tiny(), *quick, "-d", tiny("dflash"), "--json", "--options")
     steps = json.loads(out)["options"]
-    assert status == 0 and [step["options"] for step in steps] == [{}, *USUAL_OPTIONS]
+    assert status == 0 and [step["options"] for step in steps] == [{}, *USUAL_OPTIONS, USUAL_SCHEMA]
     assert all(step["plain_ms"] > 0 and step["drafted_ms"] > 0 for step in steps)
-    assert set(seen) == {(None, False, True), (0.95, False, True)}
+    assert set(seen) == {(None, False, True), (0.95, False, True), (None, True, False)}
     out = cli("bench", tiny(), *quick, "--options", '{"top_k": 3, "temperature": 1}')[1]
     assert "+0.0%  greedy\n" in out and "%  top_k=3 temperature=1\n" in out
 

@@ -1,5 +1,6 @@
 """`draftline run` with a prompt, and with turns from a pipe."""
 
+import json
 import re
 
 import pytest
@@ -160,6 +161,40 @@ def test_the_device_is_named(cli, load, tiny):
 def test_a_piped_reply_is_exact(cli, tmp_path):
     ids = [*models.byte_ids("\x1b[2J\r\a"), models.EOS]
     assert cli("run", models.write_reciter(tmp_path / "m.gguf", ids), "hi")[1] == "\x1b[2J\r\a\n"
+
+
+SCHEMA = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"]}
+SCHEMA["additionalProperties"] = False
+
+
+@pytest.mark.parametrize(
+    ("option", "text", "pattern"),
+    [
+        ("--json-schema", json.dumps(SCHEMA, indent=1), r'\{\s*"ok":\s*1\s*\}'),
+        ("--json-schema", json.dumps({"name": "a", "schema": SCHEMA}), r'\{\s*"ok":\s*1\s*\}'),
+        ("--grammar", 'root ::= "a" tail\ntail ::= [0-9]\n', r"a\d"),
+        ("--grammar", 'start: "b" /[0-9]/\n', r"b\d"),
+    ],
+)
+def test_a_schema_or_grammar_is_given_as_text_or_as_a_file(
+    cli, tiny, tmp_path, option, text, pattern
+):
+    (file := tmp_path / "saved").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    typed, saved = (
+        cli("run", tiny(), "hi", "--no-think", option, each)[1] for each in (text, file)
+    )
+    assert re.fullmatch(pattern, typed.strip()) and saved == typed
+
+
+def test_a_regex_choices_and_biases(cli, tiny):
+    def reply(*arguments):
+        return cli("run", tiny(), "hi", "--raw", *arguments)[1].strip()
+
+    assert re.fullmatch(r"\d{3}-[xy]", reply("--regex", r"[0-9]{3}-[xy]"))
+    q, z = models.byte_ids("QZ")
+    assert reply("-n3", f"--logit-bias={z}+50", "--logit-bias", f"{q}=99") == "QQQ"
+    for banned, left in ((q, "Z"), (z, "Q")):
+        assert reply(f"--logit-bias={banned}-inf", "--choices", "Q", "Z") == left
 
 
 @pytest.mark.parametrize(
