@@ -5,8 +5,10 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
+from draftline import _core
 from draftline.batch import CONCURRENCY
 from draftline.cli.generation import add_generation_options, generation_options, template_options
 from draftline.cli.options import add_model_options, at_least, load_model, summarize, warn
@@ -28,6 +30,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     at_once = "replies that share a step (%(default)s)"
     add("--concurrency", type=at_least(1), default=CONCURRENCY, metavar="N", help=at_once)
     add("--cache-tokens", type=at_least(1), metavar="N", help="in all KV caches together")
+    add("--replicas", type=at_least(1), default=1, metavar="N", help="processes, one to a GPU (1)")
     add_generation_options(parser, seed="from which each reply's own is derived (default: 0)")
     add_model_options(parser)
     parser.set_defaults(handler=_batch)
@@ -42,17 +45,30 @@ def _batch(arguments: argparse.Namespace) -> int:
     mode = 0o666 if is_pipe else 0o600 | source.stat().st_mode & 0o066  # private stays private
     with ExitStack() as stack:
         output = stack.enter_context(closing(Output(arguments.output, mode)))
-        model = stack.enter_context(load_model(arguments))
-        print(summarize(model), file=sys.stderr)
-        limits = ("concurrency", "cache_tokens", "draft_tokens")
-        worker = Worker(model, settings, **{name: getattr(arguments, name) for name in limits})
-        job = (model.runtime.identity.model, settings)
+        answerer = stack.enter_context(closing(_open_answerer(arguments, settings)))
+        print(answerer.description, file=sys.stderr)
+        job = (answerer.identity.model, settings)
         records = enumerate(read_records(source))
         items = (Item(n, digest(job, n, record.value), record) for n, record in records)
-        _run(worker, output.resume(items), output, total)
+        _run(answerer, output.resume(items), output, total)
     if len(output.fingerprints) > 1:
         warn("the lines were made by several builds or devices; see their fingerprints")
     return 1 if output.errors == output.lines else 0
+
+
+def _open_answerer(arguments: argparse.Namespace, settings: Settings) -> Answerer:
+    if arguments.replicas == 1:
+        return _open_worker(arguments, settings)
+    from draftline.job.replicas import Replicas
+
+    arguments.threads = arguments.threads or max(1, _core.default_threads() // arguments.replicas)
+    return Replicas(arguments.replicas, partial(_open_worker, arguments, settings))
+
+
+def _open_worker(arguments: argparse.Namespace, settings: Settings) -> Worker:
+    model, limits = load_model(arguments), ("concurrency", "cache_tokens", "draft_tokens")
+    given = {name: getattr(arguments, name) for name in limits}
+    return Worker(model, summarize(model), settings, **given)
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:

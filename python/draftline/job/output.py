@@ -7,7 +7,6 @@ import fcntl
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -15,7 +14,6 @@ from typing import BinaryIO
 
 from draftline.errors import Error
 from draftline.job.formats import Item, Json
-from draftline.text.terminal import unescaped
 
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -61,7 +59,7 @@ class Output:
     def write(self, lines: Sequence[Json]) -> None:
         data = b"".join(map(_encode, lines))
         if self._file is None:
-            print(data.decode(), end="", file=unescaped(sys.stdout), flush=True)
+            print(data.decode(), end="", flush=True)
         else:
             _write_all(self._file, data, self._path)
         for line in lines:

@@ -6,6 +6,7 @@ from itertools import islice, takewhile
 from typing import Protocol
 
 from draftline.errors import ContextError, TemplateError, UnsupportedError
+from draftline.identity import Identity
 from draftline.job.formats import Item, Json, Request, Settings
 from draftline.model import Model
 from draftline.reply import Reply
@@ -25,9 +26,13 @@ class Progress:
 class Answerer(Protocol):
     """A `Worker`, or several."""
 
+    identity: Identity
+    description: str
     concurrency: int
 
     def advance(self, items: Sequence[Item]) -> Progress: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass
@@ -37,9 +42,12 @@ class _Open:
 
 
 class Worker:
+    """Owns `model`. `description` names it in messages."""
+
     def __init__(
         self,
         model: Model,
+        description: str,
         settings: Settings,
         *,
         concurrency: int,
@@ -47,6 +55,7 @@ class Worker:
         draft_tokens: int | None,
     ) -> None:
         self.concurrency, self._model, self._settings = concurrency, model, settings
+        self.identity, self.description = model.runtime.identity, description
         self._batch = model.batch(
             concurrency=concurrency,
             cache_tokens=cache_tokens,
@@ -73,6 +82,9 @@ class Worker:
         # Twice as many as can run, so that the next is ready whenever one ends.
         spare = 2 * self.concurrency - len(self._batch)
         return Progress(lines, tokens, max(0, -(-spare // self._settings.samples)))
+
+    def close(self) -> None:
+        self._model.close()
 
     def _begin(self, request: Request) -> Json | None:
         record = _Open(request)

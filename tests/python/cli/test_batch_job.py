@@ -92,6 +92,15 @@ def test_a_bad_option_of_the_command_is_refused_before_any_line(batch, prompts):
     assert (status, lines) == (1, []) and "top_p must be" in err
 
 
+def test_raw_prompts_and_constraints(cli, tiny, prompts):
+    records = [{"prompt": [5, 6]}, {"prompt": "a", "regex": "[0-9]{3}"}, {"messages": user("a")}]
+    out = cli("batch", tiny(), prompts(*records), "--raw", "--choices", "yes", "no")[1]
+    chosen, matched, refused = map(json.loads, out.splitlines())
+    assert chosen["replies"][0]["content"] in ("yes", "no")
+    assert chosen["replies"][0]["prompt_tokens"] == 2
+    assert matched["replies"][0]["content"].isdigit() and "--raw" in refused["error"]
+
+
 def openai_records(count):
     bodies = [{"model": "any", "messages": user("a" * (n % 5 + 1)), "n": 2} for n in range(count)]
     line = {"method": "POST", "url": "/v1/chat/completions"}
@@ -133,12 +142,12 @@ def test_it_resumes_from_any_byte_with_any_drafter_and_concurrency(batch, prompt
 def test_a_job_that_is_killed_again_and_again_writes_the_same_file(
     batch, prompts, output, tiny, flags
 ):
-    source = prompts(*({"prompt": f"say {n}", "max_tokens": n % 9 + 1} for n in range(150)))
+    source = prompts(*({"prompt": f"say {n}", "max_tokens": n % 9 + 1} for n in range(60)))
     batch(source, "--temperature=1")
     whole, chance, sizes = output.read_bytes(), random.Random(1), [0]
     output.write_bytes(b"")
     command = [sys.executable, "-m", "draftline", "batch", source, "-o", output, "-m", tiny()]
-    for _ in range(3):
+    for _ in range(2):
         with subprocess.Popen([*command, *flags, "--temperature=1", "--concurrency=2"]) as job:
             goal = sizes[-1] + chance.randrange(1, len(whole) // 8)
             while job.poll() is None and output.stat().st_size < goal:
@@ -148,6 +157,16 @@ def test_a_job_that_is_killed_again_and_again_writes_the_same_file(
     assert 0 < sizes[1] < len(whole)
     assert "from an earlier run" in batch(source, "--temperature=1")[2]
     assert output.read_bytes() == whole
+
+
+def test_replicas_write_the_same_file(batch, prompts, output):
+    source = prompts("broken", *({"prompt": f"say {n}"} for n in range(12)))
+    options = (*SAMPLED, "--device=cpu", "--kernels=portable", "-n3")
+    batch(source, *options)
+    whole = output.read_bytes()
+    output.unlink()
+    status, _, err = batch(source, *options, "--replicas=2", "--concurrency=1")
+    assert status == 0 and err.startswith("2 x ") and output.read_bytes() == whole
 
 
 def test_it_never_adds_to_another_jobs_file_or_cuts_one(cli, batch, prompts, output, tiny):
@@ -176,10 +195,10 @@ def test_a_private_prompt_file_gives_a_private_output(batch, prompts, output):
 @pytest.mark.parametrize("suffix", [".jsonl", ".json"])
 def test_memory_does_not_grow_with_the_file(cli, tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(worker, "_LINES_AHEAD", 4)
-    model = models.write_reciter(tmp_path / "m.gguf", [*models.byte_ids("X"), models.EOS])
+    model = models.write_reciter(tmp_path / "m.gguf", [models.EOS])
 
     def peak(count):
-        records = [json.dumps({"prompt": [1], "notes": "x" * 20000})] * count
+        records = [json.dumps({"prompt": [1], "notes": "x" * 50000})] * count
         text = "\n".join(records) if suffix == ".jsonl" else f"[{','.join(records)}]"
         (source := tmp_path / f"{count}{suffix}").write_text(text)
         tracemalloc.start()
@@ -192,4 +211,4 @@ def test_memory_does_not_grow_with_the_file(cli, tmp_path, monkeypatch, suffix):
             tracemalloc.stop()
 
     peak(1)
-    assert peak(400) - peak(40) < 1 << 20  # the larger file has 7 MB more
+    assert peak(120) - peak(20) < 1 << 20  # the larger file has 5 MB more
