@@ -19,20 +19,26 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
   if (!tile.has(tile.first_page())) return;  // some other block has a page, and does the PDL wait
 
   // A stage is known by its first key.
-  const auto next_stage = [&](int key) {
+  const auto next_stage = [&](unsigned key) -> unsigned {
     const bool ends_page = T::kParts == 1 || (key + T::kKeys) % kPageSize == 0;
     return ends_page ? tile.next_page(key / kPageSize) * kPageSize : key + T::kKeys;
   };
   struct Source {
-    int key;
+    unsigned key;
     const std::byte* page;
   };
-  const auto find = [&](int key) { return Source{key, tile.find(a.attention, key / kPageSize)}; };
-  const auto address = [](Source source, unsigned chunk) {
-    const unsigned row = chunk / kRowChunks, first = T::kParts == 1 ? 0 : source.key % kPageSize;
-    const unsigned slot = row / T::kKeys * kPageSize + first + row % T::kKeys;
-    return QueryTile::keys_in(source.page, Size) + slot * (Size / 8) +
-           min(chunk % kRowChunks, Size / 8 - 1);
+  const auto find = [&](unsigned key) {
+    return Source{key, tile.find(a.attention, key / kPageSize)};
+  };
+  const auto first_chunk = [](Source source) {
+    const unsigned slot = T::kParts == 1 ? 0 : source.key % kPageSize;
+    return QueryTile::keys_in(source.page, Size) + slot * (Size / 8);
+  };
+  // From a stage's first 16-byte chunk to another, in the page.
+  const auto in_page = [](unsigned chunk) {
+    const unsigned row = chunk / kRowChunks, slot = row / T::kKeys * kPageSize + row % T::kKeys;
+    return slot * (Size / 8) +
+           (Size == D ? chunk % kRowChunks : min(chunk % kRowChunks, Size / 8 - 1));
   };
 
   // The previous kernel may still be writing the cache, but a prefetch into L2 is always safe.
@@ -42,7 +48,7 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
     upcoming[i] = find(i == 0 ? tile.first_page() * kPageSize : next_stage(upcoming[i - 1].key));
     for (int chunk = 4 * threadIdx.x; upcoming[i].page && chunk < T::kStageBytes / 16;
          chunk += 4 * T::kThreads) {
-      prefetch_l2(address(upcoming[i], chunk));
+      prefetch_l2(first_chunk(upcoming[i]) + in_page(chunk));
     }
   }
   const int warp = threadIdx.x / kWarp, first_query = tile.begin + warp / T::kParts * 16;
@@ -55,11 +61,12 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
   const uint32_t base = uniform_shared_address(stages);
   const auto request = [&](int stage, Source source) {
     if (source.page) {
+      const uint4* first = first_chunk(source);
 #pragma unroll
       for (int i = 0; i < T::kStageBytes / 16 / T::kThreads; ++i) {
         const int chunk = threadIdx.x % T::kThreads + i * T::kThreads, row = chunk / kRowChunks;
         cp_async_zfill(base + stage * T::kStageBytes + swizzled<D>(row, chunk % kRowChunks),
-                       address(source, chunk),
+                       first + in_page(chunk),
                        tile.sees(source.key + row % T::kKeys) && chunk % kRowChunks < Size / 8);
       }
     }
@@ -70,11 +77,11 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
   queries.round_to_fp16(floats);
 
   Source ahead = upcoming[kStages - 1];
-  for (int key = upcoming[0].key, stage = 0; tile.has(key / kPageSize);
-       key = next_stage(key), stage = (stage + 1) % kStages) {
+  for (unsigned key = upcoming[0].key, stage = 0; tile.has(key / kPageSize);
+       key = next_stage(key), stage = stage + 1 < kStages ? stage + 1 : 0) {
     cp_async_wait_group<kStages - 2>();
     __syncthreads();
-    request((stage + kStages - 1) % kStages, ahead);
+    request(stage > 0 ? stage - 1 : kStages - 1, ahead);
     ahead = find(next_stage(ahead.key));
     const int offset = stage * T::kStageBytes;
     typename OnlineSoftmax<D>::Scores scores = {};

@@ -96,7 +96,10 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] *= scale;
     const int last = position + kKeys - 1;
-    if (position < max(first_key[0], first_key[1]) || last > min(last_key[0], last_key[1])) {
+    // With few keys in a stage, masking and rescaling cost less than the branches that skip them.
+    constexpr bool kSkips = kKeys == kPageSize;
+    if (!kSkips || position < max(first_key[0], first_key[1]) ||
+        last > min(last_key[0], last_key[1])) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
         const int key = position + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, h = i % 4 / 2;
@@ -122,7 +125,7 @@ struct OnlineSoftmax {
         row_sum[h] += score;
       }
     }
-    if (__all_sync(kAllLanes, rescale[0] == 1 && rescale[1] == 1)) return;
+    if (kSkips && __all_sync(kAllLanes, rescale[0] == 1 && rescale[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kPartSize / 2; ++i) output[i / 4][i % 4] *= rescale[i % 4 / 2];
   }

@@ -35,12 +35,13 @@ struct QueryTile {
         end(min(begin + tile_queries, slice.rows * group)),
         first_key(a.attention.first_key(slice.position + begin / group)),
         last_key(begin < end ? a.attention.last_key(slice.position + (end - 1) / group, slice)
-                             : -kPageSize) {}
+                             : -kPageSize),
+        last_page(last_key / kPageSize) {}
 
   // The block takes every gridDim.x'th split that the tile can see, one after another. These three
   // walk through the pages of those splits.
   __device__ __forceinline__ int first_page() const { return first_key / kPageSize + blockIdx.x; }
-  __device__ __forceinline__ bool has(int page) const { return page <= last_key / kPageSize; }
+  __device__ __forceinline__ bool has(int page) const { return page <= last_page; }
   __device__ __forceinline__ int next_page(int page) const {
     if (!has(page) || !ends_split(page)) return page + kAttentionSplits;
     const int offset = (page - first_key / kPageSize) % kAttentionSplits + gridDim.x;
@@ -68,6 +69,7 @@ struct QueryTile {
   int group;
   int begin, end;           // queries
   int first_key, last_key;  // that any of them sees
+  int last_page;
 };
 
 // A warp's 16 queries of a tile, for heads of `Size` that are padded to D.

@@ -72,7 +72,9 @@ void launch(Stream& stream, MatmulArguments a) {
   }
   const int64_t block_bytes = int64_t{warps} * warp_bytes * a.k_tiles;
   a.cached_blocks = row_blocks > 1 ? blocks : a.reread ? kRereadBytes / block_bytes : 0;
-  a.producers = a.hopper ? 1 : std::min(kMaxMatmulWarps - warps, kMaxProducers);
+  const bool lone = one_per_sm || Shape::kBlocksPerSm == 1;
+  a.producers =
+      a.hopper ? 1 : std::min((lone ? kMaxLoneWarps : kMaxSharingWarps) - warps, kMaxProducers);
   const size_t shared =
       kHeaderBytes<Shape> +
       std::max<size_t>(a.stages * a.stage_bytes + warps * total_bytes, exchange_bytes);

@@ -18,7 +18,8 @@ namespace draftline::cuda {
 
 inline constexpr int kMaxMatrices = 4;
 inline constexpr int kMaxConsumerWarps = 12;
-inline constexpr int kMaxMatmulWarps = 14;  // with the producers
+// With the producers: of a block that shares its SM with another, and of one that does not.
+inline constexpr int kMaxSharingWarps = 14, kMaxLoneWarps = 16;
 
 // One launch multiplies the same rows by up to four matrices, of any types.
 struct MatmulArguments {
@@ -296,8 +297,12 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
   });
 }
 
+// The warps for which an SM must have registers.
 template <typename Shape>
-__global__ void __launch_bounds__(kMaxMatmulWarps* kWarp, Shape::kBlocksPerSm)
+constexpr int kResidentWarps = Shape::kBlocksPerSm == 1 ? kMaxLoneWarps : 2 * kMaxSharingWarps;
+
+template <typename Shape>
+__global__ void __launch_bounds__(kResidentWarps<Shape>* kWarp, 1)
     matmul_kernel(const __grid_constant__ MatmulArguments a) {
   if constexpr (!Shape::kWgmma || kHasWgmma) matmul_block<Shape>(a);
 }

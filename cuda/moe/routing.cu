@@ -103,11 +103,15 @@ __global__ void __launch_bounds__(kMaxOutputs, 3) router_top_k_kernel(RouteArgum
   const int row = blockIdx.x, e = threadIdx.x, warp = e / kWarp, lane = e % kWarp;
   const int top_k = a.router.top_k;
   if (lane < top_k) finalists[warp * top_k + lane] = 0;
+  for (const float* each : {a.router.logit_bias, a.router.bias, a.router.expert_scales}) {
+    if (each && e < a.experts) prefetch_l2(each + e);
+  }
   griddepcontrol_wait();
 
   float logit = 0, squares = 0;
 #pragma unroll 8
-  for (int split = 0; split < a.logits.splits; ++split) logit += *a.logits.at(split, row, e);
+  for (int split = 0; e < a.outputs && split < a.logits.splits; ++split)
+    logit += *a.logits.at(split, row, e);
   const auto* x = reinterpret_cast<const float4*>(a.x + row * a.width);
 #pragma unroll 2
   for (int i = e; i < a.width / 4; i += blockDim.x) {
@@ -194,7 +198,8 @@ Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* work
   const int row_blocks = std::min(ceil_div(in.rows, kWarps), kMaxRowBlocks);
   stream.launch(router_logits_kernel, {dim3(columns / kWarp, splits, row_blocks), kSplitInputs},
                 arguments);
-  stream.launch(router_top_k_kernel, {dim3(in.rows), columns}, arguments);
+  // With few experts, the further threads help with the sum of squares.
+  stream.launch(router_top_k_kernel, {dim3(in.rows), std::max(columns, kSplitInputs)}, arguments);
   return arguments.routes;
 }
 

@@ -22,11 +22,12 @@ __global__ void DRAFTLINE_FITS_BESIDE_MATMUL(kSandwichThreads)
     sandwich_norm_kernel(SandwichArguments a) {
   using Row = RowFragment<Held, kSandwichThreads>;
   __shared__ float slots[3][kWarp];
+  __shared__ __align__(16) float weights[8 * Held * kSandwichThreads];
   griddepcontrol_launch_dependents();
   const SandwichNorm& sandwich = a.sandwich;
   const int row = blockIdx.x, width = a.y.columns;
   Row::prefetch(sandwich.norm.weight, width);
-  Row::prefetch(a.norm.weight, width);
+  Row::start_load(a.norm.weight, width, weights);
   if constexpr (Parallel) {
     Row::prefetch(sandwich.own_norm.weight, width);
     Row::prefetch(sandwich.parallel_norm.weight, width);
@@ -48,7 +49,7 @@ __global__ void DRAFTLINE_FITS_BESIDE_MATMUL(kSandwichThreads)
     x[i] = x[i] * sandwich.scale;
     x[i].store(a.x + start + column);
   });
-  x.store_normalized(a.out, row, width, Row::load(a.norm.weight, width), a.norm.epsilon);
+  x.store_normalized(a.out, row, width, Row::finish_load(width, weights), a.norm.epsilon);
 }
 
 struct PerLayerEmbeddingArguments {

@@ -74,6 +74,18 @@ struct RowFragment {
     each(width, [&](int i, int column) { x[i] = Vec8::load(row + column); });
     return x;
   }
+  // load() in two halves, by way of shared memory, for a kernel with no registers to spare
+  // meanwhile.
+  __device__ __forceinline__ static void start_load(const float* row, int width, float* shared) {
+    each(width, [&](int, int column) {
+      cp_async(shared_address(shared + column), row + column);
+      cp_async(shared_address(shared + column + 4), row + column + 4);
+    });
+  }
+  __device__ __forceinline__ static RowFragment finish_load(int width, const float* shared) {
+    cp_async_wait_all();
+    return load(shared, width);
+  }
   __device__ __forceinline__ static RowFragment sum_of(const SplitKSums& y, int row) {
     RowFragment x;
     each(y.columns, [&](int i, int column) { x[i] = sum_splits_vec<8>(y, row, column); });
