@@ -54,7 +54,7 @@ class Pipeline {
 #pragma unroll 1
       for (int stage = threadIdx.x / kWarp; stage < stages; stage += blockDim.x / kWarp) {
         mbarrier_init(full(stage), tma_ ? 1 + (gathers ? kWarp : 0) : producers_ * kWarp);
-        mbarrier_init(empty(stage), consumer_warps);
+        mbarrier_init(empty(stage), consumer_warps * kWarp);
       }
       fence_proxy_async();
     }
@@ -134,10 +134,7 @@ class Pipeline {
     // An mbarrier does not order this warp's reads against TMA's writes. Without the fence the warp
     // can arrive with loads still queued, and the refill can overtake them.
     if (tma_) fence_proxy_async();
-    __syncwarp();
-    if (is_leader()) {
-      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty(stage)) : "memory");
-    }
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty(stage)) : "memory");
   }
 
  private:

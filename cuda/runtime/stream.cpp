@@ -10,7 +10,7 @@
 namespace draftline::cuda {
 namespace {
 
-constexpr size_t kMaxGraphs = 256;
+constexpr size_t kMaxGraphs = 512;
 constexpr size_t kConsumerShared = size_t{99} << 10;  // a block's most on sm_86, sm_89 and sm_120
 constexpr size_t kMaxRetainedBytes = size_t{1} << 20, kMaxRetainedUploads = 256;
 constexpr bool kGraphsHavePdl = CUDART_VERSION >= 12030;
