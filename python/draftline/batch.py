@@ -125,6 +125,10 @@ class Batch:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a batch cannot be copied or pickled; open another with model.batch()")
 
+    def __repr__(self) -> str:
+        state = f"{len(self)} requests" if self._native else "closed"
+        return f"<draftline.Batch of {self._runtime.name}, {state}>"
+
     def __enter__(self) -> "Batch":
         self._guard.check()
         return self

@@ -141,6 +141,11 @@ class Session:
 
     __deepcopy__ = __copy__
 
+    def __repr__(self) -> str:
+        native = self._native
+        state = f"{native.length} of {native.context} tokens" if native else "closed"
+        return f"<draftline.Session of {self._runtime.name}, {state}>"
+
     def __enter__(self) -> "Session":
         self._guard.check()
         return self

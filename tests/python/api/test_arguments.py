@@ -193,3 +193,14 @@ def test_importing_leaves_the_heavy_packages_alone():
     heavy = {"gguf", "huggingface_hub", "jinja2", "numpy", "torch"}
     code = f"import sys, draftline.cli.main; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_sessions_and_batches_show_their_state(load, tiny):
+    model = load(tiny())
+    session, batch = model.session(context=64), model.batch()
+    session.eval([1, 2])
+    batch.submit([1])
+    assert repr(session).endswith(", 2 of 64 tokens>")
+    assert repr(batch).endswith(", 1 requests>")
+    model.close()
+    assert all(repr(each).endswith(", closed>") for each in (session, batch))

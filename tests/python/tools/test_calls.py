@@ -3,6 +3,8 @@
 import jsonschema
 import pytest
 
+from draftline.synth import tiny_vocabulary
+from draftline.text.vocabulary import TokenType
 from support import models
 from support.batches import drain
 
@@ -69,3 +71,22 @@ def test_a_reply_that_is_cut_off_or_calls_nothing_says_so(model):
     plain = ask(model, min_tokens=3, logit_bias={models.EOS: 1000.0})
     assert (plain.finish_reason, plain.content) == ("stop", plain.text)
     assert "tool_calls" not in plain.message
+
+
+def test_harmony_thinks_and_then_calls_or_answers(load, tiny, tmp_path):
+    keys = tiny_vocabulary.metadata()
+    names = {1: "call", 2: "return", 3: "channel", 4: "message", 5: "end"}
+    for id, name in (names | {-2: "start", -1: "constrain"}).items():
+        keys["tokenizer.ggml.tokens"][id] = f"<|{name}|>"
+        keys["tokenizer.ggml.token_type"][id] = TokenType.CONTROL.value
+    keys["tokenizer.chat_template"] = (
+        "{% for m in messages %}{{ '<|start|>assistant to=functions.' if m.tool_calls }}"
+        "{{ m.content }}<|end|>{% endfor %}<|start|>assistant"
+    )
+    model = load(models.rewrite(tiny(), tmp_path / "harmony.gguf", keys))
+    options = {"choices": ["7"], "logit_bias": {5: 25.0}, "enable_thinking": None}
+    replies = [ask(model, seed=seed, **options) for seed in range(16)]
+    assert {(r.content, len(r.tool_calls)) for r in replies} == {("7", 0), ("", 1)}
+    assert {bool(reply.reasoning) for reply in replies} == {True, False}
+    unthinking = [ask(model, seed=seed, choices=["7"]).text for seed in range(8)]
+    assert not any("analysis" in text for text in unthinking)
