@@ -38,7 +38,7 @@ def session(model):
         ({"threads": True}, TypeError, "threads must be an integer, not bool"),
         ({"device": "cpu", "kernels": "mmx"}, ValueError, "'mmx' is not available"),
         ({"kernels": 2}, TypeError, "kernels must be a string"),
-        ({"draft": 0}, TypeError, "draft must be 'auto', 'ngram', None, a path or a hub name"),
+        ({"draft": 0}, TypeError, "draft must be 'auto', 'mtp', 'ngram', None or a model's name"),
         ({"draft": "absent.gguf"}, FileNotFoundError, "absent.gguf does not exist"),
         ({"target": "absent.gguf"}, FileNotFoundError, "absent.gguf does not exist"),
         ({"target": 3}, TypeError, "a model is a path or a hub name, got int"),
