@@ -80,7 +80,7 @@ if(DRAFTLINE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS OPT_SIZE
-    cpp/bindings/drafters.cpp
+    cpp/bindings/cache.cpp cpp/bindings/drafters.cpp
     cpp/bindings/engine.cpp cpp/bindings/files.cpp cpp/bindings/module.cpp)
   set_target_properties(_core PROPERTIES INSTALL_RPATH ${DRAFTLINE_ORIGIN})
   if(APPLE)  # where a hidden copy of an exception's type does not catch the library's

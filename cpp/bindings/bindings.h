@@ -14,6 +14,7 @@ namespace draftline::bindings {
 void bind_files(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_drafters(pybind11::module_& module);
+void bind_cache(pybind11::module_& module);  // after bind_engine
 
 // A GGUF file argument: an open file, or the path of one.
 using FileOrPath = std::variant<std::shared_ptr<GgufFile>, std::filesystem::path>;

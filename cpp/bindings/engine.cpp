@@ -184,7 +184,8 @@ void bind_generation(py::module_& module) {
       .value("STOP", Finish::Stop)
       .value("LENGTH", Finish::Length)
       .value("NOT_FINITE", Finish::NotFinite)
-      .value("NO_TOKEN_ALLOWED", Finish::NoTokenAllowed);
+      .value("NO_TOKEN_ALLOWED", Finish::NoTokenAllowed)
+      .value("DEVICE_FAILED", Finish::DeviceFailed);
   py::enum_<LogprobsMode>(module, "LogprobsMode")
       .value("RAW", LogprobsMode::Raw)
       .value("PENALIZED", LogprobsMode::Penalized)
@@ -224,34 +225,8 @@ void bind_generation(py::module_& module) {
       .def("stop", &Generation::stop)
       .def_property_readonly("prefilled", &Generation::prefilled)
       .def_property_readonly("finish", &Generation::finish)
+      .def_property_readonly("failure", &Generation::failure)
       .def_property_readonly("stats", [](const Generation& self) { return self.stats(); });
-}
-
-std::unique_ptr<Scheduler> open_scheduler(const std::shared_ptr<Engine>& engine, int concurrency,
-                                          std::optional<int> cache_tokens,
-                                          std::optional<int> context, DraftSource source,
-                                          std::optional<int> draft_tokens, bool lookup) {
-  const py::gil_scoped_release unlocked;
-  return std::make_unique<Scheduler>(
-      engine, SchedulerOptions{concurrency, cache_tokens},
-      SessionOptions{context, source, {}, draft_tokens, Commit::Direct, lookup});
-}
-
-void bind_scheduler(py::module_& module) {
-  py::class_<Scheduler>(module, "Scheduler")
-      .def(py::init(&open_scheduler), "engine"_a, "concurrency"_a, "cache_tokens"_a, "context"_a,
-           "source"_a, "draft_tokens"_a, "lookup"_a)
-      .def(
-          "submit",
-          [](Scheduler& self, const Ids& prompt, const GenerationOptions& options) {
-            return self.submit(prompt, options);
-          },
-          "prompt"_a, "options"_a)
-      .def("advance", &Scheduler::advance, Unlocked())
-      .def_property_readonly("context", &Scheduler::context)
-      .def_property_readonly("cache_tokens", &Scheduler::cache_tokens)
-      .def_property_readonly("running", &Scheduler::running)
-      .def_property_readonly("cached_tokens", &Scheduler::cached_tokens);
 }
 
 }  // namespace
@@ -294,7 +269,6 @@ void bind_engine(py::module_& module) {
       });
   bind_session(module);
   bind_generation(module);
-  bind_scheduler(module);
 }
 
 }  // namespace draftline::bindings

@@ -49,4 +49,5 @@ PYBIND11_MODULE(_core, module) {
   draftline::bindings::bind_files(module);
   draftline::bindings::bind_engine(module);
   draftline::bindings::bind_drafters(module);
+  draftline::bindings::bind_cache(module);
 }

@@ -9,9 +9,9 @@
 
 namespace draftline {
 
-inline constexpr int kCheckpoints = 2;  // that a sequence keeps
-// A checkpoint stands this far before the end of a prompt, since a chat template may spell the
-// opening of the reply differently once that is an earlier turn.
+inline constexpr int kCheckpoints = 2;  // that a sequence keeps even when memory is short
+// A checkpoint also serves this many positions before its own, since a chat template may spell the
+// opening of a reply differently once that is an earlier turn.
 inline constexpr int kPromptTail = 8;
 
 // A run of equal rows in an audit of a sequence's state.
@@ -38,8 +38,8 @@ struct StateLayout {
   // Whether later tokens overwrite state that a rewind may need.
   bool needs_checkpoints() const;
 
-  // The most that a target's sequence of `length` tokens takes, checkpoints included, when it
-  // verifies up to `drafts` drafts at a time.
+  // The most that a target's sequence of `length` tokens takes, with kCheckpoints checkpoints, when
+  // it verifies up to `drafts` drafts at a time.
   size_t target_bytes(int length, int drafts) const;
   // The most that a draft cache takes. `checkpointed` is whether its target needs_checkpoints().
   size_t draft_bytes(int length, int block, bool checkpointed) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <unordered_set>
 #include <utility>
 
 namespace draftline {
@@ -12,10 +13,17 @@ constexpr size_t kColumnAlignment = 256;
 // A span of positions can touch one page more than its length needs.
 int pages_touched(int positions) { return ceil_div(positions, kPageSize) + 1; }
 
+bool all_of_size(std::span<const Block> pages, size_t bytes) {
+  return std::ranges::all_of(
+      pages, [&](const Block& page) { return (page ? page->bytes() : 0) == bytes; });
+}
+
 }  // namespace
 
-PagedCache::PagedCache(Backend& backend, const StateLayout& layout, int capacity, int lookahead)
+PagedCache::PagedCache(Backend& backend, PagePool pool, const StateLayout& layout, int capacity,
+                       int lookahead)
     : backend_(backend),
+      pool_(std::move(pool)),
       layout_(layout),
       columns_(layout.cache.size() + layout.aux_caches.size()),
       groups_(groups_of(layout, capacity, lookahead)),
@@ -37,6 +45,7 @@ std::vector<PagedCache::LayerGroup> PagedCache::groups_of(const StateLayout& lay
   };
   std::ranges::for_each(layout.cache, add);
   std::ranges::for_each(layout.aux_caches, add);
+  std::ranges::sort(groups, {}, &LayerGroup::window);
   return groups;
 }
 
@@ -49,12 +58,14 @@ size_t PagedCache::max_bytes(const StateLayout& layout, int length, int lookahea
   return total;
 }
 
+// Each position is counted once, in the first group.
+CacheSize PagedCache::page_size(const LayerGroup& group) const {
+  return {static_cast<int64_t>(group.slot_bytes), &group == &groups_.front() ? kPageSize : 0};
+}
+
 PageTable PagedCache::prepare(int begin, int end) {
-  const int end_page = ceil_div(end, kPageSize);
-  mapped_pages_ = std::max(mapped_pages_, end_page);
-  table_.resize(mapped_pages_ * columns_);
-  for (int page = begin / kPageSize; page < end_page; ++page) {
-    for (LayerGroup& group : groups_) map(group, page);
+  for (int page = begin / kPageSize; page * kPageSize < end; ++page) {
+    for (LayerGroup& group : groups_) map(group, page, std::max(begin - page * kPageSize, 0));
   }
   if (first_stale_ < table_.size()) {
     backend_.upload(device_table_.data() + first_stale_, table_.data() + first_stale_,
@@ -66,20 +77,47 @@ PageTable PagedCache::prepare(int begin, int end) {
 
 std::byte* PagedCache::aux_row(int aux_cache, int index) const {
   const AuxCache& cache = layout_.aux_caches[aux_cache];
-  const bool mapped = index >= 0 && (index + 1) * cache.ratio <= mapped_pages_ * kPageSize;
+  const bool mapped =
+      index >= 0 && ceil_div((index + 1) * cache.ratio, kPageSize) * columns_ <= table_.size();
   return mapped ? cache.row(table_.data(), index) : nullptr;
 }
 
-void PagedCache::map(LayerGroup& group, int page) {
+CacheSize PagedCache::growth(int begin, int end) const {
+  CacheSize total;
+  const int first = begin / kPageSize;
+  for (const LayerGroup& group : groups_) {
+    const int touched = std::min(ceil_div(end, kPageSize) - first, group.ring);
+    int missing = std::max(touched, 0);
+    for (int page = first; page < first + touched; ++page) {
+      const size_t index = page % group.ring;
+      if (index >= group.slots.size() && group.window == 0) break;
+      const int row = std::max(begin - page * kPageSize, 0);
+      if (index < group.slots.size() && group.slots[index].writable(page, row)) --missing;
+    }
+    const CacheSize each = pool_.charge(page_size(group));
+    total += {missing * each.bytes, missing * each.tokens};
+  }
+  return total;
+}
+
+PagedCache::Slot& PagedCache::slot_of(LayerGroup& group, int page) {
   const size_t index = page % group.ring;
   if (group.slots.size() <= index) group.slots.resize(index + 1);
-  const Slot& old = group.slots[index];
-  if (old.page == page) return;
-  const int evicted = old.page;
-  if (old.memory.use_count() == 1) {
-    place(group, {old.memory, page});
+  return group.slots[index];
+}
+
+// Makes the page writable from `row` on, by copy-on-write if a snapshot has those rows.
+void PagedCache::map(LayerGroup& group, int page, int row) {
+  Slot& slot = slot_of(group, page);
+  const int evicted = slot.page;
+  if (!slot.writable(page, row)) {
+    Block own = pool_.allocate(page_size(group));
+    if (evicted == page && row > 0) backend_.copy(own->data(), slot.block->data(), own->bytes());
+    place(group, {std::move(own), page});
+  } else if (evicted != page) {
+    place(group, {slot.block, page});
   } else {
-    place(group, {backend_.allocate(group.slot_bytes), page});
+    slot.shared_rows = std::min(slot.shared_rows, row);
   }
   if (evicted >= 0 && evicted < page) {
     group.first_valid = std::max(group.first_valid, (evicted + 1) * kPageSize);
@@ -87,12 +125,11 @@ void PagedCache::map(LayerGroup& group, int page) {
 }
 
 void PagedCache::place(LayerGroup& group, Slot slot) {
-  const Slot old = std::exchange(group.slots[slot.page % group.ring], slot);
+  table_.resize(std::max(table_.size(), (slot.page + 1) * columns_));
+  Slot& old = slot_of(group, slot.page);
   if (old.page >= 0) set_table_row(group, old.page, nullptr);
-  set_table_row(group, slot.page, slot.memory.get());
-  std::erase_if(group.retired,
-                [&](const auto& each) { return each.expired() || each.lock() == slot.memory; });
-  if (old.memory != slot.memory && old.memory.use_count() > 1) group.retired.push_back(old.memory);
+  set_table_row(group, slot.page, slot.block->data());
+  old = std::move(slot);
 }
 
 void PagedCache::set_table_row(const LayerGroup& group, int page, std::byte* memory) {
@@ -109,53 +146,88 @@ bool PagedCache::can_resume(int position) const {
   });
 }
 
-int PagedCache::reopen(int length) {
-  int kept = length;
-  for (const LayerGroup& group : groups_) {
-    const int first_needed = first_visible(group.window, length);
-    if (first_needed < group.first_valid) kept = std::min(kept, first_needed);
-  }
-  for (LayerGroup& group : groups_) group.first_valid = std::min(group.first_valid, kept);
-  return kept;
+int PagedCache::first_in_windows(int position) const {
+  return has_windows() ? first_visible(groups_.back().window, position) : position;
 }
 
-PagedCache::Snapshot PagedCache::snapshot(int position) const {
-  Snapshot snapshot;
-  for (const LayerGroup& group : groups_) {
-    std::vector<Slot>& slots = snapshot.emplace_back();
-    if (group.window == 0) continue;
-    for (int page = first_visible(group.window, position) / kPageSize; page * kPageSize < position;
-         ++page) {
-      slots.push_back(group.slots[page % group.ring]);
-    }
+// The pages from `first_page` that hold positions below `end`, whose rows are read-only from now.
+std::vector<Block> PagedCache::share(LayerGroup& group, int first_page, int end) {
+  std::vector<Block> pages;
+  for (int page = first_page; page * kPageSize < end; ++page) {
+    Slot& slot = slot_of(group, page);
+    slot.shared_rows = std::clamp(end - page * kPageSize, slot.shared_rows, kPageSize);
+    pages.push_back(slot.block);
   }
-  return snapshot;
+  return pages;
 }
 
-void PagedCache::restore(const Snapshot& snapshot, int position) {
-  for (size_t i = 0; i < snapshot.size(); ++i) {
-    for (const Slot& slot : snapshot[i]) place(groups_[i], slot);
+void PagedCache::borrow(LayerGroup& group, std::span<const Block> pages, int first_page, int end) {
+  for (int page = first_page; page * kPageSize < end; ++page) {
+    place(group, {pages[page - first_page], page, kPageSize});
   }
-  for (LayerGroup& group : groups_) group.first_valid = first_visible(group.window, position);
+}
+
+std::vector<Block> PagedCache::share_full(int length) {
+  if (has_full()) return share(groups_.front(), 0, length);
+  return std::vector<Block>(ceil_div(length, kPageSize));
+}
+
+void PagedCache::restore_full(std::span<const Block> pages, int length) {
+  if (has_full()) borrow(groups_.front(), pages, 0, length);
+}
+
+WindowPages PagedCache::share_windows(int first, int last) {
+  WindowPages windows;
+  for (LayerGroup& group : std::span(groups_).subspan(has_full() ? 1 : 0)) {
+    windows.push_back(share(group, first_visible(group.window, first) / kPageSize, last));
+  }
+  return windows;
+}
+
+void PagedCache::restore_windows(const WindowPages& windows, int first, int position) {
+  auto pages = windows.begin();
+  for (LayerGroup& group : std::span(groups_).subspan(has_full() ? 1 : 0)) {
+    group.first_valid = first_visible(group.window, first);
+    borrow(group, *pages++, group.first_valid / kPageSize, position);
+  }
+}
+
+void PagedCache::restart_windows(int position) {
+  for (LayerGroup& group : groups_) group.first_valid = group.window > 0 ? position : 0;
+}
+
+bool PagedCache::matches_full(std::span<const Block> pages, int length) const {
+  return std::ssize(pages) == ceil_div(length, kPageSize) &&
+         all_of_size(pages, has_full() ? groups_.front().slot_bytes : 0);
+}
+
+bool PagedCache::matches_windows(const WindowPages& windows, int first, int last) const {
+  const auto matches = [&](const LayerGroup& group, const std::vector<Block>& pages) {
+    const int count = ceil_div(last, kPageSize) - first_visible(group.window, first) / kPageSize;
+    return count <= std::min<int64_t>(std::ssize(pages), group.ring) &&
+           all_of_size(pages, group.slot_bytes);
+  };
+  return std::ranges::equal(std::span(groups_).subspan(has_full() ? 1 : 0), windows, matches);
 }
 
 void PagedCache::clear() {
   for (LayerGroup& group : groups_) {
     group.slots.clear();
-    group.retired.clear();
     group.first_valid = 0;
   }
-  mapped_pages_ = 0;
   table_.clear();
   first_stale_ = 0;
 }
 
-size_t PagedCache::bytes() const {
+size_t PagedCache::bytes(std::span<const WindowPages* const> checkpoints) const {
+  std::unordered_set<const Allocation*> seen{nullptr};
   size_t total = 0;
-  for (const LayerGroup& group : groups_) {
-    const auto retired =
-        std::ranges::count_if(group.retired, [](const auto& each) { return !each.expired(); });
-    total += (group.slots.size() + retired) * group.slot_bytes;
+  const auto add = [&](const Block& block) {
+    if (seen.insert(block.get()).second) total += block->bytes();
+  };
+  for (const LayerGroup& group : groups_) std::ranges::for_each(group.slots, add, &Slot::block);
+  for (const WindowPages* windows : checkpoints) {
+    for (const std::vector<Block>& pages : *windows) std::ranges::for_each(pages, add);
   }
   return total;
 }

@@ -19,25 +19,36 @@ int RecurrentState::Sizes::slots(int undo) const {
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(undo))) + history;
 }
 
-RecurrentState::RecurrentState(Backend& backend, const StateLayout& layout)
-    : backend_(backend), layout_(layout), sizes_(layout) {}
+RecurrentState::RecurrentState(Backend& backend, PagePool pool, const StateLayout& layout)
+    : backend_(backend), pool_(std::move(pool)), layout_(layout), sizes_(layout) {}
 
 size_t RecurrentState::max_bytes(const StateLayout& layout, int undo, int snapshots) {
   const Sizes sizes(layout);
-  return sizes.state + sizes.slots(undo) * sizes.slot + snapshots * sizes.snapshot();
+  return sizes.state + sizes.slots(undo) * sizes.slot + snapshots * sizes.snapshot(undo);
+}
+
+// Allocates what is missing. A log that has to grow keeps its inputs before `end`.
+void RecurrentState::reserve(int undo, int end) {
+  if (!state_) state_ = allocate(sizes_.state);
+  if (const int slots = sizes_.slots(undo); slots > slots_) {
+    Block log = allocate(slots * sizes_.slot);
+    if (log_) {
+      copy_inputs(position_ - sizes_.history, end, log->data(), slots, log_->data(), slots_);
+    }
+    log_ = std::move(log);
+    slots_ = slots;
+  }
+}
+
+size_t RecurrentState::growth(int undo) const {
+  return (state_ ? 0 : sizes_.state) + std::max(sizes_.slots(undo) - slots_, 0) * sizes_.slot;
 }
 
 RecurrentView RecurrentState::prepare(int begin, int end, int undo) {
   if (empty()) return {};
-  if (!state_) state_ = backend_.allocate(sizes_.state);
-  if (const int slots = sizes_.slots(undo); slots > slots_) {
-    Memory log = backend_.allocate(slots * sizes_.slot);
-    copy_inputs(position_ - sizes_.history, begin, log.get(), slots, log_.get(), slots_);
-    log_ = std::move(log);
-    slots_ = slots;
-  }
+  reserve(undo, begin);
   const int from = std::exchange(position_, std::max(position_, end - undo));
-  return {state_.get(), log_.get(), sizes_.slot, slots_, from, position_};
+  return {state_->data(), log_->data(), sizes_.slot, slots_, from, position_};
 }
 
 void RecurrentState::copy_inputs(int begin, int end, std::byte* to, int to_slots,
@@ -48,22 +59,24 @@ void RecurrentState::copy_inputs(int begin, int end, std::byte* to, int to_slots
   }
 }
 
-Memory RecurrentState::snapshot() const {
+Block RecurrentState::snapshot(int end) const {
   if (empty()) return {};
-  Memory copy = backend_.allocate(sizes_.snapshot());
-  backend_.copy(copy.get(), state_.get(), sizes_.state);
-  copy_inputs(position_ - sizes_.history, position_, copy.get() + sizes_.state, sizes_.history,
-              log_.get(), slots_);
+  Block copy = allocate(sizes_.snapshot(end - position_));
+  backend_.copy(copy->data(), state_->data(), sizes_.state);
+  copy_inputs(position_ - sizes_.history, end, copy->data() + sizes_.state,
+              sizes_.history + end - position_, log_->data(), slots_);
   return copy;
 }
 
-void RecurrentState::restore(const Memory& snapshot, int position) {
-  if (empty()) return;
+void RecurrentState::restore(const Block& snapshot, int position, int end) {
+  position_ = 0;
+  if (!snapshot) return;
+  reserve(end - position, 0);
   position_ = position;
-  if (position == 0) return;
-  backend_.copy(state_.get(), snapshot.get(), sizes_.state);
-  copy_inputs(position - sizes_.history, position, log_.get(), slots_,
-              snapshot.get() + sizes_.state, sizes_.history);
+  const auto slots = static_cast<int>((snapshot->bytes() - sizes_.state) / sizes_.slot);
+  backend_.copy(state_->data(), snapshot->data(), sizes_.state);
+  copy_inputs(position - sizes_.history, end, log_->data(), slots_, snapshot->data() + sizes_.state,
+              slots);
 }
 
 void RecurrentState::clear() {
@@ -76,9 +89,9 @@ void RecurrentState::clear() {
 void RecurrentState::read(int length, std::vector<uint16_t>& out) const {
   if (empty() || length == 0) return;
   const Memory replayed = backend_.allocate(sizes_.state);
-  backend_.copy(replayed.get(), state_.get(), sizes_.state);
-  const RecurrentView state_view{replayed.get(), log_.get(), sizes_.slot,
-                                 slots_,         position_,  length};
+  backend_.copy(replayed.get(), state_->data(), sizes_.state);
+  const RecurrentView state_view{replayed.get(), log_->data(), sizes_.slot,
+                                 slots_,         position_,    length};
   const SequenceSlice slice{.position = length, .state_view = state_view};
   const Buffer<SequenceSlice> slices(backend_, std::span(&slice, 1));
   const ForwardBatch batch{.slice_count = 1, .slices = slices.data()};

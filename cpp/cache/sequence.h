@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "cache/checkpoints.h"
 #include "cache/history.h"
 #include "cache/paged_cache.h"
 #include "cache/recurrent_state.h"
@@ -26,15 +27,19 @@ void check_ids(std::span<const int32_t> ids, int vocabulary, const char* origin)
 // lag: the tokens from computed() on are pending.
 //
 // Sliding windows and recurrent layers overwrite old state, so a long rewind falls back to a
-// checkpoint, or to the start. A target that has them gets a checkpoint near the end of each
-// prompt, and one near the end of a prefix that other prompts are expected to share.
+// checkpoint, or to the start. cache/checkpoints.h says where those are taken.
 //
-// append, commit and rewind never touch the device, so they need no lock.
+// append, commit, rewind and the planning of checkpoints never touch the device, so they need no
+// lock.
 class Sequence {
  public:
   // The layouts must outlive it. A drafter writes `block` rows past the computed ones.
   Sequence(Backend& backend, int context, const StateLayout& target,
            const StateLayout* draft = nullptr, int block = 0);
+
+  // Makes an empty sequence one of a scheduler's, whose state others will resume from.
+  void join(const PagePool& pool);
+  const PagePool& pool() const { return pool_; }
 
   int context() const { return context_; }
   const std::vector<int32_t>& tokens() const { return tokens_; }
@@ -50,15 +55,14 @@ class Sequence {
   void rewind(int length);
   // What computed() would be after a rewind to `length`.
   int resumable(int length) const;
-  // Both free the state's memory. evict() keeps the tokens, which are all pending again.
+  // Both let go of the state's memory. evict() keeps the tokens, which are all pending again.
   void reset();
   void evict();
 
-  int shared_prefix() const { return shared_prefix_; }
-  void set_shared_prefix(int length) { shared_prefix_ = length; }
-  // How many of the next `rows` a prefill chunk should take: it stops at the end of the shared
-  // prefix if that needs a checkpoint.
-  int chunk_rows(int rows) const;
+  // Asks for a checkpoint when computed() reaches `position`, if this model needs any.
+  void plan_checkpoint(int position, CheckpointReason reason);
+  // How many of the next `rows` a prefill chunk should take: it stops at a planned checkpoint.
+  int chunk_rows(int rows) const { return checkpoints_.rows_until_planned(computed_, rows); }
 
   // Makes room for a pass of the target over `rows` positions from computed() on. The pass must
   // then run, under a PassGuard. Runner::pad stages one sequence several times for a pass,
@@ -71,10 +75,23 @@ class Sequence {
   std::byte* draft_row(int position);
   // Valid after stage().
   PageTable target_pages() const { return target_.pages(); }
+  // What the pool grows by until `length` tokens are computed and `drafts` more verified.
+  CacheSize growth(int length, int drafts) const;
   // Takes a prompt's checkpoint without waiting for another pass.
   void end_prompt();
   // Gives up what a pass that failed may have left half written.
   void abandon();
+
+  // The state of the computed tokens, with every checkpoint. It copies only recurrent state.
+  Snapshot snapshot();
+  // A snapshot for the prefix cache, which takes the checkpoints over. It has one at its very end
+  // only if one is due, or if the sequence is `ending`.
+  Snapshot publish(bool ending);
+  // Replaces the state with one that was computed from the same leading tokens. computed() ends up
+  // below the snapshot's length if no checkpoint reaches that far.
+  void restore(Snapshot snapshot);
+  // Whether a snapshot from a file has the shape that restore() relies on.
+  bool can_restore(const Snapshot& snapshot) const;
 
   // The computed tokens in device memory, for penalties.
   std::span<const TokenCount> history(int prompt_length);
@@ -84,40 +101,38 @@ class Sequence {
   std::vector<uint16_t> target_state();
   std::vector<uint16_t> draft_state();
 
+  // Checkpoints included, and pages that others share too.
   size_t target_bytes() const;
-  size_t draft_bytes() const { return draft_ ? draft_->bytes() : 0; }
-  // The positions that the target has been given memory for.
-  int extent() const { return target_.extent(); }
+  size_t draft_bytes() const;
 
  private:
-  struct Checkpoint {
-    int position = 0;
-    PagedCache::Snapshot target, draft;
-    Memory recurrent;
-  };
-
+  bool target_overwrites() const { return !recurrent_.empty() || target_.has_windows(); }
+  bool overwrites() const { return target_overwrites() || (draft_ && draft_->has_windows()); }
   bool can_resume(int position) const;
-  int last_checkpoint(int position) const;
-  void fall_back_to_checkpoint();
+  bool survives_rewind(int length) const;
+  int fallback(int length) const;
+  void fall_back(int length);
   void apply_rewind();
-  bool worth_a_checkpoint(int position) const;
-  void drop_checkpoint();
-  void take_checkpoint();
+  std::optional<Checkpoint> capture();
+  void take_checkpoint(CheckpointReason reason);
+  void take_due_checkpoint();
+  Snapshot share();
 
   Backend& backend_;
   int context_;
-  bool needs_checkpoints_;
+  int block_;
+  size_t bytes_per_token_;
+  PagePool pool_;
   std::vector<int32_t> tokens_;
   int computed_ = 0;
   PagedCache target_;
   RecurrentState recurrent_;
   std::optional<PagedCache> draft_;
 
-  std::vector<Checkpoint> checkpoints_;  // in order of position
-  size_t usable_ = 0;                    // the rest were rewound past, and wait to be freed
-  bool needs_restore_ = false;  // the device's state is stale: restore the checkpoint at computed_
+  Checkpoints checkpoints_;
+  bool takes_checkpoints_;
+  bool needs_restore_ = false;  // the windows and recurrent state are stale: see apply_rewind()
   bool after_prompt_ = false;
-  int shared_prefix_ = 0;
 
   History history_;
 };

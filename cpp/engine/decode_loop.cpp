@@ -11,8 +11,6 @@ namespace {
 
 using Batch = std::span<Generation* const>;
 
-constexpr int kSharedChunk = 256;  // the most rows of prefill that may hold up running replies
-
 // The prompt tokens that the target has yet to compute. The anchor is not among them.
 int pending_prefill(const Generation* generation) {
   return generation->session().sequence().pending() - 1;
@@ -51,9 +49,7 @@ struct ScoredRows {
   }
 };
 
-void prefill(Engine& engine, Batch generations, bool padded) {
-  const bool decoding = !std::ranges::all_of(generations, pending_prefill);
-  int rows_left = decoding ? kSharedChunk : kMaxRows;
+void prefill(Engine& engine, Batch generations, bool padded, int rows_left) {
   std::vector<Generation*> served;
   std::vector<Chunk> chunks;
   ScoredRows scored;
@@ -257,10 +253,10 @@ class SpeculativeStep {
 
 }  // namespace
 
-void run_step(Batch generations, DraftPolicy& policy) {
+void run_step(Batch generations, DraftPolicy& policy, int prefill_rows) {
   Engine& engine = *generations.front()->session().engine();
   for (Generation* generation : generations) generation->prepare();
-  prefill(engine, generations, policy.padded());
+  prefill(engine, generations, policy.padded(), prefill_rows);
   std::vector<Generation*> batch, prefill_only;
   for (Generation* generation : generations) {
     if (generation->finish() != Finish::Running) continue;

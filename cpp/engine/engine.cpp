@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "engine/fit.h"
@@ -11,10 +12,9 @@ Engine::Engine(std::shared_ptr<Backend> backend, Loaded<Target> target, size_t w
       runner_(*backend_, std::move(target)),
       reserve_(workspace_bytes + graph_reserve(*backend_)) {}
 
-size_t Engine::needed_bytes(int length, bool with_drafter) const {
-  if (!with_drafter || !drafter_) return reserve_ + shape().target_bytes(length, 0);
-  return reserve_ + shape().target_bytes(length, drafter_->max_drafts(true)) +
-         drafter_->state_bytes(length);
+size_t Engine::cache_bytes(int length, bool with_drafter) const {
+  if (!with_drafter || !drafter_) return shape().target_bytes(length, 0);
+  return shape().target_bytes(length, drafter_->max_drafts(true)) + drafter_->state_bytes(length);
 }
 
 void Engine::check_context(int context, bool with_drafter) {
@@ -24,13 +24,12 @@ void Engine::check_context(int context, bool with_drafter) {
   }
   const std::scoped_lock lock(mutex_);
   check_fits(*backend_, concat("a context of ", context, " tokens"), context,
-             [&](int length) { return needed_bytes(length, with_drafter); });
+             [&](int length) { return reserve_ + cache_bytes(length, with_drafter); });
 }
 
-int Engine::affordable_tokens(int most, bool with_drafter) {
+size_t Engine::spare_memory() {
   const std::scoped_lock lock(mutex_);
-  return longest_context(backend_->free_memory() / 10 * 9, most,
-                         [&](int length) { return needed_bytes(length, with_drafter); });
+  return std::max(backend_->free_memory() / 10 * 9, reserve_) - reserve_;
 }
 
 }  // namespace draftline

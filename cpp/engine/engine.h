@@ -32,12 +32,12 @@ class Engine {
   // These two lock the engine. The first throws unless the model allows a session that long and the
   // free memory could hold it.
   void check_context(int context, bool with_drafter);
-  // How many tokens, up to `most`, caches may hold by default: nine tenths of the free memory.
-  int affordable_tokens(int most, bool with_drafter);
+  // The bytes that caches may yet take: nine tenths of the free memory, less what passes need.
+  size_t spare_memory();
+  // The most that the caches of one session of `length` tokens take.
+  size_t cache_bytes(int length, bool with_drafter) const;
 
  private:
-  size_t needed_bytes(int length, bool with_drafter) const;
-
   std::mutex mutex_;
   std::shared_ptr<Backend> backend_;  // before all that it allocated
   Runner runner_;

@@ -66,9 +66,9 @@ Generation::Generation(const std::shared_ptr<Session>& session, std::span<const 
   start(session);
 }
 
-void Generation::start(std::shared_ptr<Session> session, int shared) {
+void Generation::start(std::shared_ptr<Session> session) {
   session_ = std::move(session);
-  stats_.reused_tokens = session_->adopt(prompt_, shared);
+  stats_.reused_tokens = session_->adopt(prompt_, options_.end_tokens);
 }
 
 int Generation::prefilled() const {

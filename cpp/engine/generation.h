@@ -19,6 +19,7 @@ enum class Finish {
   Length,
   NotFinite,       // the logits of the next token were not numbers
   NoTokenAllowed,  // the constraint and the logit bias left none
+  DeviceFailed,    // out of memory even alone, or another fault of the device: see failure()
 };
 
 // One speculative step of a reply.
@@ -53,8 +54,14 @@ class Generation {
   Generation(const std::shared_ptr<Session>& session, std::span<const int32_t> prompt,
              GenerationOptions options);
 
-  // Makes the prompt the session's tokens, with `shared` as for Session::adopt.
-  void start(std::shared_ptr<Session> session, int shared = 0);
+  // Makes the prompt the session's tokens.
+  void start(std::shared_ptr<Session> session);
+  // Ends the reply because the device cannot run it, even alone.
+  void fail_on_device(std::string why) {
+    failure_ = std::move(why);
+    finish_ = Finish::DeviceFailed;
+  }
+  const std::string& failure() const { return failure_; }
   // Gives the session up, once the reply has ended.
   std::shared_ptr<Session> release() { return std::move(session_); }
 
@@ -121,6 +128,7 @@ class Generation {
   std::vector<std::vector<Logprob>> new_logprobs_;
   std::vector<std::vector<Logprob>> prompt_logprobs_;
   Finish finish_ = Finish::Running;
+  std::string failure_;
   GenerationStats stats_;
   std::vector<TracedStep> trace_;
   PositionRates acceptance_;  // decides its share of a batch's draft rows

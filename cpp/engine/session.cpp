@@ -54,16 +54,24 @@ bool can_be_sampled(std::span<const float> logits) {
          std::ranges::any_of(logits, [](float x) { return x > -HUGE_VALF; });
 }
 
+// Frees its snapshots while the engine is locked.
+struct HeldSnapshots {
+  ~HeldSnapshots() {
+    const std::scoped_lock lock(mutex);
+    snapshots.clear();
+  }
+
+  std::mutex& mutex;
+  std::vector<Snapshot> snapshots;
+};
+
 }  // namespace
 
-int common_prefix_length(std::span<const int32_t> a, std::span<const int32_t> b) {
-  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
-}
-
 Session::Session(const std::shared_ptr<Engine>& engine, const SessionOptions& options)
-    : Session(engine, options, checked_context(*engine, options)) {}
+    : Session(engine, options, checked_context(*engine, options), nullptr) {}
 
-Session::Session(std::shared_ptr<Engine> engine, const SessionOptions& options, int context)
+Session::Session(std::shared_ptr<Engine> engine, const SessionOptions& options, int context,
+                 const PagePool* pool)
     : engine_(std::move(engine)),
       drafters_(choose_drafters(*engine_, options)),
       adaptive_(!drafters_.empty() && !options.draft_tokens),
@@ -73,6 +81,14 @@ Session::Session(std::shared_ptr<Engine> engine, const SessionOptions& options, 
   // It stays local until nothing can throw, so that it is never freed without the lock.
   auto sequence = std::make_unique<Sequence>(engine_->runner().new_sequence(context, in_graph));
   for (Drafter& drafter : drafters_) drafter.state = drafter.proposer->new_state(context);
+  caches_.push_back(sequence.get());
+  for (const Drafter& drafter : drafters_) {
+    if (Sequence* cache = drafter.state->cache()) caches_.push_back(cache);
+  }
+  if (pool) {
+    for (Sequence* cache : caches_)
+      cache->join(cache == caches_[0] ? *pool : pool->without_tokens());
+  }
   sequence_ = std::move(sequence);
 }
 
@@ -115,23 +131,109 @@ void Session::evict() {
   for (const Drafter& drafter : drafters_) drafter.state->reset();
 }
 
-int Session::shared_prefix(std::span<const int32_t> prompt) const {
-  const int common = common_prefix_length(prompt, tokens());
-  return common + kPromptTail < prompt_length_ ? common : 0;
-}
-
-int Session::adopt(std::span<const int32_t> prompt, int shared) {
+int Session::adopt(std::span<const int32_t> prompt, std::span<const int32_t> turn_ends) {
   if (prompt.empty()) fail(Fault::Argument, "the prompt is empty");
   check(prompt, 0);
   // The last token is always run again: its logits were not kept.
   const int kept = common_prefix_length(prompt.first(prompt.size() - 1), tokens());
-  shared = std::max({shared, shared_prefix(prompt), std::min(sequence_->shared_prefix(), kept)});
-  sequence_->set_shared_prefix(shared);
-  for (const Drafter& drafter : drafters_) drafter.state->set_shared_prefix(shared);
-  prompt_length_ = static_cast<int>(prompt.size());
   rewind(kept);
   sequence_->append(prompt.subspan(kept));
+  sync_drafters();
+  turn_ends_.assign(turn_ends.begin(), turn_ends.end());
+  plan_checkpoints();
   return sequence_->computed();
+}
+
+void Session::sync_drafters() {
+  if (tokens().empty()) return;
+  for (const Drafter& drafter : drafters_) drafter.state->sync(tokens());
+}
+
+void Session::plan_checkpoints() {
+  for (const int position : likely_edits(tokens(), sequence_->computed(), turn_ends_)) {
+    plan_checkpoint(position, CheckpointReason::Spare);
+  }
+}
+
+void Session::plan_checkpoint(int position, CheckpointReason reason) {
+  for (Sequence* cache : caches_) cache->plan_checkpoint(position, reason);
+}
+
+// The engine must be locked.
+void Session::restore(const std::function<Snapshot(int)>& snapshot_of) {
+  sync_drafters();
+  for (int model = 0; model < std::ssize(caches_); ++model) {
+    caches_[model]->restore(snapshot_of(model));
+  }
+}
+
+void Session::resume(PrefixCache& cache, int most, bool every_checkpoint) {
+  const std::scoped_lock lock(engine_->mutex());
+  restore([&](int model) {
+    // A draft model reads the prompt in step with the target, and always runs the last token again.
+    if (model > 0) most = std::min(sequence_->computed(), sequence_->length() - 1);
+    const auto prefix = std::span(caches_[model]->tokens()).first(most);
+    return cache.find({model, scope_}, prefix, every_checkpoint);
+  });
+  plan_checkpoints();
+}
+
+void Session::publish(PrefixCache& cache, bool ending) {
+  const std::scoped_lock lock(engine_->mutex());
+  sync_drafters();
+  for (int model = 0; model < std::ssize(caches_); ++model) {
+    cache.insert({model, scope_}, caches_[model]->tokens(), caches_[model]->publish(ending));
+  }
+}
+
+CacheSize Session::growth() const {
+  CacheSize total;
+  for (const Sequence* cache : caches_) total += cache->growth(sequence_->length(), max_drafts());
+  return total;
+}
+
+void Session::copy_from(Session& other) {
+  if (&other == this || other.engine_ != engine_ || other.caches_.size() != caches_.size() ||
+      !other.sequence_->draft_cache() != !sequence_->draft_cache()) {
+    fail(Fault::Argument, "a fork must be another session with the same model and drafter");
+  }
+  check(other.tokens(), 0);
+  rewind(0);
+  sequence_->append(other.tokens());
+  const std::scoped_lock lock(engine_->mutex());
+  other.sync_drafters();
+  restore([&](int model) { return other.caches_[model]->snapshot(); });
+}
+
+void Session::save_state(const ByteSink& sink) {
+  HeldSnapshots held{engine_->mutex()};
+  {
+    const std::scoped_lock lock(engine_->mutex());
+    sync_drafters();
+    for (Sequence* cache : caches_) held.snapshots.push_back(cache->snapshot());
+  }
+  const auto fetch = [&](const Block& block) {
+    const std::scoped_lock lock(engine_->mutex());
+    const auto* host = static_cast<const std::byte*>(
+        engine_->runner().backend().fetch(block->data(), block->bytes()));
+    return std::vector(host, host + block->bytes());
+  };
+  for (const Snapshot& snapshot : held.snapshots) write_snapshot(snapshot, fetch, sink);
+}
+
+void Session::load_state(std::span<const std::byte> bytes) {
+  const std::scoped_lock lock(engine_->mutex());
+  restore([&](int model) {
+    Snapshot snapshot = read_snapshot(bytes, [&](CacheSize size, auto content) {
+      Block block = caches_[model]->pool().allocate(size);
+      engine_->runner().backend().upload(block->data(), content.data(), content.size());
+      return block;
+    });
+    if (!caches_[model]->can_restore(snapshot)) {
+      fail(Fault::Format, "its cache does not have this model's shape");
+    }
+    return snapshot;
+  });
 }
 
 void Session::set_scope(const std::string& scope) {
@@ -140,8 +242,8 @@ void Session::set_scope(const std::string& scope) {
 }
 
 bool Session::prefill(int spare) {
-  const int rows = std::min(sequence_->pending() - spare, kMaxRows);
-  if (rows <= 0) return false;
+  if (sequence_->pending() <= spare) return false;
+  const int rows = sequence_->chunk_rows(std::min(sequence_->pending() - spare, kMaxRows));
   const std::scoped_lock lock(engine_->mutex());
   engine_->runner().prefill({{sequence_.get(), rows}});
   return true;
@@ -168,6 +270,7 @@ void Session::eval(std::span<const int32_t> ids, std::span<float> logits) {
   const size_t columns = vocabulary();
   if (logits.size() != ids.size() * columns) fail(Fault::Argument, "the output has the wrong size");
   const int first = sequence_->length();
+  sequence_->plan_checkpoint(first, CheckpointReason::Spare);  // callers often rewind to here
   run(ids, true, logits.data());
   for (size_t row = 0; row < ids.size(); ++row) {
     if (can_be_sampled(logits.subspan(row * columns, columns))) continue;

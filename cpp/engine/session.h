@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cache/prefix_cache.h"
 #include "engine/engine.h"
 #include "speculate/draft_policy.h"
 #include "speculate/function_proposer.h"
@@ -32,8 +33,6 @@ struct Proposal {
   std::vector<float> confidence;  // that each is accepted if those before are; empty if unknown
 };
 
-int common_prefix_length(std::span<const int32_t> a, std::span<const int32_t> b);
-
 // One conversation with a model: its tokens, the target's state and its proposers'. Sessions of one
 // engine may be used from different threads, each from one at a time.
 class Session {
@@ -46,8 +45,9 @@ class Session {
 
   // Refuses an explicit context that the free memory could not hold.
   Session(const std::shared_ptr<Engine>& engine, const SessionOptions& options);
-  // With a `context` that the caller has checked.
-  Session(std::shared_ptr<Engine> engine, const SessionOptions& options, int context);
+  // One of a scheduler's, with a `context` that it has checked and memory from its `pool`.
+  Session(std::shared_ptr<Engine> engine, const SessionOptions& options, int context,
+          const PagePool* pool);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
@@ -66,12 +66,17 @@ class Session {
   // Frees the caches but keeps the tokens, whose state is computed again when it is needed.
   void evict();
 
-  // The length of the prefix that `prompt` shares with the session's latest prompt, such as a
-  // system message. It is 0 if `prompt` only continues that one.
-  int shared_prefix(std::span<const int32_t> prompt) const;
-  // Makes `prompt` the session's tokens, and returns how many keep their state. Its first `shared`
-  // tokens also open other sessions' prompts.
-  int adopt(std::span<const int32_t> prompt, int shared = 0);
+  // Makes `prompt` the session's tokens, and returns how many keep their state. Checkpoints are
+  // planned after the `turn_ends` in it.
+  int adopt(std::span<const int32_t> prompt, std::span<const int32_t> turn_ends = {});
+  // Makes it a fork of `other`, which has the same engine and drafter. They share their pages until
+  // one of them writes to one.
+  void copy_from(Session& other);
+  // The state of its tokens, in bytes that only the same build, device, model and drafter can use.
+  // `sink` is called while the engine is not locked.
+  void save_state(const ByteSink& sink);
+  // Takes what save_state() wrote for the tokens that it now holds.
+  void load_state(std::span<const std::byte> bytes);
   // The prefix cache's scope. Changing it forgets the tokens.
   const std::string& scope() const { return scope_; }
   void set_scope(const std::string& scope);
@@ -93,8 +98,16 @@ class Session {
   int max_drafts() const;
   bool adaptive() const { return adaptive_; }
   Commit commit() const { return commit_; }
-  DraftPolicy& policy() { return policy_; }                 // for the replies that it makes alone
-  int cache_extent() const { return sequence_->extent(); }  // positions that have memory
+  DraftPolicy& policy() { return policy_; }  // for the replies that it makes alone
+
+  // Takes the state of up to `most` leading tokens from the prefix cache, in place of its own.
+  void resume(PrefixCache& cache, int most, bool every_checkpoint = false);
+  // Adds the state of its computed tokens to the prefix cache. See Sequence::publish.
+  void publish(PrefixCache& cache, bool ending);
+  // Asks every model for a checkpoint there.
+  void plan_checkpoint(int position, CheckpointReason reason);
+  // What its pool grows by until the end of the next step in which it decodes.
+  CacheSize growth() const;
 
   // The target's state and the drafter's, for audits, once every token is computed.
   std::vector<uint16_t> target_state();
@@ -103,6 +116,9 @@ class Session {
   size_t draft_cache_bytes() const;
 
  private:
+  void sync_drafters();
+  void plan_checkpoints();
+  void restore(const std::function<Snapshot(int model)>& snapshot_of);
   void catch_up(int spare = 0);
   void run(std::span<const int32_t> ids, bool to_host, float* logits);
 
@@ -111,7 +127,8 @@ class Session {
   bool adaptive_;
   Commit commit_;
   std::unique_ptr<Sequence> sequence_;
-  int prompt_length_ = 0;
+  std::vector<Sequence*> caches_;   // the target's, then a draft model's if there is one
+  std::vector<int32_t> turn_ends_;  // of the latest prompt
   std::string scope_;
   DraftPolicy policy_;
 };

@@ -22,7 +22,7 @@ void check_table(std::span<const int32_t> table, int size, int least, int limit)
 
 // The session's text in the draft model's ids, token for token, and then the latest drafts.
 struct ModelProposer::State final : ProposerState {
-  explicit State(Sequence own) : sequence(std::move(own)) {}
+  State(Sequence own, std::span<const int32_t> ids) : sequence(std::move(own)), to_drafter(ids) {}
 
   static Sequence& sequence_of(const DraftJob& job) {
     return static_cast<State&>(*job.state).sequence;
@@ -33,14 +33,14 @@ struct ModelProposer::State final : ProposerState {
     if (length == 0) sequence.rewind(0);  // so that nothing is reused under another cache scope
   }
   void reset() override { sequence.reset(), matched = 0; }
-  void set_shared_prefix(int length) override { sequence.set_shared_prefix(length); }
+  Sequence* cache() override { return &sequence; }
   bool needs_prefill(int length) const override {
     return length - sequence.resumable(matched) > kMaxRows;
   }
   size_t device_bytes() const override { return sequence.target_bytes(); }
 
   // Keeps the drafts that were accepted. The anchor is always run again: its logits were not kept.
-  void sync(std::span<const int32_t> text, std::span<const int32_t> to_drafter) {
+  void sync(std::span<const int32_t> text) override {
     const int anchor = static_cast<int>(text.size()) - 1;
     const int limit = std::min(anchor, sequence.length());
     int kept = std::min(matched, limit);
@@ -51,6 +51,7 @@ struct ModelProposer::State final : ProposerState {
   }
 
   Sequence sequence;
+  std::span<const int32_t> to_drafter;
   int matched = 0;  // the length of the prefix that is known to be the session's
 };
 
@@ -76,13 +77,14 @@ ModelProposer::ModelProposer(Backend& backend, Loaded<Target> model, TokenMap ma
 
 // Drafts and padding rows may run past the session's context, and the text past the model's own.
 std::unique_ptr<ProposerState> ModelProposer::new_state(int context) {
-  return std::make_unique<State>(runner_.new_sequence(context + 2 * (kMaxDrafts + 1), false));
+  return std::make_unique<State>(runner_.new_sequence(context + 2 * (kMaxDrafts + 1), false),
+                                 to_drafter_);
 }
 
 void ModelProposer::observe(std::span<const DraftJob> jobs, RowKind kind, bool padded) {
   std::vector<Request> requests;
   for (const DraftJob& job : jobs) {
-    static_cast<State&>(*job.state).sync(job.text, to_drafter_);
+    job.state->sync(job.text);
     requests.push_back({.sequence = &State::sequence_of(job)});
   }
   while (prefill_chunk(requests, kind, padded) && kind != RowKind::Prompt) {

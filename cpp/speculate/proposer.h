@@ -30,7 +30,10 @@ class ProposerState {
   // The session keeps only its first `length` tokens. This must not touch the device.
   virtual void rewind(int /*length*/) {}
   virtual void reset() {}
-  virtual void set_shared_prefix(int /*length*/) {}  // as Sequence::set_shared_prefix
+  // A draft model's own cache, which is shared, forked and saved like the target's. After sync()
+  // its tokens stand for those of `text`, one for one.
+  virtual Sequence* cache() { return nullptr; }
+  virtual void sync(std::span<const int32_t> /*text*/) {}
   // Whether it lacks so much of a text of `length` tokens that observing it needs a prefill step.
   virtual bool needs_prefill(int /*length*/) const { return false; }
   virtual size_t device_bytes() const { return 0; }

@@ -1,10 +1,12 @@
 """Continuous batching: many requests at once, each with the reply that it would get alone."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, NoReturn
+from functools import partial
+from typing import Any, Literal, NamedTuple, NoReturn
 
-from draftline import _core, arguments
+from draftline import _core, arguments, saved
 from draftline.errors import Error
 from draftline.generation import SLICE_SECONDS, Generation
 from draftline.guard import Guard, deferred_interrupt
@@ -20,6 +22,13 @@ CONCURRENCY = 32
 _BAR_DELAY_SECONDS = 2
 
 
+class Prefix(NamedTuple):
+    """An entry of a batch's prefix cache."""
+
+    scope: str
+    tokens: list[int]
+
+
 class Batch:
     """Made by `Model.batch`. Requests join and leave between steps; calls come one at a time."""
 
@@ -31,6 +40,7 @@ class Batch:
         context: int | None,
         draft: BatchDraft,
         draft_tokens: int | None,
+        interactive: bool = True,
     ) -> None:
         if callable(draft):
             arguments.refuse_type("a batch's draft", "True, False or 'ngram'", draft)
@@ -44,7 +54,10 @@ class Batch:
             runtime.draft_source(draft),
             arguments.optional_integer("draft_tokens", draft_tokens),
             runtime.lookup,
+            interactive,
         )
+        self.cache_bytes = self._native.cache_bytes  # the most that all caches take together
+        self._draft = draft
         self.context = self._native.context  # the most tokens in a prompt and its reply
         self._submitted = 0
         self._generations: dict[int, Generation] = {}  # by ticket (request id), until they end
@@ -69,6 +82,47 @@ class Batch:
         """The tokens that the KV cache has pages for, including the prefix cache."""
         with self._guard.hold():
             return self._scheduler.cached_tokens
+
+    @property
+    def cached_bytes(self) -> int:
+        """The memory that all caches take now. What requests share is counted once."""
+        with self._guard.hold():
+            return self._scheduler.cached_bytes
+
+    @property
+    def prefilled_tokens(self) -> int:
+        """How many tokens have gone through prefill passes, again after a preemption included."""
+        with self._guard.hold():
+            return self._scheduler.prefilled_tokens
+
+    @property
+    def preemptions(self) -> int:
+        """How often a request has had to give its memory up."""
+        with self._guard.hold():
+            return self._scheduler.preemptions
+
+    def prefixes(self) -> list[Prefix]:
+        """The longest entries of the prefix cache, the most recently used first."""
+        with self._guard.hold():
+            return [Prefix(*entry) for entry in self._scheduler.prefixes()]
+
+    def save_prefix(self, prefix: Prefix, path: str | os.PathLike[str]) -> None:
+        """Writes as much of an entry as is still cached, as a saved session without its scope."""
+        with self._guard.hold():
+            save_state = partial(self._scheduler.save_prefix, *prefix)
+            saved.write(path, self._runtime.saved_ids(self._draft), prefix.tokens, save_state)
+
+    def load_prefix(self, path: str | os.PathLike[str], scope: str = "") -> int:
+        """Adds a saved session to the prefix cache, and returns its length.
+
+        That is 0 if it does not fit, or if its cache would have to be computed again.
+        """
+        if not isinstance(scope, str):
+            arguments.refuse_type("scope", "a string", scope)
+        ids = self._runtime.saved_ids(self._draft)
+        with self._guard.hold(), saved.reading(path, ids) as (tokens, state):
+            loaded = state is not None and self._scheduler.load_prefix(scope, tokens, state)
+            return len(tokens) if loaded else 0
 
     def submit(self, prompt: Prompt, *, cache_scope: str = "", **options: Any) -> int:
         """Queues what `Session.stream` would take, and returns its ticket: 0, then 1, and so on."""

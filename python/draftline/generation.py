@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from draftline import _core, arguments
-from draftline.errors import ConstraintError, Error, NumericError, UnsupportedError
+from draftline.errors import ConstraintError, DeviceError, Error, NumericError, UnsupportedError
 from draftline.options import LOGPROBS_MODES
 from draftline.reply import Chunk, Cycle, Logprob, Reply, Stats, Text
 from draftline.runtime import Runtime
@@ -33,6 +33,7 @@ _FINISH_REASONS: dict[_core.Finish, Literal["stop", "length", "error"]] = {
     _core.Finish.LENGTH: "length",
     _core.Finish.NOT_FINITE: "error",
     _core.Finish.NO_TOKEN_ALLOWED: "error",
+    _core.Finish.DEVICE_FAILED: "error",
 }
 
 
@@ -151,7 +152,7 @@ class Generation:
         ]
         trace = cycles if self._task.options.trace else None
         if (reason := _FINISH_REASONS[native.finish]) == "error":
-            text = self._failure(native.finish)
+            text = self._failure(native)
         scored = self._task.options.prompt_logprobs is not None
         calls = self._calls.calls if self._calls and not self._stop_string else []
         return Reply(
@@ -168,9 +169,11 @@ class Generation:
             fingerprint=self._fingerprint,
         )
 
-    def _failure(self, finish: _core.Finish) -> Error:
+    def _failure(self, native: _core.Generation) -> Error:
+        if native.finish == _core.Finish.DEVICE_FAILED:
+            return DeviceError(native.failure)
         place = f"token {len(self._tokens) + 1} of the reply"
-        if finish == _core.Finish.NOT_FINITE:
+        if native.finish == _core.Finish.NOT_FINITE:
             return NumericError(
                 f"{self._name} computed logits that are not finite, for {place}: "
                 "a weight is damaged or a value overflowed"

@@ -14,7 +14,7 @@ from draftline.errors import DeviceWarning, Error
 from draftline.hub.cache import display_name, file_state, pin
 from draftline.hub.drafters import Drafter, DrafterSearch, choose_draft
 from draftline.hub.resolve import repository_of, resolve_target
-from draftline.identity import Identity
+from draftline.identity import Identity, model_digest
 from draftline.reply import Reply
 from draftline.runtime import Runtime
 from draftline.session import Draft, Session
@@ -112,6 +112,7 @@ class Model:
         name, self.draft = display_name(self.path), draft
         identity = Identity.of(self.path, opened, engine, kernels)
         self.runtime = Runtime(engine, metadata, name, draft, options.lookup, identity)
+        self.runtime.drafter_id = (model_digest(path) if path else draft, options)
         self.fingerprint = identity.fingerprint
 
     def _load_best(self, search: DrafterSearch, load: Callable[[Drafter], None]) -> None:
@@ -169,6 +170,22 @@ class Model:
         """
         return Session(self.runtime, context, draft, draft_tokens, commit)
 
+    def load_session(
+        self,
+        path: str | os.PathLike[str],
+        context: int | None = None,
+        draft: Draft = True,
+        draft_tokens: int | None = None,
+        commit: Literal["direct", "replay"] = "direct",
+    ) -> Session:
+        """A new session with the tokens and the cache that `Session.save` wrote.
+
+        A cache from another build, device or drafter is computed again when it is first needed.
+        """
+        session = self.session(context, draft, draft_tokens, commit)
+        session._load(path)
+        return session
+
     def batch(
         self,
         *,
@@ -209,12 +226,8 @@ class Model:
         Each reply has a seed of its own, derived from `seed` or taken from a list of them. With
         `progress`, a long job shows a bar if stderr is a terminal.
         """
-        with self.batch(
-            concurrency=concurrency,
-            cache_tokens=cache_tokens,
-            context=context,
-            draft=draft,
-            draft_tokens=draft_tokens,
+        with Batch(
+            self.runtime, concurrency, cache_tokens, context, draft, draft_tokens, interactive=False
         ) as batch:
             return answer_all(batch, prompts, options, n, seed, progress)
 

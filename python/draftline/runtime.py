@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from draftline import _core, arguments
 from draftline.errors import StateError, UnsupportedError
+from draftline.hub.cache import digest
 from draftline.identity import Identity
 from draftline.options import recommended_sampling
 from draftline.text.tokenizer import Tokenizer
@@ -36,6 +37,7 @@ class Runtime:
         identity: Identity,
     ) -> None:
         self.identity = identity
+        self.drafter_id: object = None  # all that the cache of the model's drafter depends on
         self.name = name  # for messages; never a path, since a server shows them to its clients
         self.lookup = lookup is not False  # whether an n-gram match may replace a draft
         self.vocabulary = engine.vocabulary
@@ -95,6 +97,11 @@ class Runtime:
             arguments.refuse_type("draft", "True, False, 'ngram' or a function", draft)
         own = (draft and self._draft) or "none"
         return _NAMED.get(own if isinstance(own, str) else "", _core.DraftSource.MODEL)
+
+    def saved_ids(self, draft: object) -> tuple[bytes, bytes]:
+        """What names the model and the cache in a file saved with that `draft` argument."""
+        drafter = self.drafter_id if self.draft_source(draft) == _core.DraftSource.MODEL else None
+        return self.identity.model.encode(), digest(self.identity.fingerprint, drafter).encode()
 
     def register(self, user: _Closable) -> None:
         """Has `close` close a session or a batch, without keeping it alive."""

@@ -1,12 +1,13 @@
 """One sequence of tokens with its KV cache, and the calls that generate from it."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from draftline import _core, arguments
+from draftline import _core, arguments, saved
 from draftline.arguments import Ids
 from draftline.errors import StateError
 from draftline.generation import SLICE_SECONDS, Generation
@@ -39,6 +40,7 @@ class Session:
     ) -> None:
         self._runtime = runtime
         self._settings = (context, draft, draft_tokens, commit)
+        self._draft = draft
         self._guard = Guard()
         self._generation: Generation | None = None
         self._draft_function = _checked(draft, runtime.vocabulary) if callable(draft) else None
@@ -127,6 +129,19 @@ class Session:
         with self._changing():
             self.native.reset()
 
+    def fork(self) -> "Session":
+        """An independent session with the same tokens. They share memory until they differ."""
+        with self._guard.hold():
+            other = Session(self._runtime, *self._settings)
+            other.native.copy_from(self.native)
+            return other
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the tokens and the cache to a file, for `Model.load_session`."""
+        with self._guard.hold():
+            ids = self._runtime.saved_ids(self._draft)
+            saved.write(path, ids, self.native.tokens, self.native.save_state)
+
     def close(self) -> None:
         """Frees the caches. A call running in another thread ends with StateError first."""
         self._guard.close()
@@ -134,10 +149,7 @@ class Session:
         self._native = None
 
     def __copy__(self, memo: object = None) -> "Session":
-        """An independent session with the same tokens, which it prefills when it is first used."""
-        other = Session(self._runtime, *self._settings)
-        other.native.append(self.tokens)
-        return other
+        return self.fork()
 
     __deepcopy__ = __copy__
 
@@ -158,6 +170,12 @@ class Session:
         with self._guard.hold():
             self._end_generation()
             yield
+
+    def _load(self, path: str | os.PathLike[str]) -> None:
+        with saved.reading(path, self._runtime.saved_ids(self._draft)) as (tokens, state):
+            self.native.append(tokens)
+            if state is not None:
+                self.native.load_state(state)
 
     def _end_generation(self) -> None:
         if self._generation is not None:

@@ -19,9 +19,10 @@ void check_memory() {
   const auto engine =
       load_engine(backend, *file, {.file = file.get(), .token_map = swapped_tokens()});
   const auto budget = [&](const SessionOptions& options) {
-    return Scheduler(engine, {4}, options).cache_tokens();
+    return static_cast<int>(Scheduler(engine, {4}, options).budget().tokens);
   };
-  expect(budget({}) == 32768, "with room to spare the budget is ", budget({}));
+  const int64_t roomy = Scheduler(engine, {4}, {}).budget().bytes;
+  expect(roomy > int64_t{1} << 37 && roomy < int64_t{1} << 40, "of a terabyte it takes ", roomy);
 
   // Room for 4,096 tokens beside the reserve, once a tenth is set aside.
   const size_t needed = graph_reserve(*backend) + engine->shape().target_bytes(4096 + 32, 0);

@@ -2,6 +2,7 @@
 // that it writes for a position is a hash of the tokens so far, so anything stale shows.
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "smoke.h"
 
@@ -98,6 +99,8 @@ struct Toy {
     const std::array chunks{Chunk{&sequence, rows}};
     const PassGuard guard(chunks);
     const std::vector<Word> hashes = hashes_of(sequence.tokens());
+    const int end = sequence.computed() + rows;
+    const CacheSize bound = pool.used() + sequence.growth(sequence.length(), kMostDrafts);
     const SequenceSlice slice = sequence.stage(rows, kind);
     run_aux_caches(target, slice, hashes, true);
     for (const RecurrentLayout& layer : target.recurrent_layouts) {
@@ -108,8 +111,7 @@ struct Toy {
     }
     if (fails) throw Failure{};
     run_aux_caches(draft, sequence.stage_draft(rows), hashes, false);
-    expect(sequence.target_bytes() <= target.target_bytes(sequence.extent(), kMostDrafts),
-           "the target takes more memory than its layout says");
+    expect(pool.used().tokens <= bound.tokens, "a pass up to ", end, " takes unforeseen pages");
   }
 
   void catch_up() {
@@ -143,12 +145,55 @@ struct Toy {
            "the state of ", sequence.length(), " tokens is wrong");
   }
 
+  // Goes on from a prefix of an earlier text, with the state that the prefix cache has for it.
+  void resume() {
+    cache.insert({}, sequence.tokens(), sequence.publish(true));
+    texts.push_back(sequence.tokens());
+    const std::vector<int32_t>& text = texts[below(static_cast<int>(texts.size()))];
+    sequence.reset();
+    sequence.append(
+        std::span(text).first(std::max<int>(std::ssize(text) - below(2) * below(90), 0)));
+    sequence.restore(cache.find({}, sequence.tokens()));
+    resumed += sequence.computed() > 0 ? 1 : 0;
+    for (int i = below(12); i > 0; --i) cache.evict();
+  }
+
+  // Goes back to the previous fork, which nothing since may have written to, by way of its bytes.
+  void swap_with_fork() {
+    std::vector<std::byte> bytes;
+    write_snapshot(
+        std::exchange(fork, sequence.snapshot()),
+        [](const Block& block) {
+          return std::vector(block->data(), block->data() + block->bytes());
+        },
+        [&](auto more) { bytes.insert(bytes.end(), more.begin(), more.end()); });
+    const std::vector<int32_t> tokens = std::exchange(fork_tokens, sequence.tokens());
+    sequence.reset();
+    sequence.append(tokens);
+    std::span<const std::byte> rest = bytes;
+    Snapshot loaded = read_snapshot(rest, [&](CacheSize size, auto content) {
+      Block block = pool.allocate(size);
+      std::ranges::copy(content, block->data());
+      return block;
+    });
+    const int length = loaded.length;
+    expect(rest.empty() && sequence.can_restore(loaded), "a snapshot does not survive its bytes");
+    sequence.restore(std::move(loaded));
+    expect(sequence.computed() == length, "a fork has to run tokens again");
+  }
+
   int below(int limit) { return static_cast<int>(mix_counter(1, draws++) % limit); }
 
   Backend& backend;
   const StateLayout& target;
   StateLayout draft = layout_of({{4, 1, 40}}, false);
   Sequence sequence{backend, kContext, target, &draft, kMostDrafts + 1};
+  PagePool pool = sequence.pool();
+  PrefixCache cache{{1 << 20, 1 << 20}};
+  std::vector<std::vector<int32_t>> texts;
+  int resumed = 0;
+  Snapshot fork;
+  std::vector<int32_t> fork_tokens;
   uint64_t draws = 0;
 };
 
@@ -156,11 +201,10 @@ void check_any_moves(Toy toy) {
   constexpr std::array kDistances{1, 3, 9, 64, 70, 200, 600, 1100};
   for (int move = 0; move < 1500; ++move) {
     const int length = toy.sequence.length(), distance = kDistances[toy.below(kDistances.size())];
-    const int choice = toy.below(20);
+    const int choice = toy.below(23);
     if (choice < 5 || length > kContext - 1200) {
       const int kept = std::max(length - distance, 0), promised = toy.sequence.resumable(kept);
       toy.sequence.rewind(kept);
-      if (choice < 2) toy.sequence.set_shared_prefix(kept);
       expect(toy.sequence.computed() == promised, "a rewind keeps other than it promised");
     } else if (choice < 11) {
       toy.append(distance);
@@ -172,12 +216,20 @@ void check_any_moves(Toy toy) {
       } catch (const Failure&) {
         toy.audit();
       }
+    } else if (choice < 19) {
+      toy.resume();
+    } else if (choice < 20) {
+      toy.swap_with_fork();
     } else {
       toy.audit();
     }
   }
+  expect(toy.resumed > 20, "the prefix cache served only ", toy.resumed, " texts");
   toy.sequence.reset();
-  expect(toy.sequence.target_bytes() + toy.sequence.draft_bytes() == 0, "a reset keeps memory");
+  toy.fork = {};
+  while (toy.cache.evict()) {
+  }
+  expect(toy.pool.used().fits({}), "memory is left that nothing holds");
 }
 
 void check_checkpoints(Toy toy) {
@@ -188,9 +240,10 @@ void check_checkpoints(Toy toy) {
     while (toy.sequence.length() < prompts.back() + 800) toy.speculate();
   }
   for (int turn = 2; turn >= 0; --turn) {
+    const size_t bytes = toy.sequence.target_bytes() + toy.sequence.draft_bytes();
+    expect(std::cmp_equal(toy.pool.used().bytes, bytes), "the pool miscounts its bytes");
     toy.sequence.rewind(prompts[turn] - 2);
-    expect(toy.sequence.computed() == (turn > 0 ? prompts[turn] - kPromptTail : 0), "turn ", turn,
-           " resumes at ", toy.sequence.computed());
+    expect(toy.sequence.pending() == 0, "turn ", turn, " resumes at ", toy.sequence.computed());
     toy.audit();
   }
 }

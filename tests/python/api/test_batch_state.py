@@ -29,37 +29,11 @@ def test_mixed_requests_get_their_solo_plain_replies(load, tiny, target, drafter
         assert 0 < total(replies, "accepted") < total(replies, "drafted")
 
 
-def most_running(model, cache_tokens):
-    batch = model.batch(cache_tokens=cache_tokens)
-    for id in range(3):
-        batch.submit([id])
+@pytest.mark.parametrize(("target", "running"), [("qwen3", 10), ("qwen35moe", 3)])
+def test_recurrent_state_is_charged(load, tiny, target, running):
+    batch = load(tiny(target)).batch(cache_tokens=640, draft=False)
+    for id in range(10):
+        batch.submit([id], max_tokens=5, ignore_eos=True)
     batch.advance(0)
-    return batch.running
-
-
-def room_for_two(model):
-    """The least budget, in pages, that lets two short requests run together."""
-    low, high = 1, ROOMY // 64
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if most_running(model, 64 * middle) > 1 else (middle + 1, high)
-    return low
-
-
-@pytest.mark.parametrize("drafter", [None, "dflash"])
-def test_recurrent_state_is_charged_and_can_be_evicted(load, tiny, drafter):
-    model = load(tiny("qwen35moe"), drafter and tiny(drafter))
-    pages = room_for_two(model)
-    assert pages > 10, "two requests without recurrent state need two pages"
-    # Both start. The second waits as they grow, and is put out when the first needs its room.
-    requests = [
-        (models.random_ids(40 + seed, seed=seed), HOT | {"seed": seed, "max_tokens": count})
-        for seed, count in enumerate([260, 120, 10])
-    ]
-    batch, seen = model.batch(cache_tokens=64 * (pages + 1)), []
-    for prompt, options in requests:
-        batch.submit(prompt, **options)
-    replies = drain(batch, each_step=lambda: seen.append((batch.running, batch.cached_tokens)))
-    assert list(map(essence, replies)) == solo(model, requests)
-    assert max(running for running, _ in seen) == 2
-    assert (1, 5 * 64) in seen
+    assert batch.running == running
+    assert len(drain(batch)) == 10

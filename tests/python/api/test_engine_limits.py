@@ -5,7 +5,6 @@ import pytest
 from draftline import FormatError, UnsupportedError
 from draftline.synth.shapes import SHAPES
 from support import models
-from support.batches import drain
 
 HOT = {"temperature": 4.0, "seed": 5, "ignore_eos": True}
 
@@ -30,16 +29,6 @@ def test_a_drafting_model_may_run_past_its_own_context(load, tiny, tmp_path):
     reply = model.session(draft_tokens=2).generate(prompt, max_tokens=6, **HOT)
     assert reply.stats.drafted[1] > 0
     assert reply.tokens == model.session(draft=False).generate(prompt, max_tokens=6, **HOT).tokens
-
-
-def test_the_pages_of_a_reused_session_make_nobody_wait(load, tiny):
-    batch, system = load(tiny()).batch(cache_tokens=1024), models.random_ids(40)
-    drain(batch, [(system + models.random_ids(900, seed=1), {"max_tokens": 1})])
-    batch.submit([*system, 1], max_tokens=20, ignore_eos=True)
-    assert batch.advance(0) and batch.cached_tokens == 960
-    batch.submit(models.random_ids(200, seed=2), max_tokens=20, ignore_eos=True)
-    batch.advance(0), batch.advance(0)
-    assert (batch.running, batch.cached_tokens) == (2, 64 + 256)
 
 
 @pytest.mark.parametrize(

@@ -80,29 +80,24 @@ def test_in_a_models_first_pass(load, tiny, hungry, starved, options):
     assert models.same_bits(session.eval(ids), load(hungry).session().eval(ids))
 
 
-def test_in_the_middle_of_a_batch(load, tiny, hungry, starved, options):
-    model = load(hungry, tiny("dflash"))
-    requests = [(PROMPT[:60], options), (PROMPT[3:10], options | {"max_tokens": 30})]
-    # The last would end in a step that fails.
-    late = (PROMPT[:1], options | {"max_tokens": 0})
-    expected = batches.solo(model, [*requests, late])
-    batch, replies = model.batch(draft_tokens=3), {}
-
-    def advance():
-        replies.update({ticket: c.reply for ticket, c in batch.advance(0).items() if c.reply})
-
-    def run_out():
-        with pytest.raises(DeviceError, match=OUT_OF_MEMORY):
-            for _ in range(options["max_tokens"]):
-                advance()
-
+def test_a_batch_evicts_and_preempts_and_fails_only_what_does_not_fit_alone(
+    load, tiny, hungry, starved, options
+):
+    """The batch is left the memory that it holds, which is far less than its budget."""
+    model, growth = load(hungry, tiny("dflash")), options["max_tokens"]
+    prompts = [models.random_ids(60, seed=seed) for seed in range(5)]
+    requests = [(prompt, options) for prompt in prompts[:3]]
+    requests.insert(1, (models.random_ids(1000 + 3 * growth), options))
+    expected = batches.solo(model, [requests[0], *requests[2:]])
+    batch = model.batch(draft_tokens=3)
+    batches.drain(
+        batch, [(prompt, options | {"max_tokens": growth + 30}) for prompt in prompts[3:]]
+    )
     for prompt, settings in requests:
         batch.submit(prompt, **settings)
-    advance()
     with starved():
-        run_out()
-        batch.submit(late[0], **late[1])
-        run_out()
-    for _ in range(2 * options["max_tokens"]):
-        advance()
-    assert [batches.essence(reply) for _, reply in sorted(replies.items())] == expected
+        first, too_long, *others = batches.drain(batch)
+    assert list(map(batches.essence, [first, *others])) == expected
+    assert batch.preemptions > 0
+    with pytest.raises(DeviceError, match=OUT_OF_MEMORY):
+        raise too_long.error

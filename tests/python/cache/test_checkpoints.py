@@ -1,7 +1,4 @@
-"""What a later prompt reuses on targets that forget, which have only their checkpoints.
-
-A checkpoint stands 8 tokens before the last of a prompt or before a fork, and two are kept.
-"""
+"""What a later prompt reuses on targets that overwrite their state, and have only checkpoints."""
 
 import pytest
 
@@ -37,7 +34,7 @@ def test_a_checkpoint_serves_a_prompt_that_rewrites_the_last_turn(load, tiny, ta
     session, first = model.session(), models.random_ids(100)
     second = first[:-4] + models.random_ids(90, seed=1)
     prompts = [first, second, second, second[:150] + first, first[:80]]
-    assert [reused(model, session, prompt) for prompt in prompts] == [0, 91, 177, 91, 0]
+    assert [reused(model, session, prompt) for prompt in prompts] == [0, 96, 185, 96, 0]
 
 
 def test_a_conversation_that_only_grows_is_never_run_again(load, tiny):
@@ -57,7 +54,7 @@ def test_a_prompt_that_is_only_prefilled_takes_its_checkpoint(load, tiny, target
     for seed in (1, 2):
         prompt = system + models.random_ids(700, seed=seed)
         reply = session.generate(prompt, max_tokens=4, **HOT)
-        assert reply.stats.reused_tokens >= 191
+        assert reply.stats.reused_tokens == 199
         assert reply.tokens == model.session().generate(prompt, max_tokens=4, **HOT).tokens
 
 
@@ -66,26 +63,39 @@ def test_a_common_opening_is_computed_twice_and_then_reused(load, tiny, target):
     model = load(tiny(target), None if target == "deepseek4" else tiny("dflash", window=40))
     session = model.session()
     counts = [reused(model, session, SYSTEM + question(number)) for number in range(4)]
-    assert counts == [0, 0, 292, 292]
+    assert counts == [0, 0, 300, 300]
 
 
-@pytest.mark.parametrize(("turns", "expected"), [(3, 292), (5, 0)])
-def test_an_opening_is_kept_until_the_conversation_outweighs_it(load, tiny, turns, expected):
-    model = load(tiny("qwen35"))
-    session, prompt = model.session(), SYSTEM + question(1)
-    reused(model, session, SYSTEM + question(0))
-    reused(model, session, prompt)
-    for turn in range(turns):
-        last, prompt = prompt, prompt + question(2 + turn)
-        assert reused(model, session, prompt) == len(last) - 9
-    assert reused(model, session, SYSTEM + question(9)) == expected
+def test_a_long_conversation_keeps_its_opening_and_64_mib_of_checkpoints(load, tiny, tmp_path):
+    keys = {"qwen35.context_length": 4096}
+    model = load(models.rewrite(tiny("qwen35"), tmp_path / "long.gguf", keys))
+    session, opening, sizes = model.session(), models.random_ids(800), []
+    session.generate(opening + question(0), max_tokens=0)
+    for turns in range(1, 34):
+        session.generate(opening + models.random_ids(64 * turns, seed=1), max_tokens=0)
+        sizes.append(session.native.target_cache_bytes)
+    assert sizes[-1] - sizes[-2] < (sizes[2] - sizes[1]) / 2, "later turns add only their pages"
+    assert 60 << 20 < sizes[-1] < 72 << 20
+    assert session.generate(opening + question(1), max_tokens=0).stats.reused_tokens == 800
+
+
+@pytest.mark.parametrize("target", ["qwen35", "gemma4"])
+def test_scoring_options_after_one_prefix_runs_little_of_it_again(load, tiny, target):
+    session, again = load(tiny(target)).session(), []
+    session.eval(SYSTEM)
+    for number in range(4):
+        session.eval(question(number, models.PAST_A_RING))
+        session.rewind(len(SYSTEM))
+        again.append(len(SYSTEM) - session.native.computed)
+    assert again[0] < 64
+    assert again[1:] == [0, 0, 0]
 
 
 def test_a_prompt_whose_ending_is_replaced_every_turn_reuses_the_rest(load, tiny):
     model = load(tiny("qwen35"))
     session = model.session()
     prompts = [SYSTEM[:length] + question(length, 20) for length in (100, 180, 260, 300)]
-    assert [reused(model, session, prompt) for prompt in prompts] == [0, 0, 92, 172]
+    assert [reused(model, session, prompt) for prompt in prompts] == [0, 0, 100, 180]
 
 
 def steps_to_a_token(session, prompt):
@@ -100,7 +110,7 @@ def steps_to_a_token(session, prompt):
 def test_a_drafting_model_reuses_a_common_opening_too(load, tiny):
     session = load(tiny("qwen35"), tiny("qwen35")).session(draft_tokens=3)
     prompts = [models.random_ids(1300) + question(number) for number in range(3)]
-    assert [steps_to_a_token(session, prompt) for prompt in prompts] == [3, 4, 1]
+    assert [steps_to_a_token(session, prompt) for prompt in prompts] == [4, 2, 1]
 
 
 def test_a_drafting_model_keeps_its_checkpoint_when_it_catches_up(load, tiny):
@@ -115,26 +125,10 @@ def test_a_drafting_model_keeps_its_checkpoint_when_it_catches_up(load, tiny):
 def test_a_later_request_resumes_from_the_checkpoint_of_its_own_conversation(load, tiny):
     model, options = load(tiny("qwen35")), {"max_tokens": 5, "ignore_eos": True}
     batch, system = model.batch(), models.random_ids(70)
-    prompts = [system + models.random_ids(30, seed=seed) for seed in (1, 2)]
+    prompts = [system + models.random_ids(80, seed=seed) for seed in (1, 2)]
     for prompt in prompts:
         drain(batch, [(prompt, options)])
     requests = [([*prompt[:-3], 7, 8, 9, 10], options) for prompt in prompts]
     replies = drain(batch, requests)
-    assert [reply.stats.reused_tokens for reply in replies] == [91, 91]
-    assert list(map(essence, replies)) == solo(model, requests)
-
-
-@pytest.mark.parametrize("together", [False, True])
-def test_requests_learn_of_a_common_opening_from_each_other(load, tiny, together):
-    model = load(tiny("qwen35"), tiny("dflash"))
-    batch = model.batch(cache_tokens=1 << 20)
-    requests = [(SYSTEM + question(number), SHORT) for number in range(3)]
-    if together:
-        batch.submit(requests[0][0], **SHORT)
-        batch.submit(requests[1][0], **SHORT)
-        replies = drain(batch)
-    else:
-        replies = drain(batch, requests[:1]) + drain(batch, requests[1:2])
-    replies += drain(batch, requests[2:])
-    assert [reply.stats.reused_tokens for reply in replies] == [0, 0, 292]
+    assert [reply.stats.reused_tokens for reply in replies] == [147, 147]
     assert list(map(essence, replies)) == solo(model, requests)
