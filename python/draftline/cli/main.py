@@ -62,10 +62,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (draftline.Error, ValueError, OSError, MemoryError) as error:
-        message = " ".join(str(error).splitlines()) or type(error).__name__
-        print(f"draftline: error: {message}", file=sys.stderr)
+        print(f"draftline: error: {' '.join(_explain(error).splitlines())}", file=sys.stderr)
         return 1
     return status
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror and not error.filename2:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
 
 
 class _Version(argparse.Action):

@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -25,14 +26,18 @@ class Output:
         self.lines = self.errors = 0
         self.fingerprints: set[str] = set()
         self._path, self._file = path, None
-        if path is not None:
-            access = "a+b" if path.is_file() or not path.exists() else "ab"  # it may be a pipe
-            self._file = open(path, access, 0, opener=lambda p, f: os.open(p, f, mode))  # noqa: SIM115
-            try:
+        if path is None:
+            return
+        access = "a+b" if path.is_file() or not path.exists() else "ab"  # it may be a pipe
+        self._file = open(path, access, 0, opener=partial(os.open, mode=mode))  # noqa: SIM115
+        try:
+            if self._file.readable():
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._file.close()
-                raise Error(f"another job is writing to {path}") from None
+        except BlockingIOError:
+            self._file.close()
+            raise Error(f"another job is writing to {path}") from None
+        except OSError:  # some cluster file systems have no locks
+            return
 
     def resume(self, items: Iterator[Item]) -> Iterator[Item]:
         """The items that have no line yet. A last line that was cut short is removed."""
@@ -75,10 +80,9 @@ class Output:
         self.lines += 1
 
     def _foreign(self, problem: str) -> Error:
-        return Error(
-            f"cannot resume {self._path}: its line {self.lines + 1} {problem}; "
-            "name another output, or delete that line and those after it"
-        )
+        advice = ", or delete that line and those after it" if self.lines else ""
+        place = f"{self._path}: its line {self.lines + 1}"
+        return Error(f"cannot resume {place} {problem}; name another output{advice}")
 
 
 def _write_all(file: BinaryIO, data: bytes, path: Path | None) -> None:

@@ -40,6 +40,7 @@ def test_the_package_and_its_metadata_have_one_version():
         ("run", ["hi", "--context", 4], "leaves no room"),
         ("run", ["--raw"], "--raw needs a prompt"),
         ("verify", ["-d", "none", "--draft-tokens", 3], "the session has no drafter"),
+        ("perplexity", ["absent.txt"], "error: absent.txt: No such file or directory"),
         ("bench", ["--no-steps", "--no-prompts"], "nothing to measure"),
         ("bench", ["--no-steps", "--plot", "p.png"], "--plot has no effect with --no-steps"),
         ("bench", ["--rows", 129], "--rows must be at most 128"),
