@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from draftline.bench.steps import alternate, arbitrary_ids
+from draftline.bench.steps import alternate, arbitrary_ids, step_drafts
 from draftline.errors import ContextError
 from draftline.model import Model
 from draftline.options import CONSTRAINTS
@@ -34,7 +34,7 @@ USUAL_SCHEMA = {"json_schema": {"type": "array", "items": _RECORD, "minItems": 1
 class OptionStep:
     options: dict[str, Any]  # empty for greedy decoding, which comes first
     plain_ms: float
-    drafted_ms: float | None  # with a block drafter's whole block
+    drafted_ms: float | None  # with as many drafts as the speculative step has
 
 
 class _Replies:
@@ -65,10 +65,15 @@ class _Replies:
 
 
 def measure_options(
-    model: Model, options: Sequence[dict[str, Any]], *, context: int, repeats: int
+    model: Model,
+    options: Sequence[dict[str, Any]],
+    *,
+    context: int,
+    repeats: int,
+    draft_tokens: int | None,
 ) -> list[OptionStep]:
     """The median step after `context` tokens, from Python, so with its text and its logprobs."""
-    prompt, drafts = arbitrary_ids(context, model.vocabulary), model.native.max_drafts
+    prompt, drafts = arbitrary_ids(context, model.vocabulary), step_drafts(model, draft_tokens)
     ways: list[dict[str, Any]] = [{"draft": False}, *([{"draft_tokens": drafts}] if drafts else [])]
     cases, sides = [{}, *options], []
     with ExitStack() as stack:

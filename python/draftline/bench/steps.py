@@ -58,6 +58,13 @@ def arbitrary_ids(count: int, vocabulary: int) -> list[int]:
     return [(101 + 7919 * index) % vocabulary for index in range(count)]
 
 
+def step_drafts(model: Model, given: int | None) -> int:
+    """The drafts in a timed step: as given, or a block drafter's whole block. Lookup has none."""
+    if model.draft in ("ngram", None):
+        return 0
+    return model.native.max_drafts if given is None else given
+
+
 def measure_steps(
     model: Model,
     baseline: Baseline | None,
@@ -66,6 +73,7 @@ def measure_steps(
     context: int,
     repeats: int,
     bandwidth: float,
+    draft_tokens: int | None = None,
 ) -> Steps:
     """Medians over `repeats` passes after `context` tokens. `bandwidth` is in bytes a second."""
     ids = arbitrary_ids(context + max(rows), model.vocabulary)
@@ -91,7 +99,8 @@ def measure_steps(
                 peer_ms=theirs[0] * 1e3 if theirs else None,
             )
             by_rows.append(timed)
-    size = pass_bytes(model, context)
+    size, drafts = pass_bytes(model, context), step_drafts(model, draft_tokens)
+    prompt = ids[: min(context + 1, model.context - 1)]
     return Steps(
         context=context,
         pass_bytes=size,
@@ -100,7 +109,7 @@ def measure_steps(
         prefill_tokens_per_second=context / prefill,
         peer_prefill_tokens_per_second=their_prefill and context / their_prefill,
         by_rows=by_rows,
-        cycle=_measure_speculation(model, ids[: min(context + 1, model.context - 1)], repeats),
+        cycle=_measure_speculation(model, prompt, drafts, repeats) if drafts else None,
     )
 
 
@@ -143,10 +152,10 @@ def _time_passes(
     return seconds
 
 
-def _measure_speculation(model: Model, prompt: list[int], repeats: int) -> SpeculativeStep | None:
-    """Times propose, verify, accept and commit, with a block drafter's whole block."""
-    if (drafts := model.native.max_drafts) == 0:
-        return None
+def _measure_speculation(
+    model: Model, prompt: list[int], drafts: int, repeats: int
+) -> SpeculativeStep:
+    """Times propose, verify, accept and commit."""
     with model.session(draft=False) as session:
         right = session.generate(prompt, max_tokens=drafts + 1, ignore_eos=True).tokens
         plain, *_ = _time_step(session, prompt, 1, repeats)

@@ -82,6 +82,10 @@ class Benchmark:
                 f"--context and --rows come to {step_context} tokens, "
                 f"but the model's context is {model.context}"
             )
+        if arguments.draft_tokens and not prompts:
+            if model.draft == "ngram":
+                raise ValueError("--draft-tokens has no effect on steps with n-gram lookup")
+            model.session(draft_tokens=arguments.draft_tokens).close()  # refuses a bad length
         setups = self._setups(model) if prompts else {}
         servers = []
         if not arguments.no_peer:
@@ -115,7 +119,7 @@ class Benchmark:
         arguments = self._arguments
         given = arguments.bandwidth and arguments.bandwidth * 1e9
         bandwidth = given or machine.measure_bandwidth(model.device, arguments.threads)
-        sizes = {"context": arguments.context, "repeats": arguments.repeats}
+        sizes = {name: vars(arguments)[name] for name in ("context", "repeats", "draft_tokens")}
         steps = self._measure(
             partial(measure_steps, model, rows=arguments.rows, bandwidth=bandwidth, **sizes)
         )

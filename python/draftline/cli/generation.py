@@ -51,8 +51,8 @@ def add_generation_options(parser: argparse.ArgumentParser, seed: str) -> None:
 
 def generation_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `Options` that were given, with their files read, and checked."""
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
-    given = {name: value for name, value in given.items() if value is not None}
+    names, values = [field.name for field in fields(Options)], vars(arguments)
+    given = {name: values[name] for name in names if values.get(name) is not None}
     if given.get("max_tokens") == -1:  # llama.cpp's and Ollama's way to ask for no limit
         del given["max_tokens"]
     elif arguments.raw or arguments.ignore_eos:
@@ -96,10 +96,10 @@ def _schema(given: str) -> dict[str, Any] | bool:
         schema = json.loads(given if is_text else _read(given))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{source} is not JSON: {error}") from None
-    if not isinstance(schema, dict | bool):
-        raise ValueError(f"{source} must hold a JSON object")
     # OpenAI's wrappers have no keyword of a schema, so they would allow any JSON at all.
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
             schema = schema[wrapper]
+    if not isinstance(schema, dict | bool):
+        raise ValueError(f"{source} must hold a JSON object")
     return schema

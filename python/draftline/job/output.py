@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from draftline.errors import Error
 from draftline.job.formats import Item, Json
@@ -85,7 +85,7 @@ class Output:
         return Error(f"cannot resume {place} {problem}; name another output{advice}")
 
 
-def _write_all(file: BinaryIO, data: bytes, path: Path | None) -> None:
+def _write_all(file: IO[bytes], data: bytes, path: Path | None) -> None:
     try:
         while data:
             data = data[file.write(data) :]

@@ -83,3 +83,11 @@ def test_each_timed_step_runs_under_its_options(cli, tiny, monkeypatch):
 def test_a_full_size_shape_can_have_a_tokenizer_for_timing_schemas():
     tokenizer = Tokenizer(tiny_vocabulary.metadata(20000), name="made up")
     assert len(tokenizer) == 20000 and len(tokenizer.encode(" tane")) == 1
+
+
+@pytest.mark.parametrize("drafter", [("dflash",), ("qwen3", "Q4_0")])
+def test_draft_tokens_sets_the_timed_steps_length(cli, tiny, drafter):
+    quick = ("--no-prompts", "--no-peer", "--rows=1", "--context=8", "--repeats=1", "--bandwidth=1")
+    out = cli("bench", tiny(), *quick, "-d", tiny(*drafter), "--draft-tokens=3", "--json")[1]
+    step = json.loads(out)["steps"]["cycle"]
+    assert (step["drafts"], step["replay_tokens"]) == (3, 4)

@@ -148,8 +148,8 @@ def test_only_random_weights_are_excused_by_their_depth(against_cpu, tmp_path):
     wrong = dequantized(path, tmp_path / "wrong.gguf", {"blk.0.attn_output.weight": 0})
     status, line = against_cpu(path, wrong)
     assert status == 0 and re.match("skipped .* random weights amplify rounding", line)
-    trained = models.rewrite(wrong, tmp_path / "trained.gguf", {"general.name": "trained"})
-    assert against_cpu(path, trained)[0] == 1
+    trained = models.rewrite(path, tmp_path / "trained.gguf", {"general.name": "trained"})
+    assert against_cpu(trained, wrong)[0] == 1
 
 
 def test_verify_says_why_it_did_not_compare_with_the_cpu(against_cpu, cli, tiny, monkeypatch):
