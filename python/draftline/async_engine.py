@@ -1,15 +1,16 @@
 """Continuous batching for asyncio: one thread drives a `Batch`, and coroutines await its output."""
 
 import asyncio
+import logging
 import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from draftline import arguments
 from draftline.batch import Batch
@@ -21,8 +22,17 @@ from draftline.task import Messages, Prompt, Task
 # Short steps run back to back for this long before their tokens go to the event loop, since the
 # device is idle whenever the worker thread waits for the GIL.
 _SLICE_SECONDS = 0.01
+# Saving holds up the next request, and an agent's next turn would outdate the files at once.
+IDLE_SECONDS_BEFORE_SAVING = 60.0
 
 Output = list[tuple[int, Chunk]]  # each chunk with the index of its task
+
+
+class Store(Protocol):
+    """Keeps a batch's prefix cache from one run to the next."""
+
+    def load(self, batch: Batch) -> None: ...
+    def save(self, batch: Batch) -> Iterator[None]: ...
 
 
 @dataclass
@@ -32,6 +42,8 @@ class Counters:
     running: int = 0  # requests in the latest step
     waiting: int = 0
     cached_tokens: int = 0
+    cached_bytes: int = 0
+    preemptions: int = 0
     cancelled: int = 0
     generated_tokens: int = 0
     busy_seconds: float = 0.0
@@ -71,9 +83,15 @@ class AsyncEngine:
     The public methods are for event loops, and the others run in the worker thread.
     """
 
-    def __init__(self, runtime: Runtime, open_batch: Callable[[], Batch]) -> None:
-        self._runtime, self._open_batch = runtime, open_batch
+    def __init__(
+        self, runtime: Runtime, open_batch: Callable[[], Batch], store: Store | None = None
+    ) -> None:
+        self._runtime, self._open_batch, self._store = runtime, open_batch, store
         self._batch = open_batch()
+        if store:
+            store.load(self._batch)
+        self._unsaved = False  # whether a step has run since the store was last brought up to date
+        self._earlier_preemptions = 0  # of batches that have been dropped
         self.context = self._batch.context  # the most tokens in a prompt and its reply
         self.counters = Counters()
         self._closed = False
@@ -174,14 +192,33 @@ class AsyncEngine:
         while True:
             try:
                 while not self._calls or not self._commands.empty():
-                    if (command := self._commands.get()) is None:
-                        return self._drop_batch(StateError("the engine is closed"))
+                    if (command := self._next_command()) is None:
+                        return self._shut_down()
                     command()
                     self._measure_load()
                 self._advance()
             except Exception as error:
                 self._drop_batch(error)  # which frees the memory, if that ran out
                 self._recover()
+
+    def _next_command(self) -> Callable[[], None] | None:
+        try:
+            return self._commands.get(timeout=IDLE_SECONDS_BEFORE_SAVING if self._unsaved else None)
+        except queue.Empty:
+            return partial(self._save, until=lambda: not self._commands.empty())
+
+    def _save(self, until: Callable[[], bool]) -> None:
+        self._unsaved = False
+        if self._store and not self._fault:
+            self._unsaved = any(until() for _ in self._store.save(self._batch))
+
+    def _shut_down(self) -> None:
+        try:
+            if self._unsaved:
+                self._save(until=lambda: False)
+        except Exception:  # `_work` would take it for a failed step, and never end
+            logging.getLogger("draftline").exception("could not save the prefix cache")
+        self._drop_batch(StateError("the engine is closed"))
 
     def _submit(self, tasks: Sequence[Task], call: _Call) -> None:
         self._recover()
@@ -212,6 +249,7 @@ class AsyncEngine:
         """Runs steps until the slice is over, a reply ends or a command comes."""
         chunks: dict[tuple[_Call, int], list[Chunk]] = defaultdict(list)
         errors: dict[_Call, Exception] = {}
+        self._unsaved = self._store is not None
         start, elapsed, ended = time.perf_counter(), 0.0, False
         try:
             while elapsed < _SLICE_SECONDS and not ended:
@@ -241,6 +279,8 @@ class AsyncEngine:
             self.counters.running = running = self._batch.running
             self.counters.waiting = len(self._batch) - running
             self.counters.cached_tokens = self._batch.cached_tokens
+            self.counters.cached_bytes = self._batch.cached_bytes
+            self.counters.preemptions = self._earlier_preemptions + self._batch.preemptions
 
     def _recover(self) -> None:
         try:
@@ -252,7 +292,8 @@ class AsyncEngine:
     def _drop_batch(self, error: Exception) -> None:
         self._fault = error
         self._batch.close()
-        self.counters.running = self.counters.waiting = self.counters.cached_tokens = 0
+        counters, self._earlier_preemptions = self.counters, self.counters.preemptions
+        counters.running = counters.waiting = counters.cached_tokens = counters.cached_bytes = 0
         calls = {call for call, _ in self._calls.values()}
         self._calls.clear()
         for call in calls:

@@ -29,6 +29,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     allow = partial(add, action="append", default=[])
     allow("--allow-origin", dest="allow_origins", metavar="URL", help="admit this site's web pages")
     allow("--allow-host", dest="allow_hosts", metavar="NAME", help="answer to this public DNS name")
+    add("--cache-dir", metavar="DIR", help="keep the prefix cache in this folder across restarts")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--api-key", metavar="KEY", help="require this key of clients")
     add("--api-key-file", type=Path, metavar="FILE", help="the same, kept out of the process list")
@@ -39,8 +40,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         ("concurrency", 1, "requests that share a step (%(default)s)"),
         ("max_queue", 0, "requests that may wait beyond those (%(default)s)"),
         ("max_body_bytes", 1, "of a request (%(default)s)"),
+        ("cache_dir_bytes", 1, "of the files in --cache-dir (%(default)s)"),
         ("context", 1, "tokens in a prompt and its reply (default: the model's)"),
-        ("cache_tokens", 1, "in all caches together (default: two contexts, and at least 32768)"),
+        ("cache_tokens", 1, "in all caches together (default: from the free memory)"),
     ):
         option, default = f"--{name.replace('_', '-')}", getattr(Settings, name)
         add(option, type=at_least(least), default=default, metavar="N", help=meaning)

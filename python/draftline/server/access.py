@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from draftline.server.errors import ApiError
 from draftline.server.schema import Json
 from draftline.server.settings import Settings
+from draftline.server.tasks import UNSHARED
 
 # DNS rebinding points a page's own domain at this server, so it needs a name in the public DNS.
 _THIS_MACHINE = re.compile(r"(.+\.)?localhost|[\d.]+|\[.+\]")  # or any IP address
@@ -64,11 +65,13 @@ def check_api_key(headers: Headers, api_key: str | None) -> None:
         raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
 
-def cache_scope(headers: Headers, *identity: object) -> str:
-    """Equal for two requests only if their credentials and every part of `identity` are.
+def cache_scope(headers: Headers, identity: str) -> str:
+    """Equal for two requests only if their credentials and the `identity` in their bodies are.
 
     Credentials count even if this server checks none, since a proxy in front of it may.
     """
+    if identity.startswith(UNSHARED):
+        return identity
     credentials = [headers.get(name) for name in ("authorization", "x-api-key", "api-key")]
     return hashlib.sha256(ascii([credentials, identity]).encode()).hexdigest()
 

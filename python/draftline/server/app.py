@@ -4,12 +4,15 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
+from draftline.async_engine import AsyncEngine
 from draftline.errors import StateError
 from draftline.hub import cache
 from draftline.model import Model
@@ -22,6 +25,7 @@ from draftline.server.extensions import DetokenizeAdapter, InfillAdapter, Tokeni
 from draftline.server.metrics import Metrics
 from draftline.server.openai.completions import ChatAdapter, TextAdapter
 from draftline.server.openai.responses import ResponsesAdapter
+from draftline.server.prefix_store import PrefixStore
 from draftline.server.settings import Settings
 from draftline.text.terminal import escape
 
@@ -39,12 +43,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
 
 def build_app(model: Model, settings: Settings) -> FastAPI:
     tokenizer = model.tokenizer  # a model without one is refused now, not at each request
-    engine = model.serve(
-        concurrency=settings.concurrency,
-        cache_tokens=settings.cache_tokens,
-        context=settings.context,
-        draft_tokens=settings.draft_tokens,
-    )
+    engine = _open_engine(model, settings)
     name = escape(settings.name or cache.title(model.path) or model.path.stem)
     settings = replace(settings, name=name, context=engine.context)
     slots, metrics = Slots(settings.slots), Metrics(engine.counters)
@@ -101,6 +100,21 @@ def build_app(model: Model, settings: Settings) -> FastAPI:
     app.include_router(keyed)
     app.add_middleware(BrowserGuard, settings=settings)
     return app
+
+
+def _open_engine(model: Model, settings: Settings) -> AsyncEngine:
+    store = None
+    if settings.cache_dir is not None:
+        folder = Path(settings.cache_dir).expanduser().absolute()
+        store = PrefixStore(folder, settings.cache_dir_bytes, model.fingerprint)
+    open_batch = partial(
+        model.batch,
+        concurrency=settings.concurrency,
+        cache_tokens=settings.cache_tokens,
+        context=settings.context,
+        draft_tokens=settings.draft_tokens,
+    )
+    return AsyncEngine(model.runtime, open_batch, store)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

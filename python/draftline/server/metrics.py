@@ -25,6 +25,7 @@ class Metrics(Collector):
         now = self._counters
         for name, value, meaning in (
             ("requests_cancelled", now.cancelled, "Replies cut short by a disconnect."),
+            ("preemptions", now.preemptions, "Times that a request gave its memory up."),
             ("generated_tokens", now.generated_tokens, "Tokens in replies."),
             ("busy_seconds", now.busy_seconds, "Time spent on steps."),
             ("prompt_tokens", now.prompt_tokens, "Tokens in prompts."),
@@ -41,6 +42,7 @@ class Metrics(Collector):
             ("requests_running", now.running, "Requests in the latest step."),
             ("requests_waiting", now.waiting, "Requests that wait for a slot or for memory."),
             ("cached_tokens", now.cached_tokens, "Tokens that the KV caches have memory for."),
+            ("cached_bytes", now.cached_bytes, "Memory of all caches, counting shared pages once."),
             ("acceptance_length", length, "Tokens per verifying pass, since the start."),
             ("tokens_per_second", speed, "Tokens generated per busy second, since the start."),
         ):

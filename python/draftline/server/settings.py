@@ -1,5 +1,6 @@
 """The operator's settings, from the flags of `draftline serve` or the caller of `create_app`."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,9 @@ class Settings:
     think: bool = True  # if false, only `enable_thinking` in a request turns thinking on
     max_queue: int = 256  # replies that are admitted beyond `concurrency`
     max_body_bytes: int = 4 << 20
-    # These four go to `Model.serve`.
+    cache_dir: str | os.PathLike[str] | None = None  # keeps the prefix cache across restarts
+    cache_dir_bytes: int = 16 << 30
+    # These four go to `Model.batch`.
     concurrency: int = CONCURRENCY
     cache_tokens: int | None = None
     context: int | None = None
@@ -33,6 +36,11 @@ class Settings:
         arguments.flag("think", self.think)
         arguments.integer("max_queue", self.max_queue)
         arguments.integer("max_body_bytes", self.max_body_bytes, least=1)
+        arguments.integer("cache_dir_bytes", self.cache_dir_bytes, least=1, most=2**63)
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            arguments.refuse_type("cache_dir", "a path", self.cache_dir)
+        if self.cache_dir == "":
+            raise ValueError("cache_dir must not be empty")
         if self.literal_messages is not None:
             arguments.flag("literal_messages", self.literal_messages)
         for name, value in (("name", self.name), ("api_key", self.api_key)):

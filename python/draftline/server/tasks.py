@@ -18,6 +18,8 @@ from draftline.server.schema import Body, ChatBody, Json, Sampling
 from draftline.server.settings import Settings
 from draftline.task import Task, derive_seed
 
+UNSHARED = "unshared:"  # begins the cache scope of a request that no other may share
+
 _SAMPLERS = {"temperature", "top_k", "top_p", "min_p"}
 _PASSED_ON = {"stop_token_ids", "ignore_eos", "prompt_logprobs", "logprobs_mode"}
 _PASSED_ON |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -105,11 +107,20 @@ class TaskMaker:
             seed=None if fields.seed == -1 else fields.seed % 2**64,  # OpenAI's seeds are signed
             stop=[each for each in fields.stop if each],
             logit_bias=biases or None,
-            prediction="".join(part.text for part in fields.prediction.content) or None,
+            prediction=self._prediction(fields),
             **{option: value for _, option, value in _constraints(fields)},
             **_samplers(fields),
             **fields.model_dump(include=_PASSED_ON, exclude_none=True) | more,
         )
+
+    def _prediction(self, fields: Body) -> list[int]:
+        """Cut to the context, which bounds its cost and cannot change the reply."""
+        text = "".join(part.text for part in fields.prediction.content)
+        try:
+            ids = self._model.tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * self._context])
+        except ValueError as error:
+            raise refusal(error, "prediction") from None
+        return ids[: self._context]
 
     def _template_options(self, fields: ChatBody) -> Json:
         options = fields.model_dump(include=_SWITCHES, exclude_none=True)
@@ -183,5 +194,6 @@ def _naming_the_field(fields: Body) -> Iterator[None]:
 
 
 def _scope(fields: Sampling) -> str:
-    salt = fields.cache_salt if fields.cache_prompt else secrets.token_hex(16)
-    return ascii([fields.user, fields.safety_identifier, salt])
+    if not fields.cache_prompt:
+        return UNSHARED + secrets.token_hex(16)
+    return ascii([fields.user, fields.safety_identifier, fields.cache_salt])
