@@ -191,6 +191,11 @@ void check(const DeviceOptions& device) {
                  load_engine(device, *file, {.file = file.get(), .token_map = swapped_tokens()}),
                  {{}, DraftSource::Model, {}, 3}, plain);
   check_interleaving(engine, plain);
+  const auto with_mtp = mtp_file(Family::Qwen3);
+  const auto mtp_engine = load_engine(device, *with_mtp, {with_mtp.get()});
+  const std::vector<Reply> mtp_plain = plain_replies(mtp_engine);
+  check_proposer("an MTP head", mtp_engine, {{}, DraftSource::Model, {}, 3}, mtp_plain);
+  check_interleaving(mtp_engine, mtp_plain);
   check_failures(engine, plain);
   check_bias(engine);
 }

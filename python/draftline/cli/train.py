@@ -1,12 +1,15 @@
 """`draftline train`: trains a drafter for a target."""
 
 import argparse
+import sys
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
 from draftline.errors import UnsupportedError
+from draftline.hub.drafters import DrafterSearch
+from draftline.hub.resolve import repository_of, resolve_draft, resolve_target
 from draftline.model import DEVICES
 from draftline.train.settings import Settings
 
@@ -25,10 +28,10 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--force", action="store_true", help="replace FILE even if `train` did not write it")
     add("--quant", default="Q8_0", metavar="TYPE", help="the file's quantization (default: Q8_0)")
     add("--shortlist", type=int, metavar="N", help="draft vocabulary size (default: as --init)")
-    add("--init", type=Path, metavar="DRAFTER", help="start from this drafter's GGUF file")
+    add("--init", metavar="DRAFTER", help="start from this drafter, or auto: the base model's")
     add("--answers-from", type=Path, metavar="FOLDER", help="use another checkpoint's answers")
     add("--checkpoint", type=Path, metavar="FOLDER", help="saved work (default: FILE.checkpoint)")
-    add("--device", choices=DEVICES, default="auto", help="where PyTorch runs")
+    add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
     add("--compile", action="store_true", help="fuse elementwise kernels with torch.compile")
     for field in fields(Settings):
         kind, text = (*get_args(field.type), field.type)[0], field.metadata["help"]
@@ -40,21 +43,29 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.set_defaults(handler=_train)
 
 
+def _starting_drafter(arguments: argparse.Namespace, target: Path) -> Path | None:
+    if arguments.init != "auto":
+        return None if arguments.init is None else resolve_draft(arguments.init, target)
+    found = Path(DrafterSearch(target, repository_of(arguments.model)).first("block"))
+    print(f"starting from {found}", file=sys.stderr)
+    return found
+
+
 def _train(arguments: argparse.Namespace) -> int:
     settings = Settings(**{f.name: getattr(arguments, f.name) for f in fields(Settings)})
     if find_spec("torch") is None:
         raise UnsupportedError(
             "training needs PyTorch: install the `train` extra, as in pip install '.[train]'"
         )
-    from draftline.hub.resolve import resolve_target
     from draftline.train.run import train
 
+    target = resolve_target(arguments.model)
     train(
-        resolve_target(arguments.model),
+        target,
         arguments.prompts,
         arguments.output,
         settings,
-        init=arguments.init,
+        init=_starting_drafter(arguments, target),
         answers_from=arguments.answers_from,
         quant=arguments.quant,
         shortlist=arguments.shortlist,

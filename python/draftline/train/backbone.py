@@ -126,8 +126,7 @@ def slot_states(
     layout: DrafterLayout, weights: Weights, target: Target, batch: Batch, backend: Backend
 ) -> Tensor:
     """Runs the target and the backbone, and drops each block's anchor, which drafts nothing."""
-    with torch.no_grad():
-        features = target.features(batch.tokens, layout.target_layers, backend)
+    features = target.features(batch.tokens, layout.target_layers)
     return block_states(layout, weights, features, batch, target.embedding, backend)[:, :, 1:]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from draftline.convert.output import replacing
-from draftline.errors import FormatError
+from draftline.errors import FormatError, MismatchError
 from draftline.train.generate import Answer, Tokens
 from draftline.train.process_group import ProcessGroup
 
@@ -28,11 +28,11 @@ _SETTINGS, _ANSWER_FILES = "settings.json", "answers-*.npz"
 
 # The parts of a run's identity that decide what its answers are.
 _ANSWER_SETTINGS = (
-    *("target", "target_weights", "prompts", "seed", "answers", "skip_answers"),
+    *("target", "target_weights", "prompts", "prompt_tokens", "seed", "answers", "skip_answers"),
     *("max_prompt_tokens", "max_answer_tokens"),
 )
 # Version 0.1 did not record these, so its checkpoints are not compared on them.
-_LATER_SETTINGS = {"target_weights", "literal"}
+_LATER_SETTINGS = {"target_weights", "literal", "prompt_tokens"}
 
 
 class Checkpoint:
@@ -102,6 +102,14 @@ def has_literal_messages(folder: Path) -> bool:
     return not (folder / _SETTINGS).is_file() or _read_settings(folder).get("literal") is True
 
 
+def unproven_answers(folder: Path, identity: Identity, prompts: Sequence[Tokens]) -> Answers:
+    """Answers that version 0.1 saved for these settings, with no record of the prompts' tokens."""
+    if not (folder / _SETTINGS).is_file() or "prompt_tokens" in _read_settings(folder):
+        return {}
+    differs = _changes(folder, {key: identity[key] for key in _ANSWER_SETTINGS})
+    return {} if differs else _read_answers(folder, prompts)[0]
+
+
 def borrow_answers(folder: Path, identity: Identity, prompts: Sequence[Tokens]) -> Answers:
     """The answers in another run's folder, which must be those that this run would ask for."""
     if changes := _changes(folder, {key: identity[key] for key in _ANSWER_SETTINGS}):
@@ -136,9 +144,12 @@ def _read_answers(folder: Path, prompts: Sequence[Tokens]) -> tuple[Answers, flo
         with _reading(path), np.load(path) as saved:
             cuts, round_ = saved["lengths"].cumsum()[:-1], int(saved["round"])
             fields = (np.split(saved[name], cuts) for name in _ANSWER_FIELDS)
-            for index, *parts in zip(saved["prompts"].tolist(), *fields, strict=True):
-                answers[round_, index] = Answer(prompts[index], *parts)
+            rows = list(zip(saved["prompts"].tolist(), *fields, strict=True))
             seconds = float(saved["seconds"])
+        for index, *parts in rows:
+            if index >= len(prompts):
+                raise MismatchError(f"{path} answers more prompts than are now short enough")
+            answers[round_, index] = Answer(prompts[index], *parts)
     return answers, seconds
 
 

@@ -1,21 +1,26 @@
 """Tokenizes prompts, has the target answer them, and splits off a held-out set."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from draftline.errors import MismatchError
 from draftline.text.prompts import Prompt
 from draftline.text.tokenizer import Tokenizer
 from draftline.train.checkpoint import Answers, Checkpoint
-from draftline.train.generate import Answer, Generator, Tokens
+from draftline.train.generate import Answer, Tokens, answer, distance
 from draftline.train.process_group import ProcessGroup
 from draftline.train.progress import log, progress
 from draftline.train.settings import Settings
 from draftline.train.target import Target
 
 _MOST_HELD_OUT = 256
+_BATCH_PROMPTS = {"cuda": 1024, "cpu": 64}  # that are answered and saved together
+_CHECKED_ANSWERS = 16
+_MOST_DISTANCE = 0.2  # several times what other rounding of the target's arithmetic gives
 
 
 class Corpus(NamedTuple):
@@ -53,8 +58,8 @@ def split_answers(answers: Answers, prompts: Sequence[Tokens]) -> Corpus:
     first_training = _held_out(prompts)
     # An answer of one token has nothing to draft.
     usable = [(key[1], answers[key]) for key in sorted(answers) if len(answers[key].tokens) > 1]
-    training = [answer for index, answer in usable if index >= first_training]
-    held_out = [answer for index, answer in usable if index < first_training]
+    training = [each for index, each in usable if index >= first_training]
+    held_out = [each for index, each in usable if index < first_training]
     if not training or not held_out:
         raise ValueError("the target ends its answers at once, which leaves nothing to train on")
     log(
@@ -71,7 +76,6 @@ def _held_out(prompts: Sequence[Tokens]) -> int:
 def generate_answers(
     target: Target,
     prompts: Sequence[Tokens],
-    end_tokens: Collection[int],
     settings: Settings,
     checkpoint: Checkpoint,
     group: ProcessGroup,
@@ -84,7 +88,7 @@ def generate_answers(
         log(f"resuming with {len(answers):,} saved answers")
     if checkpoint.training_began:
         return answers
-    generator = Generator(target, end_tokens, settings.max_answer_tokens, max(map(len, prompts)))
+    model, size = target.model, _BATCH_PROMPTS[target.model.device]
     held_out = _held_out(prompts)
     wanted = held_out + settings.answers * (len(prompts) - held_out)
     training = range(held_out, len(prompts))
@@ -96,10 +100,11 @@ def generate_answers(
             todo = [
                 i for i in indices[group.rank :: group.world_size] if (round_, i) not in answers
             ]
-            for batch in _plan(generator, prompts, todo):
-                entropy = np.random.SeedSequence([settings.seed, round_, batch[0]])
-                seed = int(entropy.generate_state(1)[0]) if round_ else None
-                yield round_, batch, generator.answer([prompts[i] for i in batch], seed)
+            for batch in (todo[start : start + size] for start in range(0, len(todo), size)):
+                entropy = (np.random.SeedSequence([settings.seed, round_, i]) for i in batch)
+                seeds = [int(each.generate_state(1)[0]) for each in entropy] if round_ else None
+                texts = [prompts[i] for i in batch]
+                yield round_, batch, answer(model, texts, settings.max_answer_tokens, seeds)
 
     batches, start, tokens, limit = my_batches(), time.monotonic(), 0, settings.generate_seconds
     with progress("generate") as report:
@@ -118,16 +123,20 @@ def generate_answers(
     return answers
 
 
-def _plan(generator: Generator, prompts: Sequence[Tokens], todo: list[int]) -> list[list[int]]:
-    """Batches of similar length, shuffled so that running out of time favours no length."""
-    todo = sorted(todo, key=lambda index: -len(prompts[index]))
-    batches = []
-    while todo:
-        size = generator.capacity(len(prompts[todo[0]]))
-        batches.append(todo[:size])
-        todo = todo[size:]
-    return [batches[index] for index in np.random.default_rng(0).permutation(len(batches))]
+def check_pairing(target: Target, answers: Answers, folder: Path) -> None:
+    """Refuses saved answers that the target would not give to the prompts that they now go with.
+
+    A prompt that is now tokenized otherwise may be skipped or no longer, which renumbers all later
+    ones. So the sample is spread over the prompts, and ends with the last.
+    """
+    keys = sorted(answers, key=lambda key: key[1], reverse=True)
+    for key in keys[:: max(1, len(keys) // _CHECKED_ANSWERS)]:
+        if distance(target.model, answers[key]) > _MOST_DISTANCE:
+            raise MismatchError(
+                f"the answers in {folder} are not this target's to these prompts: the prompts are "
+                "now tokenized otherwise, or the weights differ. Delete the folder to start again."
+            )
 
 
 def _tokens(answers: Sequence[Answer]) -> int:
-    return sum(len(answer.tokens) for answer in answers)
+    return sum(len(each.tokens) for each in answers)

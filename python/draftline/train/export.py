@@ -10,7 +10,7 @@ from draftline._core import GgufFile
 from draftline.convert import recipes
 from draftline.convert.drafter import FORMAT_VERSION, DrafterLayout
 from draftline.convert.writer import Tensor, write_gguf
-from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
+from draftline.fingerprint import target_keys
 from draftline.train.drafter import Weights
 from draftline.train.generate import Answer
 from draftline.train.ops import Backend
@@ -45,12 +45,12 @@ def write_drafter(
     init: GgufFile | None = None,
     private: bool = False,
 ) -> None:
-    """Writes a drafter that carries its target's tokenizer and fingerprint."""
+    """Writes a drafter that carries its target's tokenizer, name and fingerprint."""
     metadata = {
         **{key: value for key, value in target.metadata().items() if key.startswith("tokenizer.")},
         **layout.metadata(),
         **recipes.quant_metadata(quant),
-        FINGERPRINT_KEY: fingerprint(target),
+        **target_keys(target),
         "draftline.format_version": FORMAT_VERSION,
         SHORTLIST_KEY: list(shortlist),  # left out if empty
     }

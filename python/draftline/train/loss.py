@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from draftline.train.batches import Batch
-from draftline.train.generate import top_ids
+from draftline.train.ops import top_ids
 
 # Bounds the logits that exist at once.
 _CHUNK_LOGITS = 2**29

@@ -12,7 +12,7 @@ from draftline.convert import heads
 from draftline.convert.drafter import DrafterLayout
 from draftline.convert.layout import Layout
 from draftline.errors import FormatError, MismatchError, UnsupportedError
-from draftline.fingerprint import FINGERPRINT_KEY, fingerprint
+from draftline.fingerprint import FINGERPRINT_KEY, is_trained_for
 from draftline.text.vocabulary import TokenType
 from draftline.train.drafter import Weights
 from draftline.train.generate import Tokens
@@ -22,6 +22,9 @@ from draftline.train.target import Target
 
 # Where the drafter reads the target's hidden states, as fractions of the target's depth.
 _TARGET_LAYER_DEPTHS = (0.07, 0.35, 0.68, 0.87, 1.0)
+
+# A target of these architectures, if it is dense, has layers that the drafter's can copy.
+_PLAIN_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 # The key, after "dflash.", of each field of the backbone that an earlier drafter decides.
 _INHERITED = {
@@ -37,10 +40,10 @@ _INHERITED = {
 
 
 def new_layout(target: Target, settings: Settings, mask_token: int) -> DrafterLayout:
-    """Layers of the target's own shape, reading hidden states from across its depth."""
+    """Qwen3 layers of the target's width, which read hidden states from across its depth."""
     if mask_token >= len(target.embedding):
         raise ValueError(f"mask_token must be below {len(target.embedding)}, got {mask_token}")
-    depth = len(target.layers)
+    depth = target.layers
     # llama.cpp can expose the input of any layer, but not the output of the last.
     taps = {min(max(1, round(share * depth)), depth - 1) for share in _TARGET_LAYER_DEPTHS}
     backbone = Layout(
@@ -48,16 +51,13 @@ def new_layout(target: Target, settings: Settings, mask_token: int) -> DrafterLa
         qk_norm=True,
         layers=settings.layers or DEFAULT_LAYERS,
         hidden_size=target.hidden_size,
-        heads=target.heads,
-        kv_heads=target.kv_heads,
-        head_size=target.head_size,
-        ffn_size=target.ffn_size,
         vocab_size=len(target.embedding),
-        context=target.context_length,
-        rope_base=target.rope_base,
+        context=target.keys["context_length"],
+        rope_base=target.keys.get("rope.freq_base", 1e4),
         norm_epsilon=1e-6,
         embedding=False,
         lm_head=False,
+        **_layer_sizes(target),
     )
     return DrafterLayout(
         backbone=backbone,
@@ -66,6 +66,20 @@ def new_layout(target: Target, settings: Settings, mask_token: int) -> DrafterLa
         mask_token=mask_token,
         draft_head=_draft_head(settings, target.hidden_size),
     )
+
+
+def _layer_sizes(target: Target) -> dict[str, Any]:
+    """A plain target's own. For any other, the proportions of published drafters."""
+    keys, width = target.keys, target.hidden_size
+    if target.architecture in _PLAIN_ARCHITECTURES and not keys.get("expert_count"):
+        heads, ffn_size = (int(np.max(keys[_INHERITED[name]])) for name in ("heads", "ffn_size"))
+        kv_heads = int(np.max(keys.get(_INHERITED["kv_heads"], heads)))
+        head_size = keys.get(_INHERITED["head_size"], width // heads)
+    else:
+        head_size, ffn_size = 128 if width >= 1024 else 64, 3 * width
+        kv_heads = max(1, round(width / head_size / 4))
+        heads = 4 * kv_heads
+    return {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "ffn_size": ffn_size}
 
 
 def _draft_head(settings: Settings, hidden_size: int) -> heads.DraftHead | None:
@@ -118,8 +132,8 @@ def inherit(
     layout, block_size = new_layout(target, settings, mask_token), settings.block_size or block_size
     stack = replace(layout.backbone, **fields)
     layout = replace(layout, backbone=stack, target_layers=taps, block_size=block_size)
-    ours = fingerprint(target_file)
-    if keys.get(FINGERPRINT_KEY, ours) != ours or max(layout.target_layers) > len(target.layers):
+    unrelated = FINGERPRINT_KEY in keys and not is_trained_for(keys, target_file)
+    if unrelated or max(layout.target_layers) > target.layers:
         raise MismatchError(f"cannot start from {path}: it was trained for another target")
 
     refusal = f"cannot start a {settings.kind} drafter from {path}"

@@ -57,17 +57,29 @@ class ProcessGroup:
                 gradient.copy_(part.view_as(gradient))
 
 
+def select_gpu() -> None:
+    """Under torchrun, hides every GPU but this rank's, since the runtime always takes the first.
+
+    It must be called before anything in the process uses CUDA.
+    """
+    if not _is_launched() or not (count := torch.cuda.device_count()):
+        return
+    if (index := int(os.environ["LOCAL_RANK"])) >= count:
+        raise DeviceError(f"torchrun started more processes than there are GPUs ({count})")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+
+
+def _is_launched() -> bool:
+    return distributed.is_available() and distributed.is_torchelastic_launched()
+
+
 @contextmanager
 def init_process_group(backend: Backend) -> Iterator[ProcessGroup]:
-    """Joins the processes that torchrun started, each on the GPU of its local rank."""
-    if not distributed.is_available() or not distributed.is_torchelastic_launched():
+    """Joins the processes that torchrun started."""
+    if not _is_launched():
         yield ProcessGroup()
         return
-    if backend.is_gpu:
-        index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-        if index >= count:
-            raise DeviceError(f"torchrun started more processes than there are GPUs ({count})")
-        torch.cuda.set_device(index)
     # PyTorch imports this later, and its default arguments would then keep the group alive. Gloo's
     # threads would outlast the run, and might abort the interpreter as it ends.
     import_module("torch.distributed.nn")

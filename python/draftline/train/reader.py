@@ -25,9 +25,3 @@ class WeightReader:
         rows = stored.reshape(*reversed(info.shape[1:]), -1)
         values = gguf.dequantize(rows, gguf.GGMLQuantizationType[info.type])
         return torch.tensor(values, device=self._backend.device)
-
-    def take(self, name: str) -> Tensor:
-        return self.float32(name).to(self._backend.dtype)
-
-    def optional(self, name: str) -> Tensor | None:
-        return self.take(name) if name in self.unused else None

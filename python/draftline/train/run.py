@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from math import prod
@@ -19,13 +19,18 @@ from draftline.errors import ContextError, DeviceError
 from draftline.fingerprint import fingerprint
 from draftline.text.prompts import read_prompts
 from draftline.text.tokenizer import Tokenizer
-from draftline.train.checkpoint import Checkpoint, borrow_answers, has_literal_messages
-from draftline.train.corpus import encode_prompts, generate_answers, split_answers
+from draftline.train.checkpoint import (
+    Checkpoint,
+    borrow_answers,
+    has_literal_messages,
+    unproven_answers,
+)
+from draftline.train.corpus import check_pairing, encode_prompts, generate_answers, split_answers
 from draftline.train.evaluate import acceptance
 from draftline.train.export import choose_shortlist, read_drafter, write_drafter
 from draftline.train.ops import Backend
 from draftline.train.plan import inherit, new_layout, spare_token
-from draftline.train.process_group import init_process_group
+from draftline.train.process_group import init_process_group, select_gpu
 from draftline.train.progress import log
 from draftline.train.settings import Settings
 from draftline.train.target import Target
@@ -68,6 +73,8 @@ def train(
         raise ValueError("only a dflash drafter can have a shortlist")
     check_output(output, "train", [target_path, prompts_path, *filter(None, [init])], force=force)
     texts = read_prompts(prompts_path)
+    if device != "cpu":
+        select_gpu()
     backend = Backend.open(device)
     # Each file is opened once, since its path may name another by the end of a long run.
     file, init_file = _core.GgufFile(target_path), _core.GgufFile(init) if init else None
@@ -78,14 +85,20 @@ def train(
     hide_output, mode = private(output), 0o700 if private(folder) else 0o777
     literal = has_literal_messages(answers_from or folder)
     batch_tokens = settings.batch_tokens or _BATCH_TOKENS[backend.device.type]
-    with init_process_group(backend) as group, sdpa_kernel(_ATTENTION), _memory_errors():
+    with (
+        init_process_group(backend) as group,
+        sdpa_kernel(_ATTENTION),
+        _memory_errors(),
+        ExitStack() as closing,
+    ):
         target, ends = Target(file, backend), tokenizer.end_tokens
+        closing.enter_context(target.model)
         log(f"target: {target_path.name} on {backend.device} in {time.monotonic() - started:.1f} s")
         prompts = encode_prompts(texts, tokenizer, settings, literal)
-        if (longest := max(map(len, prompts))) + settings.max_answer_tokens > target.max_length:
+        if (longest := max(map(len, prompts))) + settings.max_answer_tokens > target.model.context:
             raise ContextError(
                 f"a prompt of {longest} tokens and an answer of {settings.max_answer_tokens} "
-                f"exceed the target's context or sliding window of {target.max_length}"
+                f"exceed the target's context of {target.model.context}"
             )
         if init_file:
             layout, given = inherit(init_file, target, file, settings)
@@ -105,15 +118,17 @@ def train(
             "target_weights": _model_digest(file),
             "literal": literal,
             "prompts": _digest(repr([prompt.key for prompt in texts]).encode()),
+            "prompt_tokens": _digest(repr([prompt.tolist() for prompt in prompts]).encode()),
             "init": _digest(init.read_bytes()) if init else None,
             "answers_from": str(answers_from) if answers_from else None,
         }
+        source = answers_from or folder
+        check_pairing(target, unproven_answers(source, identity, prompts), source)
         if answers_from:
             answers = borrow_answers(answers_from, identity, prompts)
         checkpoint = Checkpoint(folder, identity, started, group, mode)
         if not answers_from:
-            answers = generate_answers(target, prompts, ends, settings, checkpoint, group)
-            torch.cuda.empty_cache()  # hands generation's KV cache back to other programs
+            answers = generate_answers(target, prompts, settings, checkpoint, group)
         corpus = split_answers(answers, prompts)
         trainer = Trainer(target, layout, given, corpus, settings, checkpoint, group)
         trainer.run(backend.compiled() if compile else backend, batch_tokens, save_seconds)

@@ -78,7 +78,7 @@ class Trainer:
         target, answers, rows = self._target, self._corpus.training, []
         for answer in answers[:: max(1, len(answers) // _SAMPLE_ANSWERS)]:
             tokens = target.backend.upload(np.concatenate([answer.prompt, answer.tokens]))
-            features = target.features(tokens[None], layout.target_layers, target.backend)
+            features = target.features(tokens[None], layout.target_layers)
             rows.append(features[0, len(answer.prompt) :])
         return torch.cat(rows)
 

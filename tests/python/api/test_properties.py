@@ -18,17 +18,18 @@ from hypothesis.stateful import (
 )
 
 from draftline import ContextError
-from draftline.synth.shapes import SHAPES
+from draftline.synth.shapes import SHAPES, WITH_MTP
 from support import batches, drafters, models
 
 TINY = {name.removeprefix("tiny-"): s for name, s in SHAPES.items() if name.startswith("tiny-")}
-TARGETS = [name for name, layout in TINY.items() if layout.architecture != "dflash"]
 DRAFTERS = [name for name, layout in TINY.items() if layout.architecture == "dflash"]
+TARGETS = [name for name in TINY if name not in DRAFTERS and f"tiny-{name}" not in WITH_MTP]
 DRAFTERS += ["model", "foreign", "ngram", "function"]
 if settings().derandomize:
     PAIRS = list(zip(reversed(TARGETS), cycle(DRAFTERS)))
 else:
     PAIRS = list(product(TARGETS, DRAFTERS))
+PAIRS += [("qwen35-mtp", "mtp"), ("gemma4", "gemma4-assistant")]
 
 # Around a block, a page, and a ring of the shortest window. A run repeats, so that n-grams match.
 LENGTHS = st.sampled_from([5, 1, 2, 9, 17, 30, 63, 64, 65, 130, 650])
@@ -155,7 +156,7 @@ def test_a_sessions_history_changes_nothing(load, tiny, tmp_path, target, drafte
     elif drafter == "foreign":
         path = drafters.write_foreign(tiny("qwen3", "Q4_0"), tmp_path / "foreign.gguf")
     else:
-        path = {"ngram": "ngram", "function": None}.get(drafter, drafter in TINY and tiny(drafter))
+        path = tiny(drafter) if drafter in TINY else {"function": None}.get(drafter, drafter)
     model = load(tiny(target), path)
     draft = fallible(model) if drafter == "function" else True
     budget = settings(max_examples=4, stateful_step_count=12)

@@ -5,14 +5,14 @@ import random
 import numpy as np
 import pytest
 
-from draftline.synth.shapes import SHAPES
+from draftline.synth.shapes import SHAPES, WITH_MTP
 from support import models
 from support.models import PAST_A_RING, state
 
 TARGETS = [
     name.removeprefix("tiny-")
     for name, layout in SHAPES.items()
-    if name.startswith("tiny-") and layout.architecture != "dflash"
+    if name.startswith("tiny-") and layout.architecture != "dflash" and name not in WITH_MTP
 ]
 DRAFTS = 7
 PAGE = 64

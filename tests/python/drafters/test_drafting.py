@@ -101,7 +101,7 @@ def test_a_sliding_draft_cache_stays_bounded_and_survives_rejected_blocks(load, 
         assert reply.stats.accepted[0] < reply.stats.drafted[0]
         sizes.add(session.native.draft_cache_bytes)
     (size,) = sizes
-    assert 100 + 16 <= size / per_token <= 100 + 16 + 2 * 64  # rounded up to pages
+    assert 100 + 16 <= size / per_token <= 100 + 64 + 2 * 64  # the longest step, and whole pages
     session.reset()
     assert session.native.draft_cache_bytes == session.native.target_cache_bytes == 0
 

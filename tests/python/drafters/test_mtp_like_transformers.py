@@ -42,7 +42,8 @@ def check_over_many_steps(model, reference, tolerance):
 
 @pytest.mark.parametrize("variant", ["qwen35", "qwen35moe"])
 def test_qwen35(load, tmp_path, tolerance, variant):
-    target = checkpoints.build_target(variant, mtp_num_hidden_layers=1)
+    # Every expert is chosen, since rounding could decide a near-tie between two the other way.
+    target = checkpoints.build_target(variant, mtp_num_hidden_layers=1, num_experts_per_tok=5)
     folder = checkpoints.save(target, tmp_path / "model")
     assert not _core.has_mtp_head(checkpoints.converted(folder))  # the key alone is no head
 

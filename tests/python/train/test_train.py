@@ -40,6 +40,7 @@ from draftline.text.tokenizer import Tokenizer
 from draftline.train import run as run_module
 from draftline.train.checkpoint import Checkpoint
 from draftline.train.export import choose_shortlist
+from draftline.train.process_group import select_gpu
 from draftline.train.run import train
 from draftline.train.settings import KINDS, Settings
 from support import gguf_files, models
@@ -210,7 +211,11 @@ def test_a_start_that_would_change_the_drafts_is_refused(run, target, tmp_path):
     refused(ValueError, "layers is 1 in .* cannot be changed", layers=2)
     refused(FormatError, "it is not a dflash drafter", init=target)
     refused(FileNotFoundError, r"missing\.gguf", init=tmp_path / "missing.gguf")
-    refused(MismatchError, "trained for another target", {FINGERPRINT_KEY: "0"})
+    refused(
+        MismatchError,
+        "trained for another target",
+        {FINGERPRINT_KEY: "0", "draftline.target_norm_sample": None},
+    )
     refused(
         UnsupportedError, "sample_from_anchor must be False", {"dflash.sample_from_anchor": True}
     )
@@ -424,7 +429,7 @@ def test_a_damaged_checkpoint_is_named(run, tmp_path, name):
         ({"steps": None, "minutes": 1e-9}, ValueError, "leaves none for training"),
         ({"mask_token": 509}, ValueError, "mask_token must be below 509"),
         ({"max_prompt_tokens": 2}, ValueError, "needs two different prompts"),
-        ({"max_answer_tokens": 2048}, ContextError, "target's context .* of 2048"),
+        ({"max_answer_tokens": 2048}, ContextError, "target's context of 2048"),
     ],
 )
 def test_bad_settings(run, changes, error, message):
@@ -443,19 +448,62 @@ def test_bad_paths(run, prompts, tmp_path):
 
 def test_a_drafter_is_no_target(prompts, tmp_path):
     synthesize("tiny-dflash", "Q8_0", tmp_path / "dflash.gguf")
-    with pytest.raises(UnsupportedError, match="cannot train for architecture 'dflash'"):
+    with pytest.raises(MismatchError, match="this is a drafter, not a target model"):
         train(tmp_path / "dflash.gguf", prompts, tmp_path / "out.gguf", QUICK, device="cpu")
 
 
-def test_a_mixture_is_no_target(prompts, tiny, tmp_path):
-    with pytest.raises(UnsupportedError, match="a target with experts: it must be dense"):
-        train(tiny("mixtral"), prompts, tmp_path / "out.gguf", QUICK, device="cpu")
+@pytest.mark.parametrize("shape", ["qwen35", "gemma4-e2b", "qwen3moe", "deepseek4"])
+def test_a_drafter_trains_and_is_accepted(load, tiny, prompts, placement, tmp_path, shape):
+    """A random target can only be learnt by heart, so acceptance is on the prompts trained on."""
+    settings = replace(
+        QUICK, steps=60 if "gemma" in shape else 25, answers=1, batch_tokens=256, learning_rate=5e-3
+    )
+    train(tiny(shape), prompts, tmp_path / "out.gguf", settings, device=placement["device"])
+    session = load(tiny(shape), tmp_path / "out.gguf").session(draft_tokens=3)
+    chats = (
+        [{"role": "user", "content": text}] for text in ("one", "two", "three", "four", "five")
+    )
+    stats = [session.chat(messages, max_tokens=10).stats for messages in chats]
+    assert np.median([each.acceptance_length for each in stats]) > 2
 
 
-def test_sequences_must_fit_a_sliding_window(prompts, tiny, tmp_path):
-    path = models.rewrite(tiny("llama"), tmp_path / "m.gguf", {"llama.attention.sliding_window": 8})
-    with pytest.raises(ContextError, match="sliding window of 8"):
-        train(path, prompts, tmp_path / "out.gguf", QUICK, device="cpu")
+def test_init_auto_adapts_the_drafter_of_the_base_model(run, target, prompts, tmp_path, capsys):
+    norm = gguf_files.weights(target)[name := "output_norm.weight"]
+    tuned = models.rewrite(target, tmp_path / "tuned.gguf", tensors={name: 1.01 * norm})
+    options = "--init auto --steps 1 --answers 1 --max-answer-tokens 4 --device cpu"
+    words = [prompts, "-m", tuned, "-o", tmp_path / "adapted.gguf", *options.split()]
+    with pytest.raises(UnsupportedError, match=r"found no block drafter for tuned\.gguf"):
+        run_command(*words)
+    base = run()
+    assert run_command(*words) == 0
+    assert f"starting from {base}" in capsys.readouterr().err
+    keys = gguf_files.metadata(tmp_path / "adapted.gguf")
+    assert keys[FINGERPRINT_KEY] == fingerprint(_core.GgufFile(tuned))
+    assert keys["dflash.block_size"] == QUICK.block_size
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_saved_answers_never_go_with_other_prompts(run, tmp_path, monkeypatch, recorded):
+    run(settings := replace(QUICK, steps=1))
+    if not recorded:  # as version 0.1 left it
+        saved = json.loads((path := tmp_path / "drafter.gguf.checkpoint/settings.json").read_text())
+        del saved["prompt_tokens"]
+        path.write_text(json.dumps(saved))
+    encode = run_module.encode_prompts
+    monkeypatch.setattr(run_module, "encode_prompts", lambda *a: (old := encode(*a))[1:] + old[:1])
+    message = "prompt_tokens was" if recorded else "are not this target's to these prompts"
+    for options in ({}, {"name": "b.gguf", "answers_from": tmp_path / "drafter.gguf.checkpoint"}):
+        with pytest.raises(ValueError if recorded else MismatchError, match=message):
+            run(settings, **options)
+
+
+@pytest.mark.parametrize(("visible", "expected"), [("", "1"), ("4,GPU-5f", "GPU-5f")])
+def test_each_rank_sees_only_its_own_gpu(monkeypatch, visible, expected):
+    names = {"TORCHELASTIC_RUN_ID": "0", "LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": visible}
+    monkeypatch.setattr(os, "environ", names)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    select_gpu()
+    assert names["CUDA_VISIBLE_DEVICES"] == expected
 
 
 def test_a_missing_gpu(run, monkeypatch):

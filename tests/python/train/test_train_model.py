@@ -1,4 +1,4 @@
-"""The arithmetic of training: the target's pass, generation, the block pass, heads and loss."""
+"""The arithmetic of training: hidden states, generation, the block pass, heads and loss."""
 
 import hashlib
 from dataclasses import replace
@@ -11,9 +11,6 @@ import transformers
 
 import draftline
 from draftline import _core
-from draftline.convert.checkpoint import convert
-from draftline.convert.writer import Tensor, write_gguf
-from draftline.errors import UnsupportedError
 from draftline.synth.weights import synthesize
 from draftline.train import loss
 from draftline.train.backbone import add_backbone, block_states, slot_states
@@ -21,18 +18,18 @@ from draftline.train.batches import anchor_positions, make_batch, training_batch
 from draftline.train.drafter import Drafter
 from draftline.train.evaluate import Acceptance, acceptance, count_steps, greedy_drafts
 from draftline.train.export import read_drafter, write_drafter
-from draftline.train.generate import TEACHER_TEMPERATURE, Answer, Generator, top_ids
+from draftline.train.generate import TEACHER_TEMPERATURE, Answer
+from draftline.train.generate import answer as generate
 from draftline.train.heads import head_of
-from draftline.train.ops import Backend, rms_norm
+from draftline.train.ops import Backend, top_ids
 from draftline.train.optimizer import Optimizer, orthogonalize
 from draftline.train.plan import inherit, new_layout
 from draftline.train.settings import KINDS, Settings
 from draftline.train.target import Target
-from support import models
+from support import checkpoints
 
 CPU = Backend.open("cpu")
 BLOCK = 4
-END_TOKENS = range(0, 509, 20)  # so many that answers end at all lengths
 VERSION_0_1_ORDERS = dict(zip(KINDS, ("22120fa4", "fa97e55c", "565e9f77", "910c39f2"), strict=True))
 
 # The parts of a tensor's name in a GGUF file, and in a checkpoint.
@@ -88,7 +85,11 @@ def prompts():
 
 @pytest.fixture(scope="module")
 def answers(target, prompts):
-    return Generator(target, END_TOKENS, 40, 20).answer(prompts, None)
+    """Of many lengths."""
+    whole = zip(
+        generate(target.model, prompts, 40), [30, 5, 23, 12, 40, 17, 2, 18] * 2, strict=True
+    )
+    return [Answer(a.prompt, a.tokens[:n], a.candidates[:n], a.probabilities[:n]) for a, n in whole]
 
 
 def start_drafter(target, layout, given, seed=0):
@@ -128,122 +129,40 @@ def states_of(drafter, weights, target, batch):
     return slot_states(drafter.layout, weights, target, batch, target.backend)
 
 
-def logits_of(target, tokens):
-    *_, x = target.prefill(torch.as_tensor(tokens)[None], CPU)
-    return rms_norm(x, target.output_norm, target.eps) @ target.head.T
-
-
 def whole_batch(answers, backend=CPU):
     return make_batch(answers, [anchor_positions(answer) for answer in answers], BLOCK, backend)
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-@pytest.mark.parametrize(
-    ("family", "rope", "tied"),
-    [
-        ("llama", LLAMA3, True),
-        ("llama", {"rope_type": "linear", "factor": 2.0}, False),
-        ("qwen2", {"rope_type": "default"}, True),
-        ("qwen3", YARN, False),
-    ],
-)
-def test_target_matches_transformers(tmp_path, family, rope, tied):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=96,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=32,
-        max_position_embeddings=256,
-        rope_parameters={"rope_theta": 500.0, **rope},
-        tie_word_embeddings=tied,
+@pytest.mark.parametrize("variant", ["qwen35moe", "gemma4-e2b"])
+def test_hidden_states_match_transformers(tmp_path, variant):
+    model = checkpoints.build_target(variant)
+    target = load(checkpoints.converted(checkpoints.save(model, tmp_path / "model")))
+    # The second text is split between two passes of the runtime.
+    tokens = torch.from_numpy(
+        np.random.default_rng(0).integers(checkpoints.VOCABULARY, size=(2, 260))
     )
-    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.normal_(*((1, 0.3) if parameter.ndim == 1 else (0, 0.15)))
-    model.save_pretrained(tmp_path)
-    convert(tmp_path, tmp_path / "model.gguf")
-    target = load(tmp_path / "model.gguf")
-
-    tokens = torch.randint(96, (2, 40))
-    expected = model(tokens, output_hidden_states=True)
-    torch.testing.assert_close(
-        target.features(tokens, (1, 2), CPU),
-        torch.cat(expected.hidden_states[1:3], dim=-1),
-        atol=1e-3,
-        rtol=0,
-    )
-    torch.testing.assert_close(
-        logits_of(target, tokens[0]).log_softmax(-1),
-        expected.logits[0].log_softmax(-1),
-        atol=1e-3,
-        rtol=0,
-    )
+    with torch.no_grad():
+        states = model(tokens, output_hidden_states=True).hidden_states
+    expected = torch.cat([states[3], states[0], states[1]], dim=-1).flatten(0, 1)
+    errors = (target.features(tokens, (3, 0, 1)).flatten(0, 1) - expected).norm(dim=1)
+    # A near-tie between two experts may fall the other way.
+    assert (errors < 0.01 * expected.norm(dim=1)).float().mean() > 0.97
 
 
-GGUF_YARN = {"scaling.type": "yarn", "scaling.original_context_length": 64}
-
-
-@pytest.mark.parametrize(
-    "rope",
-    [
-        {"scaling.factor": 4.0},
-        {"scale_linear": 4.0},
-        GGUF_YARN | {"scaling.factor": 4.0, "scaling.yarn_attn_factor": 1.5},
-        GGUF_YARN | {"scaling.factor": 0.25},
-    ],
-)
-def test_target_scales_rope_as_the_runtime_does(target_path, tmp_path, rope):
-    keys = {f"llama.rope.{key}": value for key, value in rope.items()}
-    path, tokens = models.rewrite(target_path, tmp_path / "m.gguf", keys), list(range(10, 50))
-    with draftline.Model(path, None, "cpu", 1) as model:
-        expected = torch.from_numpy(model.session().eval(tokens))
-    actual = logits_of(load(path), tokens)
-    torch.testing.assert_close(actual.log_softmax(-1), expected.log_softmax(-1), atol=0.03, rtol=0)
-
-
-def test_llama_cpps_attn_factor_multiplies_yarns_own(target_path, tmp_path):
-    def logits(name, gain, keys):
-        rope = GGUF_YARN | {"scaling.factor": 4.0, "scaling.yarn_attn_factor": gain}
-        keys |= {f"llama.rope.{key}": value for key, value in rope.items()}
-        return logits_of(load(models.rewrite(target_path, tmp_path / name, keys)), range(10, 50))
-
-    ours = logits("ours.gguf", float(1.5 * (1 + 0.1 * np.log(4))), {})
-    theirs = logits("theirs.gguf", 1.5, {"general.size_label": "1M"})
-    torch.testing.assert_close(theirs, ours, atol=1e-3, rtol=0)
-
-
-def test_target_refuses_a_tensor_it_would_ignore(target_path, tmp_path):
-    tensors = [Tensor.from_array(t.name, t.data) for t in gguf.GGUFReader(target_path).tensors]
-    tensors.append(Tensor.from_array("blk.0.ffn_up.bias", np.ones(512)))
-    write_gguf(tmp_path / "biased.gguf", _core.GgufFile(str(target_path)).metadata(), tensors)
-    with pytest.raises(UnsupportedError, match=r"tensor blk\.0\.ffn_up\.bias"):
-        load(tmp_path / "biased.gguf")
-
-
-@pytest.mark.parametrize("seed", [None, 1])
-def test_batched_answers_follow_the_target(target, prompts, seed):
-    answers = Generator(target, END_TOKENS, 40, 20).answer(prompts, seed)
-    # Rows must leave the batch at different times, or its compaction is not tested.
-    assert len({(len(answer.tokens) - 1) // 8 for answer in answers}) >= 3
-    departures = 0
-    for answer in answers:
-        logits = logits_of(target, np.concatenate([answer.prompt, answer.tokens]))
-        best = logits[len(answer.prompt) - 1 : -1].topk(answer.candidates.shape[1])
-        assert answer.candidates[:, 0].tolist() == best.indices[:, 0].tolist()
+@pytest.mark.parametrize("sampled", [False, True])
+def test_answers_follow_the_target(target, prompts, sampled):
+    answers = generate(target.model, prompts[:8], 20, range(8) if sampled else None)
+    departures = np.zeros(20, int)
+    for each in answers:
+        text = [*each.prompt.tolist(), *each.tokens.tolist()]
+        logits = torch.from_numpy(target.model.session().eval(text))
+        best = logits[len(each.prompt) - 1 : -1].topk(each.candidates.shape[1])
+        assert each.candidates.tolist() == best.indices.tolist()
         expected = (best.values / TEACHER_TEMPERATURE).softmax(-1)
-        np.testing.assert_allclose(answer.probabilities, expected, atol=1e-3)
-        assert not np.isin(answer.tokens[:-1], END_TOKENS).any()
-        assert answer.tokens[-1] in END_TOKENS or len(answer.tokens) == 40
-        departures += (answer.tokens != answer.candidates[:, 0]).sum()
-    assert (departures > 0) == (seed is not None)
+        np.testing.assert_allclose(each.probabilities, expected, atol=1e-3)
+        assert each.tokens[-1] in target.model.end_tokens or len(each.tokens) == 20
+        departures[: len(each.tokens)] += each.tokens != each.candidates[:, 0]
+    assert departures[:6].mean() > 2 * departures[6:].mean() if sampled else not departures.any()
 
 
 @pytest.mark.parametrize("vocabulary", [509, 2048, 3001])
@@ -297,7 +216,7 @@ def test_blocks_match_the_dflash_package(target, target_path, kind, drafter, ans
         head_dim=keys["dflash.attention.key_length"],
         rms_norm_eps=keys["dflash.attention.layer_norm_rms_epsilon"],
         rope_parameters={"rope_type": "default", "rope_theta": keys["dflash.rope.freq_base"]},
-        num_target_layers=len(target.layers),
+        num_target_layers=target.layers,
         vocab_size=keys["dflash.vocab_size"],
         dflash_config={
             "target_layer_ids": [tap - 1 for tap in keys["dflash.target_layers"]],
@@ -315,7 +234,7 @@ def test_blocks_match_the_dflash_package(target, target_path, kind, drafter, ans
     )
 
     batch = whole_batch(answers)
-    features = target.features(batch.tokens, keys["dflash.target_layers"], CPU)
+    features = target.features(batch.tokens, keys["dflash.target_layers"])
     stored = read_drafter(path, drafter.layout, CPU)
     states = block_states(drafter.layout, stored, features, batch, target.embedding, CPU)
     drafts = greedy_drafts(drafter.layout, stored, target, batch)
@@ -344,7 +263,7 @@ def test_a_block_sees_only_the_context_below_its_anchor(target, drafter, answers
     batch = whole_batch(answers)
     group = int(batch.anchors.count_nonzero(dim=1).argmax())
     owner, anchor = int(batch.owners[group]), int(batch.anchors[group, 5])
-    features = target.features(batch.tokens, drafter.layout.target_layers, CPU).requires_grad_()
+    features = target.features(batch.tokens, drafter.layout.target_layers).requires_grad_()
     # Numbering the tokens gives each an embedding row of its own, whose gradient shows its use.
     numbered = 4 + torch.arange(batch.tokens.numel()).view_as(batch.tokens)
     table = torch.randn(4 + numbered.numel(), target.hidden_size, requires_grad=True)
@@ -521,7 +440,7 @@ def test_acceptance_is_that_of_decoding_block_by_block(target, drafter, answers)
 
     def draft(answer, anchor):
         batch = make_batch([answer], [np.array([anchor])], BLOCK, CPU)
-        features = target.features(batch.tokens, layout.target_layers, CPU)
+        features = target.features(batch.tokens, layout.target_layers)
         states = block_states(layout, weights, features, batch, target.embedding, CPU)
         return (states[0, 0, 1:] @ target.head.T).argmax(-1).numpy()
 
@@ -561,10 +480,3 @@ def test_the_gpu_precision_tracks_float32(target, target_path, drafter, answers)
         return torch.cat([gradient.flatten() for gradient in gradients])
 
     assert torch.cosine_similarity(gradient(half), gradient(target), dim=0) > 0.99
-
-
-def test_answers_in_the_gpu_precision_track_float32(target_path, answers, prompts):
-    half = load(target_path, replace(CPU, dtype=torch.bfloat16))
-    rounded = Generator(half, END_TOKENS, 2, 20).answer(prompts, None)
-    for ours, exact in zip(rounded, answers, strict=True):
-        assert ours.tokens[0] in exact.candidates[0, :2]

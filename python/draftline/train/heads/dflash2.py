@@ -9,9 +9,9 @@ from torch.nn import functional
 from draftline.convert import heads
 from draftline.train.batches import Batch
 from draftline.train.drafter import Drafter, Weights
-from draftline.train.generate import top_ids
 from draftline.train.heads.dflash import DFlash
 from draftline.train.loss import Loss, distill, log_probability, slot_weights
+from draftline.train.ops import top_ids
 
 
 @dataclass(frozen=True)
