@@ -23,7 +23,9 @@ BlockProposer::BlockProposer(Runner& runner, Loaded<DraftModel> drafter)
 }
 
 // The drafter also observes the rows of an n-gram match, which may outnumber its block's.
-int BlockProposer::lookahead() const { return std::max(model_.block_size(), kMaxDrafts + 1); }
+int BlockProposer::lookahead_of(const DraftModel& drafter) {
+  return std::max(drafter.block_size(), kMaxDrafts + 1);
+}
 
 DraftOffer BlockProposer::offer(ProposerState&, const DraftQuery& query) {
   // Reading confidences before verifying would split the step's CUDA graph in two.

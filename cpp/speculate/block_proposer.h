@@ -14,7 +14,7 @@ class BlockProposer final : public Proposer, private GraphDrafter {
   BlockProposer(Runner& runner, Loaded<DraftModel> drafter);
 
   static size_t cache_bytes(const DraftModel& drafter, const ModelShape& target, int length) {
-    return drafter.shape().draft_bytes(length, drafter.block_size(), target.needs_checkpoints());
+    return drafter.shape().draft_bytes(length, lookahead_of(drafter), target.needs_checkpoints());
   }
 
   DraftSource source() const override { return DraftSource::Model; }
@@ -28,7 +28,8 @@ class BlockProposer final : public Proposer, private GraphDrafter {
 
  private:
   const StateLayout& cache_layout() const override { return model_.shape(); }
-  int lookahead() const override;
+  static int lookahead_of(const DraftModel& drafter);
+  int lookahead() const override { return lookahead_of(model_); }
   const AuxHidden& aux_hidden() const override { return model_.aux_hidden(); }
   std::function<void()> stage_drafts(std::span<const Request> requests, int32_t* tokens,
                                      int longest) override;

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-from draftline.errors import ConstraintError, Error, NumericError
+from draftline.errors import ConstraintError, DeviceError, Error, NumericError
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,10 @@ class _Output:
         return self._read().content
 
     @property
-    def error(self) -> NumericError | ConstraintError | None:
+    def error(self) -> NumericError | ConstraintError | DeviceError | None:
         """Why a request in a batch failed. Reading its text raises this."""
-        return self._text if isinstance(self._text, NumericError | ConstraintError) else None
+        text = self._text
+        return text if isinstance(text, NumericError | ConstraintError | DeviceError) else None
 
     def _read(self) -> Text:
         if isinstance(self._text, Error):

@@ -34,6 +34,6 @@ def test_recurrent_state_is_charged(load, tiny, target, running):
     batch = load(tiny(target)).batch(cache_tokens=640, draft=False)
     for id in range(10):
         batch.submit([id], max_tokens=5, ignore_eos=True)
-    batch.advance(0)
-    assert batch.running == running
-    assert len(drain(batch)) == 10
+    seen = []
+    assert len(drain(batch, each_step=lambda: seen.append(batch.running))) == 10
+    assert max(seen) == running

@@ -66,7 +66,8 @@ def test_a_context_is_refused_only_if_it_was_asked_for(load, tmp_path):
         model.session(context=LONGEST)
     needed, free, fitting = map(int, re.search(message, str(caught.value)).groups())
     assert needed == pytest.approx(LONGEST * per_token, rel=0.01)
-    assert fitting == pytest.approx(free / per_token, abs=64)
+    reserve = needed - LONGEST * per_token  # for the workspace and graphs
+    assert fitting == pytest.approx((free - reserve) / per_token, abs=64)
     with pytest.raises(DeviceError, match=message):
         model.batch(cache_tokens=LONGEST, context=LONGEST)
 
@@ -78,4 +79,4 @@ def test_a_drafting_models_cache_counts_too(load, tmp_path):
         with pytest.raises(DeviceError, match=FIGURES) as caught:
             model.session(context=LONGEST, draft=draft)
         needs.append(int(re.search(FIGURES, str(caught.value))[1]))
-    assert needs[1] == 2 * needs[0]
+    assert needs[1] == pytest.approx(2 * needs[0], rel=1e-3)  # a GPU's reserve counts once
