@@ -254,7 +254,9 @@ void DraftPolicy::record(const DraftPlan& plan, std::span<const DraftCandidate> 
     forecasts(first).add(static_cast<double>(first.tokens.size()) / forecast, forecast);
   }
 
-  if (plan.proposer == 0) acceptance_.decay();
+  // A batch has no exploration bonus, so only this decay brings back a drafter that lookup
+  // displaced.
+  if (plan.proposer == 0 || size > 1) acceptance_.decay();
   for (size_t i = 0; i < requests.size(); ++i) {
     const DraftCandidate& request = requests[i];
     for (const DraftOffer& offer : request.offers) acceptance_.record(offer, request.tokens);

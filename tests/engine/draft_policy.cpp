@@ -147,6 +147,8 @@ class Simulation {
       if (match_holds < std::ssize(tokens_[i])) tokens_[i][match_holds] = 1;
       request.tokens = tokens_[i];
       seconds.verifying += machine.per_row * (1 + request.drafted);
+      // The rest were padding.
+      request.drafted = std::min(request.drafted, request.offers[plan.proposer_of(i)].drafts);
     }
     if (seconds.drafting > 0) seconds.drafting += machine.drafting;
     return seconds;
@@ -193,26 +195,30 @@ void check_pause(const Machine& machine, float hard_confidence) {
 }
 
 void check_copying(const Machine& machine) {
-  const auto run = [&](int count, int copying, int steps, double acceptance) {
+  const auto run = [&](std::vector<double> acceptance, int copying, double match, int steps) {
     DraftPolicy policy(machine.padded);
     const Load load{.machine = machine,
-                    .acceptance = std::vector(count, acceptance),
+                    .acceptance = std::move(acceptance),
                     .steps = steps,
-                    .match = 0.998,
+                    .match = match,
                     .copying = copying};
     return Simulation(load, policy).run();
   };
   // About a thousand tokens, beside a drafter that is still to be judged.
-  const Result alone = run(1, 1, 25, 0.7);
-  expect(alone.drafts.front() > 35, machine.name, ": a long copy had ", alone.drafts.front(),
-         " drafts a step");
-  // In a batch, the requests that copy use lookup.
-  const Result mixed = run(4, 2, 400, 0.8), drafter = run(4, 0, 400, 0.8);
-  expect(mixed.drafts.front() > 10 && mixed.speed > 1.3 * drafter.speed, machine.name,
-         ": lookup in a batch gave ", mixed.speed, " times plain, against ", drafter.speed);
-  passed(machine.name, ": a copy has ", alone.drafts.front(),
-         " drafts a step; a batch with two is ", mixed.speed, " times plain, against ",
-         drafter.speed, ", and the others have ", mixed.drafts.back());
+  const double alone = run({0.7}, 1, 0.998, 25).drafts.front();
+  expect(alone > 35, machine.name, ": a long copy had ", alone, " drafts a step");
+  const double batch = run(std::vector(4, 0.8), 2, 0.998, 400).drafts.front();
+  expect(batch > 16, machine.name, ": a long copy in a batch had ", batch, " drafts a step");
+
+  // One request can only copy, and the other only has its drafter.
+  const Result mixed = run({0, 0.95}, 1, 0.9, 1000), drafter = run({0, 0.95}, 0, 0.9, 1000);
+  const std::string text = concat(
+      machine.name, ": ", mixed.drafts.front(), " drafts from lookup beside ", mixed.drafts.back(),
+      " from the drafter: ", mixed.speed, " times plain, against ", drafter.speed);
+  // On the CPU each row has its price, so sharing them out gains little in all.
+  const double gain = machine.padded ? 1.3 : 0.97;
+  expect(std::ranges::min(mixed.drafts) > 4 && mixed.speed > gain * drafter.speed, text);
+  passed(text);
 }
 
 }  // namespace

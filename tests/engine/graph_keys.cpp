@@ -77,6 +77,7 @@ void verify_features(Runner& runner) {
   for (int features = 0; features < All; ++features) {
     const auto has = [&](Feature feature) { return (features & feature) != 0; };
     std::vector<Request> requests;
+    requests.reserve(sequences.size());
     for (Sequence& sequence : sequences) {
       requests.push_back({&sequence,
                           {.frequency_penalty = 1},
