@@ -38,7 +38,7 @@ class Identity:
 
 
 def model_digest(path: Path) -> str:
-    """Of every byte of a GGUF model, and not of its name or place."""
+    """Of every byte of a GGUF model. Saved sessions and batch jobs store it, so it must stay."""
     parts = map(path.with_name, part_names(path.name))
     # A file may be named like a part without being one.
     return digest([file_digest(part) for part in parts if part.exists()])

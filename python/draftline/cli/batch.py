@@ -47,7 +47,7 @@ def _batch(arguments: argparse.Namespace) -> int:
         output = stack.enter_context(closing(Output(arguments.output, mode)))
         answerer = stack.enter_context(closing(_open_answerer(arguments, settings)))
         print(answerer.description, file=sys.stderr)
-        job = (answerer.identity.model, settings)
+        job = (answerer.identity.model, answerer.identity.settings, answerer.context, settings)
         records = enumerate(read_records(source))
         items = (Item(n, digest(job, n, record.value), record) for n, record in records)
         _run(answerer, output.resume(items), output, total)

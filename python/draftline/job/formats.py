@@ -154,7 +154,7 @@ class _OpenAiRequest(Request):
         url, body, settings = self._value["url"], self._value["body"], self._settings
         if not (isinstance(url, str) and url in routes and isinstance(body, dict)):
             raise ValueError(f'needs a "body" that is an object, for {" or ".join(routes)}')
-        shared = json.loads(json.dumps(settings.options)) | settings.template
+        shared = _as_fields(settings.options, url.endswith("chat/completions")) | settings.template
         own = {key: value for key, value in body.items() if value is not None}
         body = {**shared, "n": settings.samples, "seed": self._seed, **own, "stream": False}
         if isinstance(messages := body.get("messages"), list) and messages:
@@ -186,6 +186,20 @@ class _OpenAiRequest(Request):
     def _envelope(self, response: Json | None, error: Json | None) -> Json:
         head = {"id": self.item.id, "custom_id": self._value.get("custom_id")}
         return head | {"response": response, "error": error, "fingerprint": self._model.fingerprint}
+
+
+def _as_fields(options: Json, chat: bool) -> Json:
+    """The command's options, under the names that the server has for them."""
+    body: Json = json.loads(json.dumps(options))
+    body.pop("sampling", None)  # its default
+    for name, field in (("regex", "regex"), ("choices", "choice")):
+        if name in body:
+            body["structured_outputs"] = {field: body.pop(name)}
+    if "prediction" in body:
+        body["prediction"] = {"type": "content", "content": body["prediction"]}
+    if chat and "logprobs" in body:
+        body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
+    return body
 
 
 def _scores(name: str, entries: list[Logprob] | None) -> Json:

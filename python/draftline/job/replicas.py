@@ -22,8 +22,8 @@ class Replicas:
         self._replicas = [_Replica(number, open_worker) for number in range(count)]
         try:
             ready = [replica.receive() for replica in self._replicas]
-            self.identity, description, concurrency = ready[0]
-            for number, (identity, other, _) in enumerate(ready):
+            self.identity, description, concurrency, self.context = ready[0]
+            for number, (identity, other, *_) in enumerate(ready):
                 if identity != self.identity:  # a line would depend on which of them wrote it
                     raise DeviceError(
                         f"{count} replicas need as many GPUs of one kind, but replica 0 is "
@@ -39,10 +39,12 @@ class Replicas:
         self._backlog += items
         for replica in self._replicas:
             replica.start_from(self._backlog)
-        busy = {replica.connection: replica for replica in self._replicas if replica.busy}
+        busy: dict[object, _Replica] = {
+            replica.connection: replica for replica in self._replicas if replica.busy
+        }
         lines, tokens = dict[int, Json](), 0
-        for connection in wait(list(busy)) if busy else ():
-            progress = busy[connection].finish()  # type: ignore[index]
+        for connection in wait([replica.connection for replica in busy.values()]) if busy else ():
+            progress = busy[connection].finish()
             lines |= progress.lines
             tokens += progress.tokens
         room = sum(replica.room for replica in self._replicas) - len(self._backlog)
@@ -103,7 +105,8 @@ def _serve(connection: Connection, number: int, open_worker: Callable[[], Worker
     with suppress(EOFError, ConnectionError):  # the parent was killed
         try:
             worker = open_worker()
-            connection.send((worker.identity, worker.description, worker.concurrency))
+            facts = (worker.identity, worker.description, worker.concurrency, worker.context)
+            connection.send(facts)
             while True:
                 connection.send(worker.advance(connection.recv()))
         except (Error, ValueError, OSError, MemoryError) as error:

@@ -29,6 +29,7 @@ class Answerer(Protocol):
     identity: Identity
     description: str
     concurrency: int
+    context: int  # at which a reply is cut off
 
     def advance(self, items: Sequence[Item]) -> Progress: ...
 
@@ -62,6 +63,7 @@ class Worker:
             context=settings.context,
             draft_tokens=draft_tokens,
         )
+        self.context = self._batch.context
         self._open: dict[int, _Open] = {}  # by ticket
         # A bad option of the command is an error now, and not on every line.
         self._batch.cancel(self._batch.submit([0], **settings.options))

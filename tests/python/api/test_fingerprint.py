@@ -47,3 +47,11 @@ def test_a_file_that_is_replaced_during_the_load_is_refused(load, tiny, tmp_path
     monkeypatch.setattr(_core, "Engine", lambda *a: (engine(*a), shutil.copy(other, path))[0])
     with pytest.raises(Error, match="changed while it was being loaded"):
         load(path)
+
+
+@pytest.mark.parametrize(("size", "digest"), [(5, "beed38a8d310"), (2**26 + 5, "b87dba435533")])
+def test_the_digest_that_saved_sessions_store_never_changes(tmp_path, private_cache, size, digest):
+    with (path := tmp_path / "m.gguf").open("wb") as file:
+        file.write(b"GGUF")
+        file.truncate(size)
+    assert identity.model_digest(path) == digest

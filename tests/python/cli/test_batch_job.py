@@ -127,9 +127,17 @@ def test_openais_format(batch, prompts, load, tiny):
     assert refused[1]["error"]["message"].startswith("line 4: top_p")
 
 
+def test_the_commands_options_reach_openais_records(batch, prompts):
+    options = ("--logprobs=2", "--no-think", "--sampling=model", "--choices", "yes", "no")
+    _, (line,), _ = batch(prompts(*openai_records(1)), *options)
+    for choice in line["response"]["body"]["choices"]:
+        assert choice["message"]["content"] in ("yes", "no")
+        assert choice["logprobs"]["content"][0]["top_logprobs"]
+
+
 def test_it_resumes_from_any_byte_with_any_drafter_and_concurrency(batch, prompts, output, tiny):
     source = prompts({"prompt": "é"}, "broken", *openai_records(3), {"prompt": "b", "n": 3})
-    batch(source, *SAMPLED, "--logprobs=2")
+    assert "1 with an error" in batch(source, *SAMPLED, "--logprobs=2")[2]
     whole, chance = output.read_bytes(), random.Random(0)
     line = whole.index(b"\n")
     for cut in (3, line, line + 1, len(whole), *chance.sample(range(len(whole)), 4)):
@@ -172,7 +180,8 @@ def test_replicas_write_the_same_file(batch, prompts, output):
 def test_it_never_adds_to_another_jobs_file_or_cuts_one(cli, batch, prompts, output, tiny):
     source = prompts({"prompt": "a"}, {"prompt": "b"})
     _, lines, _ = batch(source, "-n2")
-    for arguments, model in ((["-n3"], None), (["-n2"], tiny("qwen3", "Q4_0"))):
+    shorter = ["-n2", "--cache-tokens=128"]  # which also limits the context
+    for arguments, model in ((["-n3"], None), (shorter, None), (["-n2"], tiny("qwen3", "Q4_0"))):
         status, kept, err = batch(source, *arguments, model=model)
         assert (status, kept) == (1, lines) and "its line 1 is of another model, options" in err
     assert "its line 2 is of another" in batch(prompts({"prompt": "a"}, {"prompt": "c"}), "-n2")[2]

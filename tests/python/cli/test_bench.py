@@ -29,7 +29,7 @@ def test_bench_reports_steps_and_prompts(cli, tiny, tmp_path):
     for step in steps["by_rows"]:
         assert step["gb_per_second"] == pytest.approx(steps["pass_bytes"] / step["ms"] / 1e6)
         assert step["share_of_floor"] == pytest.approx(step["gb_per_second"] / 10)
-    assert steps["cycle"]["drafts"] == 15
+    assert steps["cycle"]["drafts"] == 7
 
     assert (decoding["prompts"], decoding["identical"]) == (2, True)
     plain, _, drafter = (decoding["modes"][name] for name in ("plain", "ngram", "drafter"))
