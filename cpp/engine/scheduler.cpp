@@ -390,7 +390,7 @@ void Scheduler::save_prefix(const PrefixCache::Prefix& prefix, const ByteSink& s
 
 bool Scheduler::load_prefix(const PrefixCache::Prefix& prefix, std::span<const std::byte> state) {
   const auto tokens = std::ssize(prefix.tokens);
-  const CacheSize size{std::ssize(state), round_up(tokens, int64_t{kPageSize})};
+  const CacheSize size{std::ssize(state), round_up<int64_t>(tokens, kPageSize)};
   if (tokens == 0 || tokens > context_ || !cache_.can_free(used() + size - limit_)) return false;
   evict_until(size);
   std::shared_ptr<Session> session = take_session(prefix.scope);

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from typing import Protocol
 
+from draftline.batch import Batch
 from draftline.errors import ContextError, TemplateError, UnsupportedError
 from draftline.identity import Identity
 from draftline.job.formats import Item, Json, Request, Settings
@@ -57,12 +58,8 @@ class Worker:
     ) -> None:
         self.concurrency, self._model, self._settings = concurrency, model, settings
         self.identity, self.description = model.runtime.identity, description
-        self._batch = model.batch(
-            concurrency=concurrency,
-            cache_tokens=cache_tokens,
-            context=settings.context,
-            draft_tokens=draft_tokens,
-        )
+        limits = (concurrency, cache_tokens, settings.context)
+        self._batch = Batch(model.runtime, *limits, True, draft_tokens, interactive=False)
         self.context = self._batch.context
         self._open: dict[int, _Open] = {}  # by ticket
         # A bad option of the command is an error now, and not on every line.

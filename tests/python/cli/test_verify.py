@@ -93,7 +93,7 @@ def test_verify_finds_a_rewind_that_leaves_a_trace(cli, tiny, monkeypatch):
     ids=["batch", "prefix"],
 )
 def test_verify_finds_one_wrong_bit_in_a_reply(cli, tiny, monkeypatch, spoils, check):
-    finish, batches, make_batch = Generation._reply, [], draftline.Model.batch
+    finish, batches, make_batch = Generation._reply, [], draftline.Batch.__init__
 
     def spoiled(self, native):
         reply = finish(self, native)
@@ -102,12 +102,12 @@ def test_verify_finds_one_wrong_bit_in_a_reply(cli, tiny, monkeypatch, spoils, c
             reply.logprobs[3] = dataclasses.replace(reply.logprobs[3], logprob=drifted)
         return reply
 
-    def batch(self, **options):
-        batches.append(make_batch(self, **options))
-        return batches[-1]
+    def batch(self, *arguments, **options):
+        make_batch(self, *arguments, **options)
+        batches.append(self)
 
     monkeypatch.setattr(Generation, "_reply", spoiled)
-    monkeypatch.setattr(draftline.Model, "batch", batch)
+    monkeypatch.setattr(draftline.Batch, "__init__", batch)
     (line,) = mismatches(cli, tiny())
     assert line.startswith(f"sampled, {check} token 3 of the reply has a log-probability of")
 
