@@ -37,20 +37,8 @@ VARIANTS = {
     "embedding-scale": {"dflash_config": {"input_embedding_scale": 4.0}},
     "yarn": {"rope_parameters": YARN},
     "biases": {"attention_bias": True},
-    "taps-out-of-order": {"dflash_config": {"target_layer_ids": [2, 0, 1]}, "block_size": 16},
+    "layers-out-of-order": {"dflash_config": {"target_layer_ids": [2, 0, 1]}, "block_size": 16},
 }
-
-
-@pytest.fixture(scope="module")
-def target():
-    return checkpoints.build_target("qwen3")
-
-
-@pytest.fixture(scope="module")
-def target_file(target, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("target")
-    convert(checkpoints.save(target, folder), folder / "target.gguf")
-    return folder / "target.gguf"
 
 
 @torch.no_grad()
@@ -61,7 +49,7 @@ def reference_logits(target, drafter, tokens, anchor):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_drafts_match_over_many_cycles(load, target, target_file, tmp_path, tolerance, variant):
+def test_drafts_match_over_many_steps(load, target, target_file, tmp_path, tolerance, variant):
     drafter = checkpoints.build_drafter(target, **VARIANTS[variant])
     model = load(target_file, checkpoints.save(drafter, tmp_path / "drafter"))
     session = model.session(draft_tokens=drafter.block_size - 1)

@@ -138,15 +138,15 @@ GEMMA = {
     "dflash.attention.sliding_window_pattern": [True, True, False],
     "dflash.attention.causal_pattern": [True, True, False],
 }
-TAPS = {"dflash.target_layer_ids": [0, 2]}
+LAYERS = {"dflash.target_layer_ids": [0, 2]}
 
 
 @pytest.mark.parametrize(
     ("architecture", "stem", "extra", "meaning"),
     [
-        ("dflash-draft", "dflash_", TAPS, {}),
+        ("dflash-draft", "dflash_", LAYERS, {}),
         ("qwen35-dflash-draft", "dflash.", {}, {"dflash.target_layers": [2, 4]}),
-        ("gemma4-dflash-draft", "dflash.", TAPS | {"attention.sliding_window": 24}, GEMMA),
+        ("gemma4-dflash-draft", "dflash.", LAYERS | {"attention.sliding_window": 24}, GEMMA),
     ],
 )
 def test_lucebox_files(logits, tiny, tmp_path, architecture, stem, extra, meaning):

@@ -63,7 +63,7 @@ def test_a_trace_has_each_cycles_drafts_and_times(load, tiny):
     assert (first.source, list(first.drafts)) == ("drafter", session.propose(3)[:8])
     assert stats.draft_seconds == pytest.approx(sum(cycle.draft_seconds for cycle in reply.trace))
     assert stats.draft_seconds + stats.verify_seconds <= stats.decode_seconds
-    # The drafter's pass lies inside the cycle, and has about as many layers as the target's.
+    # The drafter's pass lies inside the step, and has about as many layers as the target's.
     assert 0.02 < np.median([c.draft_seconds / c.verify_seconds for c in reply.trace]) < 50
 
 

@@ -40,18 +40,6 @@ VARIANTS = {
 PROMPT = models.random_ids(70, checkpoints.VOCABULARY)
 
 
-@pytest.fixture(scope="module")
-def target():
-    return checkpoints.build_target("qwen3")
-
-
-@pytest.fixture(scope="module")
-def target_file(target, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("target")
-    convert(checkpoints.save(target, folder), folder / "target.gguf")
-    return folder / "target.gguf"
-
-
 @pytest.fixture
 def propose(load, target_file):
     """A drafter's proposals for a few anchors after one prompt."""
@@ -84,7 +72,7 @@ def assert_matches(proposal, expected, tolerance):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_drafts_match_over_many_cycles(load, target, target_file, tmp_path, tolerance, variant):
+def test_drafts_match_over_many_steps(load, target, target_file, tmp_path, tolerance, variant):
     build, settings, count = VARIANTS[variant]
     drafter = build(**settings)
     session = load(target_file, checkpoints.save(drafter, tmp_path)).session(draft_tokens=count)
