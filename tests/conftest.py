@@ -46,7 +46,7 @@ def placement(request):
 def tolerance(placement):
     """The largest `models.error` allowed with unquantized weights.
 
-    Both devices cache keys and values as halves, and CUDA also multiplies in halves.
+    Both devices cache keys and values as fp16, and CUDA also multiplies in fp16.
     """
     return 2e-2 if placement["device"] == "cuda" else 5e-3
 

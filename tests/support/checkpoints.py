@@ -217,9 +217,9 @@ def build_drafter(target=None, *, seed=1, dflash_config=None, model_class=None, 
         settings["hidden_size"] = target.config.hidden_size
         settings["num_target_layers"] = target.config.num_hidden_layers
     settings |= {"architectures": ["DFlashDraftModel"], "block_size": 8} | overrides
-    # The last layer is not tapped: transformers reports its output only after the final norm.
-    taps = sorted({0, settings["num_target_layers"] - 2})
-    section = {"target_layer_ids": taps, "mask_token_id": settings["vocab_size"] - 1}
+    # The last layer is not read: transformers reports its output only after the final norm.
+    layer_ids = sorted({0, settings["num_target_layers"] - 2})
+    section = {"target_layer_ids": layer_ids, "mask_token_id": settings["vocab_size"] - 1}
     config = transformers.Qwen3Config(**settings, dflash_config=section | (dflash_config or {}))
     return randomize((model_class or dflash.DFlashDraftModel)(config), seed)
 

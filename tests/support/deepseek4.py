@@ -117,8 +117,8 @@ class Drafter:
     def score(self, depths, anchor, drafts):
         """Each draft's logits and confidence given the ones before it, and the routers' margin."""
         w, keys = self.weights, self.keys
-        taps = np.hstack([depths[depth] for depth in keys["target_layers"]])
-        context = self._rms(taps @ w["fc"].T) * w["enc.output_norm"]
+        aux_hidden = np.hstack([depths[depth] for depth in keys["target_layers"]])
+        context = self._rms(aux_hidden @ w["fc"].T) * w["enc.output_norm"]
         block = [anchor] + [keys["tokenizer.ggml.mask_token_id"]] * (keys["block_size"] - 1)
         streams, margins = np.repeat(self.embedding[block][:, None], 4, axis=1).astype(float), []
         for layer in range(keys["block_count"]):

@@ -1,4 +1,7 @@
-"""Times llama.cpp's server on our prompts, since only its programs can speculate as it does."""
+"""Starts a llama-server and times it on the benchmark's prompts.
+
+llama.cpp's speculative decoding is in its programs, and not in the C interface that llama.py uses.
+"""
 
 import json
 import re

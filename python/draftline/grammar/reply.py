@@ -1,4 +1,8 @@
-"""One grammar for a whole reply, so that no change of mode can fall between two drafts."""
+"""Builds the Lark rules for a reply: optional thinking, and then the constrained answer.
+
+One grammar covers both. Switching a grammar on after the thinking could not be done between two
+drafts of one step.
+"""
 
 import re
 from collections.abc import Sequence

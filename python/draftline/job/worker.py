@@ -1,4 +1,8 @@
-"""Answers records in one batch, and puts their lines back in the records' order."""
+"""Runs a job's records through one model's `Batch`, and yields the output lines in input order.
+
+A record is one entry of the prompt file, and a line is the JSON that answers it. Nothing here
+reads or writes a file.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +25,11 @@ _LINES_AHEAD = 32
 class Progress:
     lines: dict[int, Json]  # those that are finished, by index
     tokens: int  # generated since the last call
-    room: int  # for further records
+    room: int  # how many more records can be taken now
 
 
 class Answerer(Protocol):
-    """A `Worker`, or several."""
+    """What answers records: a `Worker`, or replicas of one in other processes."""
 
     identity: Identity
     description: str
@@ -39,6 +43,8 @@ class Answerer(Protocol):
 
 @dataclass
 class _Open:
+    """A record whose replies are still being generated."""
+
     request: Request
     replies: dict[int, Reply | None] = field(default_factory=dict)  # by ticket, in order
 

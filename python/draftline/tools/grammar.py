@@ -1,4 +1,8 @@
-"""The grammar of a format's tool calls."""
+"""Builds the Lark rules that hold a reply's tool calls to a model's format and the tools' schemas.
+
+Functions add rules to a `Lark`, and return a rule's name or body. `Format`, in formats.py, names
+the parts of a call, such as the trigger that ends the text before it.
+"""
 
 import json
 from collections.abc import Callable

@@ -96,7 +96,7 @@ def test_graphs_equal_eager_execution(load, tiny, placement):
 
 
 def test_layers_of_full_width_are_exact(load, placement, tmp_path):
-    """Races between warps show only where blocks compete for a multiprocessor."""
+    """Races between warps show only where blocks compete for an SM."""
     if placement["device"] != "cuda":
         pytest.skip("needs a GPU; tiny models already keep a CPU's threads busy")
     files = {"qwen3.5-35b-a3b": "Q4_K_M", "qwen3.5-35b-a3b-dflash": "Q8_0"}

@@ -179,7 +179,7 @@ def test_closing_frees_the_memory_even_if_the_objects_live_on(load, tiny, placem
         model = load(path, tiny("dflash") if round_ % 2 else tiny())
         stream, batch = model.session().stream([1, 2, 3], ignore_eos=True), model.batch()
         batch.submit([1, 2, 3], ignore_eos=True)
-        for _ in range(3):  # on CUDA, until a graph is recorded
+        for _ in range(3):  # on CUDA, until a graph is captured
             kept.append((model, stream, next(stream), batch, batch.advance(0)))
         model.close()
         sizes.append((memory.of_process(), gpu.used() if gpu else 0))

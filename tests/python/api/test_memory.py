@@ -14,7 +14,7 @@ FIGURES = r"needs (\d+) bytes \([\d.]+ GB\), but .* has (\d+) bytes \([\d.]+ GB\
 
 
 def write_hollow(path, *, layers, width, heads):
-    """A llama of zeros in halves, as a sparse file. Returns the bytes of its matrices."""
+    """A llama of zeros in F16, as a sparse file. Returns the bytes of its matrices."""
     shapes = {"token_embd": (32, width), "output_norm": (width,)}
     for layer in range(layers):
         own = dict.fromkeys(("attn_norm", "ffn_norm"), (width,))

@@ -1,4 +1,4 @@
-"""`draftline batch`."""
+"""`draftline batch`: its replies, bad records, output formats and resuming."""
 
 import fcntl
 import json

@@ -1,4 +1,4 @@
-"""What `draftline bench` says of a mixture's floor, of both commit modes and of options."""
+"""What `draftline bench` says of an MoE model's floor, of both commit modes and of options."""
 
 import json
 

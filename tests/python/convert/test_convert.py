@@ -1,3 +1,5 @@
+"""Converting targets, drafters and tokenizers to GGUF, and refusing what cannot be converted."""
+
 import json
 import shutil
 
@@ -287,7 +289,7 @@ def test_a_tokenizer_that_cannot_be_honoured_is_refused(llama, tmp_path):
         converted(small)
 
 
-def test_a_drafter_gets_its_tensors_taps_and_the_targets_tokenizer(tmp_path, target):
+def test_a_drafter_gets_its_tensors_target_layers_and_the_targets_tokenizer(tmp_path, target):
     scalars = {"input_embedding_scale": 3, "output_multiplier": 0.5, "final_logit_softcapping": 30}
     drafter = build_drafter(dflash_config=scalars | {"block_size": 6})
     path = converted(save(drafter, tmp_path / "drafter"), target=target)
@@ -312,7 +314,7 @@ def test_a_drafter_gets_its_tensors_taps_and_the_targets_tokenizer(tmp_path, tar
 
 
 @pytest.mark.parametrize("layers", [1, 3])
-def test_absent_taps_are_those_that_the_dflash_package_picks(tmp_path, layers):
+def test_absent_target_layers_are_those_that_the_dflash_package_picks(tmp_path, layers):
     build_target_layer_ids = pytest.importorskip("dflash.model").build_target_layer_ids
 
     model = build_target("qwen3", num_hidden_layers=9)

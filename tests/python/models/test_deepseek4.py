@@ -91,7 +91,7 @@ def test_other_checkpoints_are_refused_by_name(folder, changes, error, message):
         converted(checkpoints.edit_config(folder, **changes))
 
 
-def test_drafts_match_over_many_cycles(load, tiny, tmp_path, tolerance):
+def test_drafts_match_over_many_steps(load, tiny, tmp_path, tolerance):
     target, path = (
         deepseek4.build_target([0, 4, 128, 0], 4, index_topk=75),
         tiny("deepseek4-dspark", "F32"),

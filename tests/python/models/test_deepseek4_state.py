@@ -67,7 +67,7 @@ def test_every_accepted_count_at_every_offset_around_the_boundaries(model, plain
     script = models.scripted(plain.text, DRAFTS, COUNTS)
     anchors = []
 
-    def draft(tokens):  # in the first cycle of each reply
+    def draft(tokens):  # in the first step of each reply
         return script(tokens) if anchors and anchors.pop() == len(tokens) - 1 else []
 
     with model.session(draft=draft, draft_tokens=DRAFTS, commit=commit) as session:

@@ -1,3 +1,5 @@
+"""Chat templates: their Jinja dialect, the messages that they get, and the sandbox's limits."""
+
 import os
 import signal
 import subprocess

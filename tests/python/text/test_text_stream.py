@@ -1,3 +1,5 @@
+"""Streamed text: stop strings, characters that span tokens, and the split of thinking."""
+
 import random
 
 import pytest

@@ -1,3 +1,5 @@
+"""Encoding, decoding, special tokens and chat prompts, on small vocabularies of each kind."""
+
 from itertools import combinations
 
 import numpy as np
