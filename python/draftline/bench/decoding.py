@@ -50,7 +50,7 @@ class Setup:
 @dataclass(frozen=True)
 class Mode:
     tokens_per_second: float
-    speed_up: float  # over plain
+    speed_up: float  # over plain decoding
     peer_speed_up: float | None  # over llama.cpp's plain decoding
     acceptance_length: float
     acceptance_length_by_task: dict[str, float]

@@ -1,4 +1,4 @@
-"""Passes of llama.cpp, through the C interface that the llama_cpp package exposes."""
+"""Times llama.cpp's forward passes, through the C interface that the llama_cpp package exposes."""
 
 import logging
 import os
@@ -42,7 +42,7 @@ class LlamaRunner:
         return sum(self._pass(start, ids[start : start + _BATCH], False) for start in starts)
 
     def steps(self, position: int, ids: list[int], repeats: int) -> list[float]:
-        """The same pass several times, with every row's logits delivered to the host."""
+        """Times one pass several times, with every row's logits delivered to the host."""
         return [self._pass(position, ids, True) for _ in range(repeats)]
 
     def decode(self, prompt: list[int], count: int) -> float:

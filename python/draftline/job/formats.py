@@ -1,4 +1,4 @@
-"""What a record asks for, and the line that answers it: in our own format, or in OpenAI's."""
+"""Turns a record into tasks, and their replies into its output line, in our format or OpenAI's."""
 
 import json
 import math
@@ -81,7 +81,7 @@ class Request(ABC):
     def _line(self, replies: Sequence[Reply]) -> Json: ...
 
     def _repeatable(self, sample: int, reply: Reply) -> Reply:
-        """Without what is random, or depends on the drafter and the other requests."""
+        """The reply, without what is random or depends on the drafter or the other requests."""
         numbered = enumerate(reply.tool_calls)
         calls = [replace(c, id=f"call_{digest(self.item.id, sample, n)}") for n, c in numbered]
         stats = replace(reply.stats, reused_tokens=0, drafted=(), accepted=())

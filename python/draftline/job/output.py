@@ -1,4 +1,4 @@
-"""A job's output file, which is also all that it needs in order to resume.
+"""Appends a job's lines to its output file, and finds in that file where to resume.
 
 Each line begins with an id: a digest of the model, the settings, the record and its number.
 """

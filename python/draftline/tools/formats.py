@@ -66,7 +66,10 @@ class Keywords:
 
 @dataclass(frozen=True)
 class Format:
-    """Two calls read: trigger open NAME after_name ARGUMENTS close between NAME ... close end."""
+    """The fixed strings around a model's tool calls. Two calls are written as:
+
+    trigger open NAME after_name ARGUMENTS close between NAME after_name ARGUMENTS close end
+    """
 
     trigger: str  # ends the text. If it is empty, a call must be the whole answer.
     open: str

@@ -1,4 +1,4 @@
-"""Splits a streamed answer into its text and its tool calls, in any format of the table."""
+"""Splits a streamed answer into its text and its tool calls, in any format of formats.py."""
 
 import json
 import re

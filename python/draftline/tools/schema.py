@@ -1,4 +1,7 @@
-"""Reads JSON Schemas for the formats whose arguments are not JSON, which llguidance cannot do."""
+"""Takes JSON Schemas apart, for call formats whose arguments are not JSON.
+
+llguidance compiles a schema only to JSON, so these formats need rules built from its parts.
+"""
 
 from collections.abc import Iterator
 from typing import Any

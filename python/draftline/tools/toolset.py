@@ -1,4 +1,4 @@
-"""The tools of one request, checked, and which of them the reply may or must call."""
+"""Validates a request's tools, and works out which of them the reply may or must call."""
 
 import json
 import re
