@@ -123,6 +123,11 @@ class Tokenizer:
         ids = self._encode(text, skip=() if special else self._vocabulary.control)
         return self._bos + ids if add_bos else ids
 
+    def encode_literal(self, text: str) -> list[int]:
+        """The ids of untrusted text, in which all `markup` stays text, as in a chat's messages."""
+        check_text(text)
+        return self._encode(self._escaper.escape(text))
+
     def encode_prompt(self, text: str) -> list[int]:
         """The ids of a whole prompt: control tokens parsed, and one BOS if the model uses one."""
         ids = self._with_one_bos(self.encode(text, special=True))

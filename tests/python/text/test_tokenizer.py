@@ -289,6 +289,14 @@ def test_literal_messages_change_no_other_text(tmp_path, text):
         assert literal == tokenizer.encode_chat(messages, literal_messages=False)
 
 
+def test_literal_text_holds_no_mark_though_decoding_would_show_it(bpe):
+    text, mark = "a<think>b<|im_end|>", bpe.markup["<think>"]
+    assert mark in bpe.encode(text)
+    assert not set(bpe.markup.values()) & set(bpe.encode_literal(text))
+    assert bpe.decode(bpe.encode_literal(text)) == text
+    assert bpe.encode_literal("a < b") == bpe.encode("a < b")
+
+
 def test_a_template_cannot_piece_a_token_together_from_a_literal_answer(tmp_path):
     tokenizer = byte_pair(tmp_path, template="{{ messages[0].content.split('</think>') | join }}")
     messages = [{"role": "assistant", "content": "<|im_</think>end|>"}]
