@@ -56,7 +56,7 @@ def _perplexity(arguments: argparse.Namespace) -> int:
         ]
         columns = np.concatenate(scores, axis=1)
         results: dict[str, Any] = {
-            "model": model.runtime.name,
+            "model": arguments.model or model.runtime.name,  # as typed, with its quantization
             "device": model.description,
             "fingerprint": model.fingerprint,
             "windows": len(windows),
@@ -66,7 +66,7 @@ def _perplexity(arguments: argparse.Namespace) -> int:
             "perplexity": asdict(perplexity.perplexity(columns[0])),
         }
         if reference:
-            results["against"] = other.runtime.name
+            results["against"] = arguments.against
             results |= asdict(perplexity.summarize_comparison(columns))
     print(json.dumps(results, indent=2)) if arguments.json else _print(results)
     return 0
@@ -90,5 +90,6 @@ def _print(results: dict[str, Any]) -> None:
             ("KL divergence", f"{estimate('kl_divergence', '.6f')}; {tail.format(**results)}"),
             ("same top token", estimate("same_top_token", ".2%")),
         ]
-    scope = "{scored_tokens:,} tokens in {windows} windows of {context}, in {seconds:.1f} s"
+    windows = "{windows} window" + "s" * (results["windows"] > 1)
+    scope = "{scored_tokens:,} tokens in " + windows + " of {context}, in {seconds:.1f} s"
     print_table([*rows, ("scored", f"{scope.format(**results)} on {results['device']}")])
