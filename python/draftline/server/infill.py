@@ -27,7 +27,7 @@ def infill_prompt(
     """The texts stay text, even where they spell a mark."""
     if not (marks := _find(tokenizer, _MARKS)):
         raise unsupported("suffix", "with a model that has no fill-in-the-middle tokens, a suffix")
-    encode, ids = tokenizer.encode, tokenizer.encode("", add_bos=True)
+    encode, ids = tokenizer.encode_literal, tokenizer.encode("", add_bos=True)
     if files and (found := _find(tokenizer, _REPOSITORY_MARKS)):
         repository, separator = found
         ids += [repository, *encode("project\n")]

@@ -162,14 +162,15 @@ def test_recommended_sampling_applies_only_where_a_request_names_none(load, tiny
     assert model.recommended_sampling["top_k"] == 3
 
 
-def test_infilling_by_suffix_and_by_its_own_route(load, tiny, tmp_path):
+@pytest.mark.parametrize("token_type", [3, 4], ids=["control", "user-defined"])
+def test_infilling_by_suffix_and_by_its_own_route(load, tiny, tmp_path, token_type):
     keys, marks = tiny_vocabulary.metadata(), [504, 505, 506]
     for id, name in zip(marks, ("prefix", "suffix", "middle"), strict=True):
         keys["tokenizer.ggml.tokens"][id] = f"<|fim_{name}|>"
-        keys["tokenizer.ggml.token_type"][id] = 3
+        keys["tokenizer.ggml.token_type"][id] = token_type
     del keys["tokenizer.ggml.merges"][-3:]
     model = load(models.rewrite(tiny(), tmp_path / "m.gguf", keys))
-    encode, after = model.tokenizer.encode, "<|fim_middle|>"
+    encode, after = model.tokenizer.encode_literal, "<|fim_middle|>"
     prompt = [marks[0], *encode("def f("), marks[1], *encode(after), marks[2]]
     assert prompt.count(marks[2]) == 1
     with hosted(model) as server:
