@@ -10,6 +10,7 @@ from pathlib import Path
 
 from draftline.cli.options import add_model_options, at_least, load_model, summarize
 from draftline.server import Settings, create_app, require_packages
+from draftline.server.settings import CLIENT_TIMEOUT_SECONDS
 from draftline.text.records import decode_text
 
 _GRACE_SECONDS = 30
@@ -81,4 +82,8 @@ def _listen(host: str, port: int) -> socket.socket:
         raise OSError(f"cannot listen on {host} port {port}: {error}") from None
     # Connections inherit this. Without it, Nagle's algorithm delays each small event.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Closing waits for unsent data, so a client that never reads would keep its socket and buffers.
+    # On Linux the kernel drops it, just before the server's own deadline.
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listener.setsockopt(socket.IPPROTO_TCP, option, int(1000 * (CLIENT_TIMEOUT_SECONDS - 5)))
     return listener

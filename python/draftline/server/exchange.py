@@ -17,11 +17,9 @@ from draftline.server.adapter import Adapter, StreamingAdapter
 from draftline.server.errors import ApiError, failure, refusal, shutting_down
 from draftline.server.metrics import Metrics
 from draftline.server.schema import parse_json
+from draftline.server.settings import CLIENT_TIMEOUT_SECONDS
 from draftline.task import Task
 
-# How long a client may take to send its body, or to take more of its response. Without a deadline,
-# a stalled client would keep its slot for ever.
-CLIENT_TIMEOUT_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 15.0
 
 _START, _BODY = "http.response.start", "http.response.body"

@@ -8,6 +8,10 @@ from dataclasses import dataclass, field
 from draftline import arguments
 from draftline.batch import CONCURRENCY
 
+# How long a client may take to send its body, or to take more of its response. Without a deadline,
+# a stalled client would keep its slot for ever.
+CLIENT_TIMEOUT_SECONDS = 60.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
