@@ -19,9 +19,9 @@ from draftline.reply import Chunk, Reply
 from draftline.runtime import Runtime
 from draftline.task import Messages, Prompt, Task
 
-# Short steps run back to back for this long before their tokens go to the event loop, since the
-# device is idle whenever the worker thread waits for the GIL.
-_SLICE_SECONDS = 0.01
+# Short steps run back to back for a slice of time before their tokens go to the event loop. The
+# device is idle while Python collects each request's tokens, so more requests get a longer slice.
+_SHORTEST_SLICE, _SLICE_PER_REQUEST, _LONGEST_SLICE = 0.01, 0.002, 0.04  # seconds
 # Saving holds up the next request, and an agent's next turn would outdate the files at once.
 IDLE_SECONDS_BEFORE_SAVING = 60.0
 
@@ -94,6 +94,7 @@ class AsyncEngine:
         self._earlier_preemptions = 0  # of batches that have been dropped
         self.context = self._batch.context  # the most tokens in a prompt and its reply
         self.counters = Counters()
+        self._admitted = False  # whether a request has come since the last slice
         self._closed = False
         self._fault: Exception | None = None  # why there is no open batch
         self._calls: dict[int, tuple[_Call, int]] = {}  # by ticket, with the index of its task
@@ -228,6 +229,7 @@ class AsyncEngine:
             for index, task in enumerate(tasks):
                 call.tickets.append(self._batch.submit_task(task))
                 self._calls[call.tickets[-1]] = call, index
+            self._admitted = True
             _post([(call, [])])
         except Exception as error:
             self._withdraw(call)
@@ -250,11 +252,14 @@ class AsyncEngine:
         chunks: dict[tuple[_Call, int], list[Chunk]] = defaultdict(list)
         errors: dict[_Call, Exception] = {}
         self._unsaved = self._store is not None
+        seconds = min(_SLICE_PER_REQUEST * self.counters.running, _LONGEST_SLICE)
+        seconds = _SHORTEST_SLICE if self._admitted else max(seconds, _SHORTEST_SLICE)
+        self._admitted = False
         start, elapsed, ended = time.perf_counter(), 0.0, False
         try:
-            while elapsed < _SLICE_SECONDS and not ended:
+            while elapsed < seconds and not ended:
                 # This is a single step while any request has stop strings.
-                for ticket, chunk in self._batch.advance(_SLICE_SECONDS - elapsed).items():
+                for ticket, chunk in self._batch.advance(seconds - elapsed).items():
                     call, index = self._calls.pop(ticket) if chunk.reply else self._calls[ticket]
                     self.counters.count(chunk)
                     ended |= chunk.reply is not None
