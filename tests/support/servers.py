@@ -82,7 +82,7 @@ def events(text):
     """The JSON events of a stream, which must end with [DONE]."""
     *payloads, done = (event.removeprefix("data: ") for event in text.split("\n\n")[:-1])
     assert done == "[DONE]"
-    return [json.loads(payload) for payload in payloads]
+    return [json.loads(payload) for payload in payloads if not payload.startswith(":")]
 
 
 def named_events(text):

@@ -39,7 +39,7 @@ def leave_early(server, body, stream):
     with closing(server.send(TEXT, body)) as connection:
         if stream:
             with connection.getresponse() as response:
-                assert response.readline().startswith(b"data: ")
+                assert response.readline().startswith((b"data: ", b": keep-alive"))
 
 
 def soak(server, session, rounds, per_round):

@@ -29,7 +29,7 @@ def ask(server, seed=0, length=200, **fields):
 def test_a_restarted_server_reuses_only_the_clients_own_prefix(load, tiny, tmp_path, architecture):
     model, folder = load(tiny(architecture)), tmp_path / "prefixes"
     tokens = models.random_ids(200)
-    tokens += model.session().generate(tokens, **OPTIONS).tokens + [5, 6]
+    tokens += [*model.session().generate(tokens, **OPTIONS).tokens, 5, 6]
     expected = model.session().generate(tokens, **OPTIONS).text
     with hosted(model, cache_dir=folder) as server:
         ask(server, user="a")

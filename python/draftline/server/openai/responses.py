@@ -212,7 +212,7 @@ class ResponsesAdapter(BlockAdapter):
         if block.kind == "thinking":
             return item | {"type": "reasoning", "summary": [], "content": [part]}
         if block.kind == "text":
-            content = [part | {"annotations": []}]
+            content: list[Json] = [part | {"annotations": []}]
             return item | {"type": "message", "role": "assistant", "content": content}
         namespace, tool = self._tools[block.name]
         item |= {"call_id": block.call_id, "name": tool.name}
