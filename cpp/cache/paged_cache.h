@@ -32,7 +32,6 @@ class PagedCache {
   // Maps positions [begin, end) for writing. Windows keep only the last of a longer range than the
   // lookahead.
   PageTable prepare(int begin, int end);
-  PageTable pages() const { return device_table_.data(); }
   // The device address of row `index` of an AuxCache; null if its page is not mapped.
   std::byte* aux_row(int aux_cache, int index) const;
   // What prepare(begin, end) would add to the pool.

@@ -199,6 +199,11 @@ SequenceSlice Sequence::stage(int rows, RowKind kind) {
   }
 }
 
+PageTable Sequence::target_pages() {
+  apply_rewind();
+  return target_.prepare(computed_, computed_ + 1);
+}
+
 SequenceSlice Sequence::stage_draft(int rows) {
   apply_rewind();
   return {draft_ ? draft_->prepare(computed_, computed_ + rows) : nullptr, 0, rows, computed_};

@@ -73,8 +73,8 @@ class Sequence {
   // The device address of a position's row in the draft cache's first AuxCache; null if that has no
   // page for it.
   std::byte* draft_row(int position);
-  // Valid after stage().
-  PageTable target_pages() const { return target_.pages(); }
+  // The target's page table, up to date and mapped as far as position computed().
+  PageTable target_pages();
   // What the pool grows by until `length` tokens are computed and `drafts` more verified.
   CacheSize growth(int length, int drafts) const;
   // Takes a prompt's checkpoint without waiting for another pass.

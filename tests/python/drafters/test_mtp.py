@@ -83,6 +83,20 @@ def test_drafts_do_not_depend_on_how_the_text_was_reached(with_head, name):
         assert models.same_bits(resumed.logits, proposal(model, session.tokens).logits), length
 
 
+@pytest.mark.parametrize("name", ["qwen35", "gemma4"])
+def test_drafting_may_come_before_any_pass_of_the_target(with_head, name):
+    model, prompt = with_head(name), models.random_ids(100)
+    assert model.session().propose(5)
+    session = model.session(draft_tokens=3)
+    session.eval(prompt)
+    assert models.same_bits(session.fork().native.propose(7).logits, proposal(model, prompt).logits)
+    for text in (prompt[:1], prompt):
+        session = model.session()
+        session.generate(text, max_tokens=0)
+        plain = model.session(draft=False).generate(text, max_tokens=8)
+        assert session.fork().generate(text, max_tokens=8).tokens == plain.tokens
+
+
 def test_a_shortlist_keeps_the_logits_of_common_and_control_tokens(with_head):
     tokens = models.random_ids(20)
     whole, short = (
