@@ -23,7 +23,7 @@ def _each(architecture: str, drafter: str, kind: Kind, words: str, sizes: str) -
     ]
 
 
-_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TABLE = [
     Entry("llama", _SMOLLM2, "model", shape=(24, 2048, 49152)),  # SmolLM2-1.7B
