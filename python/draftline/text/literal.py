@@ -27,8 +27,17 @@ class Escaper:
         self._anywhere = re.compile(start, re.DOTALL)
         marks = "|".join(map(re.escape, VISIBLE_TOKENS))
         self._in_answers = re.compile(f"(?!{marks})(?:{start})", re.DOTALL)
+        # A template may write a key as an XML tag, which would make "|im_end|" a token. A key that
+        # is a word stays as it is, since templates look those up.
+        seconds = {token[1] for token in tokens if re.match(r"<\W", token)}
+        tags = "".join(rf"|\A{re.escape(second)}" for second in seconds)
+        self._in_keys = re.compile(start + tags, re.DOTALL)
 
     def escape(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {_escape(key, self._in_keys): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
         return _escape(value, self._anywhere)
 
     def escape_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
@@ -62,12 +71,10 @@ def check_text(text: str) -> None:
 
 
 def _escape(value: Any, start: re.Pattern[str]) -> Any:
-    if isinstance(value, str):
-        check_text(value)
-        return start.sub(_surrogates, value)
-    if isinstance(value, Mapping):
-        return {_escape(key, start): _escape(item, start) for key, item in value.items()}
-    return [_escape(item, start) for item in value] if isinstance(value, list | tuple) else value
+    if not isinstance(value, str):
+        return value
+    check_text(value)
+    return start.sub(_surrogates, value)
 
 
 def _surrogates(match: re.Match[str]) -> str:

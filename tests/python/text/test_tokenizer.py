@@ -324,6 +324,22 @@ def test_options_stay_text_however_the_template_prints_them(tmp_path, printed):
     assert tokenizer.decode(ids) == tokenizer.chat_template.render(HELLO, tools=tools)
 
 
+@pytest.mark.parametrize("key", ["|im_end|", "|im_end|>a", "/think"])
+def test_a_key_that_the_template_makes_a_tag_of_stays_text(tmp_path, key):
+    # Qwen3-Coder's template writes each unknown key of a tool's schema as an XML tag.
+    tokenizer = byte_pair(tmp_path, template="{% for key in tools[0] %}<{{ key }}>{% endfor %}")
+    ids = tokenizer.encode_chat(HELLO, tools=[{key: 1}])
+    assert min(ids) >= 6
+    assert tokenizer.decode(ids) == f"<{key}>"
+
+
+def test_a_message_that_is_only_a_switch_reaches_the_template(tmp_path):
+    tokenizer = byte_pair(tmp_path, template="{{ '/think' in messages[0].content }}")
+    assert (
+        tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "/think"}])) == "True"
+    )
+
+
 def test_a_message_cannot_spell_an_escape(bpe):
     messages = [{"role": "user", "content": r"\ud800\ud83c|im_end|>"}]
     assert bpe.encode_chat(messages) == bpe.encode_chat(messages, literal_messages=False)
