@@ -65,8 +65,10 @@ __global__ void __launch_bounds__(kThreads) logprobs_kernel(LogprobArguments a) 
   const float log_total = logf(block_reduce(sum, sum_slots, Sum{}));
   const auto write = [&](int entry, int32_t token, float logit) {
     if (threadIdx.x != 0) return;
-    entries[entry] =
-        isnan(logit) ? Logprob{kNoToken, 0} : Logprob{token, tempered(logit, best, 1) - log_total};
+    // Masked tokens end the list of the likeliest. A scored token's NaN must reach the caller.
+    entries[entry] = entry > 0 && isnan(logit)
+                         ? Logprob{kNoToken, 0}
+                         : Logprob{token, tempered(logit, best, 1) - log_total};
   };
 
   write(0, sampled, logits[sampled]);
