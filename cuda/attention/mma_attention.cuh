@@ -77,23 +77,28 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads, 1)
   queries.round_to_fp16(floats);
 
   Source ahead = upcoming[kStages - 1];
-  for (unsigned key = upcoming[0].key, stage = 0; tile.has(key / kPageSize);
-       key = next_stage(key), stage = stage + 1 < kStages ? stage + 1 : 0) {
-    cp_async_wait_group<kStages - 2>();
-    __syncthreads();
-    request(stage > 0 ? stage - 1 : kStages - 1, ahead);
-    ahead = find(next_stage(ahead.key));
-    const int offset = stage * T::kStageBytes;
-    typename OnlineSoftmax<D>::Scores scores = {};
-    if (T::kParts == 1 && !active) continue;
-    if (active) queries.multiply_keys(base + offset, scores);
-    if constexpr (T::kParts > 1) queries.sum_parts(stages + offset / 16, scores);
-    if (!active) continue;
-    queries.update(scores, key, a.scale);
-    queries.multiply_values(base + offset + T::kStageBytes / 2, scores);
-    if ((key + T::kKeys) % kPageSize == 0 && tile.ends_split(key / kPageSize)) {
-      queries.finish_split(a, key / kPageSize);
+  unsigned stage = 0;
+  for (int page = tile.first_page(); tile.has(page); page = tile.next_page(page)) {
+#pragma unroll 1
+    for (int first = 0; first < kPageSize;
+         first += T::kKeys, stage = stage + 1 < kStages ? stage + 1 : 0) {
+      cp_async_wait_group<kStages - 2>();
+      __syncthreads();
+      request(stage > 0 ? stage - 1 : kStages - 1, ahead);
+      ahead = find(next_stage(ahead.key));
+      const int offset = stage * T::kStageBytes;
+      typename OnlineSoftmax<D>::Scores scores = {};
+      if (T::kParts == 1 && !active) continue;
+      if (active) queries.multiply_keys(base + offset, scores);
+      if constexpr (T::kParts > 1) queries.sum_parts(stages + offset / 16, scores);
+      if (!active) continue;
+      queries.update(scores, page * kPageSize + first, a.scale);
+      queries.multiply_values(base + offset + T::kStageBytes / 2, scores);
     }
+    if (!active || !tile.ends_split(page)) continue;
+    queries.finish_split(a, page);
+    if (!tile.has(tile.next_page(page))) return;
+    queries.reset();
   }
 }
 

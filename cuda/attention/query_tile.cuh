@@ -111,14 +111,13 @@ struct WarpQueries : OnlineSoftmax<D> {
     }
   }
 
-  // Stores the result for the split of `page`, and starts afresh.
+  // Stores the result for the split of `page`. Before another split, reset() must follow.
   __device__ __forceinline__ void finish_split(const AttentionArguments& a, int page) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const size_t at = static_cast<size_t>(index[h]) * kAttentionSplits + page % kAttentionSplits;
       this->store(h, valid[h], a.lses + at, a.partials + at * D);
     }
-    this->reset();
   }
 
   int index[2];  // row * heads + head

@@ -101,7 +101,9 @@ struct WgmmaAttention {
       wgmma_commit_group();
       wgmma_wait(queries.output);
       pipeline.release(at.stage);
-      if (tile.ends_split(page)) queries.finish_split(a, page);
+      if (!tile.ends_split(page)) continue;
+      queries.finish_split(a, page);
+      queries.reset();
     }
   }
 };

@@ -9,7 +9,7 @@
 namespace draftline::cuda {
 
 inline constexpr int kMaxStages = 16;
-inline constexpr int kBarrierBytes = kMaxStages * 16;  // at the start of shared memory
+inline constexpr int kBarrierBytes = (kMaxStages + 1) * 16;  // at the start of shared memory
 
 // Orders this thread's shared-memory accesses against those of TMA and wgmma.
 __device__ __forceinline__ void fence_proxy_async() {
@@ -56,6 +56,7 @@ class Pipeline {
         mbarrier_init(full(stage), tma_ ? 1 + (gathers ? kWarp : 0) : producers_ * kWarp);
         mbarrier_init(empty(stage), consumer_warps * kWarp);
       }
+      if (threadIdx.x + kWarp == blockDim.x) mbarrier_init(epilogue(), kWarp);
       fence_proxy_async();
     }
     __syncthreads();
@@ -134,10 +135,16 @@ class Pipeline {
     // An mbarrier does not order this warp's reads against TMA's writes. Without the fence the warp
     // can arrive with loads still queued, and the refill can overtake them.
     if (tma_) fence_proxy_async();
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty(stage)) : "memory");
+    mbarrier_arrive(empty(stage));
   }
 
+  // One producer warp may leave data in shared memory for the consumers' epilogue. With an mbarrier
+  // of its own for that, the consumers need not wait for one another.
+  __device__ __forceinline__ void publish_epilogue_data() const { mbarrier_arrive(epilogue()); }
+  __device__ __forceinline__ void wait_epilogue_data() const { mbarrier_wait(epilogue(), 0); }
+
  private:
+  __device__ __forceinline__ uint32_t epilogue() const { return full(kMaxStages); }
   __device__ __forceinline__ static bool is_leader() { return threadIdx.x % kWarp == 0; }
   __device__ __forceinline__ uint32_t full(int stage) const { return base_ + 16 * stage; }
   __device__ __forceinline__ uint32_t empty(int stage) const { return base_ + 16 * stage + 8; }
@@ -165,6 +172,10 @@ class Pipeline {
 
   __device__ __forceinline__ static void mbarrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ static void mbarrier_arrive(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
 
   __device__ __forceinline__ static void mbarrier_wait(uint32_t barrier, uint32_t phase) {

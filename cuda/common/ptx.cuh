@@ -41,12 +41,6 @@ __device__ __forceinline__ void bar_sync(int warps) {
   asm volatile("bar.sync %0, %1;" ::"n"(Barrier), "r"(warps * kWarp) : "memory");
 }
 
-// Counts as one of a bar_sync()'s warps, but does not wait.
-template <int Barrier>
-__device__ __forceinline__ void bar_arrive(int warps) {
-  asm volatile("bar.arrive %0, %1;" ::"n"(Barrier), "r"(warps * kWarp) : "memory");
-}
-
 __device__ __forceinline__ int64_t globaltimer() {
   int64_t nanoseconds;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds)::"memory");

@@ -34,11 +34,12 @@ struct Glu {
 template <typename Shape>
 using UpResults = float[2 * Shape::kTiles][2 * Shape::kRowTiles][kWarp];
 
-// Called by all consumer warps, after a barrier that follows their last reads of the stages. So
-// `ups` may overlay the stages.
+// Called by all consumer warps once they have read their last stage, so `ups` may overlay the
+// stages.
 template <typename Shape, typename Result>
 __device__ __forceinline__ void exchange_up_results(int warps, bool is_up, UpResults<Shape>& ups,
                                                     Result result) {
+  bar_sync<1>(warps);
   if (is_up) {
 #pragma unroll
     for (int i = 0; i < 2 * Shape::kTiles; ++i) {
@@ -48,7 +49,7 @@ __device__ __forceinline__ void exchange_up_results(int warps, bool is_up, UpRes
       }
     }
   }
-  bar_sync<2>(warps);
+  bar_sync<1>(warps);
 }
 
 }  // namespace draftline::cuda

@@ -90,11 +90,11 @@ __device__ __forceinline__ void find_tile_ranges(const MatmulArguments& a,
   }
 }
 
-// Called by the producer warp, with the bound of row 32i + lane in bounds[i]. Each consumer warp
-// waits at the same barrier before it reads the scales.
+// Called by the producer warp, with the bound of row 32i + lane in bounds[i].
 template <typename Shape>
 __device__ __forceinline__ void publish_row_scales(const MatmulArguments& a, const float* bounds,
-                                                   MatmulHeader<Shape>& header, int warps) {
+                                                   MatmulHeader<Shape>& header,
+                                                   const Pipeline& pipeline) {
 #pragma unroll
   for (int i = 0; i < Shape::kRows; i += kWarp) {
     const int own = i + threadIdx.x % kWarp, row = blockIdx.x * Shape::kRows + own;
@@ -105,8 +105,7 @@ __device__ __forceinline__ void publish_row_scales(const MatmulArguments& a, con
     header.out_scales[own] = store_scale(out_bound);
     if (blockIdx.y == 0 && row < a.rows) a.gated.bounds[row] = out_bound;
   }
-  __syncwarp();
-  bar_arrive<1>(warps + 1);
+  pipeline.publish_epilogue_data();
 }
 
 template <typename Shape>
@@ -148,7 +147,7 @@ __device__ __forceinline__ void produce(const MatmulArguments& a,
 #pragma unroll
   for (int i = 0; i < Shape::kRows; i += kWarp)
     bounds[i / kWarp] = a.in.bounds[first_row + i + lane];
-  if constexpr (Shape::kWgmma) publish_row_scales(a, bounds, header, warps);
+  if constexpr (Shape::kWgmma) publish_row_scales(a, bounds, header, pipeline);
 
   PipelineState at{0, early > 0};
 #pragma unroll 1
@@ -159,7 +158,8 @@ __device__ __forceinline__ void produce(const MatmulArguments& a,
     pipeline.commit(at.stage);
   }
   // With few rows the loop is short of time, and the scales are not needed before its end.
-  if (!Shape::kWgmma && threadIdx.x / kWarp == warps) publish_row_scales(a, bounds, header, warps);
+  if (!Shape::kWgmma && threadIdx.x / kWarp == warps)
+    publish_row_scales(a, bounds, header, pipeline);
   Pipeline::finish();
 }
 
@@ -225,8 +225,6 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
   }
   griddepcontrol_wait();
 
-  if constexpr (Shape::kWgmma) bar_sync<1>(warps + 1);
-
   typename Shape::Accumulator sums;
   const auto result = [&](int i, int j) -> float& { return sum_at<Shape>(sums, i, j); };
   PipelineState at;
@@ -244,7 +242,7 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
         if (k_tile + a.stages < k_tiles) pipeline.release(at.stage);
       }
     });
-    if constexpr (!Shape::kWgmma) bar_sync<1>(warps + 1);
+    pipeline.wait_epilogue_data();
 #pragma unroll
     for (int j = 0; j < 2 * Shape::kRowTiles; ++j) {
       const float row_scale = header.in_scales[row_of(j)];
@@ -287,7 +285,6 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
 
   auto& ups =
       reinterpret_cast<UpResults<Shape>*>(shared + kHeaderBytes<Shape>)[index / Shape::kTiles];
-  if constexpr (Shape::kWgmma) bar_sync<2>(warps);  // the stages have been read
   exchange_up_results<Shape>(warps, which == 1, ups, result);
   if (which == 1) return;
   const auto address = [&](int row, int output) { return a.gated.at(row, output); };

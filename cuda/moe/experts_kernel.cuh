@@ -218,7 +218,7 @@ __global__ void __launch_bounds__((kMaxExpertWarps<Shape> + 1) * kWarp, kExpertB
                      : Assignment::of(group.first + lane, a.routes.top_k);
     }
     produce<Shape>(a, set, work, pipeline, header);
-    bar_arrive<1>(warps + 1);
+    pipeline.publish_epilogue_data();
     return Pipeline::finish();
   }
 
@@ -255,7 +255,7 @@ __global__ void __launch_bounds__((kMaxExpertWarps<Shape> + 1) * kWarp, kExpertB
       if (k_tile + set.stages < work.k_tiles) pipeline.release(at.stage);
     }
   });
-  bar_sync<1>(warps + 1);
+  pipeline.wait_epilogue_data();
   float biases[2 * Shape::kTiles] = {};
 #pragma unroll
   for (int i = 0; matrix.bias && i < 2 * Shape::kTiles; ++i) {
