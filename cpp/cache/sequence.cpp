@@ -98,8 +98,9 @@ bool Sequence::survives_rewind(int length) const {
 // A draft cache is filled from the target's hidden states, so the target reruns what it lacks.
 int Sequence::fallback(int length) const {
   const int position = std::min(computed_, length);
-  const int rerun = target_overwrites() ? 0 : std::min(position, draft_->first_in_windows(length));
-  return std::max(checkpoints_.resumable(position), rerun);
+  const int checkpointed = checkpoints_.resumable(position);
+  if (target_overwrites() || !draft_) return checkpointed;
+  return std::max(checkpointed, std::min(position, draft_->first_in_windows(length)));
 }
 
 // What was lost is computed again, and gets a checkpoint in case it is wanted a third time.

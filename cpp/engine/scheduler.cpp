@@ -363,7 +363,10 @@ bool Scheduler::step() {
     prefilled_tokens_ += lacked[i] - lacks;
     each.stalled = lacks == lacked[i] ? each.stalled + 1 : 0;
     each.last_turn = turns_++;
-    if (++each.steps == kLongRun) queue_.leave(*std::exchange(each.lane, std::nullopt));
+    if (each.lane && ++each.steps == kLongRun) {
+      queue_.leave(*each.lane);
+      each.lane.reset();
+    }
     if (!each.in_prompt || (lacks > 0 && lacks == lacked[i])) continue;
     each.session().publish(cache_, false);
     each.in_prompt = lacks > 0;

@@ -202,7 +202,13 @@ void Session::copy_from(Session& other) {
   sequence_->append(other.tokens());
   const std::scoped_lock lock(engine_->mutex());
   other.sync_drafters();
-  restore([&](int model) { return other.caches_[model]->snapshot(); });
+  restore([&](int model) {
+    // The original borrows its own pages too. If it went on writing in their unused rows, its later
+    // text would reach the fork's saved files.
+    Snapshot snapshot = other.caches_[model]->snapshot();
+    other.caches_[model]->restore(snapshot);
+    return snapshot;
+  });
 }
 
 void Session::save_state(const ByteSink& sink) {

@@ -87,6 +87,20 @@ def test_checkpoints_are_saved_too(load, tiny, tmp_path, target):
     assert continues_like_a_fresh_session(model, loaded) == 0
 
 
+@pytest.mark.parametrize("target", ["qwen3", "gemma4"])
+def test_a_forks_file_holds_nothing_of_the_originals_later_text(load, tiny, tmp_path, target):
+    model, files = load(tiny(target), tiny("dflash")), set()
+    for secret in ([1, 2, 3], [4, 5, 6]):
+        session = model.session()
+        session.eval(PROMPT[:70])
+        fork = session.fork()
+        session.eval(secret)
+        fork.eval([7])
+        fork.save(tmp_path / "fork.state")
+        files.add((tmp_path / "fork.state").read_bytes())
+    assert len(files) == 1
+
+
 def test_an_empty_session(load, tiny, tmp_path):
     model = load(tiny("qwen35"), tiny())
     model.session().fork().save(tmp_path / "empty.state")
