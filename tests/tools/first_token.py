@@ -39,7 +39,7 @@ def report(what: str, alone: list[float], behind: list[float]) -> None:
 
 
 def main() -> None:
-    model = draftline.Model(*sys.argv[1:2], draft=None)
+    model = draftline.Model(sys.argv[1] if sys.argv[1:] else None, draft=None)
     batch = model.batch()
     alone = [first_token(batch, SHORT) for _ in range(15)]
     batch.submit(prompt(LONG), max_tokens=1)
