@@ -20,7 +20,8 @@ from draftline.train.target import Target
 _MOST_HELD_OUT = 256
 _BATCH_PROMPTS = {"cuda": 1024, "cpu": 64}  # that are answered and saved together
 _CHECKED_ANSWERS = 16
-_MOST_DISTANCE = 0.2  # several times what other rounding of the target's arithmetic gives
+# For SmolLM2-135M, other rounding gave distances of up to 0.04, and other prompts 0.35 or more.
+_MOST_DISTANCE = 0.2
 
 
 class Corpus(NamedTuple):
