@@ -84,7 +84,7 @@ def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
     else:
         yield "drafts for", _target_of(model, metadata)
     if model.role == "drafter":
-        yield "taps", _abridge(model.taps)
+        yield "target layers", _abridge(model.taps)
         yield "block size", str(model.block_size)
     yield "context", f"{model.context} tokens"
     if experts := metadata.get(f"{model.architecture}.expert_count"):

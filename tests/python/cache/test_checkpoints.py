@@ -59,24 +59,24 @@ def test_a_prompt_that_is_only_prefilled_takes_its_checkpoint(load, tiny, target
 
 
 @pytest.mark.parametrize("target", ["qwen35", "gemma4", "deepseek4"])
-def test_a_common_opening_is_computed_twice_and_then_reused(load, tiny, target):
+def test_a_common_prefix_is_computed_twice_and_then_reused(load, tiny, target):
     model = load(tiny(target), None if target == "deepseek4" else tiny("dflash", window=40))
     session = model.session()
     counts = [reused(model, session, SYSTEM + question(number)) for number in range(4)]
     assert counts == [0, 0, 300, 300]
 
 
-def test_a_long_conversation_keeps_its_opening_and_64_mib_of_checkpoints(load, tiny, tmp_path):
+def test_a_long_conversation_keeps_its_prefix_and_64_mib_of_checkpoints(load, tiny, tmp_path):
     keys = {"qwen35.context_length": 4096}
     model = load(models.rewrite(tiny("qwen35"), tmp_path / "long.gguf", keys))
-    session, opening, sizes = model.session(), models.random_ids(800), []
-    session.generate(opening + question(0), max_tokens=0)
+    session, prefix, sizes = model.session(), models.random_ids(800), []
+    session.generate(prefix + question(0), max_tokens=0)
     for turns in range(1, 34):
-        session.generate(opening + models.random_ids(64 * turns, seed=1), max_tokens=0)
+        session.generate(prefix + models.random_ids(64 * turns, seed=1), max_tokens=0)
         sizes.append(session.native.target_cache_bytes)
     assert sizes[-1] - sizes[-2] < (sizes[2] - sizes[1]) / 2, "later turns add only their pages"
     assert 60 << 20 < sizes[-1] < 72 << 20
-    assert session.generate(opening + question(1), max_tokens=0).stats.reused_tokens == 800
+    assert session.generate(prefix + question(1), max_tokens=0).stats.reused_tokens == 800
 
 
 @pytest.mark.parametrize("target", ["qwen35", "gemma4"])
@@ -107,7 +107,7 @@ def steps_to_a_token(session, prompt):
     return steps
 
 
-def test_a_drafting_model_reuses_a_common_opening_too(load, tiny):
+def test_a_drafting_model_reuses_a_common_prefix_too(load, tiny):
     session = load(tiny("qwen35"), tiny("qwen35")).session(draft_tokens=3)
     prompts = [models.random_ids(1300) + question(number) for number in range(3)]
     assert [steps_to_a_token(session, prompt) for prompt in prompts] == [4, 2, 1]

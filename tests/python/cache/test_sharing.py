@@ -35,12 +35,12 @@ def one_by_one(batch, prompts, **options):
 
 @pytest.mark.parametrize("arrive", [together, one_by_one])
 @pytest.mark.parametrize("target", KINDS)
-def test_32_requests_compute_and_store_their_opening_once(load, tiny, target, arrive):
-    model, opening = load(tiny(target)), words(1500, seed=0)
-    prompts = [opening + question(number) for number in range(32)]
+def test_32_requests_compute_and_store_their_prefix_once(load, tiny, target, arrive):
+    model, prefix = load(tiny(target)), words(1500, seed=0)
+    prompts = [prefix + question(number) for number in range(32)]
     batch = model.batch(cache_tokens=ROOMY)
     replies, _ = arrive(batch, prompts)
-    needed = len(opening) + 32 * 24
+    needed = len(prefix) + 32 * 24
     assert batch.prefilled_tokens <= (1.0 if arrive is together else 1.1) * needed
     assert sum(r.stats.prompt_tokens - r.stats.reused_tokens for r in replies) <= 1.1 * needed
     batch.advance(0)
@@ -49,7 +49,7 @@ def test_32_requests_compute_and_store_their_opening_once(load, tiny, target, ar
 
 
 @pytest.mark.parametrize("target", KINDS)
-def test_a_longer_opening_adds_its_bytes_once(load, tiny, target):
+def test_a_longer_prefix_adds_its_bytes_once(load, tiny, target):
     model = load(tiny(target))
 
     def peak(length, count):
@@ -69,7 +69,7 @@ def test_equal_prompts_are_prefilled_once(load, tiny, target):
 
 
 @pytest.mark.parametrize("target", KINDS)
-def test_openings_within_openings_are_each_computed_once(load, tiny, target):
+def test_prefixes_within_prefixes_are_each_computed_once(load, tiny, target):
     batch, system = load(tiny(target)).batch(cache_tokens=ROOMY), words(200, seed=0)
     prompts = [system + question(n % 2, 300) + question(n) for n in range(8)]
     together(batch, prompts)

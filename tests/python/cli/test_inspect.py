@@ -112,7 +112,7 @@ def test_a_converted_drafter_with_its_keys_and_tensors(tmp_path, report):
     assert command("convert", folder, "--target", target, "--quant", "q8_0", "-o", drafter) == 0
     status, rows = report(drafter, "--keys", "--tensors")
     assert status == 0
-    assert (rows["role"], rows["taps"], rows["block size"]) == ("drafter", "[1, 3]", "8")
+    assert (rows["role"], rows["target layers"], rows["block size"]) == ("drafter", "[1, 3]", "8")
     assert rows["tokenizer"].startswith("none")
     assert rows["dflash.embedding_length"] == "96"
     assert rows["fc.weight"].split(maxsplit=1) == ["Q8_0", "[192, 96]"]

@@ -355,7 +355,7 @@ def test_the_runtime_drafts_what_training_does(
         for anchor, drafts in zip(anchors, expected.tolist(), strict=True):
             session.eval(tokens[len(session.tokens) : anchor])
             agreed += session.propose(tokens[anchor]) == drafts
-    # The runtime caches keys and values as halves, so a near-tie may fall the other way.
+    # The runtime caches keys and values as fp16, so a near-tie may fall the other way.
     assert agreed >= 0.9 * len(anchors) > 30
 
 
