@@ -115,6 +115,8 @@ constexpr size_t partial_floats(int head_size) { return head_size + kPanel; }
 struct Kernels {
   // Whether the byte product takes unsigned weights, so that Q8_0 must be stored plus 128.
   bool unsigned_weights;
+  // Whether F16 and BF16 rows are interleaved two values at a time, instead of one.
+  bool paired_columns;
   TypeKernels (*for_type)(DType type);
 
   // `width` is a multiple of 16 in these, and `out` may be `x`.

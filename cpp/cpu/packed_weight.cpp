@@ -26,7 +26,7 @@ struct BlockLayout {
   bool signs = false;       // every second word is as quant/folded_signs.h has it
 };
 
-BlockLayout layout_of(DType type, bool unsigned_weights) {
+BlockLayout layout_of(DType type, const Kernels& isa) {
   const TypeInfo& info = type_info(type);
   const int values = std::max(info.block_values, kGroup);
   const int bytes = values / info.block_values * info.block_bytes;
@@ -36,9 +36,9 @@ BlockLayout layout_of(DType type, bool unsigned_weights) {
       return {values, bytes, 0, bytes};
     case DType::F16:
     case DType::BF16:
-      return {values, bytes, bytes, bytes};
+      return {values, bytes, isa.paired_columns ? 0 : bytes, bytes};
     case DType::Q8_0:
-      return {values, bytes, 2, bytes, unsigned_weights ? 0x80808080 : 0};
+      return {values, bytes, 2, bytes, isa.unsigned_weights ? 0x80808080 : 0};
     case DType::Q4_0:
     case DType::Q5_0:
     case DType::IQ4_NL:
@@ -129,10 +129,10 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
                            ThreadPool& pool)
     : Weight(static_cast<int>(matrix.rows()), static_cast<int>(matrix.columns())),
       type_(checked_type(matrix)),
-      unsigned_weights_(kernels.unsigned_weights),
+      isa_(kernels),
       kernels_(kernels.for_type(type_)),
       scales_(matrix.scales.empty() ? std::vector{1.0F} : matrix.scales) {
-  const BlockLayout layout = layout_of(stored_as(type_), unsigned_weights_);
+  const BlockLayout layout = layout_of(stored_as(type_), isa_);
   const size_t blocks = inputs / layout.values;
   const size_t block_bytes = size_t{kPanel} * layout.bytes;
   const size_t row_bytes = matrix.row_bytes();
@@ -157,7 +157,7 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
 }
 
 void PackedWeight::read_row(int row, float* out) const {
-  const BlockLayout layout = layout_of(stored_as(type_), unsigned_weights_);
+  const BlockLayout layout = layout_of(stored_as(type_), isa_);
   const size_t blocks = inputs / layout.values;
   std::byte block[kMaxBlockBytes];
   for (size_t b = 0; b < blocks; ++b) {

@@ -26,7 +26,7 @@ class PackedWeight final : public Weight {
 
  private:
   DType type_;
-  bool unsigned_weights_;
+  const Kernels& isa_;  // which decides the layout
   TypeKernels kernels_;
   std::vector<float> scales_;  // for equal runs of rows
   size_t stripe_bytes_;

@@ -16,6 +16,7 @@ using Words = Vectors<32>::Words;
 
 constexpr int kIntegerTileRows = 4;
 constexpr int kFloatTileRows = 6;
+constexpr bool kPairedColumns = false;
 constexpr bool kUnsignedWeights = true;
 constexpr bool kNarrowSums = true;
 

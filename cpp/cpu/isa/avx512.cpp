@@ -23,6 +23,7 @@ using Words = Vectors<64>::Words;
 
 constexpr int kIntegerTileRows = 8;
 constexpr int kFloatTileRows = 12;
+constexpr bool kPairedColumns = true;
 constexpr bool kUnsignedWeights = true;
 constexpr bool kNarrowSums = false;
 

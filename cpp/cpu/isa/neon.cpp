@@ -20,6 +20,7 @@ using Words = Vectors<16>::Words;
 
 constexpr int kIntegerTileRows = 4;
 constexpr int kFloatTileRows = 4;
+constexpr bool kPairedColumns = false;
 constexpr bool kUnsignedWeights = false;
 constexpr bool kNarrowSums = false;
 

@@ -12,6 +12,8 @@ using Words = Vectors<16>::Words;
 constexpr int kIntegerTileRows = 1;
 constexpr int kFloatTileRows = 2;
 
+// Whether F16 and BF16 weights are multiplied two columns at a time: see kernels/float_tile.h.
+constexpr bool kPairedColumns = false;
 // Whether dot_bytes reads the weights as unsigned.
 constexpr bool kUnsignedWeights = false;
 // Whether dot_bytes keeps two 16-bit sums in each lane, one for each pair of bytes.

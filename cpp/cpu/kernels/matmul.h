@@ -44,7 +44,7 @@ constexpr auto tile_kernel() {
   if constexpr (Quantized<Type>) {
     return IntegerTile<Type, kRows>::multiply;
   } else {
-    return FloatTile<Type, kRows, 1>::multiply;
+    return multiply_floats<Type, kRows>;
   }
 }
 

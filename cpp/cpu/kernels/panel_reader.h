@@ -46,7 +46,7 @@ class PanelReader {
 
   DRAFTLINE_INLINE const std::byte* next() { return blocks_.next(); }
 
-  // To be called for every group of kGroup columns.
+  // To be called kGroups times for each block.
   DRAFTLINE_INLINE void prefetch() {
     constexpr unsigned kHalf = round_up<unsigned>(kGroupBytes / 2, kCacheLine);
     const std::byte* from = ahead_.next();

@@ -52,6 +52,7 @@ struct Vectors {
   typedef float Floats __attribute__((vector_size(kBytes)));
   typedef int32_t Ints __attribute__((vector_size(kBytes)));
   typedef uint32_t Words __attribute__((vector_size(kBytes)));
+  typedef uint64_t Longs __attribute__((vector_size(kBytes)));
   // NOLINTEND(modernize-use-using)
 };
 

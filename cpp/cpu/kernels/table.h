@@ -12,6 +12,7 @@ namespace {
 
 constexpr Kernels kTable{
     .unsigned_weights = kUnsignedWeights,
+    .paired_columns = kPairedColumns,
     .for_type = for_type,
     .rms_norm = rms_norm,
     .to_fp16 = to_fp16,

@@ -25,6 +25,11 @@ DRAFTLINE_INLINE void store(void* to, T value) {
 DRAFTLINE_INLINE Floats splat(float value) { return value - Floats{}; }
 DRAFTLINE_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
+// from[0] in the even lanes, and from[1] in the odd ones.
+DRAFTLINE_INLINE Floats splat_pair(const float* from) {
+  return Floats(load<uint64_t>(from) + Vectors<sizeof(Floats)>::Longs{});
+}
+
 // For the end of an array: only the first `count` lanes touch memory.
 DRAFTLINE_INLINE Floats load_first(const float* from, int count, float fill = 0) {
   if (count >= kLanes) [[likely]] {
@@ -102,6 +107,16 @@ DRAFTLINE_INLINE V fold(V x, Op op) {
     return fold<kBits - kLowest>(
         op(x, exchange<kLowest>(x, std::make_integer_sequence<int, kLanes>())), op);
   }
+}
+
+// The sums of neighbouring lanes: those of `a`, and then those of `b`.
+template <int... kLane>
+DRAFTLINE_INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (2 * kLane)...) +
+         __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+}
+DRAFTLINE_INLINE Floats add_pairs(Floats a, Floats b) {
+  return add_pairs(a, b, std::make_integer_sequence<int, kLanes>());
 }
 
 // e^x within a few units in the last place. It is exactly 1 at 0, stops growing at 80, and is 0
