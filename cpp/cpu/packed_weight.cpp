@@ -109,6 +109,14 @@ void pack_block(const BlockLayout& layout, const std::byte* rows, size_t row_byt
   });
 }
 
+// Pads a stripe so that each starts at another offset in a page. Stripes are read in step, and
+// those of float weights usually lie a large power of two apart, in the same cache sets. Quantized
+// weights are not padded, because that slows Q4_K down.
+size_t staggered(size_t stripe_bytes) {
+  constexpr size_t kPage = 4096;
+  return round_up(stripe_bytes, kPage) + kPage / kStripes;
+}
+
 DType checked_type(const Tensor& matrix) {
   const TypeInfo& info = type_info(matrix.type);
   if (!is_supported(matrix.type)) {
@@ -137,6 +145,7 @@ PackedWeight::PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightA
   const size_t block_bytes = size_t{kPanel} * layout.bytes;
   const size_t row_bytes = matrix.row_bytes();
   stripe_bytes_ = ceil_div<size_t>(panels() * blocks, kStripes) * block_bytes;
+  if (is_float(type_)) stripe_bytes_ = staggered(stripe_bytes_);
   data_ = arena.allocate(kStripes * stripe_bytes_);
   pool.for_each(panels(), [&](int panel, int) {
     const std::byte* rows = matrix.row(int64_t{panel} * kPanel);
