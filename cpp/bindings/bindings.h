@@ -1,3 +1,4 @@
+// The parts of the extension module draftline._core, and the conversions that they share.
 #pragma once
 
 #include <pybind11/pybind11.h>

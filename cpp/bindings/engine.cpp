@@ -1,3 +1,4 @@
+// Binds the engine, its sessions and their generations, and the queries about devices.
 #include <pybind11/functional.h>
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>

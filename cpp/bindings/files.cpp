@@ -1,3 +1,5 @@
+// Binds what needs no loaded model: reading a GGUF file, describing its model, checking that the
+// model fits a device, and encoding K-quants.
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>

@@ -1,3 +1,4 @@
+// The entry point of draftline._core, and the translation of each Fault into a Python exception.
 #include "bindings/bindings.h"
 #include "core/error.h"
 

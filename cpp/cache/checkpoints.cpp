@@ -1,3 +1,6 @@
+// The placement and eviction of checkpoints: copies of the sliding-window and recurrent state,
+// which later tokens overwrite (see snapshot.h). This is bookkeeping on the host; Sequence makes
+// the copies.
 #include "cache/checkpoints.h"
 
 #include <algorithm>
@@ -53,8 +56,8 @@ int Checkpoints::latest(int position) const {
   return std::max(resumable(position), handed_over_ <= position ? handed_over_ : 0);
 }
 
-// Less than a page is computed again in about the time of one token. At a branch, though, many
-// prompts may each have to.
+// Recomputing less than a page takes about as long as decoding one token, so it needs no
+// checkpoint. The limit is lower at a branch, where many prompts would each repeat that work.
 bool Checkpoints::worthwhile(int position, CheckpointReason reason) const {
   return position - latest(position) >=
          (reason == CheckpointReason::Branch ? kPromptTail : kPageSize);
@@ -95,8 +98,9 @@ void Checkpoints::rewind(int position) {
   if (handed_over_ > position) handed_over_ = 0;
 }
 
-// A checkpoint is as useful as the work that it saves is large, compared with the work that an edit
-// there costs anyway. A shared opening stays until the conversation dwarfs it.
+// Evicts the checkpoint with the lowest ratio of the tokens that it saves to the tokens after it,
+// which an edit there would recompute anyway. The checkpoint of a shared prefix is kept for as long
+// as that prefix is over a quarter of the sequence.
 void Checkpoints::make_room(size_t bytes, int length) {
   free_unusable();
   if (taken_.empty()) return;

@@ -1,3 +1,5 @@
+// Keeps a sequence's token counts on the device, for the repetition, presence and frequency
+// penalties.
 #include "cache/history.h"
 
 #include <algorithm>

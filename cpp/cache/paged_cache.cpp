@@ -1,3 +1,5 @@
+// One sequence's paged KV cache: page allocation, ring buffers for sliding windows, copy-on-write
+// of shared pages, and the device's page table.
 #include "cache/paged_cache.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// The prefix cache's radix tree: insertion, longest-prefix lookup and LRU eviction of pages and
+// checkpoints.
 #include "cache/prefix_cache.h"
 
 #include <iterator>

@@ -1,3 +1,5 @@
+// Allocates and copies one sequence's recurrent state and its log of recent inputs. RecurrentView
+// (ops/batch.h) says how ops use them.
 #include "cache/recurrent_state.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// Keeps a sequence's KV caches and recurrent state in step with its tokens, through forward passes,
+// rewinds and snapshots.
 #include "cache/sequence.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Sequence, the one interface through which the engine reaches every kind of per-sequence state.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// Serializes snapshots, for saved sessions.
 #include "cache/snapshot.h"
 
 #include <cstring>

@@ -1,3 +1,4 @@
+// GGUF's tensor types and their block sizes.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// The library's exception type, and fail(), which builds its message and throws.
 #pragma once
 
 #include <sstream>

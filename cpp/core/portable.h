@@ -1,3 +1,4 @@
+// What compiles both as host code and in CUDA kernels.
 #pragma once
 
 // Marks a function that host code and CUDA kernels share.

@@ -1,3 +1,4 @@
+// Measures the host's memory bandwidth, against which benchmarks compare a forward pass.
 #include <algorithm>
 #include <atomic>
 #include <cstring>

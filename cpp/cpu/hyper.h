@@ -1,3 +1,4 @@
+// The hyper-connection op on the CPU. ops/hyper.h says what it computes.
 #pragma once
 
 #include <memory>

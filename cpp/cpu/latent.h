@@ -1,3 +1,4 @@
+// DeepSeek-V4's latent attention ops on the CPU. ops/latent.h says what they compute.
 #pragma once
 
 #include <memory>

@@ -1,3 +1,4 @@
+// Host memory for the CPU back end: aligned blocks, scratch space and huge pages for weights.
 #pragma once
 
 #include <cstddef>

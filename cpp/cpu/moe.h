@@ -1,3 +1,4 @@
+// The MoE ops on the CPU. ops/moe.h says what they compute.
 #pragma once
 
 #include <memory>

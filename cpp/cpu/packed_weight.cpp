@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kMaxBlockBytes = 256;
 
-// A block is a byte or halves, then words, then halves. Float types count 32 values as a block.
+// A block's fields are a byte or 16-bit ones, then 32-bit words, then 16-bit ones again. Float
+// types count 32 values as a block.
 struct BlockLayout {
   int values;
   int bytes;

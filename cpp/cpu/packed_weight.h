@@ -12,7 +12,7 @@ namespace draftline::cpu {
 
 // A matrix in panels of kPanel rows, the last one padded. A panel's block is its rows' blocks
 // transposed field by field: what lies at byte `offset` of a block in the file lies at
-// kPanel * offset, followed by the same field of the other rows. Fields are bytes, halves or words.
+// kPanel * offset, followed by the same field of the other rows. Fields have 8, 16 or 32 bits.
 class PackedWeight final : public Weight {
  public:
   PackedWeight(const Tensor& matrix, const Kernels& kernels, WeightArena& arena, ThreadPool& pool);

@@ -1,3 +1,4 @@
+// The ops of recurrent layers on the CPU. ops/recurrent.h says what they compute.
 #pragma once
 
 #include <memory>

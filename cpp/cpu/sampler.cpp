@@ -180,8 +180,7 @@ void Sampler::keep_top_p(std::span<const float> logits, const Sampling& sampling
   if (listed) {
     total = mass(kept_.begin(), kept_.end());
   } else {
-    // Tokens lighter than this softmax_weights less than 1 - top_p all together, so none is in the
-    // prefix.
+    // Tokens below this weight have a total probability under 1 - top_p, so top-p keeps none.
     const auto negligible = static_cast<float>((1.0 - sampling.top_p) * total / vocabulary / 2);
     kept_.clear();
     for_each_at_least(*kernels_, floats_, negligible,

@@ -8,8 +8,9 @@
 
 namespace draftline::cpu {
 
-// Runs loops on the calling thread and on whichever workers turn up. The caller never waits for a
-// worker that has not started, so cores that are busy elsewhere cost throughput but cause no stall.
+// A work-stealing parallel for, on the calling thread and any workers that wake in time. The caller
+// never waits for a worker that has not started, so cores that are busy elsewhere cost throughput
+// but cause no stall.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);

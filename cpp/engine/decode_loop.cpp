@@ -1,3 +1,5 @@
+// One step for a batch of requests: chunked prefill, then plan, propose, verify and commit.
+// docs/architecture.md follows a step from end to end.
 #include "engine/decode_loop.h"
 
 #include <algorithm>

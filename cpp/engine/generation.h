@@ -1,3 +1,4 @@
+// A request in progress, with its output so far, its statistics and why it ended.
 #pragma once
 
 #include <memory>

@@ -1,3 +1,4 @@
+// The options of one request, and their validation.
 #pragma once
 
 #include <map>

@@ -1,3 +1,10 @@
+// Continuous batching: chooses each step's requests, and makes room for them by evicting from the
+// prefix cache and then by preempting. It changes sessions, the page pool and the prefix cache, and
+// leaves forward passes to decode_loop.h.
+//
+// A request is resident while it holds cache memory. Its leader is a resident request that is
+// prefilling a prefix which both share. A lane is a class of requests under fair queuing
+// (request_queue.h).
 #include "engine/scheduler.h"
 
 #include <algorithm>
@@ -147,7 +154,8 @@ void Scheduler::start_queued() {
   }
 }
 
-// Not done as a reply ends, since the caller may yet take its last tokens back.
+// Removes finished requests. This is not done as a reply ends, since the caller may yet take its
+// last tokens back.
 void Scheduler::retire() {
   const int64_t before = departures_;
   for (auto each = started_.begin(); each != started_.end();) {
@@ -236,7 +244,7 @@ bool Scheduler::find_leader(Started& request) {
     if (!other.in_prompt || other.generation->scope() != request.generation->scope()) continue;
     const auto theirs =
         std::span(other.session().tokens()).first(other.session().tokens().size() - 1);
-    // Most differ at once in the part that is lacking, which saves comparing long openings.
+    // Most prompts differ right after the cached part, so check there before comparing it all.
     if (std::cmp_less_equal(std::min(wanted.size(), theirs.size()), request.shared) ||
         !std::ranges::equal(wanted.subspan(have, kWorthWaiting),
                             theirs.subspan(have, kWorthWaiting))) {
@@ -290,7 +298,8 @@ void Scheduler::recover(const std::string& why) {
 
 // Steps.
 
-// Those that waited longest for a step, with the prompts first, in the order that they get rows.
+// The resident requests that waited longest for a step. Those still in prefill come first, in the
+// order in which they get rows.
 std::vector<Scheduler::Started*> Scheduler::choose_batch() {
   std::vector<Started*> batch;
   for (Started& each : started_) {
@@ -327,7 +336,7 @@ int Scheduler::prefill_rows(std::span<Started* const> batch) const {
   const auto prompts = static_cast<int>(std::ranges::count_if(batch, &Started::pending_prefill));
   const bool decoding = prompts < std::ssize(batch);
   if (!options_.interactive) return kMaxRows;
-  // Where prompts queue up, their throughput matters more than the pace of replies.
+  // Where prompts queue up, prefill throughput matters more than inter-token latency.
   const int halving = decoding && prompts == 1 ? 2 : 1;
   if (engine_->backend().is_gpu()) return kMaxRows / halving;
   // A prompt that ends in this pass is not kept waiting for a part of a longer one.

@@ -1,3 +1,4 @@
+// The continuous-batching scheduler: admission, prefix sharing, preemption and chunked prefill.
 #pragma once
 
 #include <list>

@@ -1,3 +1,4 @@
+// A session, which is one sequence of tokens with its caches and proposers, and its options.
 #pragma once
 
 #include <memory>

@@ -13,7 +13,7 @@ namespace draftline {
 
 using HostBytes = std::vector<std::byte>;
 
-// The same tensor, unless it has a type that no kernel reads (quant/widen.h).
+// Returns the tensor unchanged, unless it has a type that no kernel reads (quant/widen.h).
 Tensor widened(const Tensor& stored, HostBytes* storage);
 
 // The result is fp32 if a cut falls inside a quantized block.

@@ -74,7 +74,7 @@ const Tensor& TensorReader::take_matrix(const std::string& name, int columns, in
                                         int planes) {
   const Tensor& stored = take(name, columns, rows, planes);
   const std::string stem = name.substr(0, name.rfind(".weight"));
-  // This one is for hardware that rounds the inputs to the weights' type too.
+  // An input scale is only for hardware that quantizes activations to the weights' type too.
   if (has(stem + ".input_scale")) mark_used(find(stem + ".input_scale"));
   if (!has(stem + ".scale") || claimed_scales_.contains(stem)) return stored;
   Tensor& scaled = scaled_.try_emplace(name, stored).first->second;

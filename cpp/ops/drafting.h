@@ -17,10 +17,10 @@ inline constexpr int kMaxTopK = 4096;
 
 // The logits that a step is drawn from.
 struct DraftStepLogits {
-  float* logits;          // per draft
+  float* logits;          // [draft][columns]
   int columns;            // of the logits
   const int32_t* ids;     // the token of each column; null if they are the same
-  const float* addition;  // per sequence, for each column; may be null
+  const float* addition;  // [sequence][columns], added to the logits; may be null
 
   DRAFTLINE_SHARED int32_t token(int column) const { return ids ? ids[column] : column; }
 };
@@ -28,21 +28,21 @@ struct DraftStepLogits {
 // The embedding of the token just sampled, per sequence, which the next draft step reads.
 struct PreviousEmbedding {
   const Weight* table;  // null if the head reads none
-  float* floats;
-  Activations* rows;
+  float* floats;        // [sequence][table->inputs]
+  Activations* rows;    // `floats`, as a matmul's input
 };
 
-// A few columns of the logits, chosen for each sequence, and a two-layer projector that corrects
-// them.
+// Domino's candidate tokens, `count` for each sequence, and the two-layer MLP that corrects their
+// logits.
 struct CandidatePool {
-  const Weight* down;
-  const float* precomputed;  // per draft
+  const Weight* down;        // the first layer
+  const float* precomputed;  // [draft][down->outputs], added to the first layer's output
   const int32_t* columns;    // [sequence][count]
   const float* rows;         // [sequence][count][down->outputs], of the second layer
   int count;
   // A second matmul of the same input, fused in to save a kernel launch in each step.
   const Weight* aside;
-  float* aside_out;  // per sequence
+  float* aside_out;  // [sequence][aside->outputs]
 };
 
 inline void check_top_k(int k, int columns) {
@@ -71,8 +71,8 @@ class DraftOps {
                                 int columns, const DraftStep& step, const DraftSlots& slots,
                                 const PreviousEmbedding& prev_embedding) = 0;
 
-  // out[c] = the greatest of sequence c's rows from `step` on, by column; minus infinity without
-  // any
+  // out[c][column] = the greatest logit in that column among sequence c's drafts from `step` on, or
+  // minus infinity if there are none.
   virtual void max_from_step(const float* logits, int columns, const DraftStep& step,
                              float* out) = 0;
 
@@ -90,11 +90,12 @@ class DraftOps {
   virtual void walk(const Lattice& lattice, const int32_t* ids, int count,
                     const DraftSequences& sequences, const DraftSlots& slots) = 0;
 
-  // out = side 0 of `in`, whose rows are in blocks of `block`
+  // DFlash2's convolution before a sublayer: out = conv(in), along each block of `block` rows. It
+  // also leaves in convolution.deltas the coefficients that convolve_output() reads.
   virtual void convolve_input(const Activations& in, const Convolution& convolution, int rows,
                               int block, Activations& out) = 0;
 
-  // x += side 1 of linear(in)
+  // DFlash2's convolution after a sublayer: x += conv(linear(in))
   virtual void convolve_output(const Activations& in, const Linear& linear,
                                const Convolution& convolution, int rows, int block, float* x) = 0;
 };

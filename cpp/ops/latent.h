@@ -5,7 +5,7 @@
 //
 // All state is in AuxCaches, including the compressor state: the projections that a block will pool
 // once it is complete. So the state after n tokens depends on them alone, and a rewind copies
-// nothing. Nothing is clamped: a row that fp16 cannot hold makes those who see it non-finite.
+// nothing. Nothing is clamped: a row that fp16 cannot hold makes the rows that see it non-finite.
 #pragma once
 
 #include <cmath>

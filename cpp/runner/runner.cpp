@@ -1,3 +1,6 @@
+// The runner's prefill and scoring passes, and the padding and staging that all passes share. To
+// stage an input is to put it in the buffer that a CUDA graph reads (staging.h). A pass writes the
+// sequences' caches and the runner's logits. verify.cpp has the speculative step.
 #include "runner/runner.h"
 
 #include <algorithm>

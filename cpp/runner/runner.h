@@ -1,3 +1,4 @@
+// The model runner, which turns chunks of sequences into forward passes and CUDA graphs.
 #pragma once
 
 #include <array>

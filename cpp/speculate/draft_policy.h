@@ -1,3 +1,4 @@
+// Adaptive draft length: which proposer drafts in each step, and how many tokens for each request.
 #pragma once
 
 #include <array>

@@ -1,3 +1,4 @@
+// The suffix-matching index behind n-gram lookup.
 #pragma once
 
 #include <array>

@@ -1,6 +1,7 @@
-// A hyper-connection, in fp32. One SM cannot read its weights quickly enough, so it takes two
-// kernels: the first cuts the residual streams by column and computes partial logits, and the
-// second adds those up for each row and mixes the streams.
+// DeepSeek-V4's hyper-connection (ops/hyper.h), in fp32. It updates the residual streams,
+// [rows][kStreams][width], and writes the next sublayer's input. One SM cannot read the weights
+// quickly enough, so there are two kernels: the first cuts the streams by column and computes
+// partial logits, and the second adds those up for each row and mixes the streams.
 #include <algorithm>
 
 #include "cuda/deepseek/hyper.h"
@@ -22,8 +23,8 @@ struct FastMath {
 };
 
 constexpr int kUpdateWarps = 8;
-constexpr int kUpdateRows = 32;            // of a block
-constexpr int kValues = kStreams * kWarp;  // of a row, in a block
+constexpr int kUpdateRows = 32;            // rows for each block
+constexpr int kValues = kStreams * kWarp;  // values of one row in each block
 constexpr int kMergeWarps = 16;
 
 struct ConnectArguments {
@@ -36,9 +37,10 @@ struct ConnectArguments {
   float* mean;
 };
 
-// A block takes 32 columns of every stream, and a warp one row of those. The warp adds the
-// sublayer's output to the streams. In the same columns of `work`, it leaves their dot product with
-// each row of weights, and then their sum of squares.
+// A block takes 32 columns of every stream, and a warp one row at a time. The warp adds the
+// sublayer's output to the streams, and then writes partial sums over its columns to the same 32
+// columns of `work`: lane i < kHyperLogits the dot product with row i of the weights, and the other
+// lanes the sum of squares.
 __global__ void __launch_bounds__(kUpdateWarps* kWarp) update_streams_kernel(ConnectArguments a) {
   __shared__ float weights[kValues][kHyperLogits + 1];  // padded, against bank conflicts
   __shared__ __align__(16) float values[kUpdateWarps][kValues];

@@ -1,5 +1,6 @@
-// The matmuls on either side of latent attention, and the small kernels that norm_and_rope their
-// outputs. In those kernels a block has a run of up to 512 values of one row, four to a thread.
+// The matmuls on either side of latent attention, and the small kernels that apply RMSNorm and RoPE
+// to their outputs. In those kernels a block has a run of up to 512 values of one row, four to a
+// thread.
 #include <vector>
 
 #include "core/error.h"

@@ -1,5 +1,7 @@
-// DFlash2's dynamic convolutions on either side of a sublayer. A thread takes one column of one
-// row.
+// DFlash2's dynamic convolutions: side 0 is on a sublayer's input, and side 1 on its output. Each
+// is causal, and runs along the rows of a draft block. A tap's coefficient is a fixed base plus a
+// delta that is projected from the row's input; ops/drafting/dflash2.h has the equation and the
+// shapes. A thread takes one column of one row.
 #include "cuda/common/row_scale.cuh"
 #include "cuda/common/split_k.cuh"
 #include "cuda/draft/drafting.h"
@@ -14,7 +16,7 @@ struct ConvolutionArguments {
   SplitKSums projected;  // the deltas for side 0, the sublayer's output for side 1
   Convolution convolution;
   int width;
-  int block;
+  int block;                // rows in a draft block
   ActivationsView in, out;  // side 0
   float* x;                 // side 1
 

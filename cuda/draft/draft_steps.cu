@@ -126,8 +126,8 @@ struct PoolArguments {
   int width;
 };
 
-// Called by a warp. It works out the first layer's activation for itself, which is quicker than
-// waiting for another to.
+// Called by a warp, for one candidate. Each warp computes the first layer's activation again, which
+// is quicker than waiting for another warp's.
 __device__ __forceinline__ float correction(const PoolArguments& a, int sequence, int draft,
                                             size_t candidate) {
   const float* precomputed = a.pool.precomputed + static_cast<size_t>(draft) * a.width;

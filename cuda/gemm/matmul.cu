@@ -1,5 +1,8 @@
 // Chooses the tile shape, the grid, the splits and the pipeline's depth for a matmul, and launches
 // it. The kernel is in matmul_kernel.cuh.
+//
+// A job is the output tiles of one warp, of a pair of gate and up warps, or with wgmma of a
+// warpgroup. Pacing spaces out the weight loads that a block issues before its PDL wait.
 #include <algorithm>
 
 #include "cuda/gemm/matmul.h"
@@ -8,8 +11,8 @@
 namespace draftline::cuda {
 namespace {
 
-// A deeper pipeline is slower, and so is filling it all at once: under PDL its first requests
-// delay the small kernel that the matmul is waiting for.
+// A pipeline of more bytes is slower. So is filling it without pacing: under PDL, a burst of weight
+// loads delays the small kernel that the matmul is waiting for.
 constexpr int kPipelineBytes = 48 << 10;
 constexpr int kPacedBytesPerClock = 32, kMinPacedBytes = 8 << 10;
 constexpr int kMaxProducers = 4;        // without TMA

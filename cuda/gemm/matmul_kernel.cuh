@@ -18,7 +18,7 @@ namespace draftline::cuda {
 
 inline constexpr int kMaxMatrices = 4;
 inline constexpr int kMaxConsumerWarps = 12;
-// With the producers: of a block that shares its SM with another, and of one that does not.
+// The most warps, producers included, of a block that shares its SM and of one that has it alone.
 inline constexpr int kMaxSharingWarps = 14, kMaxLoneWarps = 16;
 
 // One launch multiplies the same rows by up to four matrices, of any types.
@@ -42,9 +42,9 @@ struct MatmulArguments {
   int jobs;       // the units in which tiles are shared out between blocks
   int job_tiles;  // if gated, of each matrix
   int stages;
-  int stage_bytes;  // a stage holds the block's rows, then its tiles of each matrix
-  bool hopper;
-  bool reread;
+  int stage_bytes;    // a stage holds the block's rows, then its tiles of each matrix
+  bool hopper;        // whether to use TMA and PDL
+  bool reread;        // see Weight::reread
   int cached_blocks;  // how many blocks' weights should stay in L2
   int pace;           // clocks between the stages that are requested before the PDL wait
   int producers;      // warps

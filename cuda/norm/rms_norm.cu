@@ -1,4 +1,6 @@
-// The fused residual add and RMSNorm, and plain conversion to matmul inputs. A block takes a row.
+// The fused residual add and RMSNorm, and plain conversion to matmul inputs. The residual x is fp32
+// [rows][width], and y is a matmul's split-K sums. The output is fp16, with a scale for each row
+// (common/row_scale.cuh). A block takes a row.
 #include "cuda/norm/norm.h"
 #include "cuda/norm/row.cuh"
 
@@ -7,8 +9,9 @@ namespace {
 
 constexpr int kBlockColumns = 8 * kMaxRowThreads;  // at one Vec8 per thread
 
-// Some columns of a drafter's input. Several kernels write each of its rows, so the rows cannot be
-// scaled. A finite value beyond fp16 is clamped, which can change a draft but never the output.
+// Where an auxiliary hidden state goes: some columns of a drafter's input. Several kernels write
+// each of those rows, so the rows cannot be scaled. A finite value beyond fp16 is clamped, which
+// can change a draft but never the output.
 struct AuxColumns {
   ActivationsView out;
   int first_column;
@@ -27,10 +30,10 @@ struct AuxColumns {
 };
 
 struct NormArguments {
-  SplitKSums y;    // may have no splits
-  const float* x;  // null for zeros
-  float* sum;      // gets x + y; null if y has no splits
-  const int32_t* select;
+  SplitKSums y;           // may have no splits
+  const float* x;         // null for zeros
+  float* sum;             // gets x + y; null if y has no splits
+  const int32_t* select;  // the row of x for each output row; null for all, in order
   int width;
   RmsNorm norm;
   ActivationsView out;
@@ -44,6 +47,7 @@ struct NormArguments {
   }
 };
 
+// Each thread keeps `Held` Vec8s of the row in registers.
 template <int Held, bool StoresAux>
 __global__ void DRAFTLINE_FITS_BESIDE_MATMUL(kMaxRowThreads) rms_norm_kernel(NormArguments a) {
   using Row = RowFragment<Held>;

@@ -2,7 +2,8 @@
 //
 // A block takes one value head of one sequence and keeps its state matrix in registers: a thread
 // has two value columns by a quarter of the keys. Rows go through shared memory in runs of up to
-// 16, and only the recurrence itself is sequential. Logged rows run the same code as new rows.
+// 16, and only the recurrence itself is sequential. Logged rows, the inputs that earlier passes
+// kept for replay (RecurrentView in ops/batch.h), run the same code as new rows.
 //
 // A head's matrix and log belong to its block alone, and an earlier forward pass wrote them. So the
 // block replays the logged rows before its PDL wait, while the projections still run.
@@ -56,7 +57,8 @@ __device__ __forceinline__ T& as(float* at) {
 
 __device__ __forceinline__ float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-// A team is 2 * Size threads. This is a thread's index in its team.
+// A team is a group of 2 * Size threads with one role, as in warp specialization. This is a
+// thread's index in its team.
 template <int Size>
 __device__ __forceinline__ unsigned member() {
   return threadIdx.x % (2 * Size);

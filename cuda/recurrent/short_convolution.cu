@@ -1,8 +1,10 @@
-// LFM2's gated short convolution, from the projection's sums to the next matmul's input.
+// LFM2's gated short convolution, out = c * conv(b * x), from the projection's split-K sums,
+// [rows][b, c, x][width], to the next matmul's input. Earlier passes' b * x are in the log, a ring
+// buffer in the sequence's recurrent state (ops/batch.h).
 //
-// A block takes a row, and computes b * x for the rows before it again. The log is a ring, so what
-// a slice's last rows write can overwrite what its first rows read. One block therefore takes all
-// the rows that read the log, and writes the log afterwards.
+// A block takes a row, and recomputes b * x for the rows before it. What a slice's last rows write
+// to the log can overwrite what its first rows read. One block therefore takes all the rows that
+// read the log, and writes the log afterwards.
 #include "cuda/gemm/matmul.h"
 #include "cuda/norm/row.cuh"
 #include "cuda/recurrent/recurrent.h"

@@ -1,3 +1,4 @@
+// The CUDA back end, which implements ops/backend.h by launching kernels on one Stream.
 #include "cuda/runtime/backend.h"
 
 #include <algorithm>

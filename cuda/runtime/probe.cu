@@ -1,3 +1,4 @@
+// Small kernels that read the GPU's clock, its memory bandwidth and the architecture of this build.
 #include <algorithm>
 
 #include "core/stopwatch.h"

@@ -1,3 +1,5 @@
+// The stream's calls to the CUDA runtime: memory, copies, kernel launches with PDL, and the capture
+// and replay of CUDA graphs.
 #include "cuda/runtime/stream.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// Maps the keys and tensor names of ds4's DSpark file to llama.cpp's. Only the Loader's view
+// changes.
 #include "models/dialects/deepseek4_file.h"
 
 #include <algorithm>

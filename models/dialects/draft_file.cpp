@@ -1,3 +1,5 @@
+// Maps lucebox's drafter files to llama.cpp's keys and tensor names, and applies the user's
+// overrides. Only the Loader's view changes.
 #include "models/dialects/draft_file.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// Maps the keys and tensor names of Ollama's exports to llama.cpp's, one architecture at a time.
+// Only the Loader's view changes: the file is never written.
 #include "models/dialects/ollama_file.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Ollama's exports hold a multimodal model's towers too, and name some keys and tensors otherwise.
+// Ollama's GGUF dialect. Its exports also hold a multimodal model's vision and audio encoders, and
+// have other names for some keys and tensors.
 #pragma once
 
 #include "model/loader.h"

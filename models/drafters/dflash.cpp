@@ -1,3 +1,5 @@
+// Loads and runs the backbone of every block drafter, and chooses its draft head from the file's
+// tensors.
 #include "models/drafters/dflash.h"
 
 #include <algorithm>

@@ -1,3 +1,5 @@
+// DFlash2's candidate selector: top-k for each draft, edge scores between neighbouring drafts, and
+// a greedy walk along them.
 #include "models/drafters/dflash2.h"
 
 #include <algorithm>

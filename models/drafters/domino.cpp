@@ -1,3 +1,5 @@
+// Domino's draft head, which samples one draft after another, each with a GRU's correction to its
+// logits.
 #include "models/drafters/domino.h"
 
 namespace draftline {

@@ -1,3 +1,8 @@
+// DSpark's draft head. It samples one draft after another, and adds to each one's logits
+//   bias = markov_w2(mix(markov_w1[previous token]))
+// where markov_w1 is [vocabulary][rank] and markov_w2 is [logit columns][rank]. `mix` is the
+// identity, a gate or an RNN, as the file's tensors say. An optional confidence head predicts each
+// draft's acceptance.
 #include "models/drafters/dspark.h"
 
 #include <optional>
@@ -8,8 +13,8 @@ namespace {
 // A linear layer over [hidden state, previous token's embedding]. The hidden states of all drafts
 // are known before any is sampled, so their part is computed once, outside the loop.
 struct SplitLayer {
-  const Weight* hidden;
-  const Weight* drafted;
+  const Weight* hidden;   // the columns for the hidden state
+  const Weight* drafted;  // the columns for the embedding
   const float* bias;
   float* precomputed;  // per draft: the first part's matmul
 

@@ -1,3 +1,4 @@
+// Loads and runs the multi-token prediction heads of Qwen3.5 and Gemma 4.
 #include "models/drafters/mtp.h"
 
 #include <algorithm>

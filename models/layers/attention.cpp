@@ -1,3 +1,4 @@
+// Reads self-attention's keys and tensors, declares its KV cache, and calls its ops.
 #include "models/layers/attention.h"
 
 #include <cmath>

@@ -1,3 +1,5 @@
+// Reads a Gated DeltaNet's keys and tensors, declares its recurrent state, and calls its op.
+// ops/recurrent.h has the equations.
 #include "models/layers/delta_net.h"
 
 #include <vector>

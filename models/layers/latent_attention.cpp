@@ -1,3 +1,7 @@
+// Reads the keys and tensors of DeepSeek-V4's attention, declares its caches, and calls its ops. A
+// layer has a sliding window of latent rows. With a compression ratio it also has one pooled row
+// for every `ratio` positions, and at a ratio of 4 an indexer that picks the top-k of those.
+// ops/latent.h has the equations.
 #include "models/layers/latent_attention.h"
 
 #include <algorithm>
@@ -12,7 +16,7 @@ namespace draftline {
 namespace {
 
 constexpr int kMaxChosen = 1 << 14;
-constexpr int kIndexedRatio = 4;  // such blocks also overlap
+constexpr int kIndexedRatio = 4;  // such layers have an indexer, and their blocks overlap
 constexpr int kHeavyRatio = 128;
 
 int read_multiple(const BlockLoader& block, const std::string& key, int unit, int most) {
@@ -41,7 +45,7 @@ Rope load_latent_rope(const BlockLoader& block, int size, bool compressed) {
   return load_rope(block.loader, prefix, size, true, base);
 }
 
-// Those that a layer lacks have no row_bytes.
+// A layer's four caches. One that the layer lacks has a row_bytes of 0.
 std::array<AuxCache*, 4> aux_caches_of(LatentLayer& layer) {
   return {&layer.window, &layer.compressor_state, &layer.compressor.rows, &layer.indexer.keys.rows};
 }
@@ -128,7 +132,7 @@ void LatentAttention::load_compressors(const BlockLoader& block, int ratio, int 
         .most_keys = std::max(std::max(block.shape.context, kMaxRows) / ratio, top_k + 1),
         .query_up = loader.matrix(block.name("indexer.attn_q_b.weight"), rank, heads * size),
         .keys = load("indexer_compressor_", size)};
-    // These lack the model's positive constant factor, which cannot change a ranking.
+    // The head weights omit the model's positive constant factor, which cannot change a ranking.
     matrices.push_back(&loader.take(block.name("indexer.proj.weight"), block.hidden_size(), heads));
     queries_.index_heads = loader.shared_activations("index queries", heads * size);
     queries_.index_weights = loader.shared_rows("index weights", heads);

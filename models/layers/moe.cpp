@@ -1,3 +1,4 @@
+// Reads an MoE layer's router and experts, in the forms that each architecture's files use.
 #include "models/layers/moe.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Computes RoPE's frequencies and attention factor for each type of scaling.
 #include "models/layers/rope.h"
 
 #include <algorithm>

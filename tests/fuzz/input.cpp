@@ -1,3 +1,5 @@
+// Turns a fuzzer's input, which is only a GGUF header, into a whole file in memory, and encodes
+// edited headers.
 #include "input.h"
 
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-// attend, and its replay by run
+// Tests attend, called directly and replayed as a graph.
 #include <algorithm>
 #include <cmath>
 #include <memory>

@@ -1,4 +1,4 @@
-// convolve_input and convolve_output
+// Tests DFlash2's convolutions: convolve_input and convolve_output.
 #include <cmath>
 
 #include "checks.h"

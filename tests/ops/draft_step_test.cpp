@@ -1,4 +1,4 @@
-// project_cell, sample_draft_step and sample_from_pool
+// Tests the ops of a draft step: project_cell, sample_draft_step and sample_from_pool.
 #include <cmath>
 #include <iterator>
 #include <tuple>

@@ -1,4 +1,4 @@
-// HyperOps::connect
+// Tests DeepSeek-V4's hyper-connection op.
 #include "ops/hyper.h"
 
 #include <array>

@@ -1,4 +1,4 @@
-// project_logits, project_residual and project_gated
+// Tests the matmul ops: project_logits, project_residual and project_gated.
 #include <algorithm>
 #include <cmath>
 #include <memory>

@@ -1,4 +1,4 @@
-// MoeOps
+// Tests the mixture-of-experts ops.
 #include "ops/moe.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// project_qkv and read_cache
+// Tests the QKV projection and the KV cache's store, through project_qkv and read_cache.
 #include <cmath>
 #include <memory>
 

@@ -1,4 +1,4 @@
-// RecurrentOps
+// Tests the Gated DeltaNet ops.
 #include <algorithm>
 #include <cmath>
 

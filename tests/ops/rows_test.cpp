@@ -1,4 +1,4 @@
-// Memory, and the ops that pass over whole rows
+// Tests device memory, and the ops that pass over whole rows.
 #include <algorithm>
 #include <cmath>
 #include <memory>

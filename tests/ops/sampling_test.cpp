@@ -1,4 +1,4 @@
-// sample, logprobs and accept
+// Tests the ops sample, logprobs and accept.
 #include <algorithm>
 #include <cmath>
 #include <limits>

@@ -1,4 +1,4 @@
-// RecurrentOps::short_convolution
+// Tests LFM2's gated short convolution.
 #include <algorithm>
 #include <cmath>
 

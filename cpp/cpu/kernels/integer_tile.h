@@ -1,6 +1,11 @@
-// A panel of quantized weights times a few rows. Lanes are outputs and activations are broadcast,
-// so nothing is summed across lanes, and a weight is unpacked once for all the rows. Integer sums
-// are exact and each output adds its blocks in order, so the tile's height cannot change a bit.
+// The int8 matmul microkernel: a panel of quantized weights, [kPanel outputs][inputs], times kRows
+// rows of quantized activations. Lanes are outputs and activations are broadcast, so nothing is
+// summed across lanes, and a weight is unpacked once for all the rows. Integer sums are exact and
+// each output adds its blocks in order, so the tile's height cannot change a bit.
+//
+// A run is the values that share one integer scale (quantize.h), a chunk is the values that are
+// unrolled together (unpack.h), and a part is one vector's share of the panel's outputs. Gains are
+// AVX2's integer scales of activations (isa/avx2_gains.h).
 #pragma once
 
 #include "cpu/kernels/levels.h"
@@ -9,6 +14,7 @@
 namespace draftline::cpu {
 namespace {
 
+// A type whose codes index a lookup table of values, such as IQ4_NL (levels.h).
 template <typename Type>
 concept Leveled = std::is_base_of_v<LevelBlock, Type>;
 
@@ -159,7 +165,7 @@ class IntegerTile {
     }
   }
 
-  // Moves the totals into the sums.
+  // Scales the integer totals, adds them to the float sums, and clears them.
   DRAFTLINE_INLINE void scale_totals(size_t run, Ints (&totals)[kRows][kParts],
                                      Floats (&sums)[kRows][kParts]) const {
     DRAFTLINE_UNROLL

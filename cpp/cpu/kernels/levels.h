@@ -1,5 +1,6 @@
-// The types whose codes stand for levels. A byte shuffle turns codes into 8-bit weights, which are
-// multiplied as Q8_0's are, a group at a time. A type is made from a LevelBlock, and has
+// The quantized types whose codes index a lookup table of values, or levels. A byte shuffle turns
+// codes into 8-bit weights, which are multiplied as Q8_0's are, a group at a time. A type is made
+// from a LevelBlock, and has
 //
 //   Input, kBytes         as in unpack.h
 //   kValues               the weights in a block

@@ -29,9 +29,9 @@ class StripeCursor {
   size_t back_;
 };
 
-// A panel is read once for each tile of rows. A lone tile prefetches just ahead of itself. Of
-// several, only the first would wait for memory and leave it idle afterwards, so instead each
-// fetches its share of the next panel.
+// A panel is read once for each tile of rows. A single tile prefetches just ahead of its own reads.
+// With several tiles that would leave memory idle after the first, so each prefetches its share of
+// the next panel instead.
 template <size_t kBlockBytes, int kGroups>
 class PanelReader {
  public:
