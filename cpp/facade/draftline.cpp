@@ -84,7 +84,8 @@ BytesForLength bytes_needed(const Backend& backend, const Models& models) {
 }
 
 void check_models_fit(const Backend& backend, const std::string& path, const Models& models) {
-  const bool drafter = models.block_drafter.model || models.mtp_head.model || models.draft_model.model;
+  const bool drafter =
+      models.block_drafter.model || models.mtp_head.model || models.draft_model.model;
   const int context = std::min(models.target.model->shape().context, kShortContext);
   const std::string subject = concat(path, ": with ", drafter ? "its drafter and " : "",
                                      "a context of ", context, " tokens, the model");
@@ -157,7 +158,8 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
 Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter) {
   const std::unique_ptr<Backend> backend = open_backend(device);
   DrafterSource source{drafter};
-  if (drafter && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter)) source.token_map.emplace();
+  if (drafter && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter))
+    source.token_map.emplace();
   const Models models = load_models(backend->traits(), nullptr, target, source);
   const BytesForLength needed = bytes_needed(*backend, models);
   const int context = models.target.model->shape().context;
