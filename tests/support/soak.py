@@ -10,7 +10,8 @@ from support.servers import TEXT, events
 
 CLIENTS = 12
 CACHE_TOKENS = 512  # too few for all the clients, so some wait
-OPTIONS = ("--concurrency", 8, "--cache-tokens", CACHE_TOKENS)
+# Lookup's index of past replies takes longer than a soak to reach its limit, and would hide a leak.
+OPTIONS = ("--concurrency", 8, "--cache-tokens", CACHE_TOKENS, "--no-draft-lookup")
 MALFORMED = [b"{", b"null", {"prompt": []}, {"prompt": "a", "n": 0}, {"prompt": [1] * 600}]
 
 

@@ -97,6 +97,7 @@ def soak(folder):
         Server(ONE_THREAD, target, "-d", drafter, *mix.OPTIONS) as server,
         ExitStack() as stalled,
     ):
+        next_stall = 0.0
         cap = server.memory("VmData") + 300 * MB
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
         for round, resident in enumerate(mix.soak(server, model.session(), 20, 1000), 1):
@@ -105,8 +106,11 @@ def soak(folder):
                 f"{round},000 requests: {resident / MB:.1f} MB resident, {files} open files",
                 flush=True,
             )
-            for request in ((CHAT, unread), (TEXT, b"{", {"Content-Length": "9"})):
-                stalled.enter_context(closing(server.send(*request)))
+            # By the clock, so that as many are stalled at once however fast the rounds go.
+            if time.monotonic() > next_stall:
+                next_stall = time.monotonic() + 30
+                for request in ((CHAT, unread), (TEXT, b"{", {"Content-Length": "9"})):
+                    stalled.enter_context(closing(server.send(*request)))
         metrics = server.metrics()
     print({name: value for name, value in metrics.items() if "total" in name})
     assert not any('status="5' in name for name in metrics)
