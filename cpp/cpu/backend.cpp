@@ -24,6 +24,7 @@
 #include "cpu/sampler.h"
 #include "cpu/thread_pool.h"
 #include "ops/gemma.h"
+#include "platform/limits.h"
 
 namespace draftline::cpu {
 namespace {
@@ -46,7 +47,7 @@ class CpuBackend final : public Backend, public GemmaOps {
     return concat("cpu (", isa_, ", ", pool_.size(), pool_.size() == 1 ? " thread)" : " threads)");
   }
 
-  size_t free_memory() const override { return cpu::free_memory(); }
+  size_t free_memory() const override { return host::free_memory(); }
 
   Memory allocate(size_t bytes) override { return allocate_zeroed(bytes); }
 
@@ -315,8 +316,9 @@ std::unique_ptr<Backend> make_backend(const Options& options) {
   if (options.threads < 0 || options.threads > kMaxThreads) {
     fail(Fault::Argument, "threads must be from 1 to ", kMaxThreads, ", not ", options.threads);
   }
-  return std::make_unique<CpuBackend>(options.isa.empty() ? available_isas().front() : options.isa,
-                                      options.threads > 0 ? options.threads : default_threads());
+  return std::make_unique<CpuBackend>(
+      options.isa.empty() ? available_isas().front() : options.isa,
+      options.threads > 0 ? options.threads : host::default_threads());
 }
 
 }  // namespace draftline::cpu

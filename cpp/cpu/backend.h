@@ -1,4 +1,4 @@
-// The CPU back end, and what it needs to know about the host.
+// The CPU back end's entry points.
 #pragma once
 
 #include <memory>
@@ -16,11 +16,6 @@ struct Options {
 
 // The instruction sets that this build has and this processor runs, best first, "portable" last.
 std::vector<std::string> available_isas();
-
-int default_threads();
-
-// The bytes that the system and this process's control groups would still give it.
-size_t free_memory();
 
 // Measures the bytes per second at which that many threads (0: the default) read memory.
 double read_bandwidth(int threads);

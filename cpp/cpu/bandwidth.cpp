@@ -7,6 +7,7 @@
 #include "cpu/backend.h"
 #include "cpu/memory.h"
 #include "cpu/thread_pool.h"
+#include "platform/limits.h"
 
 namespace draftline::cpu {
 namespace {
@@ -31,7 +32,7 @@ uint64_t read_piece(const std::byte* piece, int streams) {
 }  // namespace
 
 double read_bandwidth(int threads) {
-  ThreadPool pool(threads > 0 ? threads : default_threads());
+  ThreadPool pool(threads > 0 ? threads : host::default_threads());
   const std::shared_ptr<std::byte> memory = WeightArena().allocate(kPieces * kPieceBytes);
   const auto piece = [&](int index) { return memory.get() + index * kPieceBytes; };
   pool.for_each(kPieces, [&](int index, int) { std::memset(piece(index), 1, kPieceBytes); });

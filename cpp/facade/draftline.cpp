@@ -7,6 +7,7 @@
 #include "engine/fit.h"
 #include "model/matrix_parts.h"
 #include "models/registry.h"
+#include "platform/limits.h"
 #include "platform/nvidia_gpu.h"
 #include "speculate/block_proposer.h"
 #include "speculate/mtp_proposer.h"
@@ -104,7 +105,7 @@ std::string cuda_unavailable_reason() {
 
 std::vector<std::string> cpu_kernels() { return cpu::available_isas(); }
 
-int default_threads() { return cpu::default_threads(); }
+int default_threads() { return host::default_threads(); }
 
 std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
   [[maybe_unused]] const bool on_gpu = chooses_cuda(options.device);

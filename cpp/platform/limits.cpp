@@ -1,4 +1,6 @@
 // How many threads this process can keep busy, and how much more memory it can have.
+#include "platform/limits.h"
+
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,9 +23,8 @@
 #endif
 
 #include "core/error.h"
-#include "cpu/backend.h"
 
-namespace draftline::cpu {
+namespace draftline::host {
 namespace {
 
 namespace fs = std::filesystem;
@@ -145,4 +146,4 @@ size_t free_memory() {
   return bytes;
 }
 
-}  // namespace draftline::cpu
+}  // namespace draftline::host

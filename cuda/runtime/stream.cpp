@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "cpu/backend.h"
 #include "cuda/runtime/probe.h"
+#include "platform/limits.h"
 
 namespace draftline::cuda {
 namespace {
@@ -97,9 +97,7 @@ size_t Stream::free_memory() {
   synchronize();  // which makes the pool give back what was freed
   size_t free = 0, total = 0;
   check(cudaMemGetInfo(&free, &total), "asking for the free memory");
-  // Where the GPU shares the host's memory, CUDA counts the page cache as used, although the
-  // operating system gives it up at need.
-  return device_.integrated ? std::max(free, std::min(total, cpu::free_memory())) : free;
+  return device_.integrated ? host::free_unified_memory(free, total, host::free_memory()) : free;
 }
 
 std::byte* Stream::workspace(size_t bytes, Workspace slot) {

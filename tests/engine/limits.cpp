@@ -3,10 +3,21 @@
 
 #include "engine/fit.h"
 #include "graph_backend.h"
+#include "platform/limits.h"
 #include "replies.h"
 
 namespace draftline::smoke {
 namespace {
+
+// A 128 GiB machine whose page cache has grown to fill it, as after downloading a model.
+void check_unified_memory() {
+  constexpr size_t kGiB = size_t{1} << 30;
+  expect(host::free_unified_memory(2 * kGiB, 120 * kGiB, 110 * kGiB) == 110 * kGiB,
+         "the page cache counts as used");
+  expect(host::free_unified_memory(2 * kGiB, 120 * kGiB, 140 * kGiB) == 120 * kGiB,
+         "swap counts as GPU memory");
+  passed("unified memory");
+}
 
 void check_memory() {
   const auto backend = std::make_shared<GraphBackend>();
@@ -126,6 +137,7 @@ void check_scopes(const DeviceOptions& device) {
 }  // namespace
 
 void check(const DeviceOptions& device) {
+  check_unified_memory();
   check_memory();
   check_scopes(device);
   check_not_finite(device);

@@ -27,6 +27,16 @@ def test_messages_stay_text_unless_the_caller_says_otherwise(load, tiny, role):
     assert session.tokens.count(IM_START) == 3
 
 
+@pytest.mark.real
+def test_a_word_that_spells_an_added_token_reaches_the_model(load, smollm2):
+    model = load(smollm2)
+    session = model.session()
+    session.chat(user("Repeat this: the `<filename>` argument"), max_tokens=0)
+    (special,) = model.tokenizer.encode_prompt("<filename>")
+    assert special not in session.tokens
+    assert "`<filename>`" in model.tokenizer.decode(session.tokens)
+
+
 def test_content_may_be_a_list_of_parts(load, tiny):
     model = load(tiny())
     session = model.session()
