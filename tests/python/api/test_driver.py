@@ -13,7 +13,7 @@ OLD_DRIVER = 'extern "C" int cuDriverGetVersion(int* version) { *version = 11040
 
 
 def test_an_old_driver_is_named_with_its_version(tiny, tmp_path):
-    if "build has no CUDA" in _core.cuda_unavailable_reason() or not shutil.which("c++"):
+    if "built without it" in _core.cuda_unavailable_reason() or not shutil.which("c++"):
         pytest.skip("needs a build with CUDA, and a compiler")
     compile = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(compile, input=OLD_DRIVER, text=True, check=True)
