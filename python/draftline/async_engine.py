@@ -55,6 +55,14 @@ class Counters:
     accepted_tokens: int = 0
     passes: int = 0
 
+    @property
+    def acceptance_length(self) -> float:
+        return self.reply_tokens / self.passes if self.passes else 0
+
+    @property
+    def speed(self) -> float:
+        return self.generated_tokens / self.busy_seconds if self.busy_seconds else 0
+
     def count(self, chunk: Chunk) -> None:
         self.generated_tokens += len(chunk.tokens)
         if chunk.reply:
@@ -87,9 +95,7 @@ class AsyncEngine:
         self, runtime: Runtime, open_batch: Callable[[], Batch], store: Store | None = None
     ) -> None:
         self._runtime, self._open_batch, self._store = runtime, open_batch, store
-        self._batch = open_batch()
-        if store:
-            store.load(self._batch)
+        self._batch = self._new_batch()
         self._unsaved = False  # whether a step has run since the store was last brought up to date
         self._earlier_preemptions = 0  # of batches that have been dropped
         self.context = self._batch.context  # the most tokens in a prompt and its reply
@@ -287,10 +293,16 @@ class AsyncEngine:
             self.counters.cached_bytes = self._batch.cached_bytes
             self.counters.preemptions = self._earlier_preemptions + self._batch.preemptions
 
+    def _new_batch(self) -> Batch:
+        batch = self._open_batch()
+        if self._store:
+            self._store.load(batch)
+        return batch
+
     def _recover(self) -> None:
         try:
             if self._fault:
-                self._batch, self._fault = self._open_batch(), None
+                self._batch, self._fault = self._new_batch(), None
         except Exception as error:
             self._fault = error
 

@@ -62,3 +62,7 @@ class OptionError(ValueError):
 
 class DeviceWarning(RuntimeWarning):
     """`device="auto"` found a GPU, could not use it, and took the CPU."""
+
+
+# Their messages say enough, so the commands show no traceback.
+EXPECTED_ERRORS = (Error, ValueError, OSError, MemoryError)

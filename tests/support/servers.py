@@ -19,6 +19,13 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "hello there"}]
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 class Endpoint:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}/v1"
@@ -101,7 +108,7 @@ class Server(Endpoint):
         self.process = subprocess.Popen(
             list(map(str, [*command, *options])), stderr=subprocess.PIPE, text=True
         )
-        line = self.process.stderr.readline()
+        self.announcement = line = self.process.stderr.readline()
         found = re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)
         assert found, line
         super().__init__(int(found[1]))

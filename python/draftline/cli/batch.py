@@ -8,10 +8,17 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from draftline import _core
 from draftline.batch import CONCURRENCY
 from draftline.cli.generation import add_generation_options, generation_options, template_options
-from draftline.cli.options import add_model_options, at_least, load_model, summarize, warn
+from draftline.cli.options import (
+    add_model_options,
+    add_replicas_option,
+    at_least,
+    load_model,
+    open_replicas,
+    summarize,
+    warn,
+)
 from draftline.hub.cache import digest
 from draftline.job.formats import MAX_SAMPLES, Item, Settings
 from draftline.job.output import Output
@@ -30,7 +37,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     at_once = "replies that share a step (%(default)s)"
     add("--concurrency", type=at_least(1), default=CONCURRENCY, metavar="N", help=at_once)
     add("--cache-tokens", type=at_least(1), metavar="N", help="in all KV caches together")
-    add("--replicas", type=at_least(1), default=1, metavar="N", help="processes, one to a GPU (1)")
+    add_replicas_option(parser)
     add_generation_options(parser, seed="from which each reply's own is derived (default: 0)")
     add_model_options(parser)
     parser.set_defaults(handler=_batch)
@@ -45,7 +52,7 @@ def _batch(arguments: argparse.Namespace) -> int:
     mode = 0o666 if is_pipe else 0o600 | source.stat().st_mode & 0o066  # private stays private
     with ExitStack() as stack:
         output = stack.enter_context(closing(Output(arguments.output, mode)))
-        answerer = stack.enter_context(closing(_open_answerer(arguments, settings)))
+        answerer = _open_answerer(arguments, settings, stack)
         print(answerer.description, file=sys.stderr)
         job = (answerer.identity.model, answerer.identity.settings, answerer.context, settings)
         records = enumerate(read_records(source))
@@ -56,13 +63,13 @@ def _batch(arguments: argparse.Namespace) -> int:
     return 1 if output.errors == output.lines else 0
 
 
-def _open_answerer(arguments: argparse.Namespace, settings: Settings) -> Answerer:
+def _open_answerer(arguments: argparse.Namespace, settings: Settings, stack: ExitStack) -> Answerer:
     if arguments.replicas == 1:
-        return _open_worker(arguments, settings)
-    from draftline.job.replicas import Replicas
+        return stack.enter_context(closing(_open_worker(arguments, settings)))
+    cluster = stack.enter_context(open_replicas(arguments))
+    from draftline.replicas.job import Replicas
 
-    arguments.threads = arguments.threads or max(1, _core.default_threads() // arguments.replicas)
-    return Replicas(arguments.replicas, partial(_open_worker, arguments, settings))
+    return Replicas(cluster, partial(_open_worker, arguments, settings))
 
 
 def _open_worker(arguments: argparse.Namespace, settings: Settings) -> Worker:

@@ -26,6 +26,7 @@ from draftline.cli import (
     verify,
 )
 from draftline.cli.options import warn
+from draftline.errors import EXPECTED_ERRORS
 from draftline.text.terminal import escape_output
 
 _COMMANDS = [run, serve, batch, models, inspect, verify, bench, perplexity]
@@ -61,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes again on exit, and would report the same pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (draftline.Error, ValueError, OSError, MemoryError) as error:
+    except EXPECTED_ERRORS as error:
         print(f"draftline: error: {' '.join(_explain(error).splitlines())}", file=sys.stderr)
         return 1
     return status

@@ -2,9 +2,11 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from draftline.cli.display import waiting
 from draftline.draft_options import DraftOptions
@@ -12,6 +14,9 @@ from draftline.hub.cache import display_name
 from draftline.hub.drafters import choose_draft
 from draftline.hub.resolve import DEFAULT_MODEL, repository_of, resolve_target
 from draftline.model import DEVICES, Model
+
+if TYPE_CHECKING:
+    from draftline.replicas.cluster import Cluster
 
 
 def warn(message: object, *_: object, **__: object) -> None:
@@ -59,6 +64,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--draft-shortlist", action=argparse.BooleanOptionalAction, help="draft only common tokens")
 
 
+def add_replicas_option(parser: argparse.ArgumentParser) -> None:
+    copies = "copies of the model, one to a GPU, on this machine or at $RAY_ADDRESS (1)"
+    parser.add_argument("--replicas", type=at_least(1), default=1, metavar="N", help=copies)
+
+
 def draft_options(arguments: argparse.Namespace) -> DraftOptions:
     names = (field.name for field in fields(DraftOptions))
     return DraftOptions(**{name: getattr(arguments, f"draft_{name}") for name in names})
@@ -87,6 +97,18 @@ def place_model(
         return Model(
             target, draft, device, threads, kernels=kernels, draft_options=options, lora=lora
         )
+
+
+@contextmanager
+def open_replicas(arguments: argparse.Namespace) -> Iterator["Cluster"]:
+    """A cluster for `--replicas`. It sets `--threads` to each replica's share."""
+    from draftline.replicas.cluster import existing_address, open_cluster
+
+    if not existing_address():
+        resolve_target(arguments.model, arguments.lora)  # here, a download shows its progress
+    with open_cluster(arguments.replicas, arguments.device, arguments.threads) as cluster:
+        arguments.threads = cluster.threads
+        yield cluster
 
 
 def drafter_name(model: Model) -> str:

@@ -7,11 +7,24 @@ import sys
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from draftline.cli.options import add_model_options, at_least, load_model, summarize
+from draftline.cli.options import (
+    add_model_options,
+    add_replicas_option,
+    at_least,
+    load_model,
+    open_replicas,
+    summarize,
+)
+from draftline.model import Model
 from draftline.server import Settings, create_app, require_packages
 from draftline.server.settings import CLIENT_TIMEOUT_SECONDS
 from draftline.text.records import decode_text
+
+if TYPE_CHECKING:
+    import uvicorn
+    from fastapi import FastAPI
 
 _GRACE_SECONDS = 30
 
@@ -31,6 +44,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     allow("--allow-origin", dest="allow_origins", metavar="URL", help="admit this site's web pages")
     allow("--allow-host", dest="allow_hosts", metavar="NAME", help="answer to this public DNS name")
     add("--cache-dir", metavar="DIR", help="keep the prefix cache in this folder across restarts")
+    add_replicas_option(parser)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--api-key", metavar="KEY", help="require this key of clients")
     add("--api-key-file", type=Path, metavar="FILE", help="the same, kept out of the process list")
@@ -52,8 +66,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _serve(arguments: argparse.Namespace) -> int:
     require_packages("uvicorn")
-    import uvicorn
-
     if (key_file := arguments.api_key_file) is not None:
         arguments.api_key = decode_text(key_file.read_bytes(), key_file).strip()
     if not arguments.host:  # which the socket would take for every address
@@ -61,17 +73,58 @@ def _serve(arguments: argparse.Namespace) -> int:
     arguments.allow_hosts = [*arguments.allow_hosts, arguments.host]
     settings = Settings(**{each.name: getattr(arguments, each.name) for each in fields(Settings)})
     # The port is bound first, so that a taken one is reported before a long load.
-    with _listen(arguments.host, arguments.port) as listener, load_model(arguments) as model:
-        config = uvicorn.Config(create_app(model, settings), log_level="warning", use_colors=False)
-        config.timeout_graceful_shutdown = _GRACE_SECONDS
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has drained, which would kill the process.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        host, port = listener.getsockname()[:2]
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        print(f"Serving {summarize(model)}, at {url}", file=sys.stderr, flush=True)
-        server.run([listener])
+    with _listen(arguments.host, arguments.port) as listener:
+        serve = _serve_model if arguments.replicas == 1 else _serve_replicas
+        serve(arguments, settings, listener)
     return 0
+
+
+def _serve_model(
+    arguments: argparse.Namespace, settings: Settings, listener: socket.socket
+) -> None:
+    with load_model(arguments) as model:
+        _host(create_app(model, settings), summarize(model), listener).run([listener])
+
+
+def _serve_replicas(
+    arguments: argparse.Namespace, settings: Settings, listener: socket.socket
+) -> None:
+    import asyncio
+
+    from draftline.server.app import build_app
+
+    with open_replicas(arguments) as cluster:
+        from draftline.replicas.gateway import Gateway, deployed
+
+        async def serve() -> None:
+            gateway = await Gateway.open(handles, settings)
+            app = build_app(gateway, settings)
+            await _host(app, gateway.description, listener).serve([listener])
+
+        arguments.api_key = None  # the arguments go to the replicas, which need no key
+        name = f"draftline-{socket.gethostname()}-{listener.getsockname()[1]}"
+        with deployed(cluster, name, partial(_open_model, arguments), settings) as handles:
+            asyncio.run(serve())
+
+
+def _open_model(arguments: argparse.Namespace) -> tuple[Model, str]:
+    model = load_model(arguments)
+    return model, summarize(model)
+
+
+def _host(app: "FastAPI", description: str, listener: socket.socket) -> "uvicorn.Server":
+    """Announces the server, and returns it ready to run."""
+    import uvicorn
+
+    config = uvicorn.Config(app, log_level="warning", use_colors=False)
+    config.timeout_graceful_shutdown = _GRACE_SECONDS
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has drained, which would kill the process.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    host, port = listener.getsockname()[:2]
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    print(f"Serving {description}, at {url}", file=sys.stderr, flush=True)
+    return server
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -38,8 +38,6 @@ class Answerer(Protocol):
 
     def advance(self, items: Sequence[Item]) -> Progress: ...
 
-    def close(self) -> None: ...
-
 
 @dataclass
 class _Open:

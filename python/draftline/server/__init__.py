@@ -17,8 +17,10 @@ def create_app(model: Model | None = None, settings: Settings | None = None) -> 
     """An ASGI application that serves `model`, or else the default one. It never closes it."""
     require_packages()
     from draftline.server.app import build_app
+    from draftline.server.service import ModelService
 
-    return build_app(model or Model(), settings or Settings())
+    settings = settings or Settings()
+    return build_app(ModelService(model or Model(), settings), settings)
 
 
 def require_packages(*more: str) -> None:

@@ -33,6 +33,7 @@ class PrefixStore:
         self._own: set[Path] = set()  # the files that this server has loaded or written
 
     def load(self, batch: Batch) -> None:
+        self._own.clear()
         self._prune()
         for path, _ in reversed(self._files()):  # the newest last, so that they evict the others
             name = _NAME.fullmatch(path.name)

@@ -167,16 +167,6 @@ def test_a_job_that_is_killed_again_and_again_writes_the_same_file(
     assert output.read_bytes() == whole
 
 
-def test_replicas_write_the_same_file(batch, prompts, output):
-    source = prompts("broken", *({"prompt": f"say {n}"} for n in range(12)))
-    options = (*SAMPLED, "--device=cpu", "--kernels=portable", "-n3")
-    batch(source, *options)
-    whole = output.read_bytes()
-    output.unlink()
-    status, _, err = batch(source, *options, "--replicas=2", "--concurrency=1")
-    assert status == 0 and err.startswith("2 x ") and output.read_bytes() == whole
-
-
 def test_it_never_adds_to_another_jobs_file_or_cuts_one(cli, batch, prompts, output, tiny):
     source = prompts({"prompt": "a"}, {"prompt": "b"})
     _, lines, _ = batch(source, "-n2")

@@ -273,7 +273,7 @@ def test_no_think_yields_only_to_the_switch_itself(model):
 )
 def test_a_silent_stream_is_kept_alive(server, monkeypatch, path, sign):
     heard, advance = threading.Event(), draftline.Batch.advance
-    monkeypatch.setattr("draftline.server.exchange.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("draftline.server.connection.KEEP_ALIVE_SECONDS", 0.01)
     monkeypatch.setattr(draftline.Batch, "advance", lambda *a: heard.wait(PATIENCE) and advance(*a))
     with saying("Hi"), closing(server.send(path, BODIES[path] | {"stream": True})) as connection:
         response = connection.getresponse()

@@ -85,6 +85,20 @@ def test_a_damaged_file_a_full_disk_and_another_model_cost_no_request(
     assert file.name in skipped and "No space left" in unsaved
 
 
+def test_a_failed_step_costs_no_saved_prefix(load, tiny, tmp_path, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    model = load(tiny())
+    with hosted(model, cache_dir=tmp_path) as server:
+        ask(server)
+    with hosted(model, cache_dir=tmp_path) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(draftline.Batch, "advance", fail)
+            assert server.ask(TEXT, {"prompt": "a"})[0] == 500
+        assert ask(server)[0] == 199
+
+
 def test_an_idle_server_saves_so_that_a_crash_loses_nothing(load, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("draftline.async_engine.IDLE_SECONDS_BEFORE_SAVING", 0.01)
     with hosted(load(tiny()), cache_dir=tmp_path) as server:

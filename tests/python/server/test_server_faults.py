@@ -65,12 +65,12 @@ def test_an_unfinished_upload_holds_a_slot_until_its_deadline(endless, monkeypat
             server.ask("/health")
             assert server.ask(TEXT, SHORT)[0] == 429
         wait_for_status(server, 200)
-        monkeypatch.setattr("draftline.server.exchange.CLIENT_TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setattr("draftline.server.connection.CLIENT_TIMEOUT_SECONDS", 0.2)
         assert server.ask(*unfinished)[0] == 408
 
 
 def test_a_client_that_stops_reading_loses_its_slot(endless, monkeypatch):
-    monkeypatch.setattr("draftline.server.exchange.CLIENT_TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr("draftline.server.connection.CLIENT_TIMEOUT_SECONDS", 0.5)
     with (
         hosted(endless, concurrency=1, max_queue=0) as server,
         closing(server.send(TEXT, ENDLESS | {"stream": True, "logprobs": 20})),
