@@ -49,7 +49,7 @@ __device__ __forceinline__ void wgmma_wait(float (&c)[N][4]) {
 
 #define DRAFTLINE_N8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 #define DRAFTLINE_N32(n) \
-  DRAFTLINE_N8(n), DRAFTLINE_N8(n + 1), DRAFTLINE_N8(n + 2), DRAFTLINE_N8(n + 3)
+  DRAFTLINE_N8(n), DRAFTLINE_N8((n) + 1), DRAFTLINE_N8((n) + 2), DRAFTLINE_N8((n) + 3)
 
 // Starts c[64x64] += a[64x16] * b[16x64]. In shared memory, b's k is contiguous, or its n if
 // `Transposed`.

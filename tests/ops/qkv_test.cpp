@@ -127,8 +127,8 @@ void rotate(Estimates& x, const Problem& problem, std::span<const Place> places)
 void apply_temperature(Estimates& q, const Problem& problem, std::span<const Place> places) {
   const auto [beta, period] = problem.temperature;
   for (size_t i = 0; i < q.size(); ++i) {
-    const double position = places[i / problem.q_width()].position;
-    const double factor = 1 + beta * std::log1p(std::floor(position / period));
+    const int steps = places[i / problem.q_width()].position / period;
+    const double factor = 1 + beta * std::log1p(steps);
     q[i] = {q[i].value * factor, q[i].bound * factor};
   }
 }

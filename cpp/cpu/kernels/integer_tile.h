@@ -156,11 +156,10 @@ class IntegerTile {
     for (int r = 0; r < kRows; ++r) {
       DRAFTLINE_UNROLL
       for (int p = 0; p < kParts; ++p) {
-        if constexpr (Input::kGains) {
-          totals[r][p] += widen(sums[r][p], splat(row(r).gains[run]));
-        } else {
-          totals[r][p] += widen(sums[r][p], factors[p]);
-        }
+        Ints factor = factors[p];
+        if constexpr (Input::kGains) factor = splat(row(r).gains[run]);
+        // Unsigned, since the codes of a row that holds a NaN are arbitrary, and may overflow.
+        totals[r][p] = Ints(Words(totals[r][p]) + Words(widen(sums[r][p], factor)));
       }
     }
   }
