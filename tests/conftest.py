@@ -4,6 +4,7 @@ Write `--device=cuda`, with the sign: pytest takes a separate word that names a 
 place to find tests, and then never reads this file.
 """
 
+import signal
 from contextlib import ExitStack
 from functools import cache
 
@@ -11,6 +12,7 @@ import pytest
 
 import draftline
 from draftline.hub.resolve import resolve_target
+from draftline.model import KV_TYPES
 from draftline.synth.weights import synthesize
 from support import models
 
@@ -19,12 +21,15 @@ def pytest_addoption(parser):
     add = parser.getgroup("draftline").addoption
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where models run")
     add("--kernels", help="a CPU instruction set, or sm80 or eager on CUDA")
+    add("--kv-cache", choices=KV_TYPES, default="f16", help="of the models that tests load")
     add("--schemas", type=int, default=24, help="how many generated JSON Schemas to try")
     add("--smollm2", metavar="PATH", help="SmolLM2-135M-Instruct as GGUF (default: download it)")
 
 
 @pytest.hookimpl(tryfirst=True)  # before hypothesis looks for its profile
 def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "real: uses the default model's real weights")
     if config.pluginmanager.has_plugin("hypothesispytest"):
         from hypothesis import HealthCheck, settings
@@ -52,12 +57,13 @@ def tolerance(placement):
 
 
 @pytest.fixture
-def load(placement):
+def load(placement, request):
     """Loads models that are closed when the test ends."""
+    defaults = placement | {"kv_cache": request.config.getoption("--kv-cache")}
     with ExitStack() as stack:
 
         def load(target, draft=None, **options):
-            return stack.enter_context(draftline.Model(target, draft, **placement | options))
+            return stack.enter_context(draftline.Model(target, draft, **defaults | options))
 
         yield load
 

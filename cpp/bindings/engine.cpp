@@ -22,12 +22,13 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 std::shared_ptr<Engine> open_engine(const FileOrPath& target,
                                     const std::optional<FileOrPath>& drafter,
                                     const std::string& device, int threads,
-                                    const std::string& kernels, const DraftOptions& draft_options,
+                                    const std::string& kernels, KvType kv_type,
+                                    const DraftOptions& draft_options,
                                     std::optional<TokenMap> token_map) {
   const py::gil_scoped_release unlocked;
   const auto target_file = open_file(target),
              drafter_file = drafter ? open_file(*drafter) : nullptr;
-  return load_engine({device, threads, kernels}, *target_file,
+  return load_engine({device, threads, kernels, kv_type}, *target_file,
                      {drafter_file.get(), draft_options, std::move(token_map)});
 }
 
@@ -256,7 +257,7 @@ void bind_engine(py::module_& module) {
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
       .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a,
-           "draft_options"_a, "token_map"_a)
+           "kv_type"_a, "draft_options"_a, "token_map"_a)
       .def("state_parts", state_parts)
       .def_property_readonly("passed_over", &Engine::passed_over)
       .def_property_readonly("is_gpu", [](const Engine& self) { return self.backend().is_gpu(); })

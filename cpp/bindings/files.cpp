@@ -95,15 +95,17 @@ size_t state_bytes(const ModelDescription& model, int length) {
 }  // namespace
 
 void bind_files(py::module_& module) {
+  py::enum_<KvType>(module, "KvType").value("F16", KvType::F16).value("Q8", KvType::Q8);
+
   using Description = ModelDescription;
   py::class_<Description>(module, "Description")
       .def_readonly("role", &Description::role)
       .def_readonly("architecture", &Description::architecture)
       .def_readonly("layers", &Description::layers)
-      .def_readonly("width", &Description::hidden_size)
+      .def_readonly("hidden_size", &Description::hidden_size)
       .def_readonly("vocabulary", &Description::vocabulary)
       .def_readonly("context", &Description::context)
-      .def_readonly("taps", &Description::aux_depths)
+      .def_readonly("aux_depths", &Description::aux_depths)
       .def_readonly("block_size", &Description::block_size)
       .def_readonly("cpu_weight_bytes", &Description::cpu_weight_bytes)
       .def_readonly("cuda_weight_bytes", &Description::cuda_weight_bytes)
@@ -114,7 +116,10 @@ void bind_files(py::module_& module) {
                              [](const Description& self) { return self.recurrent_layouts.size(); })
       .def_property_readonly("state_bytes_per_token", &Description::bytes_per_token)
       .def("state_bytes", state_bytes);
-  module.def("describe", [](const FileOrPath& file) { return describe(*open_file(file)); });
+  module.def(
+      "describe",
+      [](const FileOrPath& file, KvType kv_type) { return describe(*open_file(file), kv_type); },
+      py::arg("file"), py::arg("kv_type") = KvType::F16);
 
   py::class_<Fit>(module, "Fit")
       .def_readonly("device", &Fit::device)
@@ -123,8 +128,9 @@ void bind_files(py::module_& module) {
       .def_readonly("context", &Fit::context)
       .def_readonly("longest_context", &Fit::longest_context);
   module.def("fit", [](const std::string& device, const FileOrPath& target,
-                       const std::optional<FileOrPath>& drafter) {
-    return fit({device}, *open_file(target), drafter ? open_file(*drafter).get() : nullptr);
+                       const std::optional<FileOrPath>& drafter, KvType kv_type) {
+    return fit({.device = device, .kv_type = kv_type}, *open_file(target),
+               drafter ? open_file(*drafter).get() : nullptr);
   });
 
   py::class_<TensorInfo>(module, "TensorInfo")

@@ -12,7 +12,8 @@ namespace draftline {
 namespace {
 
 constexpr size_t kMostCheckpoints = 32;
-constexpr int kQuestion = 2 * kPageSize;  // the tokens that a last question is guessed to have
+constexpr int kQuestionTokens =
+    2 * kPageSize;  // the tokens that a last question is guessed to have
 
 // The least distance from the previous checkpoint, when `following` tokens come after this one.
 int spacing(int least, int following) { return std::max(least, following / 4); }
@@ -33,7 +34,7 @@ std::vector<int> likely_edits(std::span<const int32_t> prompt, int computed,
     if (position - previous < spacing(kPageSize, previous == 0 ? 0 : length - position)) continue;
     positions.push_back(previous = position);
   }
-  if (length - previous >= kMaxRows) positions.push_back(length - kQuestion);
+  if (length - previous >= kMaxRows) positions.push_back(length - kQuestionTokens);
   return positions;
 }
 

@@ -68,18 +68,18 @@ PrefixCache::Node& PrefixCache::insert_page(Node& parent, std::span<const int32_
 }
 
 void PrefixCache::insert_mark(Node& node, std::span<const int32_t> tail, Checkpoint checkpoint) {
-  for (const Mark& mark : node.marks) {
-    if (mark.checkpoint.first <= checkpoint.first &&
-        common_prefix_length(tail, mark.tail) == std::ssize(tail)) {
+  for (const StoredCheckpoint& stored : node.checkpoints) {
+    if (stored.checkpoint.first <= checkpoint.first &&
+        common_prefix_length(tail, stored.tail) == std::ssize(tail)) {
       return;
     }
   }
   const bool spare = checkpoint.spare;
   const int64_t bytes = bytes_of(checkpoint);
   Uses use(1);
-  Mark& mark = node.marks.emplace_back(
-      Mark{Tokens(tail.begin(), tail.end()), std::move(checkpoint), use.begin()});
-  *mark.use = {&node, &mark, ++clock_};
+  StoredCheckpoint& stored = node.checkpoints.emplace_back(
+      StoredCheckpoint{Tokens(tail.begin(), tail.end()), std::move(checkpoint), use.begin()});
+  *stored.use = {&node, &stored, ++clock_};
   Uses& uses = spare ? spare_uses_ : uses_;
   uses.splice(uses.end(), use);
   if (spare) spare_bytes_ += bytes;
@@ -131,29 +131,29 @@ Snapshot PrefixCache::find(const Owner& owner, std::span<const int32_t> tokens, 
   }
 
   struct Candidate {
-    Mark* mark;
+    StoredCheckpoint* stored;
     int last;  // as far as the checkpoint's tokens are these
   };
   std::vector<Candidate> candidates;
   for (int depth = 0; depth * kPageSize <= found.length; ++depth) {
     const auto rest = tokens.first(found.length).subspan(size_t{kPageSize} * depth);
-    for (Mark& mark : path[depth]->marks) {
-      const int last = depth * kPageSize + common_prefix_length(rest, mark.tail);
-      if (last >= mark.checkpoint.first) candidates.push_back({&mark, last});
+    for (StoredCheckpoint& stored : path[depth]->checkpoints) {
+      const int last = depth * kPageSize + common_prefix_length(rest, stored.tail);
+      if (last >= stored.checkpoint.first) candidates.push_back({&stored, last});
     }
   }
   std::ranges::stable_sort(candidates, {}, &Candidate::last);
   if (!every && !candidates.empty()) {
     candidates.erase(candidates.begin(), candidates.end() - 1);
-    Mark& used = *candidates.front().mark;
+    StoredCheckpoint& used = *candidates.front().stored;
     if (std::exchange(used.checkpoint.spare, false)) {
       spare_bytes_ -= bytes_of(used.checkpoint);
       uses_.splice(uses_.end(), spare_uses_, used.use);
     }
     touch(used.use);
   }
-  for (const auto& [mark, last] : candidates) {
-    found.checkpoints.emplace_back(mark->checkpoint).last = last;
+  for (const auto& [stored, last] : candidates) {
+    found.checkpoints.emplace_back(stored->checkpoint).last = last;
   }
   if (!every) touch_path(path.back());
   return found;
@@ -162,7 +162,7 @@ Snapshot PrefixCache::find(const Owner& owner, std::span<const int32_t> tokens, 
 std::vector<PrefixCache::Prefix> PrefixCache::leaves() const {
   std::vector<Prefix> prefixes;
   for (auto use = uses_.rbegin(); use != uses_.rend(); ++use) {
-    if (use->mark || !use->node->children.empty()) continue;
+    if (use->stored || !use->node->children.empty()) continue;
     std::vector<const Tokens*> edges;  // from the leaf up to the owner
     for (const Node* node = use->node; node->parent; node = node->parent) {
       edges.push_back(&node->edge->first);
@@ -186,14 +186,14 @@ void PrefixCache::touch_path(Node* node) {
   for (; node->parent; node = node->parent) touch(node->use);
 }
 
-void PrefixCache::remove(Node& node, Mark& mark) {
-  if (mark.checkpoint.spare) spare_bytes_ -= bytes_of(mark.checkpoint);
-  (mark.checkpoint.spare ? spare_uses_ : uses_).erase(mark.use);
-  node.marks.remove_if([&](const Mark& each) { return &each == &mark; });
+void PrefixCache::remove(Node& node, StoredCheckpoint& stored) {
+  if (stored.checkpoint.spare) spare_bytes_ -= bytes_of(stored.checkpoint);
+  (stored.checkpoint.spare ? spare_uses_ : uses_).erase(stored.use);
+  node.checkpoints.remove_if([&](const StoredCheckpoint& each) { return &each == &stored; });
 }
 
 void PrefixCache::remove(Node& node) {
-  while (!node.marks.empty()) remove(node, node.marks.front());
+  while (!node.checkpoints.empty()) remove(node, node.checkpoints.front());
   uses_.erase(node.use);
   node.parent->children.erase(node.edge);
 }
@@ -204,16 +204,16 @@ bool PrefixCache::evict() {
            (spare_bytes_ > budget_.bytes / 4 || spare_uses_.front().time < uses_.front().time);
   };
   for (size_t left = uses_.size(); left > 0 && !spare_goes_first(); --left) {
-    const auto [node, mark, time] = uses_.front();
-    if (!mark && (!node->children.empty() || in_use(node->target))) {
+    const auto [node, stored, time] = uses_.front();
+    if (!stored && (!node->children.empty() || in_use(node->target))) {
       touch(uses_.begin());
       continue;
     }
-    mark ? remove(*node, *mark) : remove(*node);
+    stored ? remove(*node, *stored) : remove(*node);
     return true;
   }
   if (spare_uses_.empty()) return false;
-  remove(*spare_uses_.front().node, *spare_uses_.front().mark);
+  remove(*spare_uses_.front().node, *spare_uses_.front().stored);
   return true;
 }
 
@@ -221,10 +221,10 @@ bool PrefixCache::evict() {
 bool PrefixCache::can_free(CacheSize size) const {
   CacheSize freed;
   for (const Uses* uses : {&spare_uses_, &uses_}) {
-    for (const auto& [node, mark, time] : *uses) {
+    for (const auto& [node, stored, time] : *uses) {
       if (size.fits(freed)) return true;
-      if (mark) {
-        for (const Block* block : mark->checkpoint.blocks()) {
+      if (stored) {
+        for (const Block* block : stored->checkpoint.blocks()) {
           const CacheSize whole = (*block)->size();
           freed += {whole.bytes / block->use_count(), whole.tokens / block->use_count()};
         }

@@ -53,17 +53,17 @@ class PrefixCache {
 
  private:
   struct Node;
-  struct Mark;
+  struct StoredCheckpoint;
   // A node's or a checkpoint's place in the order of eviction.
   struct Use {
     Node* node;
-    Mark* mark;  // null for the node itself
+    StoredCheckpoint* stored;  // null for the node itself
     uint64_t time;
   };
   using Uses = std::list<Use>;
 
   // A checkpoint, kept at the last node that ends at or before its first position.
-  struct Mark {
+  struct StoredCheckpoint {
     Tokens tail;  // from the end of that node to the checkpoint's last position
     Checkpoint checkpoint;
     Uses::iterator use;
@@ -81,7 +81,7 @@ class PrefixCache {
     Children::iterator edge;  // its entry in the parent
     Children children;
     Block target, draft;
-    std::list<Mark> marks;
+    std::list<StoredCheckpoint> checkpoints;
     Uses::iterator use;
   };
 
@@ -90,7 +90,7 @@ class PrefixCache {
   void insert_mark(Node& node, std::span<const int32_t> tail, Checkpoint checkpoint);
   void touch(Uses::iterator use);
   void touch_path(Node* node);
-  void remove(Node& node, Mark& mark);
+  void remove(Node& node, StoredCheckpoint& stored);
   void remove(Node& node);
 
   // The root's edges are not tokens: each spells an owner.

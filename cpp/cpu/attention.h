@@ -36,6 +36,7 @@ class AttentionRunner {
     size_t offset;  // of its partials
   };
 
+  float* rotate(const float* q, const Attention& attention, int rows);
   void run_by_tile(size_t partial);
   void run_by_span(size_t partial);
 
@@ -44,7 +45,7 @@ class AttentionRunner {
   std::vector<QueryTile> tiles_;
   std::vector<Piece> pieces_;
   std::vector<size_t> tile_offsets_;
-  Scratch partials_;
+  Scratch partials_, rotated_queries_;
 };
 
 }  // namespace draftline::cpu

@@ -88,7 +88,7 @@ class CpuDraftOps final : public DraftOps {
     auto* codes = codes_.reserve<float>(static_cast<size_t>(sequences) * width);
     project_cell(in, *pool.down, {RnnCell::Kind::Silu, width, nullptr, pool.precomputed, codes},
                  step, nullptr);
-    backend_.project_logits(in, *pool.aside, sequences, 1, 0, pool.aside_out);
+    backend_.project_logits(in, *pool.extra, sequences, 1, 0, pool.extra_out);
     pool_.for_each_light(sequences * pool.count, width / 4, [&](size_t i, int) {
       const size_t sequence = i / pool.count;
       const ptrdiff_t draft = step.draft(static_cast<int>(sequence));

@@ -69,27 +69,34 @@ struct TypeKernels {
   void (*multiply)(const MatmulArgs& args, int panel, int first_row, int rows);
 };
 
-// One head's part of a cache page. Keys and values are both in panels: keys give a lane to each
-// position, and values give a lane to each dimension.
+// One head's part of a cache page: its keys, its values, and for KvType::Q8 the keys' scales and
+// the values'. Keys and values are both in panels: keys give a lane to each position, and values
+// give a lane to each dimension. All offsets are in bytes from the start of the page.
 struct HeadPage {
   HeadPage(const Attention& attention, int head)
       : size(attention.head_size),
-        keys(size_t{2} * head * kPageSize * size),
-        values(keys + static_cast<size_t>(kPageSize) * size) {}
+        element_bytes(attention.kv_type == KvType::Q8 ? 1 : 2),
+        keys(size_t{2} * head * kPageSize * attention.head_bytes()),
+        values(keys + element_bytes * kPageSize * size),
+        scales(values + element_bytes * kPageSize * size) {}
 
-  // Offsets in fp16 values from the start of the page.
   size_t key(int slot, int dimension) const {
-    return keys + (slot / kPanel * size + dimension) * kPanel + slot % kPanel;
+    return keys + element_bytes * ((slot / kPanel * size + dimension) * kPanel + slot % kPanel);
   }
   size_t value(int slot, int dimension) const {
-    return values + (dimension / kPanel * kPageSize + slot) * kPanel + dimension % kPanel;
+    return values +
+           element_bytes * ((dimension / kPanel * kPageSize + slot) * kPanel + dimension % kPanel);
   }
+  size_t key_scale(int slot) const { return scales + sizeof(uint16_t) * slot; }
+  size_t value_scale(int slot) const { return key_scale(kPageSize + slot); }
 
   int size;
-  size_t keys, values;
+  size_t element_bytes, keys, values, scales;
 };
 
 inline constexpr uint16_t kFp16Nan = 0x7e00;
+inline constexpr uint16_t kBf16Nan = 0x7fc0;
+inline constexpr uint8_t kQ8Zero = 128;  // the code that stands for zero
 
 inline constexpr int kSpan = 2 * kPageSize;  // softmax is split at multiples of this position
 inline constexpr int kMaxQueries = 36;
@@ -101,7 +108,7 @@ struct QueryTile {
   int kv_head;
   int count;
   float scale;
-  const float* q[kMaxQueries];
+  const float* q[kMaxQueries];  // rotated as the keys are
   float* out[kMaxQueries];
   int first_key[kMaxQueries];
   int last_key[kMaxQueries];
@@ -123,6 +130,11 @@ struct Kernels {
   void (*rms_norm)(const float* x, int width, const RmsNorm& norm, float* out);
   // Returns whether every result is finite.
   bool (*to_fp16)(const float* x, int width, uint16_t* out);
+  // The Walsh-Hadamard transform, in blocks of the largest power of two that divides `width`. It
+  // keeps dot products, and is its own inverse.
+  void (*hadamard)(const float* x, int width, float* out);
+  // hadamard(x) is about (codes - kQ8Zero) * scale. Returns whether x is within fp16's range.
+  bool (*to_q8)(const float* x, int width, uint8_t* codes, uint16_t* bf16_scale);
 
   // Writes tile.count partials over positions span * kSpan onwards.
   void (*attend_span)(const QueryTile& tile, int span, float* partials);
@@ -143,7 +155,7 @@ struct Kernels {
   double (*softmax_weights)(const float* x, int count, float best, float temperature,
                             float* weights);
 
-  void (*run_delta_head)(const DeltaHead& matmul);
+  void (*run_delta_head)(const DeltaHead& head);
 };
 
 // Throws unless `isa` is one of available_isas().

@@ -157,7 +157,7 @@ void Scheduler::start_queued() {
 // Removes finished requests. This is not done as a reply ends, since the caller may yet take its
 // last tokens back.
 void Scheduler::retire() {
-  const int64_t before = departures_;
+  const int64_t before = memory_releases_;
   for (auto each = started_.begin(); each != started_.end();) {
     if (each->generation->finish() == Finish::Running) {
       ++each;
@@ -168,9 +168,9 @@ void Scheduler::retire() {
     std::shared_ptr<Session> session = each->generation->release();
     each = started_.erase(each);
     give_back(std::move(session));
-    ++departures_;
+    ++memory_releases_;
   }
-  if (departures_ > before && limit_.bytes < budget_.bytes) {
+  if (memory_releases_ > before && limit_.bytes < budget_.bytes) {
     // The memory that ran out may be back, if another program had it.
     const int64_t within_reach = used().bytes + static_cast<int64_t>(engine_->spare_memory() / 2);
     limit_.bytes = std::clamp(within_reach, limit_.bytes, budget_.bytes);
@@ -215,7 +215,7 @@ void Scheduler::admit_waiting() {
   bool earliest = true;
   for (Started& each : started_) {
     if (each.leader && each.leader->computed() >= each.shared) each.leader = nullptr;
-    if (!each.resident && !each.leader && (earliest || each.refused_at != departures_)) {
+    if (!each.resident && !each.leader && (earliest || each.refused_at != memory_releases_)) {
       Session& session = each.session();
       session.resume(cache_, each.reusable());
       if (find_leader(each)) {
@@ -228,7 +228,7 @@ void Scheduler::admit_waiting() {
         make_room();
       } else {
         session.evict();
-        each.refused_at = departures_;
+        each.refused_at = memory_releases_;
       }
     }
     earliest = earliest && !each.resident;
@@ -272,7 +272,7 @@ void Scheduler::release(Started& request, bool ending) {
 
 void Scheduler::preempt(Started& request) {
   release(request, false);
-  request.refused_at = departures_;
+  request.refused_at = memory_releases_;
   ++preemptions_;
 }
 
@@ -379,7 +379,7 @@ bool Scheduler::step() {
     if (!each.in_prompt || (lacks > 0 && lacks == lacked[i])) continue;
     each.session().publish(cache_, false);
     each.in_prompt = lacks > 0;
-    departures_ += each.in_prompt ? 0 : 1;
+    memory_releases_ += each.in_prompt ? 0 : 1;
   }
   evict_until({});  // a new checkpoint may have kept pages that a ring buffer would have reused
   return true;

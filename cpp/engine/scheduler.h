@@ -68,7 +68,7 @@ class Scheduler {
     bool in_prompt = false;           // whether others may yet wait for what it computes
     const Started* leader = nullptr;  // it waits until that one has computed `shared` tokens
     int shared = 0;
-    int64_t refused_at = -1;  // the value of departures_ when there was last no memory for it
+    int64_t refused_at = -1;  // the value of memory_releases_ when there was last no memory for it
     int64_t last_turn = -1;
     int steps = 0;
     int stalled = 0;  // the steps since its prompt last got any rows
@@ -117,8 +117,9 @@ class Scheduler {
   std::list<Started> started_;  // in order of priority for memory
   std::vector<std::shared_ptr<Session>> idle_;
   int running_ = 0;
-  int64_t turns_ = 0;       // counts each request in each step
-  int64_t departures_ = 0;  // the prompts and replies that have ended, each of which frees memory
+  int64_t turns_ = 0;  // counts each request in each step
+  int64_t memory_releases_ =
+      0;  // the prompts and replies that have ended, each of which frees memory
   int64_t prefilled_tokens_ = 0;
   int64_t preemptions_ = 0;
 };

@@ -42,17 +42,19 @@ struct Models {
 
 // A dry run, unless there is a `backend`.
 Models load_models(const BackendTraits& traits, Backend* backend, const GgufFile& target,
-                   const DrafterSource& drafter) {
+                   const DrafterSource& drafter, KvType kv_type) {
   Models models;
   const auto loader_for = [&](const GgufFile& file, Storage& storage) {
     return backend ? Loader(file, *backend, storage) : Loader(file, traits);
   };
   Loader target_loader = loader_for(target, models.target.storage);
+  target_loader.kv_type = kv_type;
   models.target.model = load_target(target_loader);
   models.footprint = target_loader.footprint();
   if (!drafter.file) return models;
   Storage storage;
   Loader loader = loader_for(*drafter.file, storage);
+  loader.kv_type = kv_type;
   const auto keep = [&](auto& loaded, auto model) {
     loaded = {std::move(storage), std::move(model)};
   };
@@ -124,11 +126,11 @@ double read_bandwidth(const DeviceOptions& options) {
 }
 
 std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, const GgufFile& target,
-                                    DrafterSource drafter) {
+                                    DrafterSource drafter, KvType kv_type) {
   drafter.options.shortlist_by_default = !backend->is_gpu();
   const BackendTraits& traits = backend->traits();
-  check_models_fit(*backend, target.path(), load_models(traits, nullptr, target, drafter));
-  Models models = load_models(traits, backend.get(), target, drafter);
+  check_models_fit(*backend, target.path(), load_models(traits, nullptr, target, drafter, kv_type));
+  Models models = load_models(traits, backend.get(), target, drafter, kv_type);
   auto engine =
       std::make_shared<Engine>(backend, std::move(models.target), models.footprint.workspace);
   if (models.block_drafter.model) {
@@ -151,7 +153,8 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
   DeviceOptions chosen = device;
   const std::string reason = device.device == "auto" ? cuda_unavailable_reason() : "";
   if (device.device == "auto") chosen.device = reason.empty() ? "cuda" : "cpu";
-  std::shared_ptr<Engine> engine = load_engine(open_backend(chosen), target, std::move(drafter));
+  std::shared_ptr<Engine> engine =
+      load_engine(open_backend(chosen), target, std::move(drafter), device.kv_type);
   if (!reason.empty() && has_nvidia_gpu()) engine->set_passed_over(reason);
   return engine;
 }
@@ -161,7 +164,7 @@ Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* dra
   DrafterSource source{drafter};
   if (drafter && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter))
     source.token_map.emplace();
-  const Models models = load_models(backend->traits(), nullptr, target, source);
+  const Models models = load_models(backend->traits(), nullptr, target, source, device.kv_type);
   const BytesForLength needed = bytes_needed(*backend, models);
   const int context = models.target.model->shape().context;
   const size_t free = backend->free_memory(), least = needed(std::min(context, kShortContext));
@@ -177,8 +180,9 @@ bool is_mtp_sidecar(const GgufFile& file) {
   return mtp_place(TensorReader(file)) == MtpPlace::Sidecar;
 }
 
-ModelDescription describe(const GgufFile& file) {
+ModelDescription describe(const GgufFile& file, KvType kv_type) {
   Loader loader(file, cpu::traits());
+  loader.kv_type = kv_type;
   const std::string architecture = file.metadata().text("general.architecture");
   ModelDescription model;
   if (is_block_drafter(file)) {

@@ -20,6 +20,7 @@ struct DeviceOptions {
   // The CPU's instruction set, or on CUDA "sm80" (nothing newer than Ampere has) or "eager" (no
   // CUDA graphs). Empty is the fastest.
   std::string kernels;
+  KvType kv_type = KvType::F16;
 };
 
 // Why CUDA cannot be used; empty if it can.
@@ -39,7 +40,7 @@ struct DrafterSource {
 // A dry run comes first, so a faulty file or a model that does not fit the device's memory is
 // refused before any weight is moved. The files are not needed afterwards.
 std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, const GgufFile& target,
-                                    DrafterSource drafter = {});
+                                    DrafterSource drafter = {}, KvType kv_type = KvType::F16);
 std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile& target,
                                     DrafterSource drafter = {});
 
@@ -67,6 +68,6 @@ bool is_block_drafter(const GgufFile& file);
 bool has_mtp_head(const GgufFile& file);
 bool is_mtp_sidecar(const GgufFile& file);
 // Checks a file as loading it would, without touching its weights.
-ModelDescription describe(const GgufFile& file);
+ModelDescription describe(const GgufFile& file, KvType kv_type = KvType::F16);
 
 }  // namespace draftline

@@ -24,6 +24,8 @@ class Loader : public TensorReader, public Allocator {
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
 
+  KvType kv_type = KvType::F16;  // of the KV caches that the model declares
+
   const Weight* matrix(const std::string& name, int inputs, int outputs);
   // `stem`.weight with `stem`.bias, if there is one.
   Linear linear(const std::string& stem, int inputs, int outputs);

@@ -113,8 +113,8 @@ class Backend : public Device {
   virtual std::unique_ptr<Weight> load(const Tensor& matrix) = 0;
   virtual std::unique_ptr<Activations> activations(int width) = 0;
 
-  // Copies one position of a KV cache page to the host, for audits: [2][kv_heads][head_size] fp16,
-  // keys first.
+  // Copies one position of a KV cache page to the host, for audits: [2][kv_heads][head_bytes],
+  // keys first. A head is its fp16 values, or for KvType::Q8 its codes and then their scale.
   virtual void read_cache(const Attention& attention, const std::byte* page, int slot,
                           uint16_t* host) = 0;
 
@@ -131,9 +131,9 @@ class Backend : public Device {
   virtual void store_activations(const float* x, int rows, int width, float scale, Activations& out,
                                  int column) = 0;
 
-  // The QKV projection, QK-norm and RoPE. Keys and values go to the KV cache as fp16, except where
+  // The QKV projection, QK-norm and RoPE. Keys and values go to the KV cache, except where
   // the row's page is null. Values and gates are not rotated, and gates are not normalized.
-  // Nothing is clamped: a key or value that fp16 cannot hold makes attend()'s output non-finite
+  // Nothing is clamped: a key or value beyond fp16's range makes attend()'s output non-finite
   // for the rows that see its position, and for no others.
   virtual void project_qkv(const Activations& in, const QkvProjection& projection,
                            const Attention& attention, const ForwardBatch& batch, Queries q) = 0;

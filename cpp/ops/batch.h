@@ -57,6 +57,15 @@ struct ForwardBatch {
   const SequenceSlice* slices;
 };
 
+// How a KV cache stores keys and values.
+enum class KvType : uint8_t {
+  F16,
+  // Each head of each position is rotated by a Hadamard matrix, which spreads its outliers, and
+  // stored as 8-bit codes with one bf16 scale. Attention reads even its own rows back from the
+  // cache, and no scale is shared between positions, so it stays batch-invariant.
+  Q8,
+};
+
 // One layer's attention: its shape, its place in the page table and what each row may see.
 struct Attention {
   int heads;
@@ -66,10 +75,15 @@ struct Attention {
   int table_columns;
   int window = 0;      // a row sees keys less than this far away; 0 is unlimited
   bool causal = true;  // if not, a row also sees the later rows of its slice
+  KvType kv_type = KvType::F16;
 
-  // A page holds fp16 keys and values, in a layout that the back end chooses.
+  // Of one head's key, or its value, at one position.
+  DRAFTLINE_SHARED size_t head_bytes() const {
+    return kv_type == KvType::Q8 ? head_size + sizeof(uint16_t) : head_size * sizeof(uint16_t);
+  }
+  // The back end chooses the layout within a page.
   DRAFTLINE_SHARED size_t page_bytes() const {
-    return size_t{2} * kv_heads * kPageSize * head_size * sizeof(uint16_t);
+    return size_t{2} * kv_heads * kPageSize * head_bytes();
   }
   DRAFTLINE_SHARED std::byte* page(PageTable pages, int position) const {
     return pages ? pages[static_cast<size_t>(position / kPageSize) * table_columns + table_column]

@@ -41,8 +41,8 @@ struct CandidatePool {
   const float* rows;         // [sequence][count][down->outputs], of the second layer
   int count;
   // A second matmul of the same input, fused in to save a kernel launch in each step.
-  const Weight* aside;
-  float* aside_out;  // [sequence][aside->outputs]
+  const Weight* extra;
+  float* extra_out;  // [sequence][extra->outputs]
 };
 
 inline void check_top_k(int k, int columns) {

@@ -139,12 +139,10 @@ class RecurrentOps {
   virtual void replay_log(const DeltaNet& net, const RecurrentLayout& recurrent_layout,
                           const ForwardBatch& batch) = 0;
 
-  // `out` is convolution.width wide. Only for a back end whose traits allow it.
-  virtual void short_convolution(const Activations& /*in*/, const ShortConvolution& /*convolution*/,
-                                 const RecurrentLayout& /*recurrent_layout*/,
-                                 const ForwardBatch& /*batch*/, Activations& /*out*/) {
-    fail(Fault::Unsupported, "this back end has no op for short convolutions");
-  }
+  // `out` is convolution.width wide.
+  virtual void short_convolution(const Activations& in, const ShortConvolution& convolution,
+                                 const RecurrentLayout& recurrent_layout, const ForwardBatch& batch,
+                                 Activations& out) = 0;
 };
 
 }  // namespace draftline

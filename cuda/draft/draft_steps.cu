@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kChunkThreads) chunk_winner_kernel(DrawArgumen
 
 struct PoolArguments {
   DrawArguments params;
-  SplitKSums projected;  // the first layer's, then the aside
+  SplitKSums projected;  // the first layer's, then the extra matmul's
   CandidatePool pool;
   int width;
 };
@@ -151,7 +151,7 @@ __device__ __forceinline__ float correction(const PoolArguments& a, int sequence
 }
 
 // A block takes a chunk of the pool, with a warp for each candidate. The blocks after the last
-// chunk add up the splits of the second matmul, CandidatePool::aside.
+// chunk add up the splits of the second matmul, CandidatePool::extra.
 __global__ void __launch_bounds__(kPoolBlockCandidates* kWarp) pool_kernel(PoolArguments a) {
   __shared__ Rank slots[kWarp];
   griddepcontrol_launch_dependents();
@@ -161,10 +161,10 @@ __global__ void __launch_bounds__(kPoolBlockCandidates* kWarp) pool_kernel(PoolA
   if (noise.draft < 0) return;
 
   if (chunk >= a.params.chunks) {
-    const int asides = a.projected.columns - a.width;
+    const int extras = a.projected.columns - a.width;
     const int column = (chunk - a.params.chunks) * blockDim.x + threadIdx.x;
-    if (column >= asides) return;
-    a.pool.aside_out[static_cast<size_t>(sequence) * asides + column] =
+    if (column >= extras) return;
+    a.pool.extra_out[static_cast<size_t>(sequence) * extras + column] =
         sum_splits(a.projected, sequence, a.width + column);
     return;
   }
@@ -247,11 +247,11 @@ void CudaDraftOps::sample_from_pool(const Activations& in, const CandidatePool& 
                                     const PreviousEmbedding& prev_embedding) {
   constexpr int kThreads = kPoolBlockCandidates * kWarp;
   const int sequences = step.sequences.count, chunks = ceil_div(pool.count, kPoolBlockCandidates);
-  const SplitKSums projected = matmul_split_k(stream_, in, sequences, {{pool.down}, {pool.aside}});
+  const SplitKSums projected = matmul_split_k(stream_, in, sequences, {{pool.down}, {pool.extra}});
   const DrawArguments params{
       {logits, columns}, step, slots, chunks, reinterpret_cast<Rank*>(pool_winners_.get())};
   stream_.launch(pool_kernel,
-                 {dim3(chunks + ceil_div(pool.aside->outputs, kThreads), sequences), kThreads},
+                 {dim3(chunks + ceil_div(pool.extra->outputs, kThreads), sequences), kThreads},
                  {params, projected, pool, pool.down->outputs});
   finish_step(stream_, params, prev_embedding);
 }

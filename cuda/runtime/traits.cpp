@@ -32,6 +32,7 @@ class CudaTraits final : public BackendTraits {
     return {"", sizeof(float) * kMaxRows * sums + rows};
   }
   Support attention(const Attention& shape) const override {
+    if (shape.kv_type == KvType::Q8) return {"CUDA has no kernels for a q8 KV cache"};
     return {AttentionHeadSizes::refusal(shape.head_size),
             attention_workspace_bytes(shape, kMaxRows)};
   }

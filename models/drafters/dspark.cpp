@@ -13,8 +13,8 @@ namespace {
 // A linear layer over [hidden state, previous token's embedding]. The hidden states of all drafts
 // are known before any is sampled, so their part is computed once, outside the loop.
 struct SplitLayer {
-  const Weight* hidden;   // the columns for the hidden state
-  const Weight* drafted;  // the columns for the embedding
+  const Weight* hidden;     // the columns for the hidden state
+  const Weight* embedding;  // the columns for the embedding
   const float* bias;
   float* precomputed;  // per draft: the first part's matmul
 
@@ -46,7 +46,7 @@ class DSpark final : public DraftHead {
       joined_ = loader.activations(2 * rank_);
     }
     Loader::mark_reread(
-        {expand_, gate_ ? gate_->drafted : nullptr, joint_ ? joint_->drafted : nullptr});
+        {expand_, gate_ ? gate_->embedding : nullptr, joint_ ? joint_->embedding : nullptr});
     if (gate_ || joint_) mixed_ = loader.activations(rank_);
     if (loader.keys().flag("dflash.has_confidence_head", loader.has("conf_proj.weight"))) {
       load_confidence(loader);
@@ -68,7 +68,7 @@ class DSpark final : public DraftHead {
       if (confident) {
         const RnnCell cell{RnnCell::Kind::Sigmoid, 1, confidence_->bias, confidence_->precomputed,
                            pass.confidence};
-        ops.drafting().project_cell(*previous_.rows, *confidence_->drafted, cell, step, nullptr);
+        ops.drafting().project_cell(*previous_.rows, *confidence_->embedding, cell, step, nullptr);
       }
       ops.project_logits(mix(ops, step), *expand_, pass.sequences.count, 1, 0, bias_);
       ops.drafting().sample_draft_step(backbone_.whole(pass.logits, bias_), step, pass.slots(),
@@ -92,7 +92,7 @@ class DSpark final : public DraftHead {
     if (gate_) {
       const RnnCell cell{RnnCell::Kind::Gate, rank_, gate_->bias, gate_->precomputed,
                          previous_.floats};
-      ops.drafting().project_cell(*previous_.rows, *gate_->drafted, cell, step, mixed_);
+      ops.drafting().project_cell(*previous_.rows, *gate_->embedding, cell, step, mixed_);
       return *mixed_;
     }
     if (joint_) {
@@ -100,7 +100,7 @@ class DSpark final : public DraftHead {
                             *joined_, 0);
       ops.store_activations(previous_.floats, step.sequences.count, rank_, 1, *joined_, rank_);
       const RnnCell cell{RnnCell::Kind::Rnn, rank_, joint_->bias, joint_->precomputed, state_};
-      ops.drafting().project_cell(*joined_, *joint_->drafted, cell, step, mixed_);
+      ops.drafting().project_cell(*joined_, *joint_->embedding, cell, step, mixed_);
       return *mixed_;
     }
     return *previous_.rows;

@@ -18,7 +18,8 @@ Attention read_heads(const BlockLoader& block, const AttentionConfig& config) {
           .kv_heads = kv_heads,
           .head_size = config.head_size,
           .window = config.window,
-          .causal = config.causal};
+          .causal = config.causal,
+          .kv_type = block.loader.kv_type};
 }
 
 }  // namespace

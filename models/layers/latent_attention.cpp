@@ -88,6 +88,9 @@ LatentAttention::LatentAttention(const BlockLoader& block, bool drafting) {
   if (ratio > 0) load_compressors(block, ratio, rank);
   load_output(block);
 
+  if (loader.kv_type != KvType::F16) {
+    block.keys().refuse(Fault::Unsupported, "latent attention has no q8 KV cache");
+  }
   first_aux_cache_ = static_cast<int>(block.shape.aux_caches.size());
   for (const AuxCache* aux_cache : aux_caches_of(layer_)) {
     if (aux_cache->row_bytes > 0) block.shape.declare(*aux_cache);

@@ -27,15 +27,19 @@ def encode_k_quant(
     blocks: NDArray[np.uint8],
 ) -> None: ...
 
+class KvType(Enum):
+    F16 = 0
+    Q8 = 1
+
 class Description:
     role: str
     architecture: str
     layers: int
-    width: int
+    hidden_size: int
     vocabulary: int
     context: int
     cache_bytes_per_token: int
-    taps: list[int]
+    aux_depths: list[int]
     block_size: int
     cache_windows: list[int]
     latent_window: int
@@ -45,7 +49,7 @@ class Description:
     cuda_weight_bytes: int
     def state_bytes(self, length: int) -> int: ...
 
-def describe(file: GgufFile | str | PathLike[str]) -> Description: ...
+def describe(file: GgufFile | str | PathLike[str], kv_type: KvType = ...) -> Description: ...
 
 class Fit:
     device: str
@@ -58,6 +62,7 @@ def fit(
     device: str,
     target: GgufFile | str | PathLike[str],
     drafter: GgufFile | str | PathLike[str] | None,
+    kv_type: KvType,
 ) -> Fit: ...
 
 MAX_LOGIT_ROWS: int
@@ -96,6 +101,7 @@ class Engine:
         device: str,
         threads: int,
         kernels: str,
+        kv_type: KvType,
         draft_options: DraftOptions,
         token_map: TokenMap | None,
     ) -> None: ...

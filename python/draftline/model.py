@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from draftline.async_engine import AsyncEngine
 
 DEVICES = ("auto", "cpu", "cuda")
+KV_TYPES = {"f16": _core.KvType.F16, "q8": _core.KvType.Q8}
 
 _MAX_THREADS = 1024
 _USEFUL_CONTEXT = 8192
@@ -41,12 +42,14 @@ class Model:
     `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
     `draft_options` replaces settings in a block drafter's file.
     `lora` is a PEFT folder, a GGUF adapter or a hub name, which is merged into a cached copy.
+    `kv_cache="q8"` halves the KV cache on the CPU, and changes the logits slightly.
     """
 
     path: Path  # the target's GGUF file
     draft: Drafter | None  # the `draft` argument, resolved: a file, "mtp" or "ngram"
     draft_notes: list[str]  # the drafters that "auto" passed over, and why
     draft_options: DraftOptions
+    kv_cache: str
     device: Literal["cpu", "cuda"]
     description: str  # of the device, such as "cpu (avx2, 2 threads)"
     fingerprint: str  # of the file, the build and the kernels: all that decides the bits
@@ -64,7 +67,9 @@ class Model:
         kernels: str | None = None,
         draft_options: DraftOptions | None = None,
         lora: str | os.PathLike[str] | None = None,
+        kv_cache: str = "f16",
     ) -> None:
+        self.kv_cache = arguments.choice("kv_cache", kv_cache, KV_TYPES)
         arguments.choice("device", device, DEVICES)
         threads = arguments.optional_integer("threads", threads, 1, _MAX_THREADS)
         if not isinstance(kernels, str | None):
@@ -105,12 +110,11 @@ class Model:
         metadata = file.metadata()
         if "tokenizer.chat_template" in metadata:
             sandbox.start()  # while the weights load
-        engine = _core.Engine(
-            file, drafter, device, threads, kernels or "", options.native(), token_map
-        )
+        placement = (device, threads, kernels or "", KV_TYPES[self.kv_cache])
+        engine = _core.Engine(file, drafter, *placement, options.native(), token_map)
         pin(engine, self.path, path)
         name, self.draft = display_name(self.path), draft
-        identity = Identity.of(self.path, opened, engine, kernels)
+        identity = Identity.of(self.path, opened, engine, kernels, self.kv_cache)
         self.runtime = Runtime(engine, metadata, name, draft, options.lookup, identity)
         self.runtime.drafter_id = (model_digest(path) if path else draft, options)
         self.fingerprint = identity.fingerprint

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 from draftline import arguments
-from draftline.convert.output import replacing
+from draftline.atomic import replacing
 from draftline.errors import FormatError, MismatchError, UnsupportedError
 
 MAGIC = b"DRAFTSES"

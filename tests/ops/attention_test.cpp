@@ -93,6 +93,8 @@ class Attender {
     return out_.read(count);
   }
 
+  Floats stored(Place place) { return caches_.read(place); }
+
  private:
   Backend& backend_;
   const Problem& problem_;
@@ -132,6 +134,27 @@ void append_reference(const TestDevice& device, const float* q, const Estimate* 
   }
 }
 
+// Replaces exact keys and values with what a q8 cache makes of them, which must be close.
+void round_as_stored(const TestDevice& device, Problem problem, int sequence, Estimates& keys,
+                     Estimates& values) {
+  problem.attention.window = 0;  // so that no page is dropped
+  Attender attender(device, device.backend(), problem);
+  const int size = problem.attention.head_size, width = problem.kv_width;
+  for (int position = 0; position < problem.length(sequence); ++position) {
+    const Floats stored = attender.stored({sequence, position});
+    for (int head = 0; head < 2 * width; head += size) {
+      Estimate* exact = &(head < width ? keys : values)[position * width + head % width];
+      double squares = 0, errors = 0;
+      for (int d = 0; d < size; ++d) {
+        squares += std::pow(exact[d].value, 2);
+        errors += std::pow(exact[d].value - stored[head + d], 2);
+        exact[d].value = stored[head + d];
+      }
+      expect(errors <= squares / (70 * 70), "position ", position, " is stored too coarsely");
+    }
+  }
+}
+
 // Each sequence's rows are one slice.
 Estimates reference(const TestDevice& device, const Problem& problem) {
   const Attention& attention = problem.attention;
@@ -139,8 +162,9 @@ Estimates reference(const TestDevice& device, const Problem& problem) {
   Estimates out;
   for (int sequence = 0; sequence < problem.sequences; ++sequence) {
     const Floats& inputs = problem.inputs[sequence];
-    const Estimates keys = matmul_reference(device, problem.key_weights, inputs, Input::Dense);
-    const Estimates values = matmul_reference(device, problem.value_weights, inputs, Input::Dense);
+    Estimates keys = matmul_reference(device, problem.key_weights, inputs, Input::Dense);
+    Estimates values = matmul_reference(device, problem.value_weights, inputs, Input::Dense);
+    if (attention.kv_type == KvType::Q8) round_as_stored(device, problem, sequence, keys, values);
     for (const Place place : problem.places) {
       if (place.sequence != sequence) continue;
       const int reach = attention.window > 0 ? attention.window - 1 : problem.length(sequence);
@@ -156,6 +180,9 @@ Estimates reference(const TestDevice& device, const Problem& problem) {
                          problem.sinks.empty() ? -INFINITY : problem.sinks[head], out);
       }
     }
+  }
+  if (attention.kv_type == KvType::Q8) {
+    for (Estimate& each : out) each.bound += 1e-6;  // the rotation spreads rounding over the head
   }
   for (size_t i = 0; i < problem.gates.size(); ++i) {
     const double gate = 1 / (1 + std::exp(-double{problem.gates[i]}));
@@ -177,9 +204,9 @@ void test_attend(const TestDevice& device, const Problem& problem) {
 
 // One position of the first sequence is poisoned. Only the rows whose window holds it may change:
 // not the earlier ones, for which it could be a rejected draft, and not the other sequence's.
-void test_poisoned_position(const TestDevice& device, int head_size) {
+void test_poisoned_position(const TestDevice& device, int head_size, KvType kv_type) {
   constexpr int kStart = 50, kCount = 60, kPoisoned = 70, kWindow = 20;
-  Problem problem({4, 2, head_size, 0, 1, kWindow}, {kStart, kStart}, kCount);
+  Problem problem({4, 2, head_size, 0, 1, kWindow, true, kv_type}, {kStart, kStart}, kCount);
   // Input column 0 reaches only one dimension of one key, and column 1 only one of one value.
   const auto isolate = [&](Matrix& matrix, int column) {
     Floats values = matrix.values;
@@ -277,10 +304,16 @@ void add_attention_cases(Cases& cases, bool cuda) {
   if (!cuda) {
     add("head-16", {2, 1, 16, 0, 1}, {120}, 20);
     add("group-40", {40, 1, 16, 0, 1}, {124}, 9);
+    add("q8/group-3", {9, 3, 64, 1, 2, 0, true, KvType::Q8}, {0, 110}, 36);
+    add("q8/gated-window-20", {4, 2, 128, 0, 1, 20, true, KvType::Q8}, {0, 250}, 30, true);
+    add("q8/block-head-80", {2, 2, 80, 0, 1, 0, false, KvType::Q8}, {60, 520}, 8);
+    add("q8/head-512", {2, 1, 512, 0, 1, 0, true, KvType::Q8}, {122}, 10);
+    cases.push_back({"poison/attention/q8",
+                     [](const TestDevice& d) { test_poisoned_position(d, 32, KvType::Q8); }});
   }
   for (const int size : {32, 128, 512}) {
     cases.push_back({concat("poison/attention/", size),
-                     [=](const TestDevice& d) { test_poisoned_position(d, size); }});
+                     [=](const TestDevice& d) { test_poisoned_position(d, size, KvType::F16); }});
   }
   cases.push_back({"run/replay", test_replay});
 }

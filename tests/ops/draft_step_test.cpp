@@ -165,7 +165,7 @@ void test_draw(const TestDevice& device, const DrawCase& shape, float temperatur
 
 // The second step of sequences of two.
 struct Pooled {
-  static constexpr int kDraftSequences = 13, kInputs = 544, kAsides = 288, kColumns = 4200;
+  static constexpr int kDraftSequences = 13, kInputs = 544, kExtras = 288, kColumns = 4200;
 
   Pooled(int rank, int size, bool corrects)
       : width(rank),
@@ -175,35 +175,35 @@ struct Pooled {
       std::ranges::copy(some_of(random, count, kColumns), std::back_inserter(columns));
   }
 
-  // Runs some of the sequences. Returns their logits, the asides and the draws.
+  // Runs some of the sequences. Returns their logits, the extras and the draws.
   std::tuple<Floats, Floats, Ids> run(Backend& backend, const TestSequences& test, int first,
                                       const Floats& base) const {
     const int sequences = test.sequences.count;
-    const auto down_weight = down.load(backend), aside_weight = aside.load(backend);
+    const auto down_weight = down.load(backend), extra_weight = extra.load(backend);
     const auto device_given = to_device(backend, precomputed),
                device_rows = to_device(backend, rows);
     const auto device_columns = to_device(backend, columns);
     const auto logits = to_device(backend, base);
-    const Buffer<float> asides(backend, kDraftSequences * kAsides);
+    const Buffer<float> extras(backend, kDraftSequences * kExtras);
     TestActivations in(backend, kInputs);
     const CandidatePool pool{down_weight.get(),
                              device_given.data() + 2 * first * width,
                              device_columns.data() + first * count,
                              device_rows.data() + first * count * width,
                              count,
-                             aside_weight.get(),
-                             asides.data()};
+                             extra_weight.get(),
+                             extras.data()};
     backend.drafting().sample_from_pool(in.write(&x[first * kInputs], sequences), pool,
                                         logits.data(), kColumns, {test.sequences, 1}, test.slots(),
                                         {});
-    return {to_host(backend, logits, base.size()), to_host(backend, asides, sequences * kAsides),
+    return {to_host(backend, logits, base.size()), to_host(backend, extras, sequences * kExtras),
             test.sampled(backend)};
   }
 
   Random random{2};
   int width, count;
   Matrix down{width, kInputs, random.normals(width * kInputs, 1 / std::sqrt(kInputs))};
-  Matrix aside{kAsides, kInputs, random.normals(kAsides * kInputs)};
+  Matrix extra{kExtras, kInputs, random.normals(kExtras * kInputs)};
   Floats x = random.normals(kDraftSequences * kInputs),
          precomputed = random.normals(2 * kDraftSequences * width), rows;
   Ids columns;
@@ -212,17 +212,17 @@ struct Pooled {
 void test_pool_products(const TestDevice& device, int width) {
   constexpr int kDraftSequences = Pooled::kDraftSequences, kColumns = Pooled::kColumns;
   const Pooled pooled(width, 37, true);
-  const auto invariant = [&](bool asides) {
+  const auto invariant = [&](bool extras) {
     return expect_invariant(device, kDraftSequences, [&](Backend& backend) -> RowOp {
       return [&](int first, int count) {
         const auto results =
             pooled.run(backend, {backend, Ids(count, 2)}, first, Floats(2 * count * kColumns, 1));
-        return asides ? std::get<1>(results) : std::get<0>(results);
+        return extras ? std::get<1>(results) : std::get<0>(results);
       };
     });
   };
-  expect_near("aside", invariant(true),
-              matmul_reference(device, pooled.aside, pooled.x, Input::Dense, {}), Pooled::kAsides,
+  expect_near("extra", invariant(true),
+              matmul_reference(device, pooled.extra, pooled.x, Input::Dense, {}), Pooled::kExtras,
               0);
 
   const Estimates products = matmul_reference(device, pooled.down, pooled.x, Input::Dense, {});
@@ -249,7 +249,7 @@ void test_pool_draws(const TestDevice& device, int count, bool corrects, float t
   for (int draft = 0; draft < test.drafts; ++draft) {
     std::copy_n(&kinds[draft / 2 * Pooled::kColumns], Pooled::kColumns, std::back_inserter(base));
   }
-  const auto [logits, asides, sampled] = pooled.run(device.backend(), test, 0, base);
+  const auto [logits, extras, sampled] = pooled.run(device.backend(), test, 0, base);
 
   Ids wanted(test.drafts, -1);
   for (int draft = 1; draft < test.drafts; draft += 2) {

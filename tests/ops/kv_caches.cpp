@@ -1,8 +1,26 @@
 #include "kv_caches.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 namespace draftline::test {
+namespace {
+
+// Undoes the rotation with Sylvester's matrix, whose entry (i, j) is -1 to the bits that both have.
+void append_q8_head(std::span<const uint16_t> head, Floats& out) {
+  const auto* codes = reinterpret_cast<const uint8_t*>(head.data());
+  const unsigned size = 2 * (head.size() - 1), block = 1U << std::countr_zero(size);
+  for (unsigned i = 0; i < size; ++i) {
+    int sum = 0;
+    for (unsigned j = 0; j < block; ++j) {
+      sum += (std::popcount(i & j) % 2 ? -1 : 1) * (codes[i / block * block + j] - 128);
+    }
+    out.push_back(static_cast<float>(sum / std::sqrt(block) * bfloat_to_float(head.back())));
+  }
+}
+
+}  // namespace
 
 std::vector<Place> places_from(const std::vector<int>& starts, int count) {
   std::vector<Place> places;
@@ -77,11 +95,19 @@ ForwardBatch KvCaches::batch(std::span<const Place> places) {
 }
 
 Floats KvCaches::read(Place place) {
-  std::vector<uint16_t> halves(2 * attention_.kv_heads * attention_.head_size);
+  const size_t words = attention_.head_bytes() / sizeof(uint16_t);
+  std::vector<uint16_t> stored(2 * attention_.kv_heads * words);
   backend_.read_cache(attention_, page(place.sequence, place.position / kPageSize),
-                      place.position % kPageSize, halves.data());
-  Floats values(halves.size());
-  std::ranges::transform(halves, values.begin(), half_to_float);
+                      place.position % kPageSize, stored.data());
+  Floats values;
+  for (size_t at = 0; at < stored.size(); at += words) {
+    const auto head = std::span(stored).subspan(at, words);
+    if (attention_.kv_type == KvType::Q8) {
+      append_q8_head(head, values);
+    } else {
+      std::ranges::transform(head, std::back_inserter(values), half_to_float);
+    }
+  }
   return values;
 }
 

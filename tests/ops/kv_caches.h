@@ -36,7 +36,7 @@ class KvCaches {
   // Overwrites the previous batch's arrays.
   ForwardBatch batch(std::span<const Place> places);
 
-  // [keys, values][kv_heads][head_size]
+  // [keys, values][kv_heads][head_size], as attention will see them
   Floats read(Place place);
 
  private:

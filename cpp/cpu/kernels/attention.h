@@ -3,14 +3,16 @@
 #pragma once
 
 #include "cpu/kernels/float_tile.h"
+#include "cpu/kernels/kv_formats.h"
 
 namespace draftline::cpu {
 namespace {
 
-constexpr size_t kFp16RowBytes = kPanel * sizeof(uint16_t);
+template <typename Type>
+constexpr size_t kRowBytes = size_t{kPanel} * Type::kBytes;
 
 // out[r][column] (+)= the sum over i < length of rows[r][i] * panels[column / kPanel][i][column]
-struct Fp16Matmul {
+struct CacheMatmul {
   const std::byte* panels;
   size_t panel_bytes;
   const float* rows;
@@ -24,36 +26,37 @@ struct Fp16Matmul {
 };
 
 // `rows` is at most kRows.
-template <int kRows, int kPanels>
-void multiply_tile(const Fp16Matmul& args, int rows) {
+template <typename Type, int kRows, int kPanels>
+void multiply_tile(const CacheMatmul& args, int rows) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_tile<kRows - 1, kPanels>(args, rows);
+    if (rows < kRows) return multiply_tile<Type, kRows - 1, kPanels>(args, rows);
   }
-  FloatTile<F16, kRows, kPanels> tile;
+  FloatTile<Type, kRows, kPanels> tile;
   if (args.accumulate) tile.read(args.out, args.out_stride);
   for (size_t i = 0; i < static_cast<size_t>(args.length); ++i) {
     __builtin_prefetch(args.ahead + i * args.ahead_step);
-    tile.add(args.panels + i * kFp16RowBytes, args.panel_bytes, args.rows + i, args.row_stride);
+    tile.add(args.panels + i * kRowBytes<Type>, args.panel_bytes, args.rows + i, args.row_stride);
   }
   tile.write(args.out, args.out_stride);
 }
 
 // Covers `rows` by `panels` with register tiles, which prefetch `ahead_bytes` between them.
-inline void matmul_fp16(Fp16Matmul args, int rows, int panels, size_t ahead_bytes) {
+template <typename Type>
+void matmul_cache(CacheMatmul args, int rows, int panels, size_t ahead_bytes) {
   // A short tile spans two panels, or there would be too few sums to hide their latency.
   constexpr int kShort = kFloatTileRows / 2;
   const int tiles = ceil_div(rows, kFloatTileRows);
-  const size_t step = std::min(kFp16RowBytes, ahead_bytes / (tiles * panels * args.length));
+  const size_t step = std::min(kRowBytes<Type>, ahead_bytes / (tiles * panels * args.length));
   for (int left = tiles; left > 0; --left) {
     const int count = ceil_div(rows, left);
-    Fp16Matmul tile = args;
+    CacheMatmul tile = args;
     for (int panel = 0; panel < panels;) {
       const int width = count <= kShort && panel + 1 < panels ? 2 : 1;
       tile.ahead_step = step * width;
       if (width == 2) {
-        multiply_tile<kShort, 2>(tile, count);
+        multiply_tile<Type, kShort, 2>(tile, count);
       } else {
-        multiply_tile<kFloatTileRows, 1>(tile, count);
+        multiply_tile<Type, kFloatTileRows, 1>(tile, count);
       }
       tile.ahead += tile.ahead_step * tile.length;
       tile.panels += width * tile.panel_bytes;
@@ -91,12 +94,22 @@ inline void softmax_span(float* scores, int begin, int end, int first, int last,
   summary[1] = fold(total, plus)[0];
 }
 
-inline void attend_span(const QueryTile& tile, int span, float* partials) {
+// Multiplies `count` columns of each row of [rows][kSpan] by their bf16 scales.
+inline void scale_columns(float* x, int rows, int count, const std::byte* scales) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats scale = from_bf16(scales + i * sizeof(uint16_t));
+    for (float* at = x + i; at < x + rows * kSpan; at += kSpan) store(at, load<Floats>(at) * scale);
+  }
+}
+
+template <typename Type>
+void attend_span_of(const QueryTile& tile, int span, float* partials) {
+  constexpr bool kScaled = std::is_same_v<Type, Q8Codes>;
   const Attention& attention = *tile.attention;
   const int size = attention.head_size;
   const size_t stride = partial_floats(size);
   const HeadPage layout(attention, tile.kv_head);
-  const size_t page_bytes = sizeof(uint16_t) * kPageSize * size;
+  const size_t page_bytes = size_t{Type::kBytes} * kPageSize * size;
 
   // Positions from here on count from the start of the span. Only pages in [begin, end) exist.
   const int origin = span * kSpan;
@@ -104,7 +117,7 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
   const int begin = std::max(tile.first_key[0] - origin, 0);
   const int end = std::min(tile_end, kSpan);
   const auto cache = [&](int position, size_t offset) {
-    return attention.page(tile.pages, origin + position) + offset * sizeof(uint16_t);
+    return attention.page(tile.pages, origin + position) + offset;
   };
 
   alignas(kCacheLine) float queries[kMaxQueries * kMaxHeadSize];
@@ -122,10 +135,14 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
   const int panels_end = round_up(end, kPanel);
   for (int from = panels_begin, to; from < panels_end; from = to) {
     to = std::min(round_up(from + 1, kPageSize), panels_end);
-    matmul_fp16(
-        {cache(from, layout.key(from % kPageSize, 0)), size * kFp16RowBytes, queries,
+    matmul_cache<Type>(
+        {cache(from, layout.key(from % kPageSize, 0)), size * kRowBytes<Type>, queries,
          static_cast<size_t>(size), size, scores + from, kSpan, false, cache(from, layout.values)},
         tile.count, (to - from) / kPanel, page_bytes);
+    if constexpr (kScaled) {
+      scale_columns(scores + from, tile.count, to - from,
+                    cache(from, layout.key_scale(from % kPageSize)));
+    }
   }
 
   for (int query = 0; query < tile.count; ++query) {
@@ -137,12 +154,22 @@ inline void attend_span(const QueryTile& tile, int span, float* partials) {
   // within them finite.
   for (int from = begin, to; from < end; from = to) {
     to = std::min(round_up(from + 1, kPageSize), end);
+    if constexpr (kScaled) {
+      const int aligned = from / kPanel * kPanel;
+      scale_columns(scores + aligned, tile.count, to - aligned,
+                    cache(from, layout.value_scale(aligned % kPageSize)));
+    }
     const int next = from + kSpan < tile_end ? from + kSpan : from;
-    matmul_fp16(
-        {cache(from, layout.value(from % kPageSize, 0)), kPageSize * kFp16RowBytes, scores + from,
+    matmul_cache<Type>(
+        {cache(from, layout.value(from % kPageSize, 0)), kPageSize * kRowBytes<Type>, scores + from,
          kSpan, to - from, partials, stride, from != begin, cache(next, layout.keys)},
         tile.count, size / kPanel, page_bytes);
   }
+}
+
+inline void attend_span(const QueryTile& tile, int span, float* partials) {
+  const bool q8 = tile.attention->kv_type == KvType::Q8;
+  (q8 ? attend_span_of<Q8Codes> : attend_span_of<F16>)(tile, span, partials);
 }
 
 // A span in which a query sees nothing has the lowest score and no weight, so it merges exactly.
@@ -175,6 +202,7 @@ inline void finish_attention(const QueryTile& tile, const float* partials) {
       // Merging an empty span turns -0 into +0, so do that whether or not there was one.
       store(tile.out[query] + d, load<Floats>(partials + d) * inverse + 0.0F);
     }
+    if (tile.attention->kv_type == KvType::Q8) hadamard(tile.out[query], size, tile.out[query]);
   }
 }
 

@@ -16,11 +16,11 @@ namespace {
 
 // A type whose codes index a lookup table of values, such as IQ4_NL (levels.h).
 template <typename Type>
-concept Leveled = std::is_base_of_v<LevelBlock, Type>;
+concept HasLookupTable = std::is_base_of_v<LevelBlock, Type>;
 
 template <typename Type>
 constexpr int kBlockValues = Type::Input::kValues;
-template <Leveled Type>
+template <HasLookupTable Type>
 constexpr int kBlockValues<Type> = Type::kValues;
 
 // An instance is the work on one block of activations.
@@ -46,7 +46,7 @@ class IntegerTile {
     }
     DRAFTLINE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      float scale = Leveled<Type> ? levels.step : 1;
+      float scale = HasLookupTable<Type> ? levels.step : 1;
       if constexpr (Input::kGains)
         scale *= IntegerTile{nullptr, 0, table, rows, stride}.row(r).scale;
       DRAFTLINE_UNROLL
@@ -70,7 +70,7 @@ class IntegerTile {
       : table_(table), weights_(weights), group_(group), input_(input), stride_(stride) {}
 
   DRAFTLINE_INLINE Type block(int part) const {
-    if constexpr (Leveled<Type>) {
+    if constexpr (HasLookupTable<Type>) {
       return {{{weights_, part}, group_}};
     } else {
       return {{weights_, part}};
@@ -78,7 +78,7 @@ class IntegerTile {
   }
 
   DRAFTLINE_INLINE Words codes_of(int part, size_t chunk, size_t i) const {
-    if constexpr (Leveled<Type>) {
+    if constexpr (HasLookupTable<Type>) {
       return look_up(table_, block(part).indices(i));
     } else {
       return block(part).codes(chunk, i);

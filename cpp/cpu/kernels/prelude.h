@@ -17,6 +17,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/half.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "quant/blocks.h"

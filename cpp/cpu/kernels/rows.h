@@ -1,7 +1,7 @@
 // Kernels that pass over one row of floats.
 #pragma once
 
-#include "cpu/kernels/quantize.h"
+#include "cpu/kernels/vector.h"
 
 namespace draftline::cpu {
 namespace {
@@ -27,12 +27,6 @@ inline void rms_norm(const float* x, int width, const RmsNorm& norm, float* out)
   for (int i = 0; i < width; i += kLanes) {
     store(out + i, load<Floats>(x + i) * scale * load<Floats>(weight + i));
   }
-}
-
-inline bool to_fp16(const float* x, int width, uint16_t* out) {
-  constexpr float kRoundsToInfinity = 65520;
-  for (int i = 0; i < width; i += kLanes) store_fp16(out + i, load<Floats>(x + i));
-  return largest_magnitude(x, width) < kRoundsToInfinity;
 }
 
 }  // namespace

@@ -16,6 +16,8 @@ constexpr Kernels kTable{
     .for_type = for_type,
     .rms_norm = rms_norm,
     .to_fp16 = to_fp16,
+    .hadamard = hadamard,
+    .to_q8 = to_q8,
     .attend_span = attend_span,
     .merge_spans = merge_spans,
     .finish_attention = finish_attention,

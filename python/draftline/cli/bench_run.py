@@ -27,7 +27,7 @@ from draftline.errors import ContextError, TemplateError, UnsupportedError
 from draftline.hub.cache import display_name
 from draftline.hub.drafters import choose_draft
 from draftline.hub.resolve import repository_of, resolve_target
-from draftline.model import Model
+from draftline.model import KV_TYPES, Model
 from draftline.options import Options
 from draftline.text.prompts import Prompt, read_prompts
 
@@ -137,7 +137,8 @@ class Benchmark:
         draft = choose_draft(arguments.draft, target, repository, arguments.device)
         if arguments.compare and draft in ("ngram", None):
             options = replace(options, lookup=None)  # it is meant for the drafters compared
-        fit = _core.fit(arguments.device, target, draft if isinstance(draft, Path) else None)
+        draft_file = draft if isinstance(draft, Path) else None
+        fit = _core.fit(arguments.device, target, draft_file, KV_TYPES[arguments.kv_cache])
         self._fit_line = f"Fits:    {describe_fit(fit)}"
         start = time.perf_counter()
         model = self._open.enter_context(place_model(arguments, target, draft, options))

@@ -9,9 +9,10 @@ from typing import Any
 
 from draftline import _core
 from draftline.cli.display import describe_fit, format_size, print_table
+from draftline.cli.options import add_kv_cache_option
 from draftline.errors import FormatError, UnsupportedError
 from draftline.hub.resolve import local_path, resolve_target
-from draftline.model import DEVICES
+from draftline.model import DEVICES, KV_TYPES
 
 Rows = Iterator[tuple[str, str]]
 
@@ -23,6 +24,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser = commands.add_parser("inspect", help=summary, description=summary)
     parser.add_argument("file", help="any name that -m takes, such as a GGUF file")
     parser.add_argument("--device", choices=DEVICES, default="auto", help="where it is to fit")
+    add_kv_cache_option(parser.add_argument)
     parser.add_argument("--keys", action="store_true", help="list every metadata key")
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.set_defaults(handler=_inspect)
@@ -42,10 +44,10 @@ def _inspect(arguments: argparse.Namespace) -> int:
         if f"general.{key}" in metadata
     ]
     try:
-        model = _core.describe(file)
+        model = _core.describe(file, kv_type := KV_TYPES[arguments.kv_cache])
         rows += _model_rows(model, metadata)
         rows += [("MTP head", "yes")] if _core.has_mtp_head(file) else []
-        fits = _fit_rows(file, arguments.device) if model.role == "target" else ()
+        fits = _fit_rows(file, arguments.device, kv_type) if model.role == "target" else ()
         rows[:0], status = [("supported", "yes"), *fits], 0
     except (UnsupportedError, FormatError) as error:
         rows[:0], status = [("supported", f"no: {error}")], 1
@@ -60,12 +62,12 @@ def _inspect(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _fit_rows(file: _core.GgufFile, device: str) -> Rows:
+def _fit_rows(file: _core.GgufFile, device: str, kv_type: _core.KvType) -> Rows:
     """On the device that would be taken and, if that is a GPU which cannot take it, on the CPU."""
     reason = "" if device == "cpu" else _core.cuda_unavailable_reason()
     fits = False
     try:
-        fit = _core.fit(device, file, None)
+        fit = _core.fit(device, file, None, kv_type)
         fits = fit.longest_context > 0
         yield "fits", describe_fit(fit)
     except UnsupportedError as error:  # a shape that only the CPU has kernels for
@@ -73,18 +75,18 @@ def _fit_rows(file: _core.GgufFile, device: str) -> Rows:
     if reason:
         yield "GPU", f"none that can be used: {reason}"
     elif device == "auto" and not fits:
-        yield "with --device cpu", describe_fit(_core.fit("cpu", file, None))
+        yield "with --device cpu", describe_fit(_core.fit("cpu", file, None, kv_type))
 
 
 def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:
     yield "role", model.role
-    yield "layers", f"{model.layers} of width {model.width}"
+    yield "layers", f"{model.layers} of width {model.hidden_size}"
     if model.role == "target":
         yield "vocabulary", f"{model.vocabulary} tokens"
     else:
         yield "drafts for", _target_of(model, metadata)
     if model.role == "drafter":
-        yield "target layers", _abridge(model.taps)
+        yield "target layers", _abridge(model.aux_depths)
         yield "block size", str(model.block_size)
     yield "context", f"{model.context} tokens"
     if experts := metadata.get(f"{model.architecture}.expert_count"):
@@ -106,7 +108,7 @@ def _target_of(drafter: "_core.Description", metadata: dict[str, Any]) -> str:
     if recorded := recorded_target(metadata):
         digest = str(recorded.get(FINGERPRINT_KEY))[:16]
         return f"{recorded.get(NAME_KEY, 'a model')} (fingerprint {digest}), and its fine-tunes"
-    width = metadata.get(f"{drafter.architecture}.embedding_length_out", drafter.width)
+    width = metadata.get(f"{drafter.architecture}.embedding_length_out", drafter.hidden_size)
     return str(metadata.get("general.base_model.0.name", f"an unnamed model of width {width}"))
 
 

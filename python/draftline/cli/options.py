@@ -13,7 +13,7 @@ from draftline.draft_options import DraftOptions
 from draftline.hub.cache import display_name
 from draftline.hub.drafters import choose_draft
 from draftline.hub.resolve import DEFAULT_MODEL, repository_of, resolve_target
-from draftline.model import DEVICES, Model
+from draftline.model import DEVICES, KV_TYPES, Model
 
 if TYPE_CHECKING:
     from draftline.replicas.cluster import Cluster
@@ -42,6 +42,12 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
     add("-t", "--threads", type=at_least(1), metavar="N", help="default: one for each CPU core")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
+    add_kv_cache_option(add)
+
+
+def add_kv_cache_option(add: Callable[..., object]) -> None:
+    halves = "q8 halves its memory on the CPU, and changes replies slightly (default: f16)"
+    add("--kv-cache", choices=KV_TYPES, default="f16", help=halves)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -88,14 +94,22 @@ def place_model(
     draft: str | Path | None,
     options: DraftOptions,
     lora: str | None = None,
+    kv_cache: str | None = None,
 ) -> Model:
-    """Loads these files on the device that the arguments name."""
+    """Loads these files on the device that the arguments name, by default with their KV cache."""
     device, threads, kernels = arguments.device, arguments.threads, arguments.kernels
     path = resolve_target(target, lora)
     choose_draft(draft, path, repository_of(target), device)  # downloads show their own progress
     with waiting(lambda: f"Loading {display_name(path)}"):
         return Model(
-            target, draft, device, threads, kernels=kernels, draft_options=options, lora=lora
+            target,
+            draft,
+            device,
+            threads,
+            kernels=kernels,
+            draft_options=options,
+            lora=lora,
+            kv_cache=kv_cache or arguments.kv_cache,
         )
 
 

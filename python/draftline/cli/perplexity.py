@@ -43,7 +43,7 @@ def _perplexity(arguments: argparse.Namespace) -> int:
         session, reference = model.session(size), None
         if arguments.against is not None:
             other = stack.enter_context(
-                place_model(arguments, arguments.against, None, DraftOptions())
+                place_model(arguments, arguments.against, None, DraftOptions(), kv_cache="f16")
             )
             perplexity.check_comparable(model, other, text)
             reference = other.session(size)

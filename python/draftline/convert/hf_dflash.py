@@ -78,8 +78,10 @@ def fit(config: Config, drafter: DrafterLayout, target: Path) -> DrafterLayout:
     model, backbone = _core.describe(target), drafter.backbone
     if model.role != "target":
         raise ValueError(f"{target} is a drafter, not a target")
-    if backbone.hidden_size != model.width:
-        problem = f"its hidden size is {backbone.hidden_size} and the target's is {model.width}"
+    if backbone.hidden_size != model.hidden_size:
+        problem = (
+            f"its hidden size is {backbone.hidden_size} and the target's is {model.hidden_size}"
+        )
     elif (deepest := max(drafter.target_layers)) > model.layers:
         problem = f"it reads the output of {deepest} layers, of only {model.layers}"
     elif drafter.draft_head and (tokens := backbone.vocab_size) != model.vocabulary:

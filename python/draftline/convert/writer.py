@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from draftline import _core
+from draftline.atomic import replacing
 from draftline.convert import quants
-from draftline.convert.output import replacing
 
 MAX_THREADS = 8  # beyond this, they only wait for the file and the interpreter
 

@@ -123,7 +123,7 @@ class DrafterSearch:
         from draftline.fingerprint import is_trained_for
 
         keys = _core.GgufFile(drafter).metadata()
-        fits = keys.get("dflash.embedding_length") == self._shape.width
+        fits = keys.get("dflash.embedding_length") == self._shape.hidden_size
         return fits and is_trained_for(keys, self._file)
 
     def _from_repository(self, kinds: Collection[Kind]) -> Path | None:
@@ -146,7 +146,7 @@ class DrafterSearch:
         return self._remembered(f"a sidecar in {name}", (str(self._path), *kinds), download)
 
     def _suits(self, entry: Entry) -> bool:
-        shape = (self._shape.layers, self._shape.width, self._shape.vocabulary)
+        shape = (self._shape.layers, self._shape.hidden_size, self._shape.vocabulary)
         if entry.architecture != self._shape.architecture or entry.shape not in (None, shape):
             return False
         return self._is_named(_words(entry.words)) and (entry.kind != "model" or self._on_cpu())

@@ -75,7 +75,7 @@ class _Replica(Destination):
     @asynccontextmanager
     async def stream(self, method: str, *arguments: object) -> AsyncIterator[Any]:
         """Calls a generator of the deployment. Leaving the block cancels it."""
-        outputs = self.handle.options(method_name=method, stream=True).remote(*arguments)
+        outputs: Any = self.handle.options(method_name=method, stream=True).remote(*arguments)
         try:
             yield outputs
         finally:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from draftline.convert.output import replacing
+from draftline.atomic import replacing
 from draftline.errors import FormatError, MismatchError
 from draftline.train.generate import Answer, Tokens
 from draftline.train.process_group import ProcessGroup

@@ -26,7 +26,7 @@ class Target:
         self.architecture, self.layers, self.hidden_size = (
             shape.architecture,
             shape.layers,
-            shape.width,
+            shape.hidden_size,
         )
         # Its hyperparameters, less the architecture's prefix.
         self.keys = {

@@ -144,7 +144,7 @@ def test_ds4s_support_file_drafts_as_llama_cpps_does(tiny, for_ds4, propose, spe
     path = for_ds4(*spelling)
     assert propose(path) == propose(tiny("deepseek4-dspark"))
     described = _core.describe(path)
-    assert (described.role, described.layers, described.width) == ("drafter", 2, 256)
+    assert (described.role, described.layers, described.hidden_size) == ("drafter", 2, 256)
 
 
 def test_ds4s_support_file_needs_its_own_target(load, tiny, for_ds4):

@@ -102,5 +102,5 @@ def test_a_prompt_file_as_an_editor_saves_it(folder):
     path.write_bytes('\ufeff\r\n{"prompt": "é"}\r\n \r\n{"prompt": "b"}\r\n\r\n'.encode())
     assert read_prompts(path) == [Prompt("é"), Prompt("b")]
     path.write_text("[" * 100_000)
-    with pytest.raises(FormatError, match="line 1: too deeply nested"):
+    with pytest.raises(FormatError, match="line 1, record 1: too deeply nested"):
         read_prompts(path)
