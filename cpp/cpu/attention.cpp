@@ -39,11 +39,11 @@ void encode_fp16(const Kernels& kernels, const HeadPage& layout, const float* ke
 
 void encode_q8(const Kernels& kernels, const HeadPage& layout, const float* key, const float* value,
                std::byte* page, int slot) {
-  uint8_t codes[2][kMaxHeadSize];
+  int8_t codes[2][kMaxHeadSize];
   uint16_t key_scale = 0, value_scale = 0;
   if (!kernels.to_q8(key, layout.size, codes[0], &key_scale) ||
       !kernels.to_q8(value, layout.size, codes[1], &value_scale)) {
-    std::memset(codes, kQ8Zero, sizeof codes);
+    std::memset(codes, 0, sizeof codes);
     key_scale = kBf16Nan;
   }
   scatter(layout, codes[0], codes[1], page, slot);

@@ -96,7 +96,6 @@ struct HeadPage {
 
 inline constexpr uint16_t kFp16Nan = 0x7e00;
 inline constexpr uint16_t kBf16Nan = 0x7fc0;
-inline constexpr uint8_t kQ8Zero = 128;  // the code that stands for zero
 
 inline constexpr int kSpan = 2 * kPageSize;  // softmax is split at multiples of this position
 inline constexpr int kMaxQueries = 36;
@@ -133,8 +132,8 @@ struct Kernels {
   // The Walsh-Hadamard transform, in blocks of the largest power of two that divides `width`. It
   // keeps dot products, and is its own inverse.
   void (*hadamard)(const float* x, int width, float* out);
-  // hadamard(x) is about (codes - kQ8Zero) * scale. Returns whether x is within fp16's range.
-  bool (*to_q8)(const float* x, int width, uint8_t* codes, uint16_t* bf16_scale);
+  // hadamard(x) is about codes * scale. Returns whether x is within fp16's range.
+  bool (*to_q8)(const float* x, int width, int8_t* codes, uint16_t* bf16_scale);
 
   // Writes tile.count partials over positions span * kSpan onwards.
   void (*attend_span)(const QueryTile& tile, int span, float* partials);

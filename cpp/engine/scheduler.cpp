@@ -339,8 +339,10 @@ int Scheduler::prefill_rows(std::span<Started* const> batch) const {
   // Where prompts queue up, prefill throughput matters more than inter-token latency.
   const int halving = decoding && prompts == 1 ? 2 : 1;
   if (engine_->backend().is_gpu()) return kMaxRows / halving;
+  const auto long_prompts = std::ranges::count_if(
+      batch, [](const Started* each) { return each->pending_prefill() > kCpuChunk; });
+  const int chunk = long_prompts > 1 ? 2 * kCpuChunk : kCpuChunk / halving;
   // A prompt that ends in this pass is not kept waiting for a part of a longer one.
-  const int chunk = kCpuChunk / halving;
   int whole = 0;
   for (const Started* each : batch.first(prompts)) {
     if (whole + each->pending_prefill() > chunk) break;

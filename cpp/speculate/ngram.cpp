@@ -80,9 +80,8 @@ void Corpus::add(std::span<const int32_t> text) {
 }
 
 void Corpus::keep_last(size_t count) {
-  const std::span kept = std::span(tokens_).last(count);
-  tokens_ = std::vector(kept.begin(), kept.end());
-  index_ = {};
+  tokens_.erase(tokens_.begin(), tokens_.end() - static_cast<ptrdiff_t>(count));
+  index_.rewind(0);
 }
 
 }  // namespace draftline

@@ -52,7 +52,7 @@ class Corpus {
 
   size_t size() const { return tokens_.size(); }
   void add(std::span<const int32_t> text);
-  void keep_last(size_t count);
+  void keep_last(size_t count);  // keeps its memory, so that a server's use of it levels off
   Match find(std::span<const int32_t> query) { return index_.find(tokens_, query); }
 
  private:

@@ -8,10 +8,9 @@ from contextlib import closing
 from support import models
 from support.servers import TEXT, events
 
-CLIENTS = 12
+CLIENTS, USERS = 12, 3
 CACHE_TOKENS = 512  # too few for all the clients, so some wait
-# Lookup's index of past replies takes longer than a soak to reach its limit, and would hide a leak.
-OPTIONS = ("--concurrency", 8, "--cache-tokens", CACHE_TOKENS, "--no-draft-lookup")
+OPTIONS = ("--concurrency", 8, "--cache-tokens", CACHE_TOKENS)
 MALFORMED = [b"{", b"null", {"prompt": []}, {"prompt": "a", "n": 0}, {"prompt": [1] * 600}]
 
 
@@ -49,13 +48,15 @@ def soak(server, session, rounds, per_round):
     expected = [session.generate(**body).text for body in bodies]
 
     def request(number):
-        body, stream = bodies[number % len(bodies)] | {"user": number % 4}, number % 3 > 0
+        # Neighbours have one prompt, under two users, so that some of them share a prefix.
+        which, stream = number // 4 % len(bodies), number % 3 > 0
+        body = bodies[which] | {"user": number // 2 % USERS}
         if number % 10 == 3:
             leave_early(server, body, stream)
         elif number % 10 == 7:
             assert server.ask(TEXT, MALFORMED[number // 10 % len(MALFORMED)])[0] == 400
         else:
-            assert text_of(server, body, stream) == expected[number % len(bodies)]
+            assert text_of(server, body, stream) == expected[which]
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         for first in range(0, rounds * per_round, per_round):

@@ -20,6 +20,7 @@ from support.servers import CHAT, HELLO, MESSAGES, TEXT, Server
 
 ONE_THREAD = {"threads": 1}
 MB = 10**6
+REMEMBERED_TOKENS = 1 << 17  # of one user's past replies
 
 
 def streaming(folder):
@@ -92,25 +93,35 @@ def soak(folder):
     target, drafter = tiny(folder, "qwen3"), tiny(folder, "dflash")
     unread = {"messages": HELLO, "stream": True, "n": 8, "max_tokens": 400, "ignore_eos": True}
     unread |= {"logprobs": True, "top_logprobs": 20}
+    filler = {"prompt": [1], "max_tokens": 400, "ignore_eos": True, "temperature": 6.0}
+    next_stall = 0.0
+
+    def stall():
+        """By the clock, so that as many are stalled at once however fast the rest goes."""
+        nonlocal next_stall
+        if time.monotonic() > next_stall:
+            next_stall = time.monotonic() + 30
+            for request in ((CHAT, unread), (TEXT, b"{", {"Content-Length": "9"})):
+                stalled.enter_context(closing(server.send(*request)))
+
     with (
         draftline.Model(target, None, threads=1) as model,
         Server(ONE_THREAD, target, "-d", drafter, *mix.OPTIONS) as server,
         ExitStack() as stalled,
     ):
-        next_stall = 0.0
         cap = server.memory("VmData") + 300 * MB
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+        # Lookup's index of past replies grows until it is full, which would hide a leak.
+        for number in range(mix.USERS * (REMEMBERED_TOKENS // filler["max_tokens"] + 1)):
+            server.post(TEXT, filler | {"user": number % mix.USERS})
+            stall()
         for round, resident in enumerate(mix.soak(server, model.session(), 20, 1000), 1):
             files = len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
             print(
                 f"{round},000 requests: {resident / MB:.1f} MB resident, {files} open files",
                 flush=True,
             )
-            # By the clock, so that as many are stalled at once however fast the rounds go.
-            if time.monotonic() > next_stall:
-                next_stall = time.monotonic() + 30
-                for request in ((CHAT, unread), (TEXT, b"{", {"Content-Length": "9"})):
-                    stalled.enter_context(closing(server.send(*request)))
+            stall()
         metrics = server.metrics()
     print({name: value for name, value in metrics.items() if "total" in name})
     assert not any('status="5' in name for name in metrics)

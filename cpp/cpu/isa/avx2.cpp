@@ -30,6 +30,10 @@ DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
   return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 }
 
+DRAFTLINE_INLINE Ints from_signed_bytes(const std::byte* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
 DRAFTLINE_INLINE Floats from_bf16(const std::byte* from) {
   return Floats(Words(_mm256_cvtepu16_epi32(load_shorts(from))) << 16);
 }

@@ -36,6 +36,12 @@ DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
   return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
 }
 
+DRAFTLINE_INLINE Ints from_signed_bytes(const std::byte* from) {
+  uint32_t four;
+  __builtin_memcpy(&four, from, sizeof four);
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))));
+}
+
 DRAFTLINE_INLINE Floats from_bf16(const std::byte* from) {
   return Floats(vshll_n_u16(load_shorts(from), 16));
 }

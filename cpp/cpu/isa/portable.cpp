@@ -33,6 +33,10 @@ DRAFTLINE_INLINE Words from_bytes(const std::byte* from) {
   return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
+DRAFTLINE_INLINE Ints from_signed_bytes(const std::byte* from) {
+  return Ints(from_bytes(from) << 24) >> 24;
+}
+
 DRAFTLINE_INLINE Floats from_bf16(const std::byte* from) { return Floats(load_shorts(from) << 16); }
 
 DRAFTLINE_INLINE Floats from_fp16(const std::byte* from) {

@@ -38,7 +38,7 @@ inline void hadamard(const float* x, int width, float* out) {
   }
 }
 
-inline bool to_q8(const float* x, int width, uint8_t* codes, uint16_t* scale) {
+inline bool to_q8(const float* x, int width, int8_t* codes, uint16_t* scale) {
   if (!(largest_magnitude(x, width) < kFp16Limit)) return false;
   alignas(kCacheLine) float rotated[kMaxHeadSize];
   hadamard(x, width, rotated);
@@ -47,9 +47,8 @@ inline bool to_q8(const float* x, int width, uint8_t* codes, uint16_t* scale) {
   *scale = static_cast<uint16_t>((bits_of(step) + 0xffff) >> 16);
   const float inverse = 1 / bfloat_to_float(*scale);
   for (int i = 0; i < width; i += kLanes) {
-    store_bytes(reinterpret_cast<int8_t*>(codes + i), nearest(load<Floats>(rotated + i) * inverse));
+    store_bytes(codes + i, nearest(load<Floats>(rotated + i) * inverse));
   }
-  for (int i = 0; i < width; ++i) codes[i] ^= kQ8Zero;
   return true;
 }
 
@@ -57,7 +56,7 @@ inline bool to_q8(const float* x, int width, uint8_t* codes, uint16_t* scale) {
 struct Q8Codes {
   static constexpr int kBytes = 1;
   DRAFTLINE_INLINE static Floats read(const std::byte* at) {
-    return to_floats(Ints(from_bytes(at)) - kQ8Zero);
+    return to_floats(from_signed_bytes(at));
   }
 };
 

@@ -42,6 +42,7 @@ _HINTS = {
     "use --repetition-penalty": ("--repeat-penalty",),
     "use --json-schema": ("-j", "--format"),
     "use --grammar": ("--grammar-file",),
+    "use --kv-cache": ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"),
     "use --concurrency": ("-np", "--parallel"),
 }
 

@@ -80,6 +80,11 @@ def _private_cluster() -> Iterator[dict[str, Any]]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_enable_worker_prestart": "0",  # or it starts an idle process for each core
     }
+    from ray._private.node import Node
+
+    # Without a dashboard this process only gathers usage statistics, and it asks the clouds'
+    # metadata services where it runs even when they are off. Ray has no setting to leave it out.
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as logs:
         yield {
             "address": "local",

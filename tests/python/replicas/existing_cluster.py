@@ -1,44 +1,38 @@
-"""`--replicas` on a cluster that `ray start` made. test_on_ray.py runs these."""
+"""`--replicas` with RAY_ADDRESS set. test_on_ray.py runs these."""
 
 import json
-import os
-import signal
-import socket
 import subprocess
 import sys
-import tempfile
 
 import pytest
 
-from support.servers import (
-    PATIENCE,
-    wait_until,
-)
+from support.servers import PATIENCE
+
+HOLD_A_CLUSTER = """
+import json, os, sys
+from draftline.replicas.cluster import open_cluster
+
+with open_cluster(2, "cpu", None):
+    import ray
+
+    address = ray.get_runtime_context().gcs_address
+    print(json.dumps(dict(os.environ, RAY_ADDRESS=address)), flush=True)
+    sys.stdin.read()
+"""
 
 
 @pytest.fixture(scope="module")
 def command():
-    """Runs draftline with RAY_ADDRESS set to a cluster that `ray start` made."""
-    ray_env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "disabled"}
-    env = os.environ | ray_env | {"RAY_ADDRESS": "127.0.0.1:6379"}
-    head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
-    head += ["--disable-usage-stats", "--include-dashboard=false", "--num-cpus=2"]
+    """Runs draftline with the address and the token of another process's cluster."""
 
     def command(*arguments):
         line = [sys.executable, "-m", "draftline", *map(str, arguments), "--device=cpu"]
         return subprocess.run(line, env=env, capture_output=True, text=True, timeout=PATIENCE)
 
-    def is_up():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", 6379)) == 0
-
-    with (
-        tempfile.TemporaryDirectory() as logs,
-        subprocess.Popen([*head, f"--temp-dir={logs}"], env=env, start_new_session=True) as cluster,
-    ):
-        wait_until(is_up)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLD_A_CLUSTER], **pipes) as holder:
+        env = json.loads(holder.stdout.readline())
         yield command
-        os.killpg(cluster.pid, signal.SIGKILL)  # asked politely, it takes half a minute
 
 
 def test_a_job_writes_the_lines_of_a_single_process(command, tiny, tmp_path):

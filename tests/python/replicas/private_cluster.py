@@ -139,6 +139,12 @@ def test_ray_listens_only_on_loopback_and_wants_a_token(server):
     assert run.returncode and "token" in run.stderr.lower(), run.stderr
 
 
+def test_ray_gathers_no_usage_statistics(server):
+    commands = [each.cmdline() for each in psutil.Process(server.process.pid).children(True)]
+    assert any("gcs_server" in command[0] for command in commands if command)
+    assert not any("UsageStats" in word for command in commands for word in command)
+
+
 def test_a_client_that_leaves_frees_its_replica(server):
     with closing(server.send(TEXT, {"prompt": "a"} | ENDLESS, KEY)):
         wait_until(lambda: sum(by_replica(server, "requests_running")) == CHOICES)

@@ -18,6 +18,6 @@ def test_no_wrong_reply_no_hang_and_flat_memory(placement, load, tiny):
         metrics = server.metrics()
     assert metrics['responses_total{status="400"}'] == 200
     assert 100 < metrics["requests_cancelled_total"] <= 200
-    assert metrics["accepted_tokens_total"] > 0
+    assert metrics["accepted_tokens_total"] > 0 and metrics["reused_tokens_total"] > 1000
     assert metrics["cached_tokens"] <= soak.CACHE_TOKENS
     assert resident[-1] - resident[1] < 4 << 20
