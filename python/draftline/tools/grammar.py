@@ -11,12 +11,19 @@ from typing import Any
 from draftline.errors import OptionError
 from draftline.grammar.lark import ANY_TEXT, Lark, json_rule, quote, schema_fault
 from draftline.tools.formats import PYTHON_WORDS, Format, Keywords, Quoted, Tagged
-from draftline.tools.schema import Schema, alternatives, assertions, properties, standalone
+from draftline.tools.schema import (
+    Schema,
+    alternatives,
+    assertions,
+    properties,
+    standalone,
+    without_patterns,
+)
 from draftline.tools.toolset import Tool, Toolset
 
 _ANY_OBJECT = {"type": "object"}
 _LENIENT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}  # skips unknown keywords
-_ANY_KEY = r"/[\w.$-]+/"
+_ANY_KEY = r"/[\w.$@+\/-]+( [\w.$@+\/-]+)*/"  # with none of any format's punctuation
 _SINGLE_QUOTED = r"/'([^'\\]|\\(?s:.))*'/"
 _WORD_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}
 
@@ -56,6 +63,9 @@ def answer_rule(lark: Lark, format: Format, toolset: Toolset, other: str) -> str
 def _arguments(lark: Lark, format: Format, tool: Tool) -> str:
     def build(parameters: Schema) -> str:
         arguments, schema = _Arguments(lark, parameters, tool.strict), parameters | _ANY_OBJECT
+        # `alternatives` reads oneOf as anyOf, which is exact only if llguidance accepts it.
+        if tool.strict and format.arguments and (fault := schema_fault(schema)):
+            raise _Unenforceable(fault)
         if isinstance(format.arguments, Tagged):
             return arguments.tagged(format.arguments, schema)
         if isinstance(format.arguments, Quoted):
@@ -71,6 +81,11 @@ def _arguments(lark: Lark, format: Format, tool: Tool) -> str:
     return build(_ANY_OBJECT)
 
 
+def _pattern_fault(pattern: str) -> str:
+    """Even when lenient, llguidance refuses a whole schema over one pattern with look-around."""
+    return schema_fault({"type": "string", "pattern": pattern})
+
+
 class _Arguments:
     """Rules for one tool's arguments. Unless it is strict, they skip what they cannot enforce."""
 
@@ -79,7 +94,9 @@ class _Arguments:
         self._values: dict[str, str] = {}  # rules by schema, so that a recursive one ends
 
     def json(self, schema: Schema) -> str:
-        schema = standalone(schema, self._root) | ({} if self._strict else _LENIENT)
+        schema = standalone(schema, self._root)
+        if not self._strict:
+            schema = without_patterns(schema, _pattern_fault) | _LENIENT
         if fault := schema_fault(schema):
             raise _Unenforceable(fault)
         return self._lark.rule(json_rule(schema))
@@ -92,9 +109,9 @@ class _Arguments:
             return f"{opening} ({self._tagged_value(style, value)})"
 
         objects = self._alternatives(schema)
-        if len(objects) > 1:  # the parser looks a key's type up in the first alone
-            raise _Unenforceable("anyOf at the top of the parameters")
-        return lark.rule(self._members(objects[0], member, "", list))
+        if self._strict and len(objects) > 1:  # the parser could give a key another one's type
+            raise _Unenforceable("anyOf or oneOf at the top of the parameters")
+        return lark.rule(" | ".join(self._members(each, member, "", list) for each in objects))
 
     def quoted(self, style: Quoted, schema: Any) -> str:
         key = json.dumps(schema, sort_keys=True)

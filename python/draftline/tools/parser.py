@@ -20,7 +20,7 @@ from draftline.tools.formats import (
     Tagged,
     to_json,
 )
-from draftline.tools.schema import Schema, alternatives, is_a, properties
+from draftline.tools.schema import Schema, is_a, property_types
 from draftline.tools.toolset import Toolset
 
 T = TypeVar("T")
@@ -161,10 +161,7 @@ class CallParser:
             self._send(f"{separator}{to_json(key)}: ")
             separator = ", "
             if style.before_string == style.before_other:
-                objects = alternatives(root | {"type": "object"}, root)
-                schema = next(iter(objects), {})
-                value = properties(schema).get(key, schema.get("additionalProperties", True))
-                types = {each["type"] for each in alternatives(value, root)}
+                types = property_types(root, key)
             else:
                 types = {"string"} if mark == style.before_string else set()
             if types == {"string"}:

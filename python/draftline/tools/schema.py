@@ -3,8 +3,9 @@
 llguidance compiles a schema only to JSON, so these formats need rules built from its parts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -45,7 +46,7 @@ def alternatives(
 ) -> Iterator[Schema]:
     """Schemas of a single type each, of which a value must match one. A const becomes an enum.
 
-    What cannot be taken apart stays in them, for `assertions` to report.
+    A oneOf is read as anyOf. What cannot be taken apart stays in them, for `assertions` to report.
     """
     if schema is False:
         return
@@ -56,7 +57,8 @@ def alternatives(
     elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1:
         parts, keyword = rest["allOf"], "allOf"
     else:
-        parts, keyword = rest.get("anyOf", []), "anyOf"
+        keyword = "anyOf" if "anyOf" in rest else "oneOf"
+        parts = rest.get(keyword, [])
     if parts and isinstance(parts, list) and next(budget, 0):
         siblings = {key: value for key, value in rest.items() if key != keyword}
         if all(isinstance(part, dict) and _agree(part, siblings) for part in parts):
@@ -82,6 +84,27 @@ def is_a(value: object, kind: str) -> bool:
 def properties(schema: Schema) -> Schema:
     listed = schema.get("properties")
     return listed if isinstance(listed, dict) else {}
+
+
+def property_types(root: Schema, key: str) -> set[str]:
+    """The types that an object which matches `root` may have under `key`."""
+    objects = list(alternatives(root | {"type": "object"}, root)) or [{}]
+    values = [properties(each)[key] for each in objects if key in properties(each)]
+    values = values or [each.get("additionalProperties", True) for each in objects]
+    return {each["type"] for value in values for each in alternatives(value, root)}
+
+
+def without_patterns(value: Any, unwanted: Callable[[str], object]) -> Any:
+    """A copy of a schema, less each `pattern` that is `unwanted`."""
+    if isinstance(value, list):
+        return [without_patterns(item, unwanted) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: without_patterns(item, unwanted)
+        for key, item in value.items()
+        if not (key == "pattern" and isinstance(item, str) and unwanted(item))
+    }
 
 
 def standalone(part: Schema, root: Schema) -> Schema:
@@ -110,7 +133,9 @@ def _resolve(reference: object, root: Schema) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
-    for key in reference.split("/")[1:]:
+    for key in unquote(reference).split("/")[1:]:
         key = key.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
         target = target.get(key) if isinstance(target, dict) else None
     return target

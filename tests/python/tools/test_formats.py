@@ -49,6 +49,7 @@ MARKS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call>"
 MARKS += ['<|"|>', "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 MARKS += ["<|tool_call_start|>", "<|tool_call_end|>", "<|constrain|>", "<|message|>"]
 
+STRING = {"type": "string"}
 ANYTHING = {"type": ["integer", "boolean", "null", "array", "object"]}
 SCHEMA = {"type": "object", "properties": {"n": ANYTHING, "s": {"type": "string"}}}
 TOOLS = Toolset((Tool("f", SCHEMA, False), Tool("f2", SCHEMA, False)), False, True)
@@ -312,3 +313,72 @@ def test_the_schema_types_an_untyped_value(schema, written, value):
     _, [(_, found)] = read_text("qwen-xml", True, text, toolset=toolset)
     assert json.dumps(found) == json.dumps({"v": value})
     assert allows(matcher("qwen-xml", True, toolset), True, text)
+
+
+def held_to(name, schema, strict=False):
+    """A function that says whether a call is allowed. If it is, it must be read back unchanged."""
+    toolset = Toolset((Tool("f", schema, strict),), True, True)
+    grammar = matcher(name, True, toolset)
+
+    def allowed(**values):
+        text = FORMATS[name].write([("f", values)])
+        if not allows(grammar, True, text):
+            return False
+        _, [(_, found)] = read_text(name, True, text, toolset=toolset)
+        assert json.dumps(found) == json.dumps(values)
+        return True
+
+    return allowed
+
+
+def requiring(**listed):
+    return {"type": "object", "properties": listed, "required": list(listed)}
+
+
+@each_format
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_of_restricts_and_types_a_value(name, strict):
+    pets = {"cat": requiring(kind={"const": "cat"}), "dog": requiring(kind={"const": "dog"})}
+    pet = {"oneOf": [{"$ref": f"#/$defs/{kind}"} for kind in pets]}
+    pet["discriminator"] = {"propertyName": "kind"}  # as pydantic writes a tagged union
+    schema = requiring(pet=pet, size={"oneOf": [{"const": "1"}, {"const": "true"}]})
+    allowed = held_to(name, schema | {"$defs": pets}, strict)
+    assert allowed(pet={"kind": "cat"}, size="1") and allowed(pet={"kind": "dog"}, size="true")
+    assert not allowed(pet={"kind": "cow"}, size="1")
+    assert not allowed(pet={"kind": "cat"}, size="2")
+
+
+@each_format
+def test_a_strict_one_of_must_be_disjoint(name):
+    schema = requiring(n={"oneOf": [{"type": "integer"}, {"type": "number"}]})
+    with pytest.raises(OptionError, match="oneOf"):
+        held_to(name, schema, strict=True)
+
+
+@each_format
+@pytest.mark.parametrize("keyword", ["anyOf", "oneOf"])
+def test_the_parameters_may_be_a_union(name, keyword):
+    allowed = held_to(name, {keyword: [requiring(n={"type": "integer"}), requiring(s=STRING)]})
+    assert allowed(n=1) and allowed(s="1") and not allowed()
+
+
+@each_format
+def test_a_reference_is_a_json_pointer_in_a_url(name):
+    schema = requiring(n={"$ref": "#/$defs/a%20b/anyOf/0"}, s={"$ref": "#/$defs/a%20b/anyOf/1"})
+    allowed = held_to(name, schema | {"$defs": {"a b": {"anyOf": [{"type": "integer"}, STRING]}}})
+    assert allowed(n=1, s="1") and not allowed(n="x", s="1")
+
+
+@each_format
+def test_a_pattern_with_look_around_frees_only_its_own_string(name):
+    address = STRING | {"pattern": r"^(?!\.)\S+@\S+$"}  # as zod's addresses begin
+    allowed = held_to(
+        name, requiring(n={"type": "integer"}, to={"type": "array", "items": address})
+    )
+    assert allowed(n=1, to=["a@b"]) and not allowed(to=["a@b"]) and not allowed(n=1, to=[1])
+
+
+@each_format
+def test_the_keys_of_a_map_may_be_paths(name):
+    allowed = held_to(name, requiring(files={"type": "object", "additionalProperties": STRING}))
+    assert allowed(files={"@app/read me.md": "1"})
