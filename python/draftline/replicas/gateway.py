@@ -114,7 +114,7 @@ class Gateway:
     """A `Service` whose models are replicas. Make it with `open`, in the server's event loop."""
 
     def __init__(self, replicas: list[_Replica], greetings: list[Greeting], settings: Settings):
-        self._replicas = replicas
+        self._replicas, self._slots = replicas, settings.slots
         self.description = f"{len(replicas)} x {greetings[0].description}"
         self.card = min((each.card for each in greetings), key=lambda card: card.context)
         self.admission = Admission(len(replicas) * settings.slots, settings.max_body_bytes)
@@ -155,7 +155,7 @@ class Gateway:
         """The replica for a prompt, whose load counts it until the block ends."""
         self.check()
         ready = self._ready()
-        replica = ready[choose(ready, digests)]
+        replica = ready[choose(ready, digests, self._slots)]
         replica.remember(digests)
         replica.load += 1
         try:

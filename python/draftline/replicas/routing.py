@@ -74,13 +74,13 @@ class Destination:
         self._prefixes.clear()
 
 
-def choose(destinations: Sequence[Destination], digests: Sequence[int]) -> int:
-    """The index of the replica that should answer.
+def choose(destinations: Sequence[Destination], digests: Sequence[int], slots: int) -> int:
+    """The index of the replica that should answer. Each refuses requests beyond its `slots`.
 
-    A conversation stays where it is, unless that replica is far busier than another. A new one goes
-    to the least busy replica, even if another has its system prompt: or all would go to that one.
+    A conversation stays where it is, unless that replica is full or far busier than another. A new
+    one goes to the least busy replica, even if another has its system prompt: or all would.
     """
-    overloaded = 2 * min(each.load for each in destinations) + 4
+    overloaded = min(2 * min(each.load for each in destinations) + 4, slots)
 
     def merit(each: Destination) -> tuple[int, ...]:
         continues, length = each.match(digests)

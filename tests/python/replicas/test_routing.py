@@ -37,10 +37,10 @@ def token_ids(*turns):
     return {"prompt": list(text(*turns)["prompt"].encode())}
 
 
-def send(replicas, body, credentials=""):
+def send(replicas, body, credentials="", slots=288):
     """The index of the chosen replica, on which the request stays in progress."""
     digests = prefix_digests(json.dumps(body).encode(), credentials)
-    index = choose(replicas, digests)
+    index = choose(replicas, digests, slots)
     replicas[index].remember(digests)
     replicas[index].load += 1
     return index
@@ -71,6 +71,12 @@ def test_a_conversation_leaves_a_replica_that_is_far_busier_and_stays_at_the_new
     assert send(replicas, chat("a", "b", "c")) == 1
     replicas[0].load = 0
     assert send(replicas, chat("a", "b", "c", "d", "e")) == 1
+
+
+def test_a_conversation_leaves_a_full_replica_for_one_with_room():
+    replicas = idle(2)
+    turns = [chat(*"abcdefg"[:length]) for length in (1, 3, 5, 7)]
+    assert [send(replicas, turn, slots=2) for turn in turns] == [0, 0, 1, 1]
 
 
 def test_repeats_of_one_prompt_spread_out():
