@@ -27,7 +27,11 @@ class BrowserGuard:
     CORS alone only hides the response: a page could still make the server work.
     """
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, refuse: Callable[[str, ApiError], Response]
+    ) -> None:
+        """`refuse` words an error in the protocol of a path."""
+        self._refuse = refuse
         self._hosts = {_host_name(host) for host in settings.allow_hosts}
         self._any_host = "*" in self._hosts or settings.api_key is not None  # pages lack the key
         self._cors = CORSMiddleware(
@@ -40,7 +44,9 @@ class BrowserGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reason = self._objection(Headers(scope=scope)) if scope["type"] == "http" else None
-        app = error_response(ApiError(403, reason, code="forbidden")) if reason else self._cors
+        app: ASGIApp = self._cors
+        if reason:
+            app = self._refuse(scope["path"], ApiError(403, reason, code="forbidden"))
         await app(scope, receive, send)
 
     def _objection(self, headers: Headers) -> str | None:
@@ -76,7 +82,7 @@ def cache_scope(headers: Headers, identity: str) -> str:
     return hashlib.sha256(ascii([credentials, identity]).encode()).hexdigest()
 
 
-def error_response(error: ApiError, shape: Callable[[ApiError], Json] = ApiError.body) -> Response:
+def error_response(error: ApiError, shape: Callable[[ApiError], Json]) -> Response:
     headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(error.status)
     text = json.dumps(shape(error))  # in ASCII, since it may quote a lone surrogate
     return Response(text, error.status, headers, "application/json")

@@ -21,9 +21,11 @@ class Adapter(ABC):
 
     PROMPT_FIELD: ClassVar[str]  # the `param` of an error in encoding the prompt
     ID_PREFIX: ClassVar[str] = ""
+    ONLY_TOKENIZES: ClassVar[bool] = False  # whether its prompt may be over the context
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.settings, self.maker = model, settings, TaskMaker(model, settings)
+        self.model, self.settings = model, settings
+        self.maker = TaskMaker(model, settings, self.ONLY_TOKENIZES)
         self.id, self.created = self.ID_PREFIX + secrets.token_hex(16), int(time.time())
         self.tasks: list[Task] = []
 

@@ -42,6 +42,8 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+# On this code Anthropic's client sends the whole conversation, and not just its newest turn.
+_NO_THREADS = "thread_unsupported_request"
 _SIGNATURE = "unsigned"  # clients drop thinking that has none
 # Claude Code's first system block may change with each request, which would break the prefix.
 _BILLING = "x-anthropic-billing-header:"
@@ -111,6 +113,7 @@ class MessagesBody(ChatSwitches):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
+    output_format: ResponseFormat | None = None  # the beta's name for output_config.format
     metadata: Metadata = Metadata()
 
 
@@ -118,6 +121,9 @@ class MessagesAdapter(BlockAdapter):
     PROMPT_FIELD, ID_PREFIX = "messages", "msg_"
 
     def _parse(self, body: Json) -> list[Task]:
+        if body.get("thread"):
+            message = "thread is not supported, since the server stores no conversations"
+            raise ApiError(400, message, code=_NO_THREADS)
         fields = validate(MessagesBody, body)
         self.stream, self._max_tokens = fields.stream, fields.max_tokens
         think = fields.enable_thinking
@@ -137,7 +143,7 @@ class MessagesAdapter(BlockAdapter):
             tools=tools,
             tool_choice=fields.tool_choice.translated(),
             parallel_tool_calls=not fields.tool_choice.disable_parallel_tool_use,
-            response_format=fields.output_config.format,
+            response_format=fields.output_format or fields.output_config.format,
             enable_thinking=think,
             reasoning_effort=fields.output_config.effort if think else None,
             user=_SESSION.sub("", fields.metadata.user_id) or fields.user,
@@ -154,8 +160,10 @@ class MessagesAdapter(BlockAdapter):
         kind = "invalid_request_error" if error.status < 500 else "api_error"
         # Claude Code compacts its history when it reads these words.
         message = f"prompt is too long: {error}" if error.code == CONTEXT_EXCEEDED else str(error)
-        details = {"type": _ERROR_TYPES.get(error.status, kind), "message": message}
-        return {"type": "error", "error": details}
+        fields: Json = {"type": _ERROR_TYPES.get(error.status, kind), "message": message}
+        if error.code == _NO_THREADS:
+            fields["details"] = {"error_code": error.code}
+        return {"type": "error", "error": fields}
 
     def first_events(self) -> str:
         usage = {"input_tokens": len(self.tasks[0].prompt), "output_tokens": 0}
@@ -205,6 +213,8 @@ class MessagesAdapter(BlockAdapter):
 
 
 class CountTokensAdapter(MessagesAdapter):
+    ONLY_TOKENIZES = True
+
     def _parse(self, body: Json) -> list[Task]:
         (task,) = super()._parse(body | {"stream": False})
         self._count = len(task.prompt)

@@ -70,15 +70,18 @@ def build_app(service: Service, settings: Settings) -> FastAPI:
         return {"status": "ok"}
 
     app.include_router(keyed)
-    app.add_middleware(BrowserGuard, settings=settings)
+    app.add_middleware(BrowserGuard, settings=settings, refuse=_refuse)
     return app
 
 
+def _refuse(path: str, error: ApiError) -> Response:
+    return error_response(error, ADAPTERS.get(path, Adapter).error_body)
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
-    shape = ADAPTERS.get(request.url.path, Adapter).error_body
     if not isinstance(error, HTTPException):
-        return error_response(failure(error), shape)
+        return _refuse(request.url.path, failure(error))
     message = f"{error.detail}: {request.method} {request.url.path}"  # no such route or method
-    response = error_response(ApiError(error.status_code, message), shape)
+    response = _refuse(request.url.path, ApiError(error.status_code, message))
     response.headers.update(error.headers or {})
     return response

@@ -10,9 +10,8 @@ from draftline.server.adapter import Adapter, StreamingAdapter
 from draftline.server.errors import ApiError, unsupported
 from draftline.server.infill import File
 from draftline.server.schema import Body, ChatBody, Json, Schema, validate
+from draftline.server.tasks import MAX_TOKENIZED
 from draftline.task import Task
-
-_MAX_CHARACTERS = 1 << 20  # tokenizing takes some 60 bytes of memory for each
 
 
 class InfillBody(Body):
@@ -68,9 +67,7 @@ class InfillAdapter(StreamingAdapter):
 class TokenizeBody(Schema):
     """vLLM's `prompt` gets BOS by default, and llama.cpp's `content` does not."""
 
-    text: str = Field(
-        validation_alias=AliasChoices("prompt", "content"), max_length=_MAX_CHARACTERS
-    )
+    text: str = Field(validation_alias=AliasChoices("prompt", "content"), max_length=MAX_TOKENIZED)
     add_special: bool | None = Field(
         None, validation_alias=AliasChoices("add_special_tokens", "add_special")
     )
@@ -78,7 +75,7 @@ class TokenizeBody(Schema):
 
 
 class TokenizeAdapter(Adapter):
-    PROMPT_FIELD = "prompt"
+    PROMPT_FIELD, ONLY_TOKENIZES = "prompt", True
 
     def _parse(self, body: Json) -> list[Task]:
         if "messages" in body:
@@ -95,7 +92,7 @@ class TokenizeAdapter(Adapter):
 
 
 class DetokenizeBody(Schema):
-    tokens: list[int] = Field(fail_fast=True, max_length=_MAX_CHARACTERS // 4)
+    tokens: list[int] = Field(fail_fast=True, max_length=MAX_TOKENIZED // 4)
 
 
 class DetokenizeAdapter(Adapter):

@@ -19,6 +19,7 @@ from draftline.server.settings import Settings
 from draftline.task import Task, derive_seed
 
 UNSHARED = "unshared:"  # begins the cache scope of a request that no other may share
+MAX_TOKENIZED = 1 << 20  # characters on routes that only tokenize; each takes some 60 bytes
 
 _SAMPLERS = {"temperature", "top_k", "top_p", "min_p"}
 _PASSED_ON = {"stop_token_ids", "ignore_eos", "prompt_logprobs", "logprobs_mode"}
@@ -33,9 +34,13 @@ _PIECE, _CUT_TOKENS = 16384, 64  # characters counted at once, and an allowance 
 class TaskMaker:
     """Its methods render, tokenize and compile grammars, so the server calls them in a thread."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, only_tokenizes: bool) -> None:
         self._model, self._settings = model, settings
         self._context = settings.context or model.context
+        # The most characters that are tokenized whole, however many tokens they make.
+        self._affordable = max(
+            _CHARACTERS_PER_TOKEN * self._context, MAX_TOKENIZED if only_tokenizes else 0
+        )
 
     def chat(self, fields: ChatBody) -> list[Task]:
         for index, message in enumerate(fields.messages):
@@ -152,7 +157,7 @@ class TaskMaker:
 
     def _refuse_overlong(self, characters: int, prompt: Callable[[], str]) -> None:
         """Counts a huge prompt's tokens in pieces, since tokenizing it whole takes much memory."""
-        text = prompt() if characters > _CHARACTERS_PER_TOKEN * self._context else ""
+        text = prompt() if characters > self._affordable else ""
         count = 0
         for start in range(0, len(text), _PIECE):
             ids = self._model.tokenizer.encode(text[start : start + _PIECE], special=True)

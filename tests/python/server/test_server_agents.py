@@ -70,6 +70,47 @@ def test_the_official_clients_complete_a_tool_round_trip(server, round_trip, str
     ]
 
 
+@pytest.mark.skipif(not hasattr(anthropic, "beta_tool"), reason="needs a later client")
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_keeps_its_history_and_its_tools(server, stream):
+    """It sends only the newest turn, unless the server says that it stores no threads."""
+
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        return round_trips.RESULT
+
+    with scripted_chats(lambda turns, _: CALLS if turns == HELLO else "Sunny.") as requests:
+        runner = server.anthropic_client().beta.messages.tool_runner(
+            model="any", messages=HELLO, tools=[get_weather], max_tokens=500, stream=stream
+        )
+        assert runner.until_done().content[0].text == "Sunny."
+    turns, options = requests[-1]
+    assert [turn["role"] for turn in turns] == ["user", "assistant", "tool", "tool"]
+    assert options.tools
+
+
+def test_the_betas_name_for_a_schema_is_honoured(server):
+    format = {"type": "json_schema", "schema": {"const": 7}}
+    reply = server.post(MESSAGES, {"messages": HELLO, "max_tokens": 9, "output_format": format})
+    assert reply["content"] == [{"type": "text", "text": "7"}]
+
+
+@pytest.mark.parametrize(
+    ("path", "key"), [(f"{MESSAGES}/count_tokens", "input_tokens"), ("/tokenize", "count")]
+)
+def test_a_chat_over_the_context_can_be_counted(server, model, path, key):
+    def body(characters):
+        return {"messages": [{"role": "user", "content": "word " * (characters // 5)}]}
+
+    assert server.post(path, body(20 * model.context))[key] > model.context
+    assert server.ask(path, body(2**21))[0] == 400
+
+
+def test_a_foreign_page_is_refused_in_the_routes_protocol(server):
+    status, text = server.ask(MESSAGES, {"messages": HELLO}, {"Origin": "http://other.example"})
+    assert (status, json.loads(text)["error"]["type"]) == (403, "permission_error")
+
+
 def test_a_required_call_follows_its_schema_with_no_script(server):
     schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
     tool = {"name": "f", "input_schema": schema | {"additionalProperties": False}, "strict": True}
