@@ -1,6 +1,9 @@
 """`draftline batch`: answers a prompt file, and goes on where it stopped when it is repeated."""
 
 import argparse
+import json
+import os
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -20,10 +23,12 @@ from draftline.cli.options import (
     warn,
 )
 from draftline.hub.cache import digest
-from draftline.job.formats import MAX_SAMPLES, Item, Settings
+from draftline.job.formats import MAX_SAMPLES, Item, Settings, unread_keys
 from draftline.job.output import Output
 from draftline.job.worker import Answerer, Worker, answer_in_order
-from draftline.text.records import read_records
+from draftline.text.records import STDIN, Record, read_records
+
+_MOST_KEYS_NAMED = 8
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -44,23 +49,37 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 
 def _batch(arguments: argparse.Namespace) -> int:
-    source = Path("/dev/stdin") if str(arguments.prompts) == "-" else arguments.prompts
-    settings = _settings(arguments)
+    source, settings = arguments.prompts, _settings(arguments)
+    status = os.fstat(0) if source == STDIN else source.stat()
+    is_file = stat.S_ISREG(status.st_mode)
     # Counting reads the whole file, so one that cannot be read is refused before any work.
-    is_pipe = source.exists() and not (source.is_file() or source.is_dir())
-    total = None if is_pipe else sum(1 for _ in read_records(source))
-    mode = 0o666 if is_pipe else 0o600 | source.stat().st_mode & 0o066  # private stays private
+    only_once = source == STDIN or not (is_file or source.is_dir())
+    total = None if only_once else sum(1 for _ in read_records(source))
+    mode = 0o600 | status.st_mode & 0o066 if is_file else 0o666  # private stays private
     with ExitStack() as stack:
         output = stack.enter_context(closing(Output(arguments.output, mode)))
         answerer = _open_answerer(arguments, settings, stack)
         print(answerer.description, file=sys.stderr)
         job = (answerer.identity.model, answerer.identity.settings, answerer.context, settings)
-        records = enumerate(read_records(source))
+        records = enumerate(_naming_unread_keys(read_records(source)))
         items = (Item(n, digest(job, n, record.value), record) for n, record in records)
         _run(answerer, output.resume(items), output, total)
+    if output.first_error:
+        warn(f"the first error is at {output.first_error}")
     if len(output.fingerprints) > 1:
         warn("the lines were made by several builds or devices; see their fingerprints")
     return 1 if output.errors == output.lines else 0
+
+
+def _naming_unread_keys(records: Iterator[Record]) -> Iterator[Record]:
+    """Warns of each key at its first record, since it may be a misspelled option or a question."""
+    named = set[str]()
+    for record in records:
+        if new := sorted(unread_keys(record) - named)[: _MOST_KEYS_NAMED - len(named)]:
+            named.update(new)
+            keys = ", ".join(map(json.dumps, new))
+            warn(f"{record.place}: the model does not get {keys}, which the output only repeats")
+        yield record
 
 
 def _open_answerer(arguments: argparse.Namespace, settings: Settings, stack: ExitStack) -> Answerer:

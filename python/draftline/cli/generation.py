@@ -11,6 +11,7 @@ from typing import Any
 from draftline.cli.options import at_least
 from draftline.options import Options, parse_options
 from draftline.text.records import decode_text
+from draftline.text.schemas import unwrap_schema
 
 _OPEN_ENDED_TOKENS = 1024  # the limit for a reply that may have no end token
 
@@ -96,10 +97,4 @@ def _schema(given: str) -> dict[str, Any] | bool:
         schema = json.loads(given if is_text else _read(given))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{source} is not JSON: {error}") from None
-    # OpenAI's wrappers have no keyword of a schema, so they would allow any JSON at all.
-    for wrapper in ("json_schema", "schema"):
-        if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
-            schema = schema[wrapper]
-    if not isinstance(schema, dict | bool):
-        raise ValueError(f"{source} must hold a JSON object")
-    return schema
+    return unwrap_schema(schema, source)

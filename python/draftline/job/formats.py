@@ -15,8 +15,9 @@ from draftline.model import Model
 from draftline.options import CONSTRAINTS, Options
 from draftline.reply import Logprob, Reply
 from draftline.task import Task, derive_seed
-from draftline.text.prompts import conversation, fields_of
+from draftline.text.prompts import KNOWN_KEYS, conversation, fields_of
 from draftline.text.records import Record
+from draftline.text.schemas import unwrap_schema
 
 Json = dict[str, Any]
 
@@ -24,6 +25,15 @@ MAX_SAMPLES = 1024
 
 _RECORD_OPTIONS = {option.name for option in fields(Options)} - {"trace"}
 _CHAT_KEYS = ("messages", "conversations", "system", "instruction", "input", "context")
+_READ_KEYS = {*KNOWN_KEYS, *_RECORD_OPTIONS, "n", "chat_template_kwargs"}
+_READ_KEYS |= {"max_completion_tokens", "response_format"}
+# Fields of a request's body that set the same thing, so that any one replaces the command's.
+_RIVAL_FIELDS = (
+    {"max_tokens", "max_completion_tokens", "n_predict"},
+    {"response_format", "json_schema", "grammar", "structured_outputs"},
+)
+_RANDOM_SEED = -1  # gives way to the job's seed, or the line would not repeat
+_BAN = -100  # OpenAI's lowest logit bias
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,7 @@ class Request(ABC):
     @staticmethod
     def of(model: Model, settings: Settings, item: Item) -> "Request":
         """Raises if no record of this kind can be answered."""
-        value = item.record.value
-        if isinstance(value, dict) and "body" in value and "url" in value:
+        if _is_openai(item.record.value):
             if find_spec("pydantic") is None:
                 raise UnsupportedError("OpenAI's batch format needs the `server` extra installed")
             return _OpenAiRequest(model, settings, item)
@@ -114,7 +123,16 @@ class _PromptRequest(Request):
 
     def _options(self, given: Mapping[str, Any]) -> Options:
         own = {name: value for name, value in given.items() if name in _RECORD_OPTIONS}
+        if "max_completion_tokens" in given:
+            own["max_tokens"] = given["max_completion_tokens"]
+        for key in ("response_format", "json_schema"):
+            if given.get(key) not in (None, {"type": "text"}):
+                own["json_schema"] = unwrap_schema(given[key], f'"{key}"')
+        if own.get("seed") == _RANDOM_SEED:
+            del own["seed"]
         if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are strings
+            if not all(map(str.isdecimal, biases)):
+                raise ValueError('the keys of "logit_bias" must be token ids')
             own["logit_bias"] = {int(id): bias for id, bias in biases.items()}
         replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
         shared = {k: value for k, value in self._settings.options.items() if k not in replaced}
@@ -151,11 +169,16 @@ class _OpenAiRequest(Request):
         from draftline.server.settings import Settings as ServerSettings
 
         routes = {"/v1/chat/completions": ChatAdapter, "/v1/completions": TextAdapter}
-        url, body, settings = self._value["url"], self._value["body"], self._settings
+        url, body, settings = self._value.get("url"), self._value["body"], self._settings
         if not (isinstance(url, str) and url in routes and isinstance(body, dict)):
-            raise ValueError(f'needs a "body" that is an object, for {" or ".join(routes)}')
-        shared = _as_fields(settings.options, url.endswith("chat/completions")) | settings.template
+            raise ValueError(f'needs a "url" of {" or ".join(routes)}, and an object as "body"')
         own = {key: value for key, value in body.items() if value is not None}
+        if own.get("seed") == _RANDOM_SEED:
+            del own["seed"]
+        replaced = {name for rivals in _RIVAL_FIELDS if rivals & own.keys() for name in rivals}
+        replaced |= {"top_logprobs"} if own.get("logprobs") is False else set()
+        shared = _as_fields(settings, chat=routes[url] is ChatAdapter)
+        shared = {name: value for name, value in shared.items() if name not in replaced}
         body = {**shared, "n": settings.samples, "seed": self._seed, **own, "stream": False}
         if isinstance(messages := body.get("messages"), list) and messages:
             body["messages"] = (
@@ -188,18 +211,34 @@ class _OpenAiRequest(Request):
         return head | {"response": response, "error": error, "fingerprint": self._model.fingerprint}
 
 
-def _as_fields(options: Json, chat: bool) -> Json:
+def unread_keys(record: Record) -> set[str]:
+    """The keys that reach neither the prompt nor the options."""
+    if not isinstance(record.value, dict) or _is_openai(record.value):
+        return set()
+    return {key for key in record.value if key.strip().lower() not in _READ_KEYS}
+
+
+def _is_openai(value: object) -> bool:
+    """A web page's record can have a "url" and a "body" too, but that body is text."""
+    if not (isinstance(value, dict) and "body" in value):
+        return False
+    return "custom_id" in value or ("url" in value and isinstance(value["body"], dict))
+
+
+def _as_fields(settings: Settings, chat: bool) -> Json:
     """The command's options, under the names that the server has for them."""
-    body: Json = json.loads(json.dumps(options))
+    body: Json = json.loads(json.dumps(settings.options))
     body.pop("sampling", None)  # its default
     for name, field in (("regex", "regex"), ("choices", "choice")):
         if name in body:
             body["structured_outputs"] = {field: body.pop(name)}
     if "prediction" in body:
         body["prediction"] = {"type": "content", "content": body["prediction"]}
+    if "logit_bias" in body:
+        body["logit_bias"] = {id: max(bias, _BAN) for id, bias in body["logit_bias"].items()}
     if chat and "logprobs" in body:
         body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-    return body
+    return body | settings.template if chat else body
 
 
 def _scores(name: str, entries: list[Logprob] | None) -> Json:

@@ -24,6 +24,7 @@ class Output:
 
     def __init__(self, path: Path | None, mode: int) -> None:
         self.lines = self.errors = 0
+        self.first_error: str | None = None
         self.fingerprints: set[str] = set()
         self._path, self._file = path, None
         if path is None:
@@ -75,7 +76,10 @@ class Output:
             self._file.close()
 
     def _count(self, line: Json) -> None:
-        self.errors += line["error"] is not None
+        if (error := line["error"]) is not None:
+            self.errors += 1
+            message = error["message"] if isinstance(error, dict) else error
+            self.first_error = self.first_error or message
         self.fingerprints.add(line["fingerprint"])
         self.lines += 1
 

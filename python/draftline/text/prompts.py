@@ -9,12 +9,14 @@ from typing import Any
 
 from draftline.errors import FormatError
 from draftline.text.messages import normalize
-from draftline.text.records import Record, read_records
+from draftline.text.records import NOT_AN_OBJECT, Record, read_records
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+# ShareGPT's names, and Gemini's.
+_OTHER_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model"), "assistant")
 _TEXT_KEYS = ("instruction", "prompt", "input", "context")  # in the order in which they are joined
 _CONVERSATION_KEYS = ("messages", "conversations")
-_KNOWN_KEYS = {*_TEXT_KEYS, *_CONVERSATION_KEYS, "system", "task", "id", "output"}
+KNOWN_KEYS = {*_TEXT_KEYS, *_CONVERSATION_KEYS, "system", "task", "id", "output"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def read_prompts(path: Path) -> list[Prompt]:
             prompts.append(_prompt(given := fields_of(record)))
         except (TypeError, ValueError) as error:
             raise FormatError(f"{path}, {record.place}: {error}") from None
-        unused |= given.keys() - _KNOWN_KEYS
+        unused |= given.keys() - KNOWN_KEYS
     if not prompts:
         raise FormatError(f"{path} holds no prompts")
     if unused:
@@ -54,7 +56,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 def fields_of(record: Record) -> dict[str, Any]:
     """A record's values that are not empty, under keys in lower case."""
     if not isinstance(record.value, dict):
-        raise ValueError(record.problem or 'expected an object such as {"prompt": "..."}')
+        raise ValueError(record.problem or NOT_AN_OBJECT)
     given: dict[str, Any] = {}
     for key, value in record.value.items():
         if value not in (None, "", []) and given.setdefault(key.strip().lower(), value) != value:
@@ -64,6 +66,8 @@ def fields_of(record: Record) -> dict[str, Any]:
 
 def conversation(given: Mapping[str, Any]) -> list[dict[str, Any]]:
     """From our own form, Alpaca's, OpenAI's or ShareGPT's. Only reference answers are left out."""
+    if isinstance(given.get("prompt"), list) and "messages" not in given:  # as TRL and verl have it
+        given = {"messages" if key == "prompt" else key: value for key, value in given.items()}
     for key in given.keys() & {"history", "images"}:
         raise ValueError(f'"{key}" is not supported')
     for key in given.keys() & {*_TEXT_KEYS, "system"}:
@@ -112,4 +116,6 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     if "from" in turn:
         turn = {"role": turn["from"], "content": turn.get("value")}
     role = str(turn.get("role", "")).strip().lower()
-    return turn | {"role": _SHAREGPT_ROLES.get(role, role)}
+    if (role := _OTHER_ROLES.get(role, role)) not in _ROLES:  # many templates would skip the turn
+        raise ValueError(f"a turn's role must be one of {', '.join(_ROLES)}, not {role!r}")
+    return turn | {"role": role}

@@ -1,6 +1,7 @@
 """Reads a prompt file's records one at a time, so that memory does not grow with the file."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +10,18 @@ from typing import TextIO
 
 from draftline.errors import FormatError
 
+STDIN = Path("-")
+NOT_AN_OBJECT = 'expected an object such as {"prompt": "..."}'
+
 _CHUNK = 1 << 16  # characters
 # What "surrogateescape" makes of bytes that are not UTF-8. UTF-16 can be valid UTF-8, but has NULs.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _NOT_UTF8 = "not UTF-8 text; if it is UTF-16, convert it"
+_PLAIN_TEXT = "name plain text .txt"
 _VALUE = re.compile(r"\S")
-_ITEM = re.compile(r"[^\s,]")
-_NEXT_LINE = re.compile(r"\n(?=[^\s}\]])")  # that cannot be the rest of an indented record
+_ITEM = re.compile(r"[^\s,\ufeff]")  # files joined by `cat` have a BOM at each seam
+# A line that may begin a record, and is not just the rest of one that spans several lines.
+_NEXT_LINE = re.compile(r'\n(?=[^\s}\]]|[ \t]+\{")')
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,11 @@ def read_records(path: Path) -> Iterator[Record]:
 
     A broken line is a record with a `problem`. It raises only where the rest cannot be read.
     """
-    if not path.exists() or path.is_dir():  # a pipe will do
+    piped = path == STDIN
+    if not piped and (not path.exists() or path.is_dir()):  # a named pipe will do
         raise FileNotFoundError(f"prompt file not found: {path}")
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    opened = os.dup(0) if piped else path  # /dev/stdin cannot be opened if it is a socket
+    with open(opened, encoding="utf-8-sig", errors="surrogateescape") as file:  # noqa: PTH123
         cursor = _Cursor(file)
         if cursor.skip_to(_VALUE) is None:
             raise FormatError(f"{path} holds no prompts")
@@ -57,7 +65,7 @@ def read_records(path: Path) -> Iterator[Record]:
             return
         if start.startswith("["):
             yield from _items(cursor, path)
-        while cursor.skip_to(_VALUE):
+        while cursor.skip_to(_ITEM):
             try:
                 yield cursor.decode()
             except _NotJson as error:
@@ -67,14 +75,14 @@ def read_records(path: Path) -> Iterator[Record]:
 
 
 class _NotJson(Exception):
-    """No JSON value begins at the cursor."""
+    """No record begins at the cursor."""
 
 
 class _Cursor:
     """A place in a file, and the text that has been read from there on."""
 
     def __init__(self, file: TextIO) -> None:
-        self._file, self._decoder = file, json.JSONDecoder()
+        self._file, self._decoder = file, json.JSONDecoder(parse_constant=_constant)
         self.text, self.at, self.line = "", 0, 1
 
     def move(self, to: int) -> str:
@@ -100,23 +108,31 @@ class _Cursor:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self.text, self.at)
+                if item is None and not isinstance(value, dict):  # such as the 1 of "1. Why?"
+                    raise _NotJson(f"{NOT_AN_OBJECT}; {_PLAIN_TEXT}")
                 return _checked(Record(self.line, item, value), self.move(end))
             except json.JSONDecodeError as error:
                 below = self.text.count("\n", self.at, error.pos)
                 # An error in the last line that was read may only be where the reading stopped.
                 if self.text.find("\n", error.pos) >= 0 or not self.read_more():
-                    raise _NotJson(_explain(error, self.line + below if below else None)) from None
+                    line = self.line + below if below else None
+                    raise _NotJson(_explain(error, self.at, line)) from None
             except (ValueError, RecursionError):
                 raise _NotJson("too deeply nested, or holds too long a number") from None
 
 
-def _explain(error: json.JSONDecodeError, line: int | None) -> str:
-    """`line` is that of the error, if it is not the record's first."""
+def _constant(name: str) -> float | None:
+    """pandas has NaN for an empty cell, and Python writes that although it is not JSON."""
+    return None if name == "NaN" else float(name)
+
+
+def _explain(error: json.JSONDecodeError, start: int, line: int | None) -> str:
+    """The record begins at `start`. `line` is the error's, if that is not the record's first."""
     if _NOT_TEXT.match(error.doc, error.pos):
         return _NOT_UTF8
     found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
     where = (repr(found) if found else "the end of a line") + (f", on line {line}" if line else "")
-    hint = "; name plain text .txt" * (error.msg == "Expecting value")
+    hint = f"; {_PLAIN_TEXT}" * (error.pos == start)
     return f"not JSON ({error.msg.removesuffix(' at')} at {where}){hint}"
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import tracemalloc
 import pytest
 
 from draftline.job import worker
+from draftline.task import derive_seed
 from support import models
 
 SAMPLED = ("--temperature=1.5", "-n12")
@@ -83,6 +85,7 @@ def test_a_bad_record_gets_an_error_line_and_the_job_goes_on(batch, prompts):
     }
     status, lines, err = batch(prompts(*bad, {"prompt": "a"}), "-n2", "--context=64")
     assert status == 0 and "8 with an error" in err and lines.pop()["error"] is None
+    assert "the first error is at line 1: not JSON" in err
     for number, (line, cause) in enumerate(zip(lines, bad.values(), strict=True), start=1):
         assert line["error"].startswith(f"line {number}: ") and cause in line["error"]
 
@@ -99,6 +102,44 @@ def test_raw_prompts_and_constraints(cli, tiny, prompts):
     assert chosen["replies"][0]["content"] in ("yes", "no")
     assert chosen["replies"][0]["prompt_tokens"] == 2
     assert matched["replies"][0]["content"].isdigit() and "--raw" in refused["error"]
+
+
+def test_a_record_may_have_the_fields_of_a_request(batch, prompts):
+    named = {"name": "n", "schema": {"enum": [7]}}
+    records = [{"json_schema": named}, {"max_completion_tokens": 1, "seed": -1}]
+    records.append({"response_format": {"type": "json_schema", "json_schema": named}})
+    records += [{"url": "/page", "body": "Text", "score": float("nan")}] * 2
+    source = prompts(*(record | {"prompt": "a"} for record in records))
+    _, lines, err = batch(source, "--no-think", *SAMPLED)
+    first, short, third, *_ = (line["replies"][0] for line in lines)
+    assert first["content"] == third["content"] == "7"
+    assert (len(short["tokens"]), short["seed"]) == (1, derive_seed(0, 2))
+    assert lines[3]["record"]["score"] is None
+    assert 'line 4: the model does not get "body", "score", "url"' in err and "line 5" not in err
+
+
+def test_stdin_may_be_a_socket_as_it_is_under_node(tiny, flags):
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall(b'{"prompt": "a"}')
+    command = [sys.executable, "-m", "draftline", "batch", "-", "-m", tiny(), "-n1", *flags]
+    with theirs:
+        assert json.loads(subprocess.check_output(command, stdin=theirs))["error"] is None
+
+
+def test_a_bodys_fields_replace_the_commands_options_under_any_name(batch, prompts):
+    bodies = [{"max_completion_tokens": 5, "structured_outputs": {"regex": "Q{9}"}}]
+    bodies.append({"logprobs": False, "response_format": {"type": "json_object"}})
+    records = [record | {"body": {"messages": user("a")}} for record in openai_records(2)]
+    for record, body in zip(records, bodies, strict=True):
+        record["body"] |= body
+    records.append({"custom_id": "t", "url": "/v1/completions", "body": {"prompt": "a"}})
+    options = ("-n2", "--no-think", "--logprobs=1", "--logit-bias=9=-inf", "--choices", "a", "b")
+    _, lines, _ = batch(prompts(*records), *options)
+    assert [line["error"] for line in lines] == [None] * 3
+    long, plain, text = (line["response"]["body"]["choices"][0] for line in lines)
+    assert long["message"]["content"] == "Q" * 5 and text["text"] in ("a", "b")
+    assert plain["message"]["content"].startswith("{") and plain["logprobs"] is None
 
 
 def openai_records(count):

@@ -38,6 +38,9 @@ def read(tmp_path):
         {"messages": [turn | {"role": turn["role"].title()} for turn in (SYSTEM, USER, ANSWER)]},
         {"system": "Be brief.", "prompt": USER["content"], "messages": [USER, ANSWER]},
         {"conversations": SHAREGPT},
+        {"conversations": [*SHAREGPT[:2], {"from": "chatgpt", "value": "Summer"}]},
+        {"prompt": [SYSTEM, USER]},
+        {"system": "Be brief.", "instruction": USER["content"], "input": float("nan")},
     ],
 )
 def test_every_form_of_record_gives_the_whole_conversation(read, record):
@@ -71,6 +74,9 @@ def test_plain_text_has_a_prompt_on_each_line(read):
         ('{"prompt": "a", "Prompt": "b"}', '"Prompt" is given twice'),
         ('[{"prompt": "a"},\n{"prompt": "b"}', "cut short: its array has no end after record 2"),
         ('[{"prompt": "a"},\n{"prompt" "b"}]', "line 2, record 2: not JSON"),
+        (json.dumps({"messages": [{"content": "a"}, USER]}), "role must be one of .* not ''"),
+        (json.dumps({"messages": [USER | {"role": "observation"}, USER]}), "not 'observation'"),
+        ("1. Why?", r"line 1: expected an object .* name plain text \.txt"),
         ("Why?", r"line 1: not JSON .* name plain text \.txt"),
     ],
 )
@@ -90,6 +96,14 @@ def test_keys_that_are_left_out_are_named(read):
     record = {"messages": [{"role": "user", "content": parts}], "id": 1, "hint": "c"}
     with pytest.warns(UserWarning, match='the prompts leave out "hint"$'):
         assert read(json.dumps(record))[0].text == "a\nb"
+
+
+@pytest.mark.parametrize("chunk", [1, 1 << 16])
+def test_each_line_is_one_record_despite_indents_commas_and_boms(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(records, "_CHUNK", chunk)
+    lines = ['  {"n": "cut', '  {"n": 2},', '\ufeff{"n": 3}', '4,"a",b', '\t{"n": 5}']
+    (path := tmp_path / "p.jsonl").write_bytes("\n".join(lines).encode())
+    assert [r.value for r in read_records(path)] == [None, {"n": 2}, {"n": 3}, None, {"n": 5}]
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 1 << 16])

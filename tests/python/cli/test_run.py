@@ -203,6 +203,7 @@ def test_a_regex_choices_and_biases(cli, tiny):
         (["--choices", "yes", "no", "Is it?"], "put PROMPT first"),
         (["hi", "--choices", "yes,no"], "with spaces between them"),
         (["hi", "--json-schema", "{type: object}"], "--json-schema is not JSON"),
+        (["hi", "--json-schema", '{"name": "string"}'], '--json-schema has no "type"'),
         (["hi", "--grammar", "absent.gbnf"], "absent.gbnf"),
         (["hi", "--regex", "a", "--ignore-eos"], "cannot be combined"),
     ],
