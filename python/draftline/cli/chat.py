@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from draftline.atomic import replacing
 from draftline.errors import Error
+from draftline.hub.resolve import local_path
 from draftline.reply import Reply
 from draftline.task import Messages
 from draftline.text.records import decode_text
@@ -85,7 +87,7 @@ class Chat:
             case "/system", str(text):
                 self._messages[: len(system)] = [{"role": "system", "content": text}]
             case "/save" | "/load", str(name):
-                path = Path(name.strip("'\"")).expanduser().absolute()
+                path = local_path(name.strip("'\"")).absolute()
                 self._save(path) if command == "/save" else self._load(path)
                 self._files.add(path)
                 print(f"[{len(self._messages)} messages in {path}]", file=sys.stderr)
@@ -94,8 +96,10 @@ class Chat:
 
     def _save(self, path: Path) -> None:
         data = json.dumps(self._messages, ensure_ascii=False, indent=2).encode() + b"\n"
-        with path.open("wb" if path in self._files else "xb") as file:
-            file.write(data)
+        if path not in self._files:
+            path.touch(exist_ok=False)
+        with replacing(path.resolve()) as partial:  # a full disk must not cost the earlier save
+            partial.write_bytes(data)
 
     def _load(self, path: Path) -> None:
         try:

@@ -22,7 +22,9 @@ _USUAL_CONTEXT = 4096
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "show what a GGUF file is, whether it is supported, and the memory it needs"
     parser = commands.add_parser("inspect", help=summary, description=summary)
-    parser.add_argument("file", help="any name that -m takes, such as a GGUF file")
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("file", nargs="?", help="a GGUF file, or any other name of a model")
+    add("-m", "--model", metavar="FILE", help="the same, as in other commands")
     parser.add_argument("--device", choices=DEVICES, default="auto", help="where it is to fit")
     add_kv_cache_option(parser.add_argument)
     parser.add_argument("--keys", action="store_true", help="list every metadata key")
@@ -32,9 +34,10 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def _inspect(arguments: argparse.Namespace) -> int:
     """Exits with 1 if the file cannot be loaded, after showing all that can be read from it."""
-    if (path := local_path(arguments.file)).is_dir() and not (path / "config.json").exists():
+    name = arguments.model if arguments.file is None else arguments.file
+    if (path := local_path(name)).is_dir() and not (path / "config.json").exists():
         raise ValueError(f"{path} is a folder with no checkpoint; name a GGUF file")
-    file = _core.GgufFile(path := resolve_target(arguments.file))
+    file = _core.GgufFile(path := resolve_target(name))
     metadata, tensors = file.metadata(), file.tensors()
 
     rows = [("file", str(path))]

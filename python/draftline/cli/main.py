@@ -44,6 +44,12 @@ _HINTS = {
     "use --grammar": ("--grammar-file",),
     "use --kv-cache": ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"),
     "use --concurrency": ("-np", "--parallel"),
+    "use --stop": ("-r", "--reverse-prompt"),
+    "use --logit-bias": ("-l",),
+    "use --seed": ("-s",),
+    "use -n": ("--n-predict", "--predict"),
+    "use --think or --no-think": ("--reasoning", "--reasoning-budget"),
+    "it is not needed": ("-fa", "--flash-attn", "--jinja", "-b", "-ub", "--cont-batching"),
 }
 
 

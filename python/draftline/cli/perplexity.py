@@ -57,6 +57,8 @@ def _perplexity(arguments: argparse.Namespace) -> int:
         columns = np.concatenate(scores, axis=1)
         results: dict[str, Any] = {
             "model": arguments.model or model.runtime.name,  # as typed, with its quantization
+            "lora": arguments.lora,
+            "kv_cache": arguments.kv_cache,
             "device": model.description,
             "fingerprint": model.fingerprint,
             "windows": len(windows),
@@ -82,7 +84,9 @@ def _print(results: dict[str, Any]) -> None:
     def estimate(key: str, form: str) -> str:
         return f"{results[key]['value']:{form}} +/- {results[key]['error']:{form}}"
 
-    rows = [("perplexity", f"{estimate('perplexity', '.4f')} for {results['model']}")]
+    name = results["model"] + f" --lora {results['lora']}" * bool(results["lora"])
+    name += f" --kv-cache {results['kv_cache']}" * (results["kv_cache"] != "f16")
+    rows = [("perplexity", f"{estimate('perplexity', '.4f')} for {name}")]
     if "against" in results:
         tail = "median {kl_median:.6f}, 99% below {kl_99th_percentile:.6f}, most {kl_most:.6f}"
         rows += [

@@ -24,6 +24,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add = parser.add_argument
     add("prompts", type=Path, metavar="PROMPTS", help='prompt file, such as {"prompt": ...} lines')
     add("-m", "--model", metavar="TARGET", help="GGUF file, safetensors folder or hub name")
+    add("--lora", metavar="ADAPTER", help="an adapter to merge into the target first")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="the GGUF file to write")
     add("--force", action="store_true", help="replace FILE even if `train` did not write it")
     add("--quant", default="Q8_0", metavar="TYPE", help="the file's quantization (default: Q8_0)")
@@ -59,7 +60,7 @@ def _train(arguments: argparse.Namespace) -> int:
         )
     from draftline.train.run import train
 
-    target = resolve_target(arguments.model)
+    target = resolve_target(arguments.model, arguments.lora)
     train(
         target,
         arguments.prompts,

@@ -67,7 +67,7 @@ def _cached(
     def name() -> str:
         return checkpoints.conversion_name([*base_files(), *adapter_files(adapter)])
 
-    output = checkpoints.cache_folder(adapter, quant, base) / name()
+    output = checkpoints.cache_folder(adapter, quant, base, adapter_name(adapter)) / name()
     if not cache.is_whole(output):
         with cache.locked(output.parent):
             if not cache.is_whole(output):

@@ -60,8 +60,9 @@ def convert_once(
     return to
 
 
-def cache_folder(source: Path, quant: str | None, target: object) -> Path:
-    label = "-".join(filter(None, (source.name, quant, cache.digest(source, target))))
+def cache_folder(source: Path, quant: str | None, target: object, name: str = "") -> Path:
+    """`name` begins the label that `draftline list` shows, in place of the source's own."""
+    label = "-".join(filter(None, (name or source.name, quant, cache.digest(source, target))))
     while len(os.fsencode(label)) > MAX_NAME_BYTES:
         label = label[1:]
     return cache.cache_root() / "converted" / label

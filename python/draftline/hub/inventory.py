@@ -9,12 +9,11 @@ from urllib.parse import unquote
 
 from huggingface_hub import scan_cache_dir
 
-from draftline.convert.quant_names import parse_quant
 from draftline.errors import Error, UnsupportedError
 from draftline.hub import cache, checkpoints, ollama
 from draftline.hub.download import hub_cache, on_disk
 from draftline.hub.gguf_names import TARGET_KINDS, choose_gguf, part_names, tags
-from draftline.hub.resolve import DEFAULT_QUANT, local_path, parse_hub_name
+from draftline.hub.resolve import DEFAULT_QUANT, local_checkpoint, local_path, parse_hub_name
 
 Kind = Literal["converted", "converted folder", "GGUF", "safetensors", "Ollama"]
 
@@ -45,13 +44,11 @@ def meant_by(name: str) -> list[Entry]:
         return found
     if ollama.find(name):
         raise UnsupportedError(f"{name} is in Ollama's store; delete it with `ollama rm`")
-    path = local_path(name)
-    stem, _, quant = (path.name, "", "") if path.exists() else path.name.rpartition(":")
-    if path.is_file():
+    if local_path(name).is_file():
         raise ValueError(f"{name} is a file of your own; rm deletes only from the caches")
-    if path.is_dir() or (stem and (path.parent / stem).is_dir()):
-        source = (path.parent / stem).resolve()
-        folder = checkpoints.cache_folder(source, parse_quant(quant) if quant else None, None)
+    if local := local_checkpoint(name):
+        source, quant = local
+        folder = checkpoints.cache_folder(source.resolve(), quant, None)
         found = [entry for entry in own if entry.files[0].parent == folder]
     else:
         repository, tag = parse_hub_name(name)

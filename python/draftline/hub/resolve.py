@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from draftline import _core
+from draftline.convert.config import check_file
 from draftline.convert.quant_names import parse_quant
 from draftline.errors import Error
 from draftline.hub import cache, ollama
@@ -65,12 +66,12 @@ def resolve_checkpoint(name: str) -> Path:
     """The safetensors folder for a path, or for a hub name, which is downloaded."""
     if (path := local_path(name)).exists():
         return path
-    repository, quant = parse_hub_name(name)
+    repository, quant = local_checkpoint(name) or parse_hub_name(name)
     if quant:
         raise ValueError(f"name the checkpoint as {repository}, and its quantization with --quant")
     from draftline.hub.download import Snapshot, fetch
 
-    return fetch(repository, Snapshot.download_checkpoint)
+    return fetch(str(repository), Snapshot.download_checkpoint)
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
@@ -84,9 +85,10 @@ def local_checkpoint(name: object) -> tuple[Path, str | None] | None:
         return None
     if (path := local_path(name)).exists():
         return (path, None) if path.is_dir() else None
-    stem, _, suffix = path.name.rpartition(":")
-    folder = path.parent / stem
-    return (folder, parse_quant(suffix)) if stem and folder.is_dir() else None
+    stem, colon, suffix = path.name.rpartition(":")
+    folder = path.parent / stem  # the stem is empty in "folder/:Q8_0", as a shell completes it
+    named = colon and os.fspath(name) != f":{suffix}"
+    return (folder, parse_quant(suffix)) if named and folder.is_dir() else None
 
 
 def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
@@ -99,6 +101,7 @@ def _resolve(name: str | os.PathLike[str], target: Path | None) -> Path:
     if (path := local_path(name)).exists():
         if path.suffix == ".safetensors":
             raise ValueError(f"{path} is only part of a checkpoint; give the folder that holds it")
+        check_file(path)  # `git clone` leaves a pointer in place of a GGUF file too
         return path
     if isinstance(name, str) and (stored := ollama.find(name)):
         return stored.open()

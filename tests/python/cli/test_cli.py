@@ -80,6 +80,8 @@ def test_a_closed_pipe_ends_a_command_quietly(tiny, flags):
         ("run -md x.gguf hi", "unknown option -md; name the drafter with -d"),
         ("run hi -ngl 99", "unknown option -ngl"),
         ("run hi --ctx-size=9", "unknown option --ctx-size=9; use --context"),
+        ("run hi -r User:", "unknown option -r; use --stop"),
+        ("run hi --jinja", "unknown option --jinja; it is not needed"),
         ("run --gpu 0 hi", "unknown option --gpu"),
         ("run owner/model hi", "name a model with -m"),
     ],

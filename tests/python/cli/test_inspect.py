@@ -38,6 +38,24 @@ def report(capsys):
     return run
 
 
+def test_the_model_may_be_named_as_in_other_commands(tiny, report):
+    assert report("-m", tiny())[1]["file"] == str(tiny())
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (path := tmp_path / "m.gguf").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    with pytest.raises(FormatError, match="Git LFS pointer"):
+        command("inspect", path)
+
+
+@pytest.mark.usefixtures("private_cache")
+def test_a_quantization_may_follow_the_slash_that_a_shell_adds_to_a_folder(tmp_path, report):
+    folder = save(build_target("llama", num_hidden_layers=1), tmp_path / "model")
+    assert report(f"{folder}/:q8_0")[1]["file"] == report(f"{folder}:Q8_0")[1]["file"]
+    with pytest.raises(ValueError, match="its quantization with --quant"):
+        command("convert", f"{folder}:Q8_0", "-o", tmp_path / "m.gguf")
+
+
 def test_a_target(tmp_path, report):
     path = tmp_path / "model.gguf"
     assert command("synth", "tiny-qwen3", "--quant", "q4_0", "-o", path) == 0

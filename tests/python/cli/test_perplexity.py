@@ -54,6 +54,12 @@ def test_a_model_does_not_diverge_from_itself(cli, tiny):
     assert "14 tokens in 2 windows of 16" in out
 
 
+def test_the_report_tells_a_file_from_itself_with_another_kv_cache(cli, tiny):
+    options = ("--context=16", "--limit=1", "--device=cpu", "--kv-cache=q8", "--against", tiny())
+    ours, reference, *_ = cli("perplexity", tiny(), "-", *options, stdin=TEXT)[1].splitlines()
+    assert ours.endswith(f"{tiny()} --kv-cache q8") and reference.endswith(str(tiny()))
+
+
 def test_a_short_text_and_another_tokenizer_are_refused(cli, tiny, tmp_path):
     assert (
         "has 2 tokens, fewer than one window of 512"

@@ -96,10 +96,19 @@ def test_commands(chat, tmp_path):
     terminal.type("/load kept.json\r")
     (tmp_path / "notes.txt").write_text("mine")
     assert "File exists" in terminal.type("/save notes.txt\r")
+    assert "No such file" in terminal.type("/load ~no-such-user/chat.json\r")
     assert "notes.txt is not JSON" in terminal.type("/load notes.txt\r")
     assert (terminal.messages(), (tmp_path / "notes.txt").read_text()) == (whole, "mine")
     terminal.type("/bye\r", until=b"")
     assert terminal.process.wait(120) == 0
+
+
+def test_a_save_that_fails_keeps_the_earlier_one(chat, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))"
+    terminal = chat([models.EOS], "--system=Old.", code=limit)
+    terminal.messages()
+    terminal.type(f"/system {'x' * 200}\r")
+    assert terminal.messages() == [("system", "Old.")]
 
 
 def test_thinking_is_dimmed_and_ctrl_c_drops_only_the_reply(chat, load, tiny):

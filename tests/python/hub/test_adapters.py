@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from draftline.errors import HubError
 from draftline.hub.adapters import resolve_adapter
+from draftline.hub.inventory import entries
 from draftline.hub.resolve import resolve_target
 from support import gguf_files
 from support.checkpoints import build_target, save
@@ -28,6 +29,7 @@ def test_a_checkpoint_on_the_hub_is_merged_before_it_is_quantized(hub):
 
     merged = resolve_target("owner/model", "owner/tuned")
     assert gguf_files.metadata(merged)["general.name"] == "owner/model+tuned"
+    assert [e.name.rpartition("-")[0] for e in entries() if merged in e.files] == ["tuned-Q8_0"]
     plain = gguf_files.weights(resolve_target("owner/model"))[NAME]
     for path in (merged, resolve_target("owner/both")):
         assert gguf_files.types(path)[NAME] == "Q8_0"

@@ -24,6 +24,7 @@ import torch
 
 from draftline import _core
 from draftline.cli import train as command
+from draftline.cli.main import main
 from draftline.convert.writer import Tensor
 from draftline.errors import (
     ContextError,
@@ -591,3 +592,10 @@ def test_the_shortlist_of_init_is_kept_and_updated(run, tmp_path):
     used = {token for file in files for token in np.load(file)["tokens"].tolist()}
     assert len(listed) == 300 and listed - set(earlier) == used - set(earlier) != set()
     assert "draftline.shortlist" not in gguf_files.metadata(run(init=first, shortlist=0))
+
+
+def test_the_targets_adapter_is_read(target, prompts, tmp_path, capsys):
+    (adapter := tmp_path / "adapter").mkdir()
+    words = ["train", prompts, "-m", target, "--lora", adapter, "-o", tmp_path / "d.gguf"]
+    assert main(list(map(str, words))) == 1
+    assert "adapter has no adapter_config.json" in capsys.readouterr().err
