@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -66,9 +67,23 @@ def open_cluster(replicas: int, device: str, threads: int | None) -> Iterator[Cl
         import ray  # which reads the environment
 
         stack.callback(ray.shutdown)
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        with _sigterm_blocked():
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         yield divide(nodes, replicas, device, threads)
+
+
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Ray's processes inherit the blocked signal, so that only the command stops them.
+
+    systemd and `timeout` signal every process at once, and the command needs Ray to stop cleanly.
+    """
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 @contextmanager

@@ -174,7 +174,9 @@ def test_a_killed_replica_loses_only_its_own_requests_and_is_replaced(server):
 
 def test_stopping_saves_the_caches_and_leaves_nothing_running(server, cache_dir):
     children = psutil.Process(server.process.pid).children(recursive=True)
-    server.process.terminate()
+    for process in (server.process, *children):  # as systemd does
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
     log = server.process.communicate(timeout=PATIENCE)[1]
     assert server.process.returncode == 0 and "died, and is being replaced" in log, log
     assert "Traceback" not in log and list(cache_dir.glob("*.session"))
