@@ -12,8 +12,7 @@ namespace draftline {
 namespace {
 
 constexpr size_t kMostCheckpoints = 32;
-constexpr int kQuestionTokens =
-    2 * kPageSize;  // the tokens that a last question is guessed to have
+constexpr int kQuestionTokens = 2 * kPageSize;  // the guessed length of a last question
 
 // The least distance from the previous checkpoint, when `following` tokens come after this one.
 int spacing(int least, int following) { return std::max(least, following / 4); }

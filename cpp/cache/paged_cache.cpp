@@ -42,8 +42,7 @@ std::vector<PagedCache::LayerGroup> PagedCache::groups_of(const StateLayout& lay
       group = groups.insert(group, LayerGroup{.window = layer.window, .ring = ring});
     }
     group->columns.push_back({layer.table_column, group->slot_bytes});
-    group->slot_bytes +=
-        (layer.page_bytes() + kColumnAlignment - 1) / kColumnAlignment * kColumnAlignment;
+    group->slot_bytes += round_up<size_t>(layer.page_bytes(), kColumnAlignment);
   };
   std::ranges::for_each(layout.cache, add);
   std::ranges::for_each(layout.aux_caches, add);

@@ -67,7 +67,8 @@ PrefixCache::Node& PrefixCache::insert_page(Node& parent, std::span<const int32_
   return node;
 }
 
-void PrefixCache::insert_mark(Node& node, std::span<const int32_t> tail, Checkpoint checkpoint) {
+void PrefixCache::insert_checkpoint(Node& node, std::span<const int32_t> tail,
+                                    Checkpoint checkpoint) {
   for (const StoredCheckpoint& stored : node.checkpoints) {
     if (stored.checkpoint.first <= checkpoint.first &&
         common_prefix_length(tail, stored.tail) == std::ssize(tail)) {
@@ -99,7 +100,7 @@ void PrefixCache::insert(const Owner& owner, std::span<const int32_t> tokens, Sn
   for (Checkpoint& checkpoint : snapshot.checkpoints) {
     const size_t depth = checkpoint.first / kPageSize;
     const auto tail = tokens.first(checkpoint.last).subspan(depth * kPageSize);
-    insert_mark(*path[depth], tail, std::move(checkpoint));
+    insert_checkpoint(*path[depth], tail, std::move(checkpoint));
   }
   touch_path(path.back());
   // A model without full attention has nodes that hold no memory, which the budget would not bound.

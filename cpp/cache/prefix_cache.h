@@ -45,6 +45,7 @@ class PrefixCache {
   // The target's leaves, the most recently used first.
   std::vector<Prefix> leaves() const;
 
+  bool empty() const { return root_.children.empty(); }
   // Drops one checkpoint, or one page that no request uses. False if there is none.
   bool evict();
   // An estimate of whether evicting could free that much.
@@ -87,7 +88,7 @@ class PrefixCache {
 
   Node& add_child(Node& parent, std::span<const int32_t> edge);
   Node& insert_page(Node& parent, std::span<const int32_t> edge, Block target, Block draft);
-  void insert_mark(Node& node, std::span<const int32_t> tail, Checkpoint checkpoint);
+  void insert_checkpoint(Node& node, std::span<const int32_t> tail, Checkpoint checkpoint);
   void touch(Uses::iterator use);
   void touch_path(Node* node);
   void remove(Node& node, StoredCheckpoint& stored);

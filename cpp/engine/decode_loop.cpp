@@ -13,17 +13,12 @@ namespace {
 
 using Batch = std::span<Generation* const>;
 
-// The prompt tokens that the target has yet to compute. The anchor is not among them.
-int pending_prefill(const Generation* generation) {
-  return generation->session().sequence().pending() - 1;
-}
-
 bool ready_to_decode(const Generation* generation) {
   const Session& session = generation->session();
   const auto behind = [&](const Session::Drafter& drafter) {
     return drafter.state->needs_prefill(session.sequence().length());
   };
-  return pending_prefill(generation) == 0 && std::ranges::none_of(session.drafters(), behind);
+  return generation->pending_prefill() == 0 && std::ranges::none_of(session.drafters(), behind);
 }
 
 // The prompt rows that are scored in one step, for their logprobs.
@@ -58,7 +53,7 @@ void prefill(Engine& engine, Batch generations, bool padded, int rows_left) {
   for (Generation* generation : generations) {
     if (ready_to_decode(generation)) continue;
     Sequence& sequence = generation->session().sequence();
-    int wanted = std::min(pending_prefill(generation), rows_left);
+    int wanted = std::min(generation->pending_prefill(), rows_left);
     // The rows before the first scored one need no logits, and get a chunk of their own.
     const int unscored = generation->reusable() - sequence.computed();
     const bool scores = generation->scoring() && unscored == 0;
@@ -66,7 +61,7 @@ void prefill(Engine& engine, Batch generations, bool padded, int rows_left) {
     const int rows = sequence.chunk_rows(wanted);
     if (rows > 0 && scores) scored.add(generation, {&sequence, rows});
     if (rows > 0 && !scores) chunks.push_back({&sequence, rows});
-    if (rows > 0 || pending_prefill(generation) == 0) served.push_back(generation);
+    if (rows > 0 || generation->pending_prefill() == 0) served.push_back(generation);
     rows_left -= rows;
   }
   if (served.empty()) return;
@@ -264,7 +259,7 @@ void run_step(Batch generations, DraftPolicy& policy, int prefill_rows) {
     if (generation->finish() != Finish::Running) continue;
     if (generation->remaining() > 0) {
       if (ready_to_decode(generation)) batch.push_back(generation);
-    } else if (pending_prefill(generation) == 0) {
+    } else if (generation->pending_prefill() == 0) {
       const std::scoped_lock lock(engine.mutex());
       generation->session().sequence().end_prompt();
       prefill_only.push_back(generation);

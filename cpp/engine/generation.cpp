@@ -118,7 +118,15 @@ void Generation::commit(VerifyResult result, DraftSource source, StepSeconds sec
   const int position = session_->sequence().length();
   std::vector<int32_t> drafts = std::move(result.drafts);
   if (session_->commit() == Commit::Replay && !drafts.empty()) {
-    result = replay(result.tokens);
+    try {
+      result = replay(result.tokens);
+    } catch (...) {
+      // The session must not keep tokens that the reply lacks, and its anchor is pending again.
+      const int32_t anchor = session_->tokens()[position - 1];
+      session_->rewind(position - 1);
+      session_->sequence().append({&anchor, 1});
+      throw;
+    }
   } else {
     append(result.tokens);
   }

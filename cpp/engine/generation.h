@@ -86,6 +86,8 @@ class Generation {
   const std::vector<TracedStep>& trace() const { return trace_; }  // empty unless asked for
 
   int prefilled() const;  // how many of the prompt's tokens are computed
+  // The tokens that the target has yet to compute, once started. The anchor is not among them.
+  int pending_prefill() const { return session_->sequence().pending() - 1; }
   // The most leading tokens whose state may come from a cache. The logits of the rest are needed.
   int reusable() const { return next_scored_ - 1; }
 

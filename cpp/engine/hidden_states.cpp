@@ -64,7 +64,7 @@ void write_hidden_states(Engine& engine, std::span<const std::vector<int32_t>> t
     const ForwardBatch batch = runner.stage(chunks, RowKind::CatchUp).batch;
     runner.staging().upload();
     runner.target().forward(runner.backend(), batch, staged_ids, &aux_hidden, nullptr);
-    runner.backend().fetch(staged_ids, 0);  // waits for the pass
+    runner.backend().synchronize();
 
     for (const auto& [sequence, rows] : chunks) sequence->commit(rows);
     while (!sequences.empty() && sequences.front().pending() == 0) sequences.pop_front();

@@ -137,6 +137,18 @@ void Scheduler::give_back(std::shared_ptr<Session> session) {
   idle_.push_back(std::move(session));
 }
 
+// Makes sure that there is an idle session. False if the device has no memory for another, in which
+// case the queue waits for that of a started request.
+bool Scheduler::reserve_session() {
+  try {
+    if (idle_.empty()) give_back(take_session({}));
+    return true;
+  } catch (const Error& error) {
+    if (error.fault() != Fault::Device || started_.empty()) throw;
+    return false;
+  }
+}
+
 // Beyond the concurrency a few more may start, one for each lane that has none. They then all take
 // turns. Half of those places are kept for requests that are sure to be short.
 void Scheduler::start_queued() {
@@ -144,7 +156,7 @@ void Scheduler::start_queued() {
   const int extra = ceil_div(options_.concurrency, 4);
   while (std::ssize(started_) < options_.concurrency + 2 * extra) {
     const auto over = std::ssize(started_) - options_.concurrency;
-    if (idle_.empty()) give_back(take_session({}));  // first, so that a failure loses no request
+    if (!reserve_session()) return;  // first, so that a failure loses no request
     std::optional<RequestQueue::Next> next = queue_.pop(over < 0       ? All
                                                         : over < extra ? Idle
                                                                        : IdleAndShort);
@@ -170,7 +182,7 @@ void Scheduler::retire() {
     give_back(std::move(session));
     ++memory_releases_;
   }
-  if (memory_releases_ > before && limit_.bytes < budget_.bytes) {
+  if (memory_releases_ > before && short_of_memory()) {
     // The memory that ran out may be back, if another program had it.
     const int64_t within_reach = used().bytes + static_cast<int64_t>(engine_->spare_memory() / 2);
     limit_.bytes = std::clamp(within_reach, limit_.bytes, budget_.bytes);
@@ -222,6 +234,7 @@ void Scheduler::admit_waiting() {
         session.evict();
       } else if (earliest || cache_.can_free(used() + growth() + session.growth() - limit_)) {
         each.resident = each.in_prompt = true;
+        each.resumed = each.computed() > 0;
         if (!std::exchange(each.was_resident, true)) {
           each.generation->stats().reused_tokens = each.computed();
         }
@@ -276,11 +289,12 @@ void Scheduler::preempt(Started& request) {
   ++preemptions_;
 }
 
-// The device had less memory than the budget. The step is tried again under a lower limit, and a
-// request fails only if it was alone and the prefix cache had nothing more to give.
+// The device had less memory than the budget. The step is tried again under a lower limit, and with
+// the precautions that step() takes while memory is short. A request fails only if it ran alone,
+// with those precautions, and with nothing from the prefix cache or in it.
 void Scheduler::recover(const std::string& why) {
-  const int64_t held = used().bytes;
-  limit_.bytes = std::min(limit_.bytes, held) / 4 * 3;
+  const bool worth_retrying = !short_of_memory() || !cache_.empty();
+  limit_.bytes = std::min(limit_.bytes, used().bytes) / 4 * 3;
   evict_until({});
   if (std::ranges::count_if(started_, &Started::resident) > 1) {
     // The failed pass may have spoilt their recurrent state, so all go back to checkpoints.
@@ -290,10 +304,15 @@ void Scheduler::recover(const std::string& why) {
     }
     return;
   }
-  if (used().bytes < held) return;
+  if (worth_retrying) return;
   const auto lone = std::ranges::find_if(started_, &Started::resident);
   if (lone == started_.end()) fail(Fault::Device, why);
-  if (lone->generation->finish() == Finish::Running) lone->generation->fail_on_device(why);
+  if (lone->generation->finish() != Finish::Running) return;
+  if (std::exchange(lone->resumed, false)) {
+    lone->session().evict();  // the checkpoint that it resumed from holds pages of its own
+  } else {
+    lone->generation->fail_on_device(why);
+  }
 }
 
 // Steps.
@@ -366,12 +385,21 @@ bool Scheduler::step() {
     generations.push_back(each->generation.get());
     lacked.push_back(each->pending_prefill());
   }
-  run_step(generations, policy_, prefill_rows(batch));
+  int rows = prefill_rows(batch);
+  if (short_of_memory()) {
+    // A larger pass would grow the back end's workspace, which never shrinks again.
+    rows = std::min(rows, largest_prefill_);
+    // CUDA's pool keeps what was freed until a wait, and graphs and kernels need memory outside it.
+    const std::scoped_lock lock(engine_->mutex());
+    engine_->runner().backend().synchronize();
+  }
+  run_step(generations, policy_, rows);
 
+  int prefilled = 0;
   for (size_t i = 0; i < batch.size(); ++i) {
     Started& each = *batch[i];
     const int lacks = std::clamp(each.pending_prefill(), 0, lacked[i]);
-    prefilled_tokens_ += lacked[i] - lacks;
+    prefilled += lacked[i] - lacks;
     each.stalled = lacks == lacked[i] ? each.stalled + 1 : 0;
     each.last_turn = turns_++;
     if (each.lane && ++each.steps == kLongRun) {
@@ -383,6 +411,8 @@ bool Scheduler::step() {
     each.in_prompt = lacks > 0;
     memory_releases_ += each.in_prompt ? 0 : 1;
   }
+  prefilled_tokens_ += prefilled;
+  largest_prefill_ = std::max(largest_prefill_, prefilled);
   evict_until({});  // a new checkpoint may have kept pages that a ring buffer would have reused
   return true;
 }

@@ -65,6 +65,7 @@ class Scheduler {
     std::optional<RequestQueue::Lane> lane;  // until it has run for long
     bool resident = false;
     bool was_resident = false;
+    bool resumed = false;             // whether its state began as that of a cached prefix
     bool in_prompt = false;           // whether others may yet wait for what it computes
     const Started* leader = nullptr;  // it waits until that one has computed `shared` tokens
     int shared = 0;
@@ -75,7 +76,7 @@ class Scheduler {
 
     Session& session() const { return generation->session(); }
     int computed() const { return session().sequence().computed(); }
-    int pending_prefill() const { return session().sequence().pending() - 1; }
+    int pending_prefill() const { return generation->pending_prefill(); }
     // After a preemption, that includes the reply so far.
     int reusable() const {
       return generation->scoring() ? generation->reusable() : session().sequence().length() - 1;
@@ -85,10 +86,12 @@ class Scheduler {
   // Sessions.
   std::shared_ptr<Session> take_session(const std::string& scope);
   void give_back(std::shared_ptr<Session> session);
+  bool reserve_session();
   void start_queued();
   void retire();
 
   // Memory.
+  bool short_of_memory() const { return limit_.bytes < budget_.bytes; }
   CacheSize growth() const;
   bool evict_until(CacheSize wanted);
   void make_room();
@@ -118,8 +121,9 @@ class Scheduler {
   std::vector<std::shared_ptr<Session>> idle_;
   int running_ = 0;
   int64_t turns_ = 0;  // counts each request in each step
-  int64_t memory_releases_ =
-      0;  // the prompts and replies that have ended, each of which frees memory
+  // The prompts and replies that have ended, each of which frees memory.
+  int64_t memory_releases_ = 0;
+  int largest_prefill_ = kPrefillUnit;  // the most prompt rows that a step has run, or one unit
   int64_t prefilled_tokens_ = 0;
   int64_t preemptions_ = 0;
 };

@@ -42,6 +42,8 @@ class Device {
   virtual const void* fetch(const void* device, size_t bytes,
                             const std::function<void()>& meanwhile) = 0;
   const void* fetch(const void* device, size_t bytes) { return fetch(device, bytes, {}); }
+  // Waits for the ops called so far.
+  void synchronize() { fetch(nullptr, 0); }
 
   // Calls `ops`, or replays the CUDA graph that an earlier call captured under the same key.
   virtual void run(const GraphKey& key, const std::function<void()>& ops) = 0;

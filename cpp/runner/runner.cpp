@@ -10,7 +10,6 @@
 namespace draftline {
 namespace {
 
-constexpr int kPrefillUnit = 64;  // a padded prefill has a multiple of this many rows
 constexpr int kPaddingContext = std::max(kPrefillUnit, kMaxDrafts + 1) + 1;
 
 int next_serial() {

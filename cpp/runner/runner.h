@@ -15,6 +15,8 @@
 
 namespace draftline {
 
+inline constexpr int kPrefillUnit = 64;  // a padded prefill has a multiple of this many rows
+
 // A model with the device memory that it points into.
 template <typename Model>
 struct Loaded {
@@ -63,7 +65,7 @@ class Runner {
   const ModelShape& shape() const { return target_.model->shape(); }
   Sequence new_sequence(int context, bool with_draft_cache) const;
 
-  // Computes and commits the chunks in one pass, which `padded` rounds up to a multiple of 64 rows.
+  // Computes and commits the chunks in one pass, which `padded` rounds up to whole kPrefillUnits.
   void prefill(std::vector<Chunk> chunks, bool padded = false, RowKind kind = RowKind::Prompt);
   // Computes and commits a chunk with logits, [rows][vocabulary]. They stay on the device unless
   // `to_host`, and are valid until the next call on the device.

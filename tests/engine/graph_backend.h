@@ -10,11 +10,12 @@
 
 #include "ops/drafting.h"
 #include "ops/gemma.h"
+#include "ops/recurrent.h"
 #include "smoke.h"
 
 namespace draftline::smoke {
 
-class GraphBackend final : public Backend, GemmaOps, DraftOps {
+class GraphBackend : public Backend, GemmaOps, DraftOps, RecurrentOps {
  public:
   int replays = 0;
   std::optional<size_t> memory_left;  // stands in for free_memory()
@@ -51,6 +52,7 @@ class GraphBackend final : public Backend, GemmaOps, DraftOps {
   }
   GemmaOps& gemma() override { return *this; }
   DraftOps& drafting() override { return *this; }
+  RecurrentOps& recurrent() override { return *this; }
 
   // OP(group, name, n) overrides an op of n arguments, whose types it takes from the interface.
   // clang-format off
@@ -70,7 +72,7 @@ class GraphBackend final : public Backend, GemmaOps, DraftOps {
 #define OP(Group, name, n) \
   void name(PARAMS_##n(Group, name)) override { note(#name, ARGS_##n); group<Group>().name(ARGS_##n); }
 
- private:
+ protected:
   template <size_t I, typename Group, typename... Parameters>
   static std::tuple_element_t<I, std::tuple<Parameters...>> parameter(void (Group::*)(Parameters...));
 
@@ -83,6 +85,7 @@ class GraphBackend final : public Backend, GemmaOps, DraftOps {
   OP(DraftOps, project_cell, 5) OP(DraftOps, sample_draft_step, 4) OP(DraftOps, sample_from_pool, 7)
   OP(DraftOps, max_from_step, 4) OP(DraftOps, top_k, 6) OP(DraftOps, score_edges, 3)
   OP(DraftOps, walk, 5) OP(DraftOps, convolve_input, 5) OP(DraftOps, convolve_output, 6)
+  OP(RecurrentOps, delta_net, 5) OP(RecurrentOps, replay_log, 3) OP(RecurrentOps, short_convolution, 5)
       // clang-format on
 
       void sample(float* logits, int rows, int vocabulary, const SamplingRow* sampling_rows,
@@ -91,12 +94,15 @@ class GraphBackend final : public Backend, GemmaOps, DraftOps {
     cpu_->sample(logits, rows, vocabulary, sampling_rows, tokens, fallback);
   }
 
+ private:
   template <typename Group>
   Group& group() {
     if constexpr (std::is_same_v<Group, GemmaOps>) {
       return cpu_->gemma();
     } else if constexpr (std::is_same_v<Group, DraftOps>) {
       return cpu_->drafting();
+    } else if constexpr (std::is_same_v<Group, RecurrentOps>) {
+      return cpu_->recurrent();
     } else {
       return *cpu_;
     }
@@ -139,8 +145,8 @@ class GraphBackend final : public Backend, GemmaOps, DraftOps {
     }
   }
 
-  using Calls =
-      std::vector<std::pair<std::string_view, uint64_t>>;  // each op, and its arguments' hash
+  // Each op, and the hash of its arguments.
+  using Calls = std::vector<std::pair<std::string_view, uint64_t>>;
   std::unique_ptr<Backend> cpu_ = open_backend({"cpu", 1});
   Calls calls_;
   std::map<GraphKey, Calls> graphs_;

@@ -85,7 +85,12 @@ GgufWriter describe_stack(const Weights& weights, const std::string& architectur
   file.add_integer(architecture + ".embedding_length", kWidth);
   file.add_integer(architecture + ".feed_forward_length", kFfnWidth);
   file.add_integer(architecture + ".attention.head_count", kHeads);
-  file.add_integer(architecture + ".attention.head_count_kv", kKvHeads);
+  if (architecture == "lfm2") {
+    file.add_integers("lfm2.attention.head_count_kv", {0, kKvHeads, kKvHeads});
+    file.add_integer("lfm2.shortconv.l_cache", kConvolutionTaps);
+  } else {
+    file.add_integer(architecture + ".attention.head_count_kv", kKvHeads);
+  }
   file.add_integer(architecture + ".attention.key_length",
                    is_gemma(weights) ? kGlobalHeadSize : kHeadSize);
   file.add_real(architecture + ".attention.layer_norm_rms_epsilon", kEpsilon);
@@ -148,6 +153,14 @@ Weights random_target(Family family) {
   Weights weights = draw.stack(kTargetLayers);
   weights["token_embd"] = draw.matrix(kVocabulary, kWidth, std::sqrt(float{kWidth}));
   weights["output"] = draw.matrix(kVocabulary, kWidth, 2);
+  if (family == Family::Lfm2) {
+    for (const std::string name : {"q", "k", "v", "output", "q_norm", "k_norm"}) {
+      weights.erase("blk.0.attn_" + name);
+    }
+    weights["blk.0.shortconv.in_proj"] = draw.matrix(3 * kWidth, kWidth);
+    weights["blk.0.shortconv.conv"] = draw.matrix(kWidth, kConvolutionTaps);
+    weights["blk.0.shortconv.out_proj"] = draw.matrix(kWidth, kWidth);
+  }
   return weights;
 }
 
@@ -162,7 +175,10 @@ Weights random_drafter(Head head, Family family) {
 }
 
 void write_target(const Weights& weights, const std::string& path) {
-  if (!is_gemma(weights)) return describe_stack(weights, "qwen3", kTargetLayers).write(path);
+  if (!is_gemma(weights)) {
+    const bool recurrent = weights.contains("blk.0.shortconv.conv");
+    return describe_stack(weights, recurrent ? "lfm2" : "qwen3", kTargetLayers).write(path);
+  }
   GgufWriter file = describe_gemma(weights, "gemma4");
   file.add_real("gemma4.final_logit_softcapping", kSoftcap);
   file.write(path);

@@ -44,7 +44,8 @@ using Weights = std::map<std::string, Matrix>;
 
 enum class Head { None, Selector, Markov, GatedMarkov, RnnMarkov, Domino };
 
-enum class Family { Qwen3, Gemma4 };
+// Lfm2 is for targets only. Its first layer is recurrent, and the others are Qwen3's.
+enum class Family { Qwen3, Gemma4, Lfm2 };
 
 inline bool is_gemma(const Weights& weights) { return weights.contains("blk.0.post_ffw_norm"); }
 
