@@ -136,8 +136,12 @@ def hosted(model, grace=None, **settings):
     """The application under uvicorn in this process, which starts faster and can be patched."""
     import uvicorn
 
+    from draftline.server.headers import HeaderDeadline
+
     app = create_app(model, Settings(**settings))
-    config = uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=grace)
+    config = uvicorn.Config(
+        app, http=HeaderDeadline, log_level="critical", timeout_graceful_shutdown=grace
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # a stall shows soon
         endpoint = Endpoint(listener.getsockname()[1])

@@ -116,7 +116,9 @@ def _host(app: "FastAPI", description: str, listener: socket.socket) -> "uvicorn
     """Announces the server, and returns it ready to run."""
     import uvicorn
 
-    config = uvicorn.Config(app, log_level="warning", use_colors=False)
+    from draftline.server.headers import HeaderDeadline
+
+    config = uvicorn.Config(app, http=HeaderDeadline, log_level="warning", use_colors=False)
     config.timeout_graceful_shutdown = _GRACE_SECONDS
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has drained, which would kill the process.

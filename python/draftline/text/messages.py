@@ -77,6 +77,8 @@ def _checked_call(call: Any, name: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"{name} has no function name")
+    if not isinstance(call.get("id"), str | int | None):
+        raise TypeError(f"the id of {name} must be a string, got {type(call['id']).__name__}")
     arguments: Any = function.get("arguments") or {}
     with suppress(TypeError, ValueError, RecursionError):
         arguments = json.loads(arguments)

@@ -17,6 +17,7 @@ from draftline.convert.output import check_output, is_private
 from draftline.convert.quant_names import parse_quant
 from draftline.errors import ContextError, DeviceError
 from draftline.fingerprint import fingerprint
+from draftline.hub.cache import display_name
 from draftline.text.prompts import read_prompts
 from draftline.text.tokenizer import Tokenizer
 from draftline.train.checkpoint import (
@@ -93,7 +94,9 @@ def train(
     ):
         target, ends = Target(file, backend), tokenizer.end_tokens
         closing.enter_context(target.model)
-        log(f"target: {target_path.name} on {backend.device} in {time.monotonic() - started:.1f} s")
+        log(
+            f"target: {display_name(target_path)} on {backend.device} in {time.monotonic() - started:.1f} s"
+        )
         prompts = encode_prompts(texts, tokenizer, settings, literal)
         if (longest := max(map(len, prompts))) + settings.max_answer_tokens > target.model.context:
             raise ContextError(

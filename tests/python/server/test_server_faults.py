@@ -1,6 +1,7 @@
 """Stalled clients, full queues, failed steps and shutdown end within the protocol."""
 
 import json
+import socket
 import threading
 import time
 from contextlib import closing
@@ -67,6 +68,20 @@ def test_an_unfinished_upload_holds_a_slot_until_its_deadline(endless, monkeypat
         wait_for_status(server, 200)
         monkeypatch.setattr("draftline.server.connection.CLIENT_TIMEOUT_SECONDS", 0.2)
         assert server.ask(*unfinished)[0] == 408
+
+
+def test_a_connection_that_sends_no_whole_headers_is_closed(endless, monkeypatch):
+    monkeypatch.setattr("draftline.server.headers.CLIENT_TIMEOUT_SECONDS", 0.5)
+    with (
+        hosted(endless) as server,
+        closing(server.send(TEXT, ENDLESS)),
+        closing(server.send("/health")) as used,
+        socket.create_connection(("127.0.0.1", server.port), PATIENCE) as silent,
+    ):
+        used.getresponse().read()
+        used.sock.sendall(b"POST / HT")
+        assert silent.recv(1) == used.sock.recv(1) == b""
+        server.wait_for(requests_running=1, requests_cancelled_total=0)  # a long reply goes on
 
 
 def test_a_client_that_stops_reading_loses_its_slot(endless, monkeypatch):
