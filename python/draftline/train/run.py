@@ -94,9 +94,8 @@ def train(
     ):
         target, ends = Target(file, backend), tokenizer.end_tokens
         closing.enter_context(target.model)
-        log(
-            f"target: {display_name(target_path)} on {backend.device} in {time.monotonic() - started:.1f} s"
-        )
+        seconds = time.monotonic() - started
+        log(f"target: {display_name(target_path)} on {backend.device} in {seconds:.1f} s")
         prompts = encode_prompts(texts, tokenizer, settings, literal)
         if (longest := max(map(len, prompts))) + settings.max_answer_tokens > target.model.context:
             raise ContextError(

@@ -110,6 +110,12 @@ def test_messages_are_checked(messages, error, message):
         compiled("").render(messages)
 
 
+def test_a_tool_calls_id_must_be_a_string():
+    turn = {"role": "assistant", "tool_calls": [{"name": "add", "id": []}]}
+    with pytest.raises(TypeError, match="the id of a tool call of message 0 must be a string"):
+        compiled("").render([turn])
+
+
 def test_a_turn_of_tool_calls_needs_no_content():
     turn = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
     assert compiled("{{ messages[0].tool_calls[0].function.name }}").render([turn]) == "add"
