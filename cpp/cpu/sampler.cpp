@@ -89,28 +89,54 @@ int32_t Sampler::sample(std::span<float> logits, const SamplingRow& params) {
 
   const bool top_k = sampling.top_k > 0 && sampling.top_k < vocabulary;
   const bool top_p = sampling.top_p < 1;
+  if (!top_k && !params.keep_filtered) {
+    // The winner among all tokens also wins in any subset that has it, so top-p seldom has to sort.
+    const int32_t winner = draw_from_all(logits, params, greedy);
+    if (!top_p || winner == greedy || surely_in_top_p(logits, sampling, best, winner))
+      return winner;
+  }
+  GumbelMax gumbel_max(params, best);
+  if (!top_k && !top_p) {
+    const int32_t winner = draw_from_all(logits, params, greedy);
+    for (float& logit : logits) logit = gumbel_max.filtered(logit);
+    return winner;
+  }
+
   if (top_k) keep_top_k(logits, sampling.top_k);
   if (top_p) keep_top_p(logits, sampling, best, top_k);
-
-  GumbelMax gumbel_max(params, best);
   gumbel_max.add(best, greedy);
-  if (top_k || top_p) {
-    for (const uint64_t rank : kept_) gumbel_max.add(score_of(rank), token_of(rank));
-  } else {
-    // Nearly every token loses even by a cheap bound on its noise.
-    floats_.resize(vocabulary);
-    kernels_->bound_scores(logits.data(), vocabulary, best, sampling.temperature, gumbel_max.key(),
-                           floats_.data());
-    for_each_at_least(*kernels_, floats_, gumbel_max.lead(),
-                      [&](int32_t token) { gumbel_max.add(logits[token], token); });
-  }
-  if (params.keep_filtered && (top_k || top_p)) {
+  for (const uint64_t rank : kept_) gumbel_max.add(score_of(rank), token_of(rank));
+  if (params.keep_filtered) {
     std::ranges::fill(logits, kMasked);
     for (const uint64_t rank : kept_) logits[token_of(rank)] = gumbel_max.filtered(score_of(rank));
-  } else if (params.keep_filtered) {
-    for (float& logit : logits) logit = gumbel_max.filtered(logit);
   }
   return gumbel_max.winner();
+}
+
+// Nearly every token loses even by a cheap bound on its noise.
+int32_t Sampler::draw_from_all(std::span<const float> logits, const SamplingRow& params,
+                               int32_t greedy) {
+  const float best = logits[greedy];
+  GumbelMax gumbel_max(params, best);
+  gumbel_max.add(best, greedy);
+  floats_.resize(logits.size());
+  kernels_->bound_scores(logits.data(), static_cast<int>(logits.size()), best,
+                         params.sampling.temperature, gumbel_max.key(), floats_.data());
+  for_each_at_least(*kernels_, floats_, gumbel_max.lead(),
+                    [&](int32_t token) { gumbel_max.add(logits[token], token); });
+  return gumbel_max.winner();
+}
+
+// Whether the likelier tokens fall short of top-p by more than rounding could make up.
+bool Sampler::surely_in_top_p(std::span<const float> logits, const Sampling& sampling, float best,
+                              int32_t token) {
+  constexpr float kMargin = 1 - 1e-4F;
+  const double total = kernels_->softmax_weights(logits.data(), static_cast<int>(logits.size()),
+                                                 best, sampling.temperature, floats_.data());
+  double likelier = -floats_[token];
+  for_each_at_least(*kernels_, floats_, floats_[token] * kMargin,
+                    [&](int32_t other) { likelier += floats_[other]; });
+  return likelier < sampling.top_p * total * kMargin;
 }
 
 void Sampler::logprobs(std::span<const float> logits, int32_t sampled, std::span<Logprob> out) {

@@ -28,6 +28,10 @@ class Sampler {
 
  private:
   void penalize_repeats(std::span<float> logits, const SamplingRow& params);
+  // Draws with min-p, but without top-k or top-p.
+  int32_t draw_from_all(std::span<const float> logits, const SamplingRow& params, int32_t greedy);
+  bool surely_in_top_p(std::span<const float> logits, const Sampling& sampling, float best,
+                       int32_t token);
   void keep_top_k(std::span<const float> logits, size_t k);
   void keep_top_p(std::span<const float> logits, const Sampling& sampling, float best, bool listed);
 
