@@ -145,6 +145,7 @@ struct Machine {
       scheduler.advance(0);
     }
     std::vector<Reply> replies;
+    replies.reserve(generations.size());
     for (const auto& generation : generations) replies.emplace_back(*generation);
     return replies;
   }
