@@ -50,8 +50,9 @@ std::vector<Session::Drafter> choose_drafters(const Engine& engine, const Sessio
 
 // Minus infinity is a suppressed token's logit, but some token must be possible.
 bool can_be_sampled(std::span<const float> logits) {
-  return std::ranges::all_of(logits, [](float x) { return x < HUGE_VALF; }) &&
-         std::ranges::any_of(logits, [](float x) { return x > -HUGE_VALF; });
+  int invalid = 0;  // counted with no early exit, so that the loop is vectorized
+  for (const float x : logits) invalid += x < HUGE_VALF ? 0 : 1;
+  return invalid == 0 && std::ranges::any_of(logits, [](float x) { return x > -HUGE_VALF; });
 }
 
 // Frees its snapshots while the engine is locked.
