@@ -89,17 +89,18 @@ int32_t Sampler::sample(std::span<float> logits, const SamplingRow& params) {
 
   const bool top_k = sampling.top_k > 0 && sampling.top_k < vocabulary;
   const bool top_p = sampling.top_p < 1;
-  if (!top_k && !params.keep_filtered) {
-    // The winner among all tokens also wins in any subset that has it, so top-p seldom has to sort.
-    const int32_t winner = draw_from_all(logits, params, greedy);
-    if (!top_p || winner == greedy || surely_in_top_p(logits, sampling, best, winner))
-      return winner;
-  }
   GumbelMax gumbel_max(params, best);
   if (!top_k && !top_p) {
     const int32_t winner = draw_from_all(logits, params, greedy);
-    for (float& logit : logits) logit = gumbel_max.filtered(logit);
+    if (params.keep_filtered) {
+      for (float& logit : logits) logit = gumbel_max.filtered(logit);
+    }
     return winner;
+  }
+  if (!top_k && !params.keep_filtered) {
+    // The winner among all tokens also wins in any subset that has it, so top-p seldom has to sort.
+    const int32_t winner = draw_from_all(logits, params, greedy);
+    if (winner == greedy || surely_in_top_p(logits, sampling, best, winner)) return winner;
   }
 
   if (top_k) keep_top_k(logits, sampling.top_k);
