@@ -6,7 +6,7 @@ import pytest
 
 from draftline import DeviceError
 from draftline.replicas import routing
-from draftline.replicas.cluster import divide
+from draftline.replicas.cluster import check_alike, divide
 from draftline.replicas.routing import Destination, choose, prefix_digests
 
 SYSTEM = "You are a coding agent. " * 200
@@ -132,3 +132,9 @@ def test_each_replica_gets_a_gpu_or_none_starts():
     assert "num_gpus" not in divide(nodes, 4, "cpu", None).resources
     with pytest.raises(DeviceError, match="4 replicas need as many GPUs, but there are 3"):
         divide(nodes, 4, "auto", None)
+
+
+def test_replicas_whose_replies_would_differ_are_refused():
+    check_alike(["a", "a"], ["on an H100"] * 2)
+    with pytest.raises(DeviceError, match="replica 0 is on an H100 and replica 2 is on an A100"):
+        check_alike(["a", "a", "b"], ["on an H100", "on an H100", "on an A100"])

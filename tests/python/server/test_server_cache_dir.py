@@ -1,13 +1,12 @@
 """`--cache-dir` keeps prefixes across restarts, apart by client and within its limit."""
 
 import stat
-import time
 
 import pytest
 
 import draftline
 from support import models
-from support.servers import PATIENCE, TEXT, Server, hosted
+from support.servers import TEXT, Server, hosted, wait_until
 
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
@@ -103,10 +102,7 @@ def test_an_idle_server_saves_so_that_a_crash_loses_nothing(load, tiny, tmp_path
     monkeypatch.setattr("draftline.async_engine.IDLE_SECONDS_BEFORE_SAVING", 0.01)
     with hosted(load(tiny()), cache_dir=tmp_path) as server:
         ask(server)
-        deadline = time.monotonic() + PATIENCE
-        while not list(tmp_path.glob("fp_*.session")):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        wait_until(lambda: any(tmp_path.glob("fp_*.session")))
 
 
 def test_the_command_saves_on_sigterm_with_a_drafter(placement, tiny, tmp_path):

@@ -3,7 +3,6 @@
 import json
 import socket
 import threading
-import time
 from contextlib import closing
 
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 import draftline
 from draftline.synth import tiny_vocabulary
 from support import models
-from support.servers import CHAT, HELLO, PATIENCE, TEXT, events, hosted
+from support.servers import CHAT, HELLO, PATIENCE, TEXT, events, hosted, wait_until
 
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
@@ -27,9 +26,7 @@ def endless(load, tiny, tmp_path):
 
 
 def wait_for_status(server, status, path=TEXT, body=SHORT):
-    deadline = time.monotonic() + PATIENCE
-    while server.ask(path, body)[0] != status:
-        assert time.monotonic() < deadline
+    wait_until(lambda: server.ask(path, body)[0] == status)
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(endless):
