@@ -21,15 +21,13 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 // With a token map, the drafter is an ordinary model.
 std::shared_ptr<Engine> open_engine(const FileOrPath& target,
                                     const std::optional<FileOrPath>& drafter,
-                                    const std::string& device, int threads,
-                                    const std::string& kernels, KvType kv_type,
-                                    const DraftOptions& draft_options,
-                                    std::optional<TokenMap> token_map) {
+                                    const DeviceOptions& device, const DraftOptions& draft_options,
+                                    std::optional<TokenMap> token_map, bool optional_drafter) {
   const py::gil_scoped_release unlocked;
   const auto target_file = open_file(target),
              drafter_file = drafter ? open_file(*drafter) : nullptr;
-  return load_engine({device, threads, kernels, kv_type}, *target_file,
-                     {drafter_file.get(), draft_options, std::move(token_map)});
+  return load_engine(device, *target_file,
+                     {drafter_file.get(), draft_options, std::move(token_map), optional_drafter});
 }
 
 std::shared_ptr<Session> open_session(const std::shared_ptr<Engine>& engine,
@@ -256,8 +254,17 @@ void bind_engine(py::module_& module) {
   py::class_<TokenMap>(module, "TokenMap").def(py::init<Ids, Ids>(), "to_drafter"_a, "to_target"_a);
 
   py::class_<Engine, std::shared_ptr<Engine>>(module, "Engine")
-      .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "threads"_a, "kernels"_a,
-           "kv_type"_a, "draft_options"_a, "token_map"_a)
+      .def(py::init(&open_engine), "target"_a, "drafter"_a, "device"_a, "draft_options"_a,
+           "token_map"_a, "optional_drafter"_a)
+      .def_property_readonly("offloaded", [](const Engine& self) { return self.offloaded(); })
+      .def("spare_context", &Engine::spare_context, Unlocked())
+      .def(
+          "expert_reads",
+          [](Engine& self) {
+            const auto [reads, misses] = self.expert_reads();
+            return std::pair(reads, misses);
+          },
+          Unlocked())
       .def("state_parts", state_parts)
       .def_property_readonly("passed_over", &Engine::passed_over)
       .def_property_readonly("is_gpu", [](const Engine& self) { return self.backend().is_gpu(); })

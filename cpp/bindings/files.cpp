@@ -121,16 +121,29 @@ void bind_files(py::module_& module) {
       [](const FileOrPath& file, KvType kv_type) { return describe(*open_file(file), kv_type); },
       py::arg("file"), py::arg("kv_type") = KvType::F16);
 
+  py::class_<DeviceOptions>(module, "DeviceOptions")
+      .def(py::init<std::string, int, std::string, KvType, std::optional<size_t>,
+                    std::optional<int>>(),
+           py::arg("device"), py::arg("threads") = 0, py::arg("kernels") = "",
+           py::arg("kv_type") = KvType::F16, py::arg("gpu_memory") = py::none(),
+           py::arg("context") = py::none());
+
+  py::class_<Offloaded>(module, "Offloaded")
+      .def_readonly("tables", &Offloaded::tables)
+      .def_readonly("experts", &Offloaded::experts)
+      .def_readonly("cached_experts", &Offloaded::cached_experts)
+      .def_readonly("matrices", &Offloaded::matrices);
+
   py::class_<Fit>(module, "Fit")
+      .def_readonly("offloaded", &Fit::offloaded)
       .def_readonly("device", &Fit::device)
       .def_readonly("free_bytes", &Fit::free_bytes)
       .def_readonly("needed_bytes", &Fit::needed_bytes)
       .def_readonly("context", &Fit::context)
       .def_readonly("longest_context", &Fit::longest_context);
-  module.def("fit", [](const std::string& device, const FileOrPath& target,
-                       const std::optional<FileOrPath>& drafter, KvType kv_type) {
-    return fit({.device = device, .kv_type = kv_type}, *open_file(target),
-               drafter ? open_file(*drafter).get() : nullptr);
+  module.def("fit", [](const DeviceOptions& device, const FileOrPath& target,
+                       const std::optional<FileOrPath>& drafter) {
+    return fit(device, *open_file(target), drafter ? open_file(*drafter).get() : nullptr);
   });
 
   py::class_<TensorInfo>(module, "TensorInfo")

@@ -20,7 +20,9 @@ int spacing(int least, int following) { return std::max(least, following / 4); }
 }  // namespace
 
 std::vector<int> likely_edits(std::span<const int32_t> prompt, int computed,
-                              std::span<const int32_t> turn_ends) {
+                              std::span<const int32_t> turn_ends, int max_rows) {
+  // With offloaded experts, a short pass takes almost as long as a full one.
+  const int least = max_rows == kMaxOffloadedRows ? max_rows : kPageSize;
   std::vector<int> positions;
   const int length = static_cast<int>(prompt.size());
   int previous = computed;
@@ -30,10 +32,10 @@ std::vector<int> likely_edits(std::span<const int32_t> prompt, int computed,
       continue;
     }
     // The first turn is the system message, which other conversations are likely to share.
-    if (position - previous < spacing(kPageSize, previous == 0 ? 0 : length - position)) continue;
+    if (position - previous < spacing(least, previous == 0 ? 0 : length - position)) continue;
     positions.push_back(previous = position);
   }
-  if (length - previous >= kMaxRows) positions.push_back(length - kQuestionTokens);
+  if (length - previous >= 8 * least) positions.push_back(length - kQuestionTokens);
   return positions;
 }
 

@@ -20,9 +20,10 @@ enum class CheckpointReason {
 
 // Where a prompt whose first `computed` tokens have their state may later be edited: after the
 // tokens that end a turn, and before a last question that follows a long text. The gaps grow with
-// the distance from the end, so an edit costs at most a quarter more than what follows it.
+// the distance from the end, so an edit costs at most a quarter more than what follows it. Each
+// one ends a pass, of up to `max_rows` rows.
 std::vector<int> likely_edits(std::span<const int32_t> prompt, int computed,
-                              std::span<const int32_t> turn_ends);
+                              std::span<const int32_t> turn_ends, int max_rows);
 
 // One sequence's checkpoints, taken and planned. Only the functions that say so free memory.
 class Checkpoints {

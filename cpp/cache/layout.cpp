@@ -45,7 +45,7 @@ bool StateLayout::needs_checkpoints() const {
 }
 
 size_t StateLayout::target_bytes(int length, int drafts) const {
-  return PagedCache::max_bytes(*this, length, kMaxRows, kCheckpoints) +
+  return PagedCache::max_bytes(*this, length, max_rows, kCheckpoints) +
          RecurrentState::max_bytes(*this, std::max(drafts + 1, kPromptTail), kCheckpoints);
 }
 

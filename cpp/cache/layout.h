@@ -48,6 +48,7 @@ struct StateLayout {
   // All that a row at position `length` can see, in the order of an audit.
   std::vector<StatePart> parts(int length) const;
 
+  int max_rows = kMaxRows;  // in one pass
   std::vector<Attention> cache;
   std::vector<AuxCache> aux_caches;
   std::vector<RecurrentLayout> recurrent_layouts;

@@ -35,7 +35,7 @@ Sequence::Sequence(Backend& backend, int context, const StateLayout& target,
       block_(block),
       bytes_per_token_(target.bytes_per_token()),
       pool_(backend),
-      target_(backend, pool_, target, context, kMaxRows),
+      target_(backend, pool_, target, context, target.max_rows),
       recurrent_(backend, pool_, target),
       takes_checkpoints_(target.needs_checkpoints()),
       history_(backend) {

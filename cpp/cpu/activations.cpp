@@ -4,8 +4,8 @@
 
 namespace draftline::cpu {
 
-HostActivations::HostActivations(int columns)
-    : Activations(columns), values_(allocate_zeroed(sizeof(float) * kMaxRows * columns)) {}
+HostActivations::HostActivations(int columns, int rows)
+    : Activations(columns, rows), values_(allocate_zeroed(sizeof(float) * rows * columns)) {}
 
 float* HostActivations::overwrite() {
   for (Copy& copy : copies_) copy.rows = 0;
@@ -18,7 +18,7 @@ const std::byte* HostActivations::read(const InputFormat& format, int rows,
   const size_t stride = format.row_bytes(width);
   auto copy = std::ranges::find(copies_, format.quantize, &Copy::quantize);
   if (copy == copies_.end()) {
-    copy = copies_.insert(copy, {format.quantize, allocate_zeroed(kMaxRows * stride)});
+    copy = copies_.insert(copy, {format.quantize, allocate_zeroed(max_rows * stride)});
   }
   if (copy->rows < rows) {
     const auto* values = reinterpret_cast<const float*>(values_.get());

@@ -12,9 +12,9 @@ namespace draftline::cpu {
 // Rows of floats, with a quantized copy for each format that has been asked for since they changed.
 class HostActivations final : public Activations {
  public:
-  explicit HostActivations(int columns);
+  HostActivations(int columns, int rows);
 
-  // [kMaxRows][width]
+  // [max_rows][width]
   float* overwrite();
 
   // The first `rows` rows, format.row_bytes(width) apart.

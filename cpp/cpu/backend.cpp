@@ -55,8 +55,8 @@ class CpuBackend final : public Backend, public GemmaOps {
     return std::make_unique<PackedWeight>(matrix, kernels_, arena_, pool_);
   }
 
-  std::unique_ptr<Activations> activations(int width) override {
-    return std::make_unique<HostActivations>(width);
+  std::unique_ptr<Activations> activations(int width, int max_rows) override {
+    return std::make_unique<HostActivations>(width, max_rows);
   }
 
   void upload(void* device, const void* host, size_t bytes) override {
@@ -140,7 +140,7 @@ class CpuBackend final : public Backend, public GemmaOps {
         kernels_.rms_norm(heads + at, size, norm, heads + at);
       }
     };
-    rope_.select(projection.rope);
+    rope_.select(projection.rope, batch.row_count);
     pool_.for_each_light(rows, static_cast<int>(q_width / 2 + 2 * kv_width), [&](int row, int) {
       const auto [pages, position] = batch.rows[row];
       for (size_t at = row * q_width; q.gates && at < (row + 1) * q_width; at += size) {

@@ -129,7 +129,7 @@ struct Kernels {
   void (*rms_norm)(const float* x, int width, const RmsNorm& norm, float* out);
   // Returns whether every result is finite.
   bool (*to_fp16)(const float* x, int width, uint16_t* out);
-  // The Walsh-Hadamard transform, in blocks of the largest power of two that divides `width`. It
+  // The Walsh-Hadamard transform, in blocks of hadamard_block(width). It
   // keeps dot products, and is its own inverse.
   void (*hadamard)(const float* x, int width, float* out);
   // hadamard(x) is about codes * scale. Returns whether x is within fp16's range.

@@ -20,15 +20,18 @@ void rotate_pairs(float* __restrict xs, float* __restrict ys, const float* cosin
 
 }  // namespace
 
-void RopeCache::select(const Rope& rope) {
+void RopeCache::select(const Rope& rope, int rows) {
   const std::span frequencies(rope.frequencies, rope.pairs);
   interleaved_ = rope.interleaved;
-  if (rope.attention_factor == attention_factor_ && std::ranges::equal(frequencies, frequencies_))
+  if (rope.attention_factor == attention_factor_ && std::ranges::equal(frequencies, frequencies_) &&
+      rows <= std::ssize(positions_)) {
     return;
-  table_.resize(std::max(table_.size(), size_t{2} * kMaxRows * rope.pairs));
+  }
+  const size_t capacity = std::max<size_t>(positions_.size(), round_up(rows, kMaxRows));
+  table_.resize(std::max(table_.size(), 2 * capacity * rope.pairs));
+  positions_.assign(capacity, -1);
   frequencies_.assign(frequencies.begin(), frequencies.end());
   attention_factor_ = rope.attention_factor;
-  positions_.fill(-1);
 }
 
 void RopeCache::apply(int row, int position, float* heads, int count, int head_size) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "ops/backend.h"
@@ -11,7 +10,7 @@ namespace draftline::cpu {
 // frequencies change, so all heads and layers share them.
 class RopeCache {
  public:
-  void select(const Rope& rope);
+  void select(const Rope& rope, int rows);
 
   // Rotates `count` consecutive heads in place. Different rows may run on different threads.
   void apply(int row, int position, float* heads, int count, int head_size);
@@ -20,8 +19,8 @@ class RopeCache {
   std::vector<float> frequencies_;
   float attention_factor_ = 0;
   bool interleaved_ = false;
-  std::array<int, kMaxRows> positions_{};
-  std::vector<float> table_;  // [kMaxRows][cosine, sine][pairs], times the attention factor
+  std::vector<int> positions_;
+  std::vector<float> table_;  // [row][cosine, sine][pairs], times the attention factor
 };
 
 }  // namespace draftline::cpu

@@ -273,7 +273,8 @@ void run_step(Batch generations, DraftPolicy& policy, int prefill_rows) {
 void run_alone(Generation& generation, double seconds) {
   const Stopwatch clock;
   while (generation.finish() == Finish::Running) {
-    run_step(std::array{&generation}, generation.session().policy());
+    Session& session = generation.session();
+    run_step(std::array{&generation}, session.policy(), session.engine()->shape().max_rows);
     if (clock.seconds() >= seconds) break;
   }
 }

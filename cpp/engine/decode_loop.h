@@ -13,8 +13,7 @@ namespace draftline {
 // one engine and the same options. If the policy is padded(), so are the passes, and CUDA graphs
 // are then reused as requests come and go. The chunk has up to `prefill_rows` rows, which go to
 // the prompts in their order.
-void run_step(std::span<Generation* const> generations, DraftPolicy& policy,
-              int prefill_rows = kMaxRows);
+void run_step(std::span<Generation* const> generations, DraftPolicy& policy, int prefill_rows);
 
 // Runs steps for one generation alone: at least one, and more until `seconds` are up or it ends.
 void run_alone(Generation& generation, double seconds);

@@ -7,10 +7,17 @@
 
 namespace draftline {
 
-Engine::Engine(std::shared_ptr<Backend> backend, Loaded<Target> target, size_t workspace_bytes)
+Engine::Engine(std::shared_ptr<Backend> backend, Loaded<Target> target, size_t workspace_bytes,
+               const Offloaded& offloaded)
     : backend_(std::move(backend)),
       runner_(*backend_, std::move(target)),
-      reserve_(workspace_bytes + graph_reserve(*backend_)) {}
+      workspace_bytes_(workspace_bytes),
+      offloaded_(offloaded) {}
+
+size_t Engine::reserve() const {
+  return workspace_bytes_ - std::min(backend_->workspace_bytes(), workspace_bytes_) +
+         graph_reserve(*backend_);
+}
 
 size_t Engine::cache_bytes(int length, bool with_drafter) const {
   if (!with_drafter || !drafter_) return shape().target_bytes(length, 0);
@@ -23,13 +30,25 @@ void Engine::check_context(int context, bool with_drafter) {
          context);
   }
   const std::scoped_lock lock(mutex_);
-  check_fits(*backend_, concat("a context of ", context, " tokens"), context,
-             [&](int length) { return reserve_ + cache_bytes(length, with_drafter); });
+  check_fits(
+      *backend_, concat("a context of ", context, " tokens"), context,
+      [&](int length) { return reserve() + cache_bytes(length, with_drafter); },
+      backend_->offloading() ? ", unless the model is loaded with that context" : "");
 }
 
 size_t Engine::spare_memory() {
   const std::scoped_lock lock(mutex_);
-  return std::max(backend_->free_memory() / 10 * 9, reserve_) - reserve_;
+  return std::max(backend_->free_memory() / 10 * 9, reserve()) - reserve();
+}
+
+int Engine::spare_context() {
+  return longest_context(spare_memory(), shape().context,
+                         [&](int length) { return cache_bytes(length, true); });
+}
+
+ExpertReads Engine::expert_reads() {
+  const std::scoped_lock lock(mutex_);
+  return runner_.expert_reads();
 }
 
 }  // namespace draftline

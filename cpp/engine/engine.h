@@ -14,12 +14,15 @@ namespace draftline {
 class Engine {
  public:
   // `workspace_bytes` is the scratch memory that the back end allocates during the first passes.
-  Engine(std::shared_ptr<Backend> backend, Loaded<Target> target, size_t workspace_bytes);
+  Engine(std::shared_ptr<Backend> backend, Loaded<Target> target, size_t workspace_bytes,
+         const Offloaded& offloaded);
 
   std::mutex& mutex() { return mutex_; }
   const Backend& backend() const { return *backend_; }
   Runner& runner() { return runner_; }
   const ModelShape& shape() const { return runner_.shape(); }
+
+  const Offloaded& offloaded() const { return offloaded_; }
 
   // Null without one. It must be set before any session exists.
   const std::shared_ptr<Proposer>& drafter() const { return drafter_; }
@@ -29,20 +32,27 @@ class Engine {
   const std::string& passed_over() const { return passed_over_; }
   void set_passed_over(std::string reason) { passed_over_ = std::move(reason); }
 
-  // These two lock the engine. The first throws unless the model allows a session that long and the
-  // free memory could hold it.
+  // These four lock the engine. The first throws unless the model allows a session that long and
+  // the free memory could hold it.
   void check_context(int context, bool with_drafter);
   // The bytes that caches may yet take: nine tenths of the free memory, less what passes need.
   size_t spare_memory();
+  // The longest context, up to the model's, that those bytes hold.
+  int spare_context();
+  ExpertReads expert_reads();
   // The most that the caches of one session of `length` tokens take.
   size_t cache_bytes(int length, bool with_drafter) const;
 
  private:
+  // The bytes that caches must leave free.
+  size_t reserve() const;
+
   std::mutex mutex_;
   std::shared_ptr<Backend> backend_;  // before all that it allocated
   Runner runner_;
   std::shared_ptr<Proposer> drafter_;
-  size_t reserve_;  // bytes that caches must leave free
+  size_t workspace_bytes_;
+  Offloaded offloaded_;
   std::string passed_over_;
 };
 

@@ -5,14 +5,11 @@
 #include "core/error.h"
 
 namespace draftline {
-namespace {
 
 std::string format_bytes(size_t bytes) {
   return concat(bytes, " bytes (", std::fixed, std::setprecision(1),
                 static_cast<double>(bytes) / 1e9, " GB)");
 }
-
-}  // namespace
 
 int longest_context(size_t bytes, int most, const BytesForLength& needed) {
   if (needed(most) <= bytes) return most;
@@ -25,13 +22,13 @@ int longest_context(size_t bytes, int most, const BytesForLength& needed) {
 }
 
 void check_fits(const Device& device, const std::string& subject, int context,
-                const BytesForLength& needed) {
+                const BytesForLength& needed, const std::string& advice) {
   const size_t free = device.free_memory();
   const int longest = longest_context(free, context, needed);
   if (longest == context) return;
   fail(Fault::Device, subject, " needs ", format_bytes(needed(context)), ", but ",
        device.description(), " has ", format_bytes(free), " free; ",
-       longest > 0 ? concat("a context of ", longest) : "no context", " would fit");
+       longest > 0 ? concat("a context of ", longest) : "no context", " would fit", advice);
 }
 
 }  // namespace draftline

@@ -8,6 +8,9 @@
 
 namespace draftline {
 
+// For messages.
+std::string format_bytes(size_t bytes);
+
 // The memory needed with a context of `length` tokens. It never falls as the length grows.
 using BytesForLength = std::function<size_t(int length)>;
 
@@ -20,7 +23,8 @@ inline size_t graph_reserve(const Device& device) {
 int longest_context(size_t bytes, int most, const BytesForLength& needed);
 
 // Throws unless `context` fits, saying what `subject` needs and which context would fit.
+// The message ends with `advice`.
 void check_fits(const Device& device, const std::string& subject, int context,
-                const BytesForLength& needed);
+                const BytesForLength& needed, const std::string& advice = {});
 
 }  // namespace draftline

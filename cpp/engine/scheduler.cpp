@@ -354,10 +354,11 @@ std::vector<Scheduler::Started*> Scheduler::choose_batch() {
 int Scheduler::prefill_rows(std::span<Started* const> batch) const {
   const auto prompts = static_cast<int>(std::ranges::count_if(batch, &Started::pending_prefill));
   const bool decoding = prompts < std::ssize(batch);
-  if (!options_.interactive) return kMaxRows;
+  const int most = engine_->shape().max_rows;
+  if (!options_.interactive) return most;
   // Where prompts queue up, prefill throughput matters more than inter-token latency.
   const int halving = decoding && prompts == 1 ? 2 : 1;
-  if (engine_->backend().is_gpu()) return kMaxRows / halving;
+  if (engine_->backend().is_gpu()) return most / halving;
   const auto long_prompts = std::ranges::count_if(
       batch, [](const Started* each) { return each->pending_prefill() > kCpuChunk; });
   const int chunk = long_prompts > 1 ? 2 * kCpuChunk : kCpuChunk / halving;

@@ -151,7 +151,8 @@ void Session::sync_drafters() {
 }
 
 void Session::plan_checkpoints() {
-  for (const int position : likely_edits(tokens(), sequence_->computed(), turn_ends_)) {
+  for (const int position :
+       likely_edits(tokens(), sequence_->computed(), turn_ends_, engine_->shape().max_rows)) {
     plan_checkpoint(position, CheckpointReason::Spare);
   }
 }
@@ -250,7 +251,8 @@ void Session::set_scope(const std::string& scope) {
 
 bool Session::prefill(int spare) {
   if (sequence_->pending() <= spare) return false;
-  const int rows = sequence_->chunk_rows(std::min(sequence_->pending() - spare, kMaxRows));
+  const int rows =
+      sequence_->chunk_rows(std::min(sequence_->pending() - spare, engine_->shape().max_rows));
   const std::scoped_lock lock(engine_->mutex());
   engine_->runner().prefill({{sequence_.get(), rows}});
   return true;

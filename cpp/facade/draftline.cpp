@@ -4,7 +4,7 @@
 
 #include "cpu/backend.h"
 #include "cuda/gemm/weight_bytes.h"
-#include "engine/fit.h"
+#include "facade/models.h"
 #include "model/matrix_parts.h"
 #include "models/registry.h"
 #include "platform/limits.h"
@@ -19,9 +19,6 @@
 namespace draftline {
 namespace {
 
-// Caches grow on demand, so a model need only leave room for this many tokens.
-constexpr int kShortContext = 512;
-
 bool chooses_cuda(const std::string& device) {
   if (device != "auto" && device != "cpu" && device != "cuda") {
     fail(Fault::Argument, "device must be 'auto', 'cpu' or 'cuda', not '", device, "'");
@@ -32,67 +29,29 @@ bool chooses_cuda(const std::string& device) {
   return reason.empty();
 }
 
-// A target, and one kind of drafter or none.
-struct Models {
-  Loaded<Target> target, draft_model;
-  Loaded<DraftModel> block_drafter;
-  Loaded<MtpHead> mtp_head;
-  Footprint footprint;
-};
-
-// A dry run, unless there is a `backend`.
-Models load_models(const BackendTraits& traits, Backend* backend, const GgufFile& target,
-                   const DrafterSource& drafter, KvType kv_type) {
-  Models models;
-  const auto loader_for = [&](const GgufFile& file, Storage& storage) {
-    return backend ? Loader(file, *backend, storage) : Loader(file, traits);
-  };
-  Loader target_loader = loader_for(target, models.target.storage);
-  target_loader.kv_type = kv_type;
-  models.target.model = load_target(target_loader);
-  models.footprint = target_loader.footprint();
-  if (!drafter.file) return models;
-  Storage storage;
-  Loader loader = loader_for(*drafter.file, storage);
-  loader.kv_type = kv_type;
-  const auto keep = [&](auto& loaded, auto model) {
-    loaded = {std::move(storage), std::move(model)};
-  };
-  if (drafter.token_map) {
-    keep(models.draft_model, load_target(loader));
-  } else if (mtp_place(loader) != MtpPlace::None) {
-    keep(models.mtp_head, load_mtp_head(loader, models.target.model.get(), drafter.options));
-  } else {
-    keep(models.block_drafter, load_drafter(loader, models.target.model.get(), drafter.options));
+// Throws unless the GPU and the host have the memory that the placement needs.
+void check_placement(Backend& backend, const ModelFiles& files, const Placement& placement,
+                     std::optional<int> wanted_context) {
+  const LoadedModels models = files.dry_run(backend, placement);
+  const size_t offloaded = placement.bytes.in_host_memory();
+  const int context =
+      std::min(models.target.model->shape().context,
+               backend.offloading() ? wanted_context.value_or(kShortContext) : kShortContext);
+  const std::string subject =
+      concat(files.target.path(), ": with ", files.drafter.file ? "its drafter and " : "",
+             "a context of ", context, " tokens, ",
+             offloaded > 0 ? "and offloaded as far as it can be, " : "", "the model");
+  check_fits(backend, subject, context, models.bytes_needed(backend));
+  if (offloaded == 0) return;
+  if (const size_t free = backend.offloading()->free_host_memory(); offloaded > free) {
+    fail(Fault::Device, files.target.path(), ": to fit ", backend.description(), ", ",
+         format_bytes(offloaded), " of the model must stay in host memory, but only ",
+         format_bytes(free), " of that is free");
   }
-  models.footprint += loader.footprint();
-  return models;
 }
 
-BytesForLength bytes_needed(const Backend& backend, const Models& models) {
-  const ModelShape& shape = models.target.model->shape();
-  const DraftModel* block = models.block_drafter.model.get();
-  const MtpHead* mtp = models.mtp_head.model.get();
-  const Target* small = models.draft_model.model.get();
-  const size_t logits = shape.vocabulary + (small ? small->shape().vocabulary : 0);
-  const size_t fixed =
-      models.footprint.total() + graph_reserve(backend) + sizeof(float) * kMaxLogitRows * logits;
-  return [&shape, block, mtp, small, fixed](int length) {
-    const int drafts = block ? block->max_drafts() : mtp ? MtpProposer::kMaxChain : 0;
-    return fixed + shape.target_bytes(length, drafts) +
-           (mtp ? MtpProposer::cache_bytes(*mtp, shape, length) : 0) +
-           (block ? BlockProposer::cache_bytes(*block, shape, length) : 0) +
-           (small ? small->shape().target_bytes(length, 0) : 0);
-  };
-}
-
-void check_models_fit(const Backend& backend, const std::string& path, const Models& models) {
-  const bool drafter =
-      models.block_drafter.model || models.mtp_head.model || models.draft_model.model;
-  const int context = std::min(models.target.model->shape().context, kShortContext);
-  const std::string subject = concat(path, ": with ", drafter ? "its drafter and " : "",
-                                     "a context of ", context, " tokens, the model");
-  check_fits(backend, subject, context, bytes_needed(backend, models));
+bool slows_decoding(const Placement& placement) {
+  return placement.bytes.experts + placement.bytes.matrices > 0;
 }
 
 }  // namespace
@@ -112,7 +71,11 @@ int default_threads() { return host::default_threads(); }
 std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
   [[maybe_unused]] const bool on_gpu = chooses_cuda(options.device);
 #ifdef DRAFTLINE_WITH_CUDA
-  if (on_gpu) return cuda::make_backend(cuda::options_named(options.kernels));
+  if (on_gpu) {
+    cuda::Options chosen = cuda::options_named(options.kernels);
+    chosen.memory_limit = options.gpu_memory.value_or(chosen.memory_limit);
+    return cuda::make_backend(chosen);
+  }
 #endif
   return cpu::make_backend({options.threads, options.kernels});
 }
@@ -126,13 +89,19 @@ double read_bandwidth(const DeviceOptions& options) {
 }
 
 std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, const GgufFile& target,
-                                    DrafterSource drafter, KvType kv_type) {
+                                    DrafterSource drafter, KvType kv_type,
+                                    std::optional<int> context) {
   drafter.options.shortlist_by_default = !backend->is_gpu();
-  const BackendTraits& traits = backend->traits();
-  check_models_fit(*backend, target.path(), load_models(traits, nullptr, target, drafter, kv_type));
-  Models models = load_models(traits, backend.get(), target, drafter, kv_type);
-  auto engine =
-      std::make_shared<Engine>(backend, std::move(models.target), models.footprint.workspace);
+  const ModelFiles files{target, drafter, kv_type};
+  const Placement placement = files.place(*backend, context);
+  if (drafter.file && drafter.optional && slows_decoding(placement) &&
+      !slows_decoding(ModelFiles{target, {}, kv_type}.place(*backend, context))) {
+    fail(Fault::Device, "the target fits ", backend->description(), " alone, but not beside it");
+  }
+  check_placement(*backend, files, placement, context);
+  LoadedModels models = files.load(*backend, placement);
+  auto engine = std::make_shared<Engine>(backend, std::move(models.target),
+                                         models.footprint.workspace, placement.bytes);
   if (models.block_drafter.model) {
     engine->set_drafter(
         std::make_shared<BlockProposer>(engine->runner(), std::move(models.block_drafter)));
@@ -154,7 +123,7 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
   const std::string reason = device.device == "auto" ? cuda_unavailable_reason() : "";
   if (device.device == "auto") chosen.device = reason.empty() ? "cuda" : "cpu";
   std::shared_ptr<Engine> engine =
-      load_engine(open_backend(chosen), target, std::move(drafter), device.kv_type);
+      load_engine(open_backend(chosen), target, std::move(drafter), device.kv_type, device.context);
   if (!reason.empty() && has_nvidia_gpu()) engine->set_passed_over(reason);
   return engine;
 }
@@ -162,14 +131,25 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
 Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter) {
   const std::unique_ptr<Backend> backend = open_backend(device);
   DrafterSource source{drafter};
-  if (drafter && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter))
+  const bool own_head = drafter && drafter->path() == target.path() && has_mtp_head(target);
+  if (drafter && !own_head && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter)) {
     source.token_map.emplace();
-  const Models models = load_models(backend->traits(), nullptr, target, source, device.kv_type);
-  const BytesForLength needed = bytes_needed(*backend, models);
+  }
+  const ModelFiles files{target, source, device.kv_type};
+  const Placement placement = files.place(*backend, device.context);
+  const LoadedModels models = files.dry_run(*backend, placement);
+  const BytesForLength needed = models.bytes_needed(*backend);
   const int context = models.target.model->shape().context;
   const size_t free = backend->free_memory(), least = needed(std::min(context, kShortContext));
-  return {backend->description(), free, least, context,
-          least <= free ? longest_context(free, context, needed) : 0};
+  const size_t offloaded = placement.bytes.in_host_memory();
+  const bool loads =
+      least <= free && (offloaded == 0 || offloaded <= backend->offloading()->free_host_memory());
+  return {backend->description(),
+          free,
+          least,
+          context,
+          loads ? longest_context(free, context, needed) : 0,
+          placement.bytes};
 }
 
 bool is_block_drafter(const GgufFile& file) { return is_drafter(file.metadata()); }

@@ -21,6 +21,9 @@ struct DeviceOptions {
   // CUDA graphs). Empty is the fastest.
   std::string kernels;
   KvType kv_type = KvType::F16;
+  std::optional<size_t> gpu_memory;  // the most bytes to allocate on a GPU
+  // The tokens of KV cache that a GPU must have room for, even if weights are offloaded to make it.
+  std::optional<int> context;
 };
 
 // Why CUDA cannot be used; empty if it can.
@@ -35,12 +38,15 @@ struct DrafterSource {
   const GgufFile* file = nullptr;     // null for no drafter; the target's own for its MTP head
   DraftOptions options;               // for a block drafter or an MTP head
   std::optional<TokenMap> token_map;  // if set, the file is an ordinary model
+  bool optional = false;  // if so, it is refused where it alone would have the target offloaded
 };
 
-// A dry run comes first, so a faulty file or a model that does not fit the device's memory is
-// refused before any weight is moved. The files are not needed afterwards.
+// A model that does not fit a GPU is offloaded. A dry run comes first, so a faulty file or a model
+// that still does not fit is refused before any weight is moved. The files are not needed
+// afterwards.
 std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, const GgufFile& target,
-                                    DrafterSource drafter = {}, KvType kv_type = KvType::F16);
+                                    DrafterSource drafter = {}, KvType kv_type = KvType::F16,
+                                    std::optional<int> context = {});
 std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile& target,
                                     DrafterSource drafter = {});
 
@@ -50,6 +56,7 @@ struct Fit {
   size_t needed_bytes;  // with a short context
   int context;          // the model's own
   int longest_context;  // that the free memory holds; 0 if the model would not load
+  Offloaded offloaded;
 };
 
 // What load_engine's dry run would find, with either kind of drafter or none.

@@ -7,7 +7,16 @@ void Allocator::require(const Support& support, const std::string& what) {
     file_keys_.refuse(Fault::Unsupported, what, " cannot run on ", traits_.name(), ": ",
                       support.refusal);
   }
-  footprint_.workspace = std::max(footprint_.workspace, support.workspace_bytes);
+  footprint_.workspace =
+      std::max(footprint_.workspace, support.workspace_bytes * (max_rows_ / kMaxRows));
+}
+
+ExpertCache* Allocator::expert_cache(size_t bytes, const Experts& like, int layers, int slots) {
+  footprint_.weights += bytes;
+  if (!backend_) return nullptr;
+  return storage_->expert_caches
+      .emplace_back(backend_->offloading()->expert_cache(like, layers, slots))
+      .get();
 }
 
 void Allocator::check_size(size_t values) const {
@@ -26,10 +35,10 @@ std::byte* Allocator::allocate(size_t values, size_t value_bytes) {
 }
 
 Activations* Allocator::activations(int width) {
-  check_size(size_t{kMaxRows} * width);
-  footprint_.buffers += traits_.activation_bytes(width);
+  check_size(static_cast<size_t>(max_rows_) * width);
+  footprint_.buffers += traits_.activation_bytes(width) * (max_rows_ / kMaxRows);
   if (!backend_) return nullptr;
-  return storage_->activations.emplace_back(backend_->activations(width)).get();
+  return storage_->activations.emplace_back(backend_->activations(width, max_rows_)).get();
 }
 
 float* Allocator::shared_rows(const std::string& role, int width) {

@@ -12,6 +12,7 @@
 
 #include "gguf/metadata.h"
 #include "ops/backend.h"
+#include "ops/offload.h"
 
 namespace draftline {
 
@@ -20,6 +21,7 @@ struct Storage {
   std::vector<std::unique_ptr<Weight>> weights;
   std::vector<std::unique_ptr<Activations>> activations;
   std::vector<Memory> buffers;
+  std::vector<std::unique_ptr<ExpertCache>> expert_caches;
 };
 
 // The device memory that a model needs, in bytes. A dry run counts it too.
@@ -39,12 +41,18 @@ struct Footprint {
 class Allocator {
  public:
   // `keys` names the file in errors. `backend` and `storage` are both null in a dry run.
-  Allocator(const Metadata& keys, const BackendTraits& traits, Backend* backend, Storage* storage)
-      : file_keys_(keys), traits_(traits), backend_(backend), storage_(storage) {}
+  Allocator(const Metadata& keys, const BackendTraits& traits, Backend* backend, Storage* storage,
+            int max_rows)
+      : file_keys_(keys),
+        traits_(traits),
+        backend_(backend),
+        storage_(storage),
+        max_rows_(max_rows) {}
 
   bool is_dry_run() const { return backend_ == nullptr; }
   const BackendTraits& traits() const { return traits_; }
   const Footprint& footprint() const { return footprint_; }
+  int max_rows() const { return max_rows_; }  // in one pass
 
   // Takes an answer of traits(): refuses the file, naming `what`, or else counts the workspace.
   void require(const Support& support, const std::string& what);
@@ -55,6 +63,9 @@ class Allocator {
     footprint_.weights += bytes;
     return backend_ ? storage_->weights.emplace_back(load(*backend_)).get() : nullptr;
   }
+
+  // An expert cache of `bytes`. See OffloadOps.
+  ExpertCache* expert_cache(size_t bytes, const Experts& like, int layers, int slots);
 
   template <typename T>
   T* buffer(size_t count) {
@@ -67,8 +78,8 @@ class Allocator {
     return device;
   }
 
-  // [kMaxRows][width]
-  float* rows(int width) { return buffer<float>(size_t{kMaxRows} * width); }
+  // [max_rows()][width]
+  float* rows(int width) { return buffer<float>(static_cast<size_t>(max_rows_) * width); }
   Activations* activations(int width);
   // For values that no later layer reads: all callers with one role and width get one buffer.
   float* shared_rows(const std::string& role, int width);
@@ -82,6 +93,7 @@ class Allocator {
   const BackendTraits& traits_;
   Backend* backend_;
   Storage* storage_;
+  int max_rows_;
   std::map<std::pair<std::string, int>, float*> shared_rows_;
   std::map<std::pair<std::string, int>, Activations*> shared_activations_;
   Footprint footprint_;

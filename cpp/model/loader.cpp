@@ -9,10 +9,17 @@ namespace draftline {
 
 const Weight* Loader::upload(const Tensor& matrix) {
   if (!matrix.scales.empty()) require(traits().weight_scales(), "tensor " + matrix.name);
-  return weight(traits().weight_bytes(widened(matrix, nullptr)), [&](Backend& backend) {
+  const bool in_host = placement_.in_host.contains(matrix.name);
+  const size_t whole = traits().weight_bytes(widened(matrix, nullptr));
+  return weight(whole - (in_host ? offloaded_bytes(matrix) : 0), [&](Backend& backend) {
     HostBytes bytes;
-    return backend.load(widened(matrix, &bytes));
+    const Tensor wide = widened(matrix, &bytes);
+    return in_host ? backend.offloading()->load_to_host(wide) : backend.load(wide);
   });
+}
+
+size_t Loader::offloaded_bytes(const Tensor& matrix) const {
+  return traits().offloaded_bytes(widened(matrix, nullptr));
 }
 
 void Loader::check_columns(const Tensor& matrix) const {
@@ -32,14 +39,28 @@ void Loader::release(const Tensor& mapped) const {
   if (!is_dry_run()) MappedFile::release(mapped.data);
 }
 
-const Weight* Loader::load_mapped(const Tensor& matrix) {
+const Weight* Loader::load_mapped(const Tensor& matrix,
+                                  std::vector<Offloadable::Matrix>* candidates) {
   const Weight* loaded = load(matrix);
   release(matrix);
+  if (!candidates) return loaded;
+  // The parts of a fused tensor count as one.
+  if (candidates->empty() || candidates->back().name != matrix.name)
+    candidates->push_back({matrix.name, 0});
+  candidates->back().bytes += offloaded_bytes(matrix);
   return loaded;
 }
 
 const Weight* Loader::matrix(const std::string& name, int inputs, int outputs) {
-  return load_mapped(take_matrix(name, inputs, outputs));
+  return load_mapped(take_matrix(name, inputs, outputs), &offloadable_.matrices);
+}
+
+const Weight* Loader::lm_head(const std::string& name, int inputs, int outputs) {
+  return load_mapped(take_matrix(name, inputs, outputs), nullptr);
+}
+
+const Weight* Loader::table(const std::string& name, int inputs, int outputs) {
+  return load_mapped(take_matrix(name, inputs, outputs), &offloadable_.tables);
 }
 
 const Weight* Loader::expert_matrices(const std::string& name, int inputs, int outputs,
@@ -49,6 +70,25 @@ const Weight* Loader::expert_matrices(const std::string& name, int inputs, int o
   const Weight* loaded = upload(stack);
   release(stack);
   return loaded;
+}
+
+void Loader::place_experts(Experts& experts, const std::vector<std::string>& names) {
+  Offloadable::ExpertLayer layer{names, "", experts.count, 0};
+  for (const std::string& name : names) {
+    const Tensor& stack = find(name);
+    layer.kind += concat(type_info(stack.type).name, " ", stack.columns(), "x", stack.shape[1], "x",
+                         experts.count, ";");
+    layer.expert_bytes += offloaded_bytes(stack) / experts.count;
+  }
+  offloadable_.expert_layers.push_back(layer);
+  if (!placement_.in_host.contains(names.front())) return;
+
+  const auto [layers, slots] = placement_.caches.at(layer.kind);
+  OpenCache& open = caches_[layer.kind];
+  if (open.layers == 0)
+    open.cache = expert_cache(slots * layer.expert_bytes, experts, layers, slots);
+  experts.cache = open.cache;
+  experts.cache_layer = open.layers++;
 }
 
 std::vector<const Weight*> Loader::side_by_side(const std::string& name,
@@ -98,7 +138,7 @@ std::vector<Linear> Loader::stacked(const std::string& stem, int inputs,
     Tensor part = whole;
     part.shape[1] = count;
     part.data = {whole.row(first), count * whole.row_bytes()};
-    parts.push_back({load_mapped(part), bias ? bias + first : nullptr});
+    parts.push_back({load_mapped(part, &offloadable_.matrices), bias ? bias + first : nullptr});
     first += count;
   }
   return parts;

@@ -4,11 +4,14 @@
 #pragma once
 
 #include <initializer_list>
+#include <map>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "model/allocator.h"
+#include "model/placement.h"
 #include "model/tensor_reader.h"
 
 namespace draftline {
@@ -17,22 +20,36 @@ inline constexpr int kAnyCount = 1 << 30;  // the bound on a key that has no tig
 
 class Loader : public TensorReader, public Allocator {
  public:
-  Loader(const GgufFile& file, const BackendTraits& traits)
-      : TensorReader(file), Allocator(file.metadata(), traits, nullptr, nullptr) {}
-  Loader(const GgufFile& file, Backend& backend, Storage& storage)
-      : TensorReader(file), Allocator(file.metadata(), backend.traits(), &backend, &storage) {}
+  Loader(const GgufFile& file, const BackendTraits& traits, Placement placement = {})
+      : TensorReader(file),
+        Allocator(file.metadata(), traits, nullptr, nullptr, placement.max_rows),
+        placement_(std::move(placement)) {}
+  Loader(const GgufFile& file, Backend& backend, Storage& storage, Placement placement = {})
+      : TensorReader(file),
+        Allocator(file.metadata(), backend.traits(), &backend, &storage, placement.max_rows),
+        placement_(std::move(placement)) {}
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
 
   KvType kv_type = KvType::F16;  // of the KV caches that the model declares
 
+  // What a placement could offload, among the weights loaded so far.
+  const Offloadable& offloadable() const { return offloadable_; }
+
   const Weight* matrix(const std::string& name, int inputs, int outputs);
+  // A matrix that is never offloaded, since buffers to stream it through would be as large.
+  const Weight* lm_head(const std::string& name, int inputs, int outputs);
+  // A matrix that only Backend::embed reads.
+  const Weight* table(const std::string& name, int inputs, int outputs);
   // `stem`.weight with `stem`.bias, if there is one.
   Linear linear(const std::string& stem, int inputs, int outputs);
   // One Linear for each entry of `outputs`, from a fused tensor such as attn_qkv.
   std::vector<Linear> stacked(const std::string& stem, int inputs, const std::vector<int>& outputs);
   // [experts][outputs][inputs], as one tall matrix for MoeOps.
   const Weight* expert_matrices(const std::string& name, int inputs, int outputs, int experts);
+  // Takes a layer's routed experts, from the tensors of those names. If these are offloaded, it
+  // gives them their cache.
+  void place_experts(Experts& experts, const std::vector<std::string>& names);
   // Cuts a matrix between its columns, for inputs that are not ready at the same time.
   std::vector<const Weight*> side_by_side(const std::string& name, const std::vector<int>& inputs,
                                           int outputs);
@@ -59,7 +76,17 @@ class Loader : public TensorReader, public Allocator {
   void check_columns(const Tensor& matrix) const;
   const Weight* upload(const Tensor& matrix);
   const Weight* load(const Tensor& matrix);
-  const Weight* load_mapped(const Tensor& matrix);
+  const Weight* load_mapped(const Tensor& matrix, std::vector<Offloadable::Matrix>* candidates);
+  size_t offloaded_bytes(const Tensor& matrix) const;
+
+  struct OpenCache {
+    ExpertCache* cache = nullptr;
+    int layers = 0;  // that have joined it so far
+  };
+
+  Placement placement_;
+  Offloadable offloadable_;
+  std::map<std::string, OpenCache> caches_;  // by the kind of their layers
 };
 
 }  // namespace draftline

@@ -22,10 +22,10 @@ struct MtpRows {
 
 class MtpHead {
  public:
-  // hidden_states() has the rows of the target's last pass, as many again for hidden states kept
+  // hidden_states() has the rows of the target's last pass, kMaxRows more for hidden states kept
   // from earlier passes, and a row of zeros, which stands for the one before position 0.
-  static constexpr int kFirstKeptRow = kMaxRows;
-  static constexpr int kZeroRow = 2 * kMaxRows;
+  int first_kept_row() const { return shape().max_rows; }
+  int zero_row() const { return first_kept_row() + kMaxRows; }
 
   virtual ~MtpHead() = default;
 
@@ -33,7 +33,7 @@ class MtpHead {
   // attends to the target's.
   virtual const ModelShape& shape() const = 0;
   virtual const AuxHidden& aux_hidden() const = 0;
-  // [kZeroRow + 1][the target's hidden size], before the target's final norm.
+  // [zero_row() + 1][the target's hidden size], before the target's final norm.
   float* hidden_states() const { return aux_hidden().final_state; }
   bool reads_target_cache() const { return shape().cache.empty(); }
 

@@ -37,11 +37,12 @@ struct Weight {
   mutable bool reread = false;  // a caching hint: one forward pass reads the matrix many times
 };
 
-// [kMaxRows][width] inputs to a matmul, in whatever format the back end's kernels want.
+// [max_rows][width] inputs to a matmul, in whatever format the back end's kernels want.
 struct Activations {
-  explicit Activations(int columns) : width(columns) {}
+  Activations(int columns, int rows) : width(columns), max_rows(rows) {}
   virtual ~Activations() = default;
   const int width;
+  const int max_rows;  // kMaxRows or kMaxOffloadedRows
 };
 
 struct Linear {
@@ -105,13 +106,14 @@ class GemmaOps;      // ops/gemma.h
 class HyperOps;      // ops/hyper.h
 class LatentOps;     // ops/latent.h
 class MoeOps;        // ops/moe.h
+class OffloadOps;    // ops/offload.h
 class RecurrentOps;  // ops/recurrent.h
 
 class Backend : public Device {
  public:
   // Every op that reads the weight applies Tensor::scales to it, before any bias.
   virtual std::unique_ptr<Weight> load(const Tensor& matrix) = 0;
-  virtual std::unique_ptr<Activations> activations(int width) = 0;
+  virtual std::unique_ptr<Activations> activations(int width, int max_rows) = 0;
 
   // Copies one position of a KV cache page to the host, for audits: [2][kv_heads][head_bytes],
   // keys first. A head is its fp16 values, or for KvType::Q8 its codes and then their scale.
@@ -199,6 +201,8 @@ class Backend : public Device {
   virtual LatentOps& latent() { missing("latent attention"); }
   virtual MoeOps& moe() { missing("MoE"); }
   virtual RecurrentOps& recurrent() { missing("recurrent layers"); }
+  // Null unless the device has memory of its own, apart from the host's.
+  virtual OffloadOps* offloading() { return nullptr; }
 
  private:
   [[noreturn]] void missing(const char* group) const {

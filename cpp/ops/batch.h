@@ -11,8 +11,11 @@
 
 namespace draftline {
 
-inline constexpr int kMaxRows = 512;       // in one batch
-inline constexpr int kMaxLogitRows = 128;  // of those, how many may have logits
+inline constexpr int kMaxRows = 512;  // in one batch
+// In one batch of a model with offloaded experts. Its prefill copies nearly all of them to the GPU
+// in every pass, however many rows that has.
+inline constexpr int kMaxOffloadedRows = 2048;
+inline constexpr int kMaxLogitRows = 128;  // of a batch's rows, how many may have logits
 inline constexpr int kPageSize = 64;       // positions in one page of a cache
 
 // A sequence's page table, [pages][table_columns], with a column for each Attention and AuxCache.
@@ -65,6 +68,11 @@ enum class KvType : uint8_t {
   // cache, and no scale is shared between positions, so it stays batch-invariant.
   Q8,
 };
+
+// A head of KvType::Q8 is rotated in blocks of this many values.
+DRAFTLINE_SHARED constexpr int hadamard_block(int head_size) {
+  return head_size % 128 == 0 ? 128 : head_size & -head_size;
+}
 
 // One layer's attention: its shape, its place in the page table and what each row may see.
 struct Attention {

@@ -31,6 +31,8 @@ class Device {
 
   // How many more bytes could be allocated now.
   virtual size_t free_memory() const = 0;
+  // The bytes of scratch memory that ops have allocated so far. They never give it back.
+  virtual size_t workspace_bytes() const { return 0; }
   virtual Memory allocate(size_t bytes) = 0;
 
   // Host to device, after the ops called so far. The host bytes may be reused on return.

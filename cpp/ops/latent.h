@@ -156,7 +156,7 @@ struct LatentLayer {
   }
 };
 
-// What passes between the ops, for kMaxRows rows.
+// What passes between the ops, for the most rows of a pass.
 struct LatentQueries {
   Activations* low_rank = nullptr;
   Activations* heads = nullptr;

@@ -25,12 +25,16 @@ struct ExpertMatrix {
   int first_output(int expert) const { return first + expert * stride; }
 };
 
+class ExpertCache;  // ops/offload.h
+
 // Each expert computes down(gating(gate(in), up(in))).
 struct Experts {
   int count = 0;
   int width = 0;  // between gate and down
   ExpertMatrix gate, up, down;
   GluActivation gating;
+  ExpertCache* cache = nullptr;  // if the matrices are offloaded
+  int cache_layer = 0;           // which of that cache's layers this is
 };
 
 // How a router logit becomes a score. Routing weights are the top-k scores, normalized to sum to 1.

@@ -32,7 +32,9 @@ class BackendTraits {
 
   // What Backend::load allocates for a matrix of a supported type, padding included.
   virtual size_t weight_bytes(const Tensor& matrix) const = 0;
-  // What Backend::activations allocates.
+  // The part of that which OffloadOps::load_to_host keeps in host memory.
+  virtual size_t offloaded_bytes(const Tensor& matrix) const { return weight_bytes(matrix); }
+  // What Backend::activations allocates for kMaxRows rows.
   virtual size_t activation_bytes(int width) const = 0;
 
   // The ops that every back end has. Stacked experts are asked about through moe() alone.

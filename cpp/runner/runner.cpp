@@ -35,10 +35,19 @@ Runner::Runner(Backend& backend, Loaded<Target> target)
     : backend_(backend),
       serial_(next_serial()),
       target_(std::move(target)),
-      staging_(backend),
+      staging_(backend, shape().max_rows),
       logits_(backend, size_t{kMaxLogitRows} * shape().vocabulary),
       logprobs_(backend, kMaxLogitRows),
       masks_(backend, kMaxLogitRows * mask_words(shape().vocabulary)) {}
+
+ExpertReads Runner::expert_reads() const {
+  ExpertReads total;
+  for (const auto& cache : target_.storage.expert_caches) {
+    const ExpertReads own = cache->reads();
+    total.reads += own.reads, total.misses += own.misses;
+  }
+  return total;
+}
 
 Sequence Runner::new_sequence(int context, bool with_draft_cache) const {
   if (!with_draft_cache) return {backend_, context, shape()};

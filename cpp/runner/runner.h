@@ -63,6 +63,8 @@ class Runner {
   Backend& backend() const { return backend_; }
   const Target& target() const { return *target_.model; }
   const ModelShape& shape() const { return target_.model->shape(); }
+  // Over all of the target's expert caches.
+  ExpertReads expert_reads() const;
   Sequence new_sequence(int context, bool with_draft_cache) const;
 
   // Computes and commits the chunks in one pass, which `padded` rounds up to whole kPrefillUnits.

@@ -18,8 +18,9 @@ namespace draftline {
 // depends on must go through add_to_key().
 class StagingBuffer {
  public:
-  explicit StagingBuffer(Device& device) : device_(device), memory_(device, kCapacity) {
-    host_.reserve(kCapacity);
+  StagingBuffer(Device& device, int max_rows)
+      : device_(device), max_rows_(max_rows), memory_(device, capacity()) {
+    host_.reserve(capacity());
   }
 
   void clear() { host_.clear(), key_.clear(); }
@@ -31,7 +32,7 @@ class StagingBuffer {
   T* put(const std::vector<T>& values) {
     const size_t offset = round_up(host_.size(), size_t{16});
     const auto bytes = std::as_bytes(std::span(values));
-    if (offset + bytes.size() > kCapacity) fail(Fault::Argument, "a step has too many sequences");
+    if (offset + bytes.size() > capacity()) fail(Fault::Argument, "a step has too many sequences");
     host_.resize(offset);
     host_.insert(host_.end(), bytes.begin(), bytes.end());
     add_to_key(static_cast<int>(bytes.size()));
@@ -47,7 +48,8 @@ class StagingBuffer {
       longest = std::max(longest, slice.rows);
       for (int i = 0; i < slice.rows; ++i) rows.push_back({slice.pages, slice.position + i});
     }
-    if (rows.size() > kMaxRows) fail(Fault::Argument, "a step holds at most ", kMaxRows, " rows");
+    if (std::ssize(rows) > max_rows_)
+      fail(Fault::Argument, "a step holds at most ", max_rows_, " rows");
     add_to_key(longest);
     return {static_cast<int>(rows.size()), static_cast<int>(slices.size()), longest, put(rows),
             put(slices)};
@@ -60,9 +62,10 @@ class StagingBuffer {
   void upload() { device_.upload(memory_.data(), host_.data(), host_.size()); }
 
  private:
-  static constexpr size_t kCapacity = size_t{128} << 10;
+  size_t capacity() const { return size_t{256} * max_rows_; }
 
   Device& device_;
+  int max_rows_;
   Buffer<std::byte> memory_;
   std::vector<std::byte> host_;
   GraphKey key_;

@@ -33,10 +33,10 @@ float* MtpProposer::hidden_row(int index) const {
 // copied to a fixed row beforehand.
 void MtpProposer::before_pass(std::span<const Chunk> chunks) {
   const size_t row_bytes = head_.shape().aux_caches.front().row_bytes;
-  int index = MtpHead::kFirstKeptRow;
+  int index = head_.first_kept_row();
   for (const auto& [sequence, rows] : chunks) {
     const void* kept = sequence->draft_row(sequence->computed() - 1);
-    backend_.copy(hidden_row(index++), kept ? kept : hidden_row(MtpHead::kZeroRow), row_bytes);
+    backend_.copy(hidden_row(index++), kept ? kept : hidden_row(head_.zero_row()), row_bytes);
   }
 }
 
@@ -62,7 +62,7 @@ std::function<void()> MtpProposer::stage_observe(std::span<const Chunk> chunks,
                                                  const int32_t* tokens, const ForwardBatch& batch) {
   if (head_.reads_target_cache()) return {};
   std::vector<int32_t> previous;
-  int kept = MtpHead::kFirstKeptRow;
+  int kept = head_.first_kept_row();
   for (const Chunk& chunk : chunks) {
     previous.push_back(kept++);
     for (int i = 1; i < chunk.rows; ++i) previous.push_back(static_cast<int>(previous.size()) - 1);
@@ -119,7 +119,7 @@ MtpProposer::Chain MtpProposer::stage_chain(std::span<const Request> requests, i
   std::vector<const Request*> drafting;
   std::vector<int32_t> anchor_rows, kept_rows;
   std::vector<DraftSequence> spans;
-  int rows = 0, kept = MtpHead::kFirstKeptRow, steps = 0;
+  int rows = 0, kept = head_.first_kept_row(), steps = 0;
   bool shortlisted = !head_.shortlist().empty();
   for (const Request& request : requests) {
     if (request.graph_drafts > 0) {

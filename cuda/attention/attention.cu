@@ -14,8 +14,16 @@ namespace {
 constexpr int kSplits = kAttentionSplits;
 constexpr int kMergeWarps = 4;
 
+// Where a merging warp has a head's columns: see OnlineSoftmax::column_of.
+struct MergedLayout {
+  __device__ static int in_lane(int stride) { return stride == 1 ? 1 : stride == 8 ? 2 : 0; }
+  __device__ static int across(int stride) {
+    return stride == 16 ? 1 : stride < 16 ? stride : stride / 4;
+  }
+};
+
 // A warp merges the splits that one row can see, for one part of one head, 4 columns to a lane.
-template <int Size, int D = kPadded<Size>>
+template <int Size, KvType Type, int D = kPadded<Size>>
 __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArguments a) {
   using T = Tiling<D>;
   griddepcontrol_launch_dependents();
@@ -58,6 +66,11 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArgu
   const float weight = ex2_approx(lse - largest);
   const float total = warp_reduce<kSplits>(weight, Sum{}) + ex2_approx(sink - largest);
   float4 sum = merge_splits(partials, __fdividef(weight, total));
+  if constexpr (Type == KvType::Q8) {
+    float rotated[] = {sum.x, sum.y, sum.z, sum.w};
+    hadamard<Size, MergedLayout>(rotated);
+    sum = {rotated[0], rotated[1], rotated[2], rotated[3]};
+  }
   if (4 * lane >= D || column >= Size) return;
   if (gated) {
     const auto gate = [](float value, float by) { return __fdividef(value, 1 + __expf(-by)); };
@@ -79,11 +92,11 @@ dim3 plan_grid(AttentionArguments& a, int tile_queries, int wanted_blocks) {
   return grid;
 }
 
-template <int Size>
+template <int Size, KvType Type>
 void launch_attention(Stream& stream, AttentionArguments a) {
   using T = Tiling<kPadded<Size>>;
   const int sms = stream.device().multiProcessorCount;
-  if constexpr (Size == 64 || Size == 128) {
+  if constexpr (Type == KvType::F16 && (Size == 64 || Size == 128)) {
     using Kernel = WgmmaAttention<Size>;
     const int queries = a.batch.longest_slice * a.attention.heads / a.attention.kv_heads;
     if (stream.has_wgmma() && queries >= Kernel::kQueries) {
@@ -95,8 +108,8 @@ void launch_attention(Stream& stream, AttentionArguments a) {
   // Sequences differ in length, so it takes several blocks per SM to even out the work.
   const dim3 grid = plan_grid(a, T::kQueries, 4 * sms);
   const bool one_per_sm = grid.x * grid.y * grid.z <= sms;
-  stream.launch(mma_attention_kernel<Size>,
-                {grid, T::kThreads, kMmaAttentionStages * T::kStageBytes, one_per_sm}, a);
+  stream.launch(mma_attention_kernel<Size, Type>,
+                {grid, T::kThreads, Stages<Size, Type>::kSharedBytes, one_per_sm}, a);
 }
 
 }  // namespace
@@ -112,10 +125,10 @@ void attend(Stream& stream, Queries q, const Attention& attention, float scale,
       stream.workspace(attention_workspace_bytes(attention, batch.row_count)));
   auto* partials = reinterpret_cast<half*>(lses + batch.row_count * attention.heads * kSplits);
   const AttentionArguments a{q, attention, scale * kLog2E, batch, 0, partials, lses, view_of(out)};
-  AttentionHeadSizes::dispatch(attention.head_size, [&](auto size) {
-    launch_attention<size.value>(stream, a);
+  dispatch_cache(attention, [&](auto size, auto type) {
+    launch_attention<size.value, type.value>(stream, a);
     const int merges = ceil_div(attention.heads * Tiling<kPadded<size.value>>::kParts, kMergeWarps);
-    stream.launch(merge_kernel<size.value>,
+    stream.launch(merge_kernel<size.value, type.value>,
                   {dim3(merges, batch.longest_slice, batch.slice_count), kMergeWarps * kWarp}, a);
   });
 }

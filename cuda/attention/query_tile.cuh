@@ -5,6 +5,7 @@
 // on the length, and the order of every sum follows from absolute positions alone.
 #pragma once
 
+#include "cuda/attention/hadamard.cuh"
 #include "cuda/attention/online_softmax.cuh"
 #include "cuda/common/head_size.h"
 #include "cuda/common/layout.h"
@@ -52,14 +53,9 @@ struct QueryTile {
   }
 
   // Null past the last page. This is a load, and any use of its result stalls the warp. So kernels
-  // find a page a stage before they call keys_in() on it.
+  // find a page a stage before they read from it.
   __device__ __forceinline__ const std::byte* find(const Attention& attention, int page) const {
     return has(page) ? attention.page(slice.pages, page * kPageSize) : nullptr;
-  }
-  // This block's keys in a page. Its values follow them.
-  __device__ __forceinline__ static const uint4* keys_in(const std::byte* page, int head_size) {
-    const size_t offset = cache_offset(head_size, blockIdx.y, false, 0) * sizeof(half);
-    return reinterpret_cast<const uint4*>(page + offset);
   }
   __device__ __forceinline__ bool sees(int key) const {
     return key >= first_key && key <= last_key;
@@ -76,7 +72,7 @@ struct QueryTile {
 template <int Size, int D = kPadded<Size>>
 struct WarpQueries : OnlineSoftmax<D> {
   using Softmax = OnlineSoftmax<D>;
-  using Floats = float2[2][Softmax::kPartSize / 8];
+  using Floats = float[2][Softmax::kPartSize / 4];  // columns 8i + 2t and the next, for each i
 
   __device__ __forceinline__ WarpQueries(const AttentionArguments& a, const QueryTile& tile,
                                          int first_query, int first_column) {
@@ -100,13 +96,25 @@ struct WarpQueries : OnlineSoftmax<D> {
     for (int i = 0; i < Softmax::kPartSize / 4; ++i) {
       const int column = 8 * (this->first_chunk + i / 2) + threadIdx.x % 4 * 2;
       const float* at = a.q.values + static_cast<size_t>(index[i % 2]) * Size + column;
-      floats[i % 2][i / 2] = i / 2 * 8 < Size ? *reinterpret_cast<const float2*>(at) : float2{};
+      const float2 pair = i / 2 * 8 < Size ? *reinterpret_cast<const float2*>(at) : float2{};
+      floats[i % 2][i / 2 * 2] = pair.x, floats[i % 2][i / 2 * 2 + 1] = pair.y;
     }
+  }
+  // As the keys of a q8 cache were.
+  __device__ __forceinline__ static void rotate(Floats& floats) {
+    struct Layout {
+      __device__ static int in_lane(int stride) { return stride == 1 ? 1 : stride / 8 * 2; }
+      __device__ static int across(int stride) { return stride / 2; }
+    };
+    hadamard<Size, Layout>(floats[0]);
+    hadamard<Size, Layout>(floats[1]);
   }
   __device__ __forceinline__ void round_to_fp16(const Floats& floats) {
 #pragma unroll
     for (int k = 0; k < Softmax::kPartSize / 16; ++k) {
-      const auto pair = [&](int h, int i) { return pack_fp16(floats[h][i].x, floats[h][i].y); };
+      const auto pair = [&](int h, int i) {
+        return pack_fp16(floats[h][2 * i], floats[h][2 * i + 1]);
+      };
       this->q[k] = {pair(0, 2 * k), pair(1, 2 * k), pair(0, 2 * k + 1), pair(1, 2 * k + 1)};
     }
   }

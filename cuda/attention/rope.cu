@@ -1,5 +1,6 @@
 // Turns the QKV matmul's sums into queries and KV cache entries: QK-norm, RoPE and the store.
 #include "cuda/attention/attention.h"
+#include "cuda/attention/hadamard.cuh"
 #include "cuda/common/head_size.h"
 #include "cuda/norm/row.cuh"
 
@@ -19,9 +20,26 @@ struct RopeArguments {
   Queries q;
 };
 
+struct LaneLayout {
+  __device__ static int in_lane(int stride) { return stride / kWarp; }
+  __device__ static int across(int stride) { return stride; }
+};
+
+// Called by a warp. Rotates a head for a q8 cache, and returns the scale of its codes. That is
+// rounded up, so that no code is over 127, to a number that both bf16 and fp16 hold.
+template <int D, int Each>
+__device__ __forceinline__ float rotate_for_q8(float (&x)[Each]) {
+  hadamard<D, LaneLayout>(x);
+  float largest = 0;
+#pragma unroll
+  for (const float value : x) largest = fmaxf(largest, fabsf(value));
+  const float step = fmaxf(ceilf(warp_reduce(largest, Max{}) / 127 * 0x1p24F), 1) * 0x1p-24F;
+  return float_of((bits_of(step) + 0xffff) & 0xffff0000);
+}
+
 // A warp finishes one head of one row, and its lanes hold elements lane, lane + 32, ... The first
 // warps take the KV heads, with a head's key and value side by side. The rest take the queries.
-template <int D>
+template <int D, KvType Type>
 __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   constexpr int kEach = ceil_div(D, kWarp);
   __shared__ float heads[kWarps][kEach * kWarp];
@@ -40,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   RmsNorm norm = is_value ? a.projection.v_norm : a.projection.k_norm;
   if (is_query) norm = is_gate ? RmsNorm{} : a.projection.q_norm;
   const Row where = a.rows[row];
-  auto* page = reinterpret_cast<half*>(a.attention.page(where.pages, where.position));
+  std::byte* page = a.attention.page(where.pages, where.position);
 
   // Everything that does not depend on the matmul comes before the PDL wait.
   float weight[kEach], cosine[kEach], sine[kEach];
@@ -66,7 +84,9 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   const int splits = idle ? 0 : a.qkv.splits;
   const size_t own = static_cast<size_t>(row) * a.attention.heads + q_head / (a.q.gates ? 2 : 1);
   float* query = (is_gate ? a.q.gates : a.q.values) + own * D + lane;
-  half* entry = page + cache_offset(D, kv_head, is_value, where.position % kPageSize) + lane;
+  constexpr CachePage kLayout{D, Type};
+  const int slot = where.position % kPageSize;
+  std::byte* entry = page + kLayout.entry(kv_head, is_value, slot);
   griddepcontrol_wait();
 
   // The loads of a few splits are in flight together.
@@ -96,6 +116,11 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
     x[e] = fmaf(x[e], cosine[e], heads[warp][partner[e]] * sine[e]) * temperature;
     overflow |= !(fabsf(x[e]) < (is_gate ? INFINITY : kFp16Overflow));
   }
+  float step = 0;
+  if (Type == KvType::Q8 && !is_query) {
+    step = rotate_for_q8<D>(x);
+    overflow |= !(127 * step < kFp16Overflow);
+  }
 
   // What fp16 cannot hold becomes a NaN query, or a NaN key with a zero value. Attention replaces a
   // masked key's score, but multiplies its value by zero. So this reaches exactly the rows that see
@@ -109,7 +134,20 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
     if (!within(e)) break;
     const float value = !overflow ? x[e] : is_value ? 0 : NAN;
     if (is_query && !idle) query[e * kWarp] = value;
-    if (!is_query && page) entry[e * kWarp] = __float2half_rn(value);
+    if (is_query || !page) continue;
+    if constexpr (Type == KvType::Q8) {
+      reinterpret_cast<int8_t*>(entry)[lane + e * kWarp] =
+          overflow ? 0 : __float2int_rn(value / step);
+    } else {
+      reinterpret_cast<half*>(entry)[lane + e * kWarp] = __float2half_rn(value);
+    }
+  }
+  if (Type == KvType::Q8 && !is_query && page && lane == 0) {
+    *reinterpret_cast<uint16_t*>(page + kLayout.scale(kv_head, is_value, slot)) =
+        bits_of(!overflow  ? step
+                : is_value ? 0
+                           : NAN) >>
+        16;
   }
 }
 
@@ -120,8 +158,8 @@ void rope_and_cache(Stream& stream, const SplitKSums& qkv, const QkvProjection& 
   const int q_heads = projection.q.weight ? attention.heads * (q.gates ? 2 : 1) : 0;
   const int kv_heads = projection.k.weight ? attention.kv_heads : 0;
   const dim3 grid(ceil_div(q_heads + 2 * kv_heads, kWarps), batch.row_count);
-  AttentionHeadSizes::dispatch(attention.head_size, [&](auto size) {
-    stream.launch(rope_kernel<size.value>, {grid, kThreads},
+  dispatch_cache(attention, [&](auto size, auto type) {
+    stream.launch(rope_kernel<size.value, type.value>, {grid, kThreads},
                   {qkv, projection, q_heads, kv_heads, attention, batch.rows, q});
   });
 }

@@ -1,6 +1,7 @@
-// FlashAttention with wgmma, for prefill on sm_90a with heads of 64 or 128. A producer warp copies
-// pages for two warpgroups of 64 queries each. They drift apart, so that one's softmax overlaps the
-// other's MMAs. The MMAs and their order are those of mma_attention.cuh, so the bits are too.
+// FlashAttention with wgmma, for prefill on sm_90a with fp16 heads of 64 or 128. A producer warp
+// copies pages for two warpgroups of 64 queries each. They drift apart, so that one's softmax
+// overlaps the other's MMAs. The MMAs and their order are those of mma_attention.cuh, so the bits
+// are too.
 #pragma once
 
 #include "cuda/attention/query_tile.cuh"
@@ -33,7 +34,8 @@ struct WgmmaAttention {
     PipelineState at;
 #pragma unroll 1
     for (int count = 0; tile.has(page); ++count, at.advance(kStages)) {
-      const uint4* keys = QueryTile::keys_in(next, D) + lane;
+      const uint4* keys =
+          reinterpret_cast<const uint4*>(next + CachePage{D, KvType::F16}.head(blockIdx.y)) + lane;
       const int first_key = page * kPageSize;
       page = tile.next_page(page);
       next = tile.find(a.attention, page);

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "core/error.h"
+#include "ops/batch.h"
 
 namespace draftline::cuda {
 
@@ -30,6 +31,16 @@ struct HeadSizes {
 // In registers and shared memory, a head is padded with zeros to a power of two.
 using AttentionHeadSizes = HeadSizes<32, 64, 80, 96, 128, 256, 512>;
 using LatentHeadSizes = HeadSizes<32, 64, 128, 256, 512>;
+
+// Calls visit() with the head size and the cache's type as compile-time constants.
+template <typename Visit>
+void dispatch_cache(const Attention& attention, Visit visit) {
+  AttentionHeadSizes::dispatch(attention.head_size, [&](auto size) {
+    if (attention.kv_type == KvType::Q8)
+      return visit(size, std::integral_constant<KvType, KvType::Q8>{});
+    visit(size, std::integral_constant<KvType, KvType::F16>{});
+  });
+}
 
 template <int Size>
 inline constexpr int kPadded = Size > 64 && Size < 128 ? 128 : Size;

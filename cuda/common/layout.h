@@ -35,13 +35,14 @@ struct WeightView {
 };
 
 struct ActivationsView {
-  // fp16 [K tile][kMaxRows][128], zero-padded, so that a matmul copies a K tile in one piece.
+  // fp16 [K tile][max_rows][128], zero-padded, so that a matmul copies a K tile in one piece.
   uint16_t* values;
-  // [kMaxRows]: the bound on each row's magnitude that chose its scale (row_scale.cuh).
+  // [max_rows]: the bound on each row's magnitude that chose its scale (row_scale.cuh).
   float* bounds;
+  int max_rows;
 
   DRAFTLINE_SHARED uint16_t* k_tile(int index, int row) const {
-    return values + (static_cast<size_t>(index) * kMaxRows + row) * kTileInputs;
+    return values + static_cast<size_t>(index * max_rows + row) * kTileInputs;
   }
   // Within a K tile, the four runs of 8 values that lanes t = 0 to 3 need together are adjacent.
   // Odd rows are swizzled, so that two rows are read from shared memory without a bank conflict.
@@ -65,9 +66,15 @@ struct SplitKSums {
   }
 };
 
+class Prefetcher;  // offload/prefetcher.h
+
 struct PackedWeight final : Weight {
   using Weight::Weight;
+
+  size_t tile_bytes() const { return view.offset(ceil_div(inputs, kTileInputs), 0); }
+
   Memory tiles, scales;
+  Prefetcher* prefetcher = nullptr;  // set if the tiles are in host memory
   WeightView view{};
   std::vector<float> tile_norms;  // [tile]: the largest finite L2 norm among its outputs' weights
 };
@@ -93,9 +100,24 @@ inline float max_row_norm(const Weight& weight, int first, int count) {
                            norms + ceil_div(first + count, kTileOutputs));
 }
 
-// A KV cache page is fp16 [KV head][keys, values][slot][head_size].
-DRAFTLINE_SHARED size_t cache_offset(int head_size, int kv_head, bool values, int slot) {
-  return ((size_t{2} * kv_head + values) * kPageSize + slot) * head_size;
-}
+// Byte offsets in a KV cache page. Each KV head has its entries, [keys, values][slot][head_size],
+// which are fp16 or 8-bit codes. Codes are followed by their bf16 scales, [keys, values][slot].
+struct CachePage {
+  int head_size;
+  KvType type;
+
+  DRAFTLINE_SHARED constexpr int entry_bytes() const {
+    return type == KvType::Q8 ? head_size : 2 * head_size;
+  }
+  DRAFTLINE_SHARED constexpr int head(int kv_head) const {
+    return kv_head * 2 * kPageSize * (entry_bytes() + (type == KvType::Q8 ? 2 : 0));
+  }
+  DRAFTLINE_SHARED constexpr int entry(int kv_head, bool values, int slot) const {
+    return head(kv_head) + (values * kPageSize + slot) * entry_bytes();
+  }
+  DRAFTLINE_SHARED constexpr int scale(int kv_head, bool values, int slot) const {
+    return entry(kv_head, true, kPageSize) + 2 * (values * kPageSize + slot);
+  }
+};
 
 }  // namespace draftline::cuda

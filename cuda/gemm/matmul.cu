@@ -7,6 +7,7 @@
 
 #include "cuda/gemm/matmul.h"
 #include "cuda/gemm/matmul_kernel.cuh"
+#include "cuda/offload/offload.h"
 
 namespace draftline::cuda {
 namespace {
@@ -95,9 +96,10 @@ bool suits_wgmma(const Stream& stream, const MatmulArguments& a) {
 }
 
 void launch_wgmma(Stream& stream, MatmulArguments a) {
-  std::byte* workspace =
-      stream.workspace(size_t{kMaxRows} * kRowBytes * a.k_tiles, Stream::Workspace::Operand);
-  const ActivationsView rearranged{reinterpret_cast<uint16_t*>(workspace), a.in.bounds};
+  std::byte* workspace = stream.workspace(
+      static_cast<size_t>(a.in.max_rows) * kRowBytes * a.k_tiles, Stream::Workspace::Operand);
+  const ActivationsView rearranged{reinterpret_cast<uint16_t*>(workspace), a.in.bounds,
+                                   a.in.max_rows};
   stream.launch(rearrange_kernel,
                 {dim3(ceil_div(a.rows, 8 * kRearrangeWarps), a.k_tiles), kRearrangeWarps * kWarp},
                 {a.in, rearranged, a.rows});
@@ -114,20 +116,23 @@ void launch(Stream& stream, const MatmulArguments& a) {
   launch<MmaShape<2, 8>>(stream, a);
 }
 
-// The arguments for a single split, without an output.
-MatmulArguments arguments_for(const Activations& in, int rows,
+// The arguments for a single split, without an output. Offloaded weights are sent on their way.
+MatmulArguments arguments_for(Stream& stream, const Activations& in, int rows,
                               std::initializer_list<Linear> linears) {
   MatmulArguments a{};
   a.in = view_of(in);
   a.rows = rows;
   a.k_tiles = a.k_tiles_per_split = a.k_tiles_per_block = ceil_div(in.width, kTileInputs);
   a.out = {nullptr, 1, rows, 0};
+  MatmulOperand operands[kMaxMatrices];
   for (const Linear& linear : linears) {
     if (!linear.weight) continue;
+    operands[a.matrix_count] = {linear.weight, &a.matrices[a.matrix_count].weight};
     a.matrices[a.matrix_count++] = {view_of(*linear.weight), linear.bias, a.out.columns};
     a.reread = linear.weight->reread;
     a.out.columns += linear.weight->outputs;
   }
+  stream_weights(stream, std::span(operands).first(a.matrix_count));
   return a;
 }
 
@@ -159,7 +164,7 @@ SplitKSums launch_into_workspace(Stream& stream, MatmulArguments a) {
 
 SplitKSums matmul_split_k(Stream& stream, const Activations& in, int rows,
                           std::initializer_list<Linear> linears, int k_tiles_per_split) {
-  MatmulArguments a = arguments_for(in, rows, linears);
+  MatmulArguments a = arguments_for(stream, in, rows, linears);
   a.k_tiles_per_split = a.k_tiles_per_block = k_tiles_per_split;
   return launch_into_workspace(stream, a);
 }
@@ -168,7 +173,7 @@ SplitKSums matmul_split_k(Stream& stream, const Activations& in, int rows,
                           std::initializer_list<Linear> linears) {
   // A matrix with few outputs has too few tiles to give every SM this many warps.
   constexpr int kWarpsPerSm = 6;
-  MatmulArguments a = arguments_for(in, rows, linears);
+  MatmulArguments a = arguments_for(stream, in, rows, linears);
   const int sms = stream.device().multiProcessorCount;
   const int tiles = ceil_div(a.out.columns, kTileOutputs);
   int splits = 1;
@@ -186,7 +191,7 @@ SplitKSums matmul_split_k(Stream& stream, const Activations& in, int rows,
 
 void matmul_gated(Stream& stream, const Activations& in, int rows, const Linear& gate,
                   const Linear& up, const GluActivation& activation, Activations& out) {
-  MatmulArguments a = arguments_for(in, rows, {gate, up});
+  MatmulArguments a = arguments_for(stream, in, rows, {gate, up});
   a.gated = view_of(out);
   a.glu = {activation, max_row_norm(*gate.weight, 0, out.width),
            max_row_norm(*up.weight, 0, out.width), gate.bias || up.bias};
@@ -195,7 +200,7 @@ void matmul_gated(Stream& stream, const Activations& in, int rows, const Linear&
 
 void matmul_logits(Stream& stream, const Activations& in, int rows, const Weight& head, float scale,
                    float softcap, float* logits) {
-  MatmulArguments a = arguments_for(in, rows, {Linear{&head}});
+  MatmulArguments a = arguments_for(stream, in, rows, {Linear{&head}});
   a.out.values = logits;
   launch(stream, a);
   if (scale == 1 && softcap <= 0) return;

@@ -8,7 +8,9 @@
 
 namespace draftline::cuda {
 
-std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix);
+// With a prefetcher the tiles go to host memory, from where matmuls stream them through it.
+std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix,
+                               Prefetcher* prefetcher = nullptr);
 void embed(Stream& stream, const Weight& table, const int32_t* tokens, int rows, float scale,
            float* x);
 

@@ -120,8 +120,8 @@ __device__ __forceinline__ void produce(const MatmulArguments& a,
   const bool copies_rows = lane == kMaxMatrices;
   const int rows = round_up(min(a.rows - first_row, Shape::kRows), Shape::kWgmma ? 8 : 1);
   StageCopy own{reinterpret_cast<const std::byte*>(a.in.k_tile(first_k_tile, first_row)),
-                kMaxRows * kRowBytes, kHeaderBytes<Shape>, copies_rows ? rows * kRowBytes : 0,
-                false};
+                static_cast<uint32_t>(a.in.max_rows) * kRowBytes, kHeaderBytes<Shape>,
+                copies_rows ? rows * kRowBytes : 0, false};
 #pragma unroll
   for (int i = 0; i < kMaxMatrices; ++i) {
     if (i == a.matrix_count) break;

@@ -47,11 +47,16 @@ constexpr int cuda_tile_bytes(DType type) {
   }
 }
 
-// Tiles come in fours, and every row has a scale.
+// Tiles come in fours.
+inline size_t cuda_tiles_bytes(const Tensor& matrix) {
+  const size_t tiles =
+      round_up<size_t>(matrix.rows(), 64) / 16 * ceil_div<size_t>(matrix.columns(), 128);
+  return tiles * cuda_tile_bytes(matrix.type);
+}
+
+// Every row also has a scale.
 inline size_t cuda_bytes(const Tensor& matrix) {
-  const auto rows = round_up<size_t>(matrix.rows(), 64);
-  const size_t tiles = rows / 16 * ceil_div<size_t>(matrix.columns(), 128);
-  return tiles * cuda_tile_bytes(matrix.type) + rows * sizeof(float);
+  return cuda_tiles_bytes(matrix) + round_up<size_t>(matrix.rows(), 64) * sizeof(float);
 }
 
 }  // namespace draftline

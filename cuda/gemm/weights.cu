@@ -36,7 +36,8 @@ struct RepackArguments {
   int inputs;
   int first_tile;
   WeightView matrix;
-  std::byte* tiles;
+  std::byte* tiles;      // from first_tile on
+  size_t k_tile_stride;  // of `tiles`, in bytes
   float* scales;
   float* tile_norms;
   const float* tensor_scales;  // Tensor::scales, or null
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(RepackArguments a) {
                            fitting_power(float_of(largest[lane / 4 + 8]))};
   float2 sums{};
   for (int k_tile = threadIdx.x / kWarp; k_tile < k_tiles; k_tile += kThreads / kWarp) {
-    std::byte* packed = a.tiles + a.matrix.offset(k_tile, tile);
+    std::byte* packed = a.tiles + k_tile * a.k_tile_stride + a.matrix.offset(0, blockIdx.x);
     Format::pack(packed, lane, sources, k_tile * kGroupsPerKTile + lane % 4, powers);
     __syncwarp();
     sums = add_squares<Format>(packed, lane, sums);
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(EmbedArguments a) {
 
 }  // namespace
 
-std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
+std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix, Prefetcher* prefetcher) {
   auto weight = std::make_unique<PackedWeight>(static_cast<int>(matrix.rows()),
                                                static_cast<int>(matrix.columns()));
   WeightView& view = weight->view;
@@ -154,10 +155,15 @@ std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
   view.outputs = weight->outputs;
   view.tile_count = round_up(ceil_div(view.outputs, kTileOutputs), 4);
   view.tile_bytes = cuda_tile_bytes(view.type);
-  weight->tiles = stream.allocate(view.offset(ceil_div(weight->inputs, kTileInputs), 0));
+  weight->prefetcher = prefetcher;
+  if (prefetcher) {
+    weight->tiles = stream.allocate_pinned(weight->tile_bytes(), view.tiles);
+  } else {
+    weight->tiles = stream.allocate(weight->tile_bytes());
+    view.tiles = weight->tiles.get();
+  }
   weight->scales = stream.allocate(sizeof(float) * view.tile_count * kTileOutputs);
   auto* scales = reinterpret_cast<float*>(weight->scales.get());
-  view.tiles = weight->tiles.get();
   view.scales = scales;
   weight->tile_norms.resize(view.tile_count);
   const size_t norm_bytes = sizeof(float) * view.tile_count;
@@ -175,11 +181,18 @@ std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix) {
     const int rows = std::min(batch * kTileOutputs, view.outputs - tile * kTileOutputs);
     std::byte* staged = stream.workspace(rows * matrix.row_bytes());
     stream.upload(staged, matrix.row(tile * kTileOutputs), rows * matrix.row_bytes());
+    const int tiles = ceil_div(rows, kTileOutputs), k_tiles = ceil_div(weight->inputs, kTileInputs);
+    std::byte* first = weight->tiles.get() + view.offset(0, tile);
+    // Tiles for the host are packed on the GPU, a batch at a time.
+    const size_t stride = prefetcher ? view.offset(0, tiles) : view.offset(1, 0);
+    std::byte* packed =
+        prefetcher ? stream.workspace(stride * k_tiles, Stream::Workspace::Operand) : first;
     stream.launch(
-        kernel, {dim3(ceil_div(rows, kTileOutputs)), kThreads},
-        {staged, matrix.row_bytes(), weight->inputs, tile, view, weight->tiles.get(), scales,
+        kernel, {dim3(tiles), kThreads},
+        {staged, matrix.row_bytes(), weight->inputs, tile, view, packed, stride, scales,
          reinterpret_cast<float*>(norms.get()), reinterpret_cast<float*>(tensor_scales.get()),
          static_cast<int>(matrix.shape[1])});
+    if (prefetcher) stream.scatter_to_host(first, view.offset(1, 0), packed, stride, k_tiles);
   }
   // This also synchronizes, as it must: under PDL a matmul reads weights before it waits.
   std::memcpy(weight->tile_norms.data(), stream.fetch(norms.get(), norm_bytes), norm_bytes);

@@ -6,6 +6,7 @@
 #include "cuda/moe/experts.h"
 #include "cuda/moe/experts_kernel.cuh"
 #include "cuda/norm/norm.h"
+#include "cuda/offload/expert_cache.h"
 
 namespace draftline::cuda {
 namespace {
@@ -32,10 +33,12 @@ ExpertSet set_of(const Experts& experts, const Glu& glu, int outputs,
                  std::initializer_list<ExpertMatrix> matrices) {
   ExpertSet set{.glu = glu};
   if (experts.count == 0) return set;
+  const auto* cache = static_cast<const SlotCache*>(experts.cache);
+  if (cache) set.slots = cache->slots_of(experts);
   StackedMatrix* next = set.matrices;
   for (const ExpertMatrix& matrix : matrices) {
-    *next++ = {view_of(*matrix.weight), matrix.bias, matrix.first / kTileOutputs,
-               matrix.stride / kTileOutputs};
+    *next++ = {cache ? cache->view(experts, matrix) : view_of(*matrix.weight), matrix.bias,
+               matrix.first / kTileOutputs, matrix.stride / kTileOutputs};
     set.inputs = matrix.weight->inputs;
   }
   set.jobs = outputs / kTileOutputs;
@@ -124,16 +127,18 @@ __global__ void __launch_bounds__(kSumThreads) sum_experts_kernel(SumArguments a
 // The workspace holds each slot's hidden activations, then each slot's result, then the routes.
 struct MoeWorkspace {
   MoeWorkspace(const Moe& moe, int hidden_size, int rows)
-      : slot_values(values_of(moe.routed)),
+      : max_rows(round_up(rows, kMaxRows)),
+        slot_values(values_of(moe.routed)),
         results(sizeof(half) * (moe.router.top_k * slot_values + values_of(moe.shared))),
         routes(results +
                sizeof(float) * (moe.router.top_k + moe.shared.count) * rows * hidden_size),
         end(routes + routing_bytes(moe, hidden_size, rows)) {}
 
-  static size_t values_of(const Experts& experts) {
-    return size_t{kMaxRows} * round_up(experts.width, kTileInputs);
+  size_t values_of(const Experts& experts) const {
+    return static_cast<size_t>(max_rows) * round_up(experts.width, kTileInputs);
   }
 
+  int max_rows;
   size_t slot_values;
   size_t results, routes, end;  // offsets in bytes
 };
@@ -165,11 +170,14 @@ class CudaMoeOps final : public MoeOps {
     const int width = in.normed.width;
     const MoeWorkspace at(moe, width, in.rows);
     std::byte* workspace = stream_.workspace(at.end);
-    const SlotActivations hidden{{reinterpret_cast<uint16_t*>(workspace)},
+    const SlotActivations hidden{{reinterpret_cast<uint16_t*>(workspace), nullptr, at.max_rows},
                                  static_cast<uint32_t>(at.slot_values)};
     const SplitKSums results{reinterpret_cast<float*>(workspace + at.results),
                              router.top_k + shared.count, in.rows, width};
+    auto* cache = static_cast<SlotCache*>(routed.cache);
+    const bool prefetched = cache && cache->prefetch(routed, in.rows * router.top_k);
     const Routes routes = route(stream_, moe, in, workspace + at.routes);
+    if (cache && !prefetched) cache->fetch(routed, routes.counts);
 
     const Glu shared_glu = glu_of(shared), routed_glu = glu_of(routed);
     const ActivationsView& input = view_of(in.normed);

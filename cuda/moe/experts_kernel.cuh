@@ -33,6 +33,7 @@ struct StackedMatrix {
 // The routed experts or the shared one, in one launch.
 struct ExpertSet {
   StackedMatrix matrices[2];  // gate and up; or down, and an empty one
+  const int32_t* slots;       // if set, the matrices' tiles are in an expert cache: see SlotCache
   Glu glu;                    // also for down, whose input it scaled
   int inputs;
   int jobs;    // of a group: one per warp, or if gated, one per pair of warps
@@ -109,6 +110,7 @@ struct ExpertWork {
   RowGroup group;
   int rows;
   Assignment own;  // in the producer warp, lane i has the group's row i
+  int cache_slot;  // where the expert's tiles are; without a cache, its own index
   int first_tile;  // within the expert
   int tiles;       // of each matrix
   int k_tiles;
@@ -116,8 +118,11 @@ struct ExpertWork {
   __device__ __forceinline__ Assignment assignment(int i) const {
     return {__shfl_sync(kAllLanes, own.code, i)};
   }
+  __device__ __forceinline__ int first_output_in(const StackedMatrix& matrix) const {
+    return (matrix.first_tile + group.expert * matrix.tile_stride + first_tile) * kTileOutputs;
+  }
   __device__ __forceinline__ int first_tile_in(const StackedMatrix& matrix) const {
-    return matrix.first_tile + group.expert * matrix.tile_stride + first_tile;
+    return matrix.first_tile + cache_slot * matrix.tile_stride + first_tile;
   }
 };
 
@@ -208,6 +213,7 @@ __global__ void __launch_bounds__((kMaxExpertWarps<Shape> + 1) * kWarp, kExpertB
   ExpertWork work{group,
                   min(group.total - group.first, Shape::kRows),
                   {},
+                  set.slots ? __ldcg(set.slots + group.expert) - 1 : group.expert,
                   first_job * Shape::kTiles,
                   jobs * Shape::kTiles,
                   ceil_div(set.inputs, kTileInputs)};
@@ -239,8 +245,7 @@ __global__ void __launch_bounds__((kMaxExpertWarps<Shape> + 1) * kWarp, kExpertB
   float scales[2 * Shape::kTiles];
 #pragma unroll
   for (int i = 0; i < 2 * Shape::kTiles; ++i) {
-    scales[i] =
-        matrix.weight.scales[work.first_tile_in(matrix) * kTileOutputs + own_output + 8 * i];
+    scales[i] = matrix.weight.scales[work.first_output_in(matrix) + own_output + 8 * i];
   }
   griddepcontrol_wait();
 
@@ -259,7 +264,7 @@ __global__ void __launch_bounds__((kMaxExpertWarps<Shape> + 1) * kWarp, kExpertB
   float biases[2 * Shape::kTiles] = {};
 #pragma unroll
   for (int i = 0; matrix.bias && i < 2 * Shape::kTiles; ++i) {
-    biases[i] = matrix.bias[work.first_tile_in(matrix) * kTileOutputs + own_output + 8 * i];
+    biases[i] = matrix.bias[work.first_output_in(matrix) + own_output + 8 * i];
   }
   const auto result = [&](int i, int j) {
     return fmaf(sum_at<Shape>(sums, i, j) * header.in_scales[row_of(j)], scales[i], biases[i]);

@@ -11,6 +11,7 @@
 #include "cuda/gemm/matmul.h"
 #include "cuda/moe/experts.h"
 #include "cuda/norm/norm.h"
+#include "cuda/offload/offload.h"
 #include "cuda/recurrent/recurrent.h"
 #include "cuda/runtime/probe.h"
 #include "cuda/sampling/sampling.h"
@@ -28,15 +29,17 @@ class CudaBackend final : public Backend, public GemmaOps {
 
   size_t free_memory() const override { return stream_.free_memory(); }
 
+  size_t workspace_bytes() const override { return stream_.workspace_bytes(); }
+
   Memory allocate(size_t bytes) override { return stream_.allocate(bytes); }
 
   std::unique_ptr<Weight> load(const Tensor& matrix) override { return repack(stream_, matrix); }
 
-  std::unique_ptr<Activations> activations(int width) override {
-    auto rows = std::make_unique<Fp16Activations>(width);
-    rows->memory = stream_.allocate(traits().activation_bytes(width));
+  std::unique_ptr<Activations> activations(int width, int max_rows) override {
+    auto rows = std::make_unique<Fp16Activations>(width, max_rows);
+    rows->memory = stream_.allocate(traits().activation_bytes(width) * (max_rows / kMaxRows));
     auto* bounds = reinterpret_cast<float*>(rows->memory.get());
-    rows->view = {reinterpret_cast<uint16_t*>(bounds + kMaxRows), bounds};
+    rows->view = {reinterpret_cast<uint16_t*>(bounds + max_rows), bounds, max_rows};
     return rows;
   }
 
@@ -55,11 +58,15 @@ class CudaBackend final : public Backend, public GemmaOps {
 
   void read_cache(const Attention& attention, const std::byte* page, int slot,
                   uint16_t* host) override {
-    const auto* stored = static_cast<const uint16_t*>(stream_.fetch(page, attention.page_bytes()));
+    const auto* stored = static_cast<const std::byte*>(stream_.fetch(page, attention.page_bytes()));
+    auto* out = reinterpret_cast<std::byte*>(host);
+    const CachePage layout{attention.head_size, attention.kv_type};
     for (const bool values : {false, true}) {
       for (int head = 0; head < attention.kv_heads; ++head) {
-        host = std::copy_n(stored + cache_offset(attention.head_size, head, values, slot),
-                           attention.head_size, host);
+        out = std::copy_n(stored + layout.entry(head, values, slot), layout.entry_bytes(), out);
+        if (attention.kv_type == KvType::Q8) {
+          out = std::copy_n(stored + layout.scale(head, values, slot), sizeof(uint16_t), out);
+        }
       }
     }
   }
@@ -156,6 +163,9 @@ class CudaBackend final : public Backend, public GemmaOps {
   HyperOps& hyper() override { return *hyper_; }
   LatentOps& latent() override { return latent_; }
   RecurrentOps& recurrent() override { return recurrent_; }
+  OffloadOps* offloading() override {
+    return stream_.device().integrated ? nullptr : offload_.get();
+  }
 
  private:
   mutable Stream stream_;  // free_memory() waits for it
@@ -164,6 +174,7 @@ class CudaBackend final : public Backend, public GemmaOps {
   std::unique_ptr<HyperOps> hyper_ = make_hyper_ops(stream_);
   CudaLatentOps latent_{stream_};
   CudaRecurrentOps recurrent_{stream_};
+  std::unique_ptr<OffloadOps> offload_ = make_offload_ops(stream_);
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The CUDA back end's entry points. Only the facade and the tests include this.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -8,10 +9,11 @@
 
 namespace draftline::cuda {
 
-// Neither option changes a bit of any result.
+// No option changes a bit of any result.
 struct Options {
   bool graphs = true;
   bool ampere_only = false;  // run as an sm_86 card must: 99 KB of shared memory, no TMA, no PDL
+  size_t memory_limit = SIZE_MAX;  // on the bytes that the back end allocates
 };
 
 // "" for the defaults, "eager" or "sm80".

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "cuda/runtime/probe.h"
 #include "platform/limits.h"
+#include "platform/system.h"
 
 namespace draftline::cuda {
 namespace {
@@ -34,7 +35,9 @@ void check(cudaError_t status, const char* doing) {
 }
 
 Stream::Stream(const Options& options)
-    : use_graphs_(options.graphs), ampere_only_(options.ampere_only) {
+    : use_graphs_(options.graphs),
+      ampere_only_(options.ampere_only),
+      memory_limit_(options.memory_limit) {
   const DeviceGuard guard;
   check(cudaGetDeviceProperties(&device_, 0), "opening the GPU");
   int architecture = 0;
@@ -70,6 +73,11 @@ int Stream::shared_limit() const {
 
 Memory Stream::allocate(size_t bytes) {
   const DeviceGuard guard;
+  if (bytes > memory_limit_ - allocated_) {
+    fail(Fault::Device, "out of GPU memory: ", bytes,
+         " more bytes are needed, and gpu_memory leaves ", memory_limit_ - allocated_, " of ",
+         memory_limit_);
+  }
   void* start = nullptr;
   const cudaError_t status =
       cudaMallocFromPoolAsync(&start, std::max<size_t>(bytes, 1), pool_, stream_);
@@ -81,9 +89,32 @@ Memory Stream::allocate(size_t bytes) {
          total, " are free");
   }
   check(status, "allocating memory");
-  Memory memory(static_cast<std::byte*>(start),
-                [this](std::byte* at) { cudaFreeAsync(at, stream_); });
+  allocated_ += bytes;
+  Memory memory(static_cast<std::byte*>(start), [this, bytes](std::byte* at) {
+    cudaFreeAsync(at, stream_);
+    allocated_ -= bytes;
+  });
   check(cudaMemsetAsync(start, 0, bytes, stream_), "clearing memory");
+  return memory;
+}
+
+Memory Stream::allocate_pinned(size_t bytes, const std::byte*& mapped) {
+  const DeviceGuard guard;
+  // Huge pages are quicker to pin than cudaHostAlloc's.
+  std::byte* start = map_pages(bytes);
+  if (!start) fail(Fault::Device, "out of host memory: ", bytes, " more bytes are needed");
+  prefer_huge_pages(start, bytes);
+  const cudaError_t status = cudaHostRegister(start, bytes, cudaHostRegisterMapped);
+  if (status != cudaSuccess) unmap_pages(start, bytes);
+  check(status, "pinning host memory for offloaded weights");
+  Memory memory(start, [this, bytes](std::byte* at) {
+    cudaStreamSynchronize(stream_);
+    cudaHostUnregister(at);
+    unmap_pages(at, bytes);
+  });
+  void* address = nullptr;
+  check(cudaHostGetDevicePointer(&address, start, 0), "mapping host memory");
+  mapped = static_cast<const std::byte*>(address);
   return memory;
 }
 
@@ -97,17 +128,25 @@ size_t Stream::free_memory() {
   synchronize();  // which makes the pool give back what was freed
   size_t free = 0, total = 0;
   check(cudaMemGetInfo(&free, &total), "asking for the free memory");
-  return device_.integrated ? host::free_unified_memory(free, total, host::free_memory()) : free;
+  if (device_.integrated) free = host::free_unified_memory(free, total, host::free_memory());
+  return std::min(free, memory_limit_ - allocated_);
 }
 
 std::byte* Stream::workspace(size_t bytes, Workspace slot) {
   Slot& own = workspace_[static_cast<size_t>(slot)];
   if (bytes > own.bytes) {
     discard_graphs();
+    ++epoch_;
     own = {};
     own = {allocate(bytes), bytes};
   }
   return own.memory.get();
+}
+
+size_t Stream::workspace_bytes() const {
+  size_t bytes = 0;
+  for (const Slot& slot : workspace_) bytes += slot.bytes;
+  return bytes;
 }
 
 // CUDA does not promise to have read pageable memory when cudaMemcpyAsync returns. So a small
@@ -126,6 +165,22 @@ void Stream::upload(void* device, const void* host, size_t bytes) {
 void Stream::copy(void* device, const void* from, size_t bytes) {
   check(cudaMemcpyAsync(device, from, bytes, cudaMemcpyDeviceToDevice, stream_),
         "copying within the GPU");
+}
+
+void Stream::scatter_to_host(std::byte* host, size_t host_stride, const std::byte* device,
+                             size_t bytes, int runs) {
+  check(cudaMemcpy2DAsync(host, host_stride, device, bytes, bytes, runs, cudaMemcpyDeviceToHost,
+                          stream_),
+        "copying from the GPU");
+}
+
+void Stream::record(cudaEvent_t event) {
+  check(cudaEventRecord(event, stream_), "recording an event");
+}
+
+void Stream::wait(cudaEvent_t event) {
+  check(cudaStreamWaitEvent(stream_, event), "waiting for an event");
+  follows_wait_ = true;
 }
 
 const void* Stream::fetch(const void* device, size_t bytes,
@@ -149,7 +204,7 @@ const void* Stream::fetch(const void* device, size_t bytes,
   }
   if (!fetched_)
     check(cudaEventCreateWithFlags(&fetched_, cudaEventDisableTiming), "creating an event");
-  check(cudaEventRecord(fetched_, stream_), "recording an event");
+  record(fetched_);
   const auto earlier_uploads = std::exchange(uploads_, {});
   meanwhile();
   check(cudaEventSynchronize(fetched_), "running a pass");
@@ -180,10 +235,16 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
   pdl.val.programmaticStreamSerializationAllowed = 1;
   const size_t min_shared =
       shape.one_block_per_sm && hopper_ ? device_.sharedMemPerMultiprocessor / 2 : 0;
-  const cudaLaunchConfig_t config{
-      shape.grid, dim3(shape.threads), std::max(shape.shared_bytes, min_shared), stream_,
-      &pdl,       hopper_ ? 1U : 0U};
+  // Under PDL a matmul reads its weights before it waits, so those must not be in flight.
+  const bool early = hopper_ && !shape.side && !std::exchange(follows_wait_, false);
+  const cudaLaunchConfig_t config{shape.grid,
+                                  dim3(shape.threads),
+                                  std::max(shape.shared_bytes, min_shared),
+                                  shape.side ? shape.side : stream_,
+                                  &pdl,
+                                  early ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+  if (shape.side) return;
   // Warps are divided between four schedulers, each with a quarter of the registers.
   const int held = round_up(shape.threads, 4 * 32) * registers;
   previous_kernel_ = {.uses_dynamic_shared = shape.shared_bytes > 0,
@@ -203,6 +264,7 @@ void Stream::run(const GraphKey& key, const std::function<void()>& ops) {
     if (use_graphs_) graphs_.try_emplace(key);
     return;
   }
+  ++epoch_;
   if (!found->second) found->second = capture(ops);
   check(cudaGraphLaunch(found->second, stream_), "launching a graph");
 }
@@ -212,7 +274,9 @@ cudaGraphExec_t Stream::capture(const std::function<void()>& ops) {
   cudaGraph_t graph = nullptr;
   try {
     ops();
+    ++epoch_;
   } catch (...) {
+    ++epoch_;
     if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
     throw;
   }

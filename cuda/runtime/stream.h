@@ -37,6 +37,7 @@ struct LaunchShape {
   // Under PDL, blocks take whichever slots come free first: often two on one SM and none on the
   // next. This keeps them to one per SM, by claiming over half of its shared memory.
   bool one_block_per_sm = false;
+  cudaStream_t side = nullptr;  // if set, the kernel goes to this stream, without PDL
 };
 
 // A kernel's use of an SM, which decides whether the next kernel can overlap it under PDL.
@@ -62,15 +63,29 @@ class Stream {
 
   size_t free_memory();
   Memory allocate(size_t bytes);
+  // Zeroed host memory that kernels can read, at the address that `mapped` gets.
+  Memory allocate_pinned(size_t bytes, const std::byte*& mapped);
   // Scratch memory, valid until the same slot is asked for again. Growing a slot moves it, which
   // discards the CUDA graphs.
-  enum class Workspace { Result, Operand };
+  enum class Workspace { Result, Operand, EvenWeights, OddWeights };
   std::byte* workspace(size_t bytes, Workspace slot = Workspace::Result);
+  size_t workspace_bytes() const;
 
   // These three are as in ops/device.h.
   void upload(void* device, const void* host, size_t bytes);
   void copy(void* device, const void* from, size_t bytes);
   const void* fetch(const void* device, size_t bytes, const std::function<void()>& meanwhile = {});
+
+  // Copies `runs` runs of `bytes`, which lie end to end on the GPU, to pinned memory.
+  void scatter_to_host(std::byte* host, size_t host_stride, const std::byte* device, size_t bytes,
+                       int runs);
+
+  // For ordering the work of a side stream against this one's.
+  void record(cudaEvent_t event);
+  void wait(cudaEvent_t event);
+  // Changes wherever an event that was recorded earlier no longer orders all that matters: around
+  // CUDA graphs, and when a workspace moves.
+  int64_t epoch() const { return epoch_; }
 
   // Every kernel takes one struct of arguments.
   template <typename Arguments>
@@ -97,13 +112,17 @@ class Stream {
   cudaDeviceProp device_{};
   bool use_graphs_;
   bool ampere_only_;
+  size_t memory_limit_;
+  size_t allocated_ = 0;
+  int64_t epoch_ = 0;
+  bool follows_wait_ = false;  // whether the next kernel has a side stream's results to wait for
   bool hopper_ = false;
   bool wgmma_ = false;
   Occupancy previous_kernel_;
   cudaStream_t stream_ = nullptr;
   cudaEvent_t fetched_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
-  std::array<Slot, 2> workspace_;
+  std::array<Slot, 4> workspace_;
   void* pinned_ = nullptr;  // where fetches land
   size_t pinned_bytes_ = 0;
   std::deque<std::vector<std::byte>> uploads_;  // the sources of copies that may still be running

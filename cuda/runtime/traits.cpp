@@ -20,19 +20,19 @@ class CudaTraits final : public BackendTraits {
   std::string_view name() const override { return "cuda"; }
 
   size_t weight_bytes(const Tensor& matrix) const override { return cuda_bytes(matrix); }
+  size_t offloaded_bytes(const Tensor& matrix) const override { return cuda_tiles_bytes(matrix); }
   size_t activation_bytes(int width) const override {
     return kMaxRows * (sizeof(float) + sizeof(uint16_t) * round_up(width, kTileInputs));
   }
 
-  // Split-K stops at twice the outputs that fill a GPU, which is under 64K on the largest. The LM
+  // Split-K stops at twice the outputs that fill a GPU, which is under 40K on the largest. The LM
   // head is wider, but writes its logits elsewhere. wgmma also needs a copy of the rows.
   Support matmul(const Tensor& matrix) const override {
-    const size_t sums = std::min<size_t>(SplitKSums::kMaxSplits * matrix.rows(), 1 << 16);
+    const size_t sums = std::min<size_t>(SplitKSums::kMaxSplits * matrix.rows(), 40 << 10);
     const size_t rows = activation_bytes(static_cast<int>(matrix.columns()));
     return {"", sizeof(float) * kMaxRows * sums + rows};
   }
   Support attention(const Attention& shape) const override {
-    if (shape.kv_type == KvType::Q8) return {"CUDA has no kernels for a q8 KV cache"};
     return {AttentionHeadSizes::refusal(shape.head_size),
             attention_workspace_bytes(shape, kMaxRows)};
   }

@@ -61,6 +61,7 @@ class Mtp final : public MtpHead {
         assistant ? keys.integer(prefix_ + "embedding_length_out", 1, kMaxWidth) : width;
     epsilon_ = static_cast<float>(keys.real(prefix_ + "attention.layer_norm_rms_epsilon", 0));
     attention_shape_.hidden_size = width;
+    attention_shape_.max_rows = loader.max_rows();
     attention_shape_.context = read_context_length(keys, prefix_);
     if (target) bind(keys, *target, assistant, hidden);
 
@@ -82,7 +83,7 @@ class Mtp final : public MtpHead {
     shape_ = attention_shape_;
     if (assistant) shape_.cache.clear(), shape_.declare(hidden_states);
 
-    aux_hidden_.final_state = loader.buffer<float>(size_t{kZeroRow + 1} * hidden);
+    aux_hidden_.final_state = loader.buffer<float>(static_cast<size_t>(zero_row() + 1) * hidden);
     floats_ = loader.rows(hidden);
     embedded_ = loader.activations(hidden);
     hidden_ = loader.activations(hidden);

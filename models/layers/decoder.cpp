@@ -43,6 +43,7 @@ Decoder::Decoder(Loader& loader, const std::string& prefix) : prefix_(prefix) {
   const Metadata& keys = loader.keys();
   shape_.hidden_size = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
   shape_.context = read_context_length(keys, prefix);
+  shape_.max_rows = loader.max_rows();
   const double epsilon = keys.real(prefix + "attention.layer_norm_rms_epsilon", 0);
   norms_ = {loader.norm("output_norm", shape_.hidden_size, static_cast<float>(epsilon))};
   x_ = loader.rows(shape_.hidden_size);

@@ -46,9 +46,11 @@ EmbeddingAndHead::EmbeddingAndHead(Loader& loader, int width)
   }
   loader.require(loader.traits().sampling(vocabulary), "its vocabulary");
   const bool tied = !loader.has("output.weight");
-  embedding = loader.matrix("token_embd.weight", width, vocabulary);
-  head = tied ? embedding : loader.matrix("output.weight", width, vocabulary);
-  stored_head = loader.take_matrix(tied ? "token_embd.weight" : "output.weight", width, vocabulary);
+  const char* head_name = tied ? "token_embd.weight" : "output.weight";
+  if (!tied) embedding = loader.table("token_embd.weight", width, vocabulary);
+  head = loader.lm_head(head_name, width, vocabulary);
+  if (tied) embedding = head;
+  stored_head = loader.take_matrix(head_name, width, vocabulary);
   if (keys.has(kSuppressKey)) {
     std::vector<int32_t> tokens = keys.integers(kSuppressKey, 0, vocabulary - 1);
     std::ranges::sort(tokens);

@@ -132,7 +132,7 @@ void LatentAttention::load_compressors(const BlockLoader& block, int ratio, int 
     layer_.indexer = {
         .heads = heads,
         .top_k = top_k,
-        .most_keys = std::max(std::max(block.shape.context, kMaxRows) / ratio, top_k + 1),
+        .most_keys = std::max(std::max(block.shape.context, loader.max_rows()) / ratio, top_k + 1),
         .query_up = loader.matrix(block.name("indexer.attn_q_b.weight"), rank, heads * size),
         .keys = load("indexer_compressor_", size)};
     // The head weights omit the model's positive constant factor, which cannot change a ranking.

@@ -20,9 +20,11 @@ Experts load_experts(const BlockLoader& block, const char* kind, int count, int 
   Loader& loader = block.loader;
   const int inputs = block.hidden_size();
   const auto stem = [&](const char* role) { return block.name(concat(role, kind)); };
+  std::vector<std::string> names;
   const auto stack = [&](const char* role, int columns, int rows) {
-    return ExpertMatrix{loader.expert_matrices(stem(role) + ".weight", columns, rows, count), rows,
-                        0, biased ? loader.vector(stem(role) + ".bias", rows, count) : nullptr};
+    names.push_back(stem(role) + ".weight");
+    return ExpertMatrix{loader.expert_matrices(names.back(), columns, rows, count), rows, 0,
+                        biased ? loader.vector(stem(role) + ".bias", rows, count) : nullptr};
   };
   Experts experts{.count = count, .width = width, .gating = gating};
   if (loader.has(stem("ffn_gate_up_") + ".weight")) {
@@ -33,6 +35,7 @@ Experts load_experts(const BlockLoader& block, const char* kind, int count, int 
     experts.up = stack("ffn_up_", inputs, width);
   }
   experts.down = stack("ffn_down_", width, inputs);
+  if (count > 1) loader.place_experts(experts, names);
   return experts;
 }
 

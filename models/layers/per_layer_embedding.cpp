@@ -12,7 +12,7 @@ PerLayerEmbeddings::PerLayerEmbeddings(const BlockLoader& block, int layers, int
   Loader& loader = block.loader;
   loader.require(loader.traits().per_layer_embedding(size), "its per-layer embeddings");
   table_ =
-      loader.matrix("per_layer_token_embd.weight", stride_, loader.rows_of("token_embd.weight"));
+      loader.table("per_layer_token_embd.weight", stride_, loader.rows_of("token_embd.weight"));
   projection_ = loader.matrix("per_layer_model_proj.weight", block.hidden_size(), stride_);
   std::vector<float> weights = loader.host_vector("per_layer_proj_norm.weight", size);
   for (float& weight : weights) weight /= std::numbers::sqrt2_v<float>;

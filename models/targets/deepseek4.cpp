@@ -87,6 +87,7 @@ class DeepSeekStack final : public LayerStack {
     const int width = shape_.hidden_size = keys.integer(prefix + "embedding_length", 1, kMaxWidth);
     loader.require(loader.traits().hyper_connections(width), "its hyper-connections");
     shape_.context = read_context_length(keys, prefix);
+    shape_.max_rows = loader.max_rows();
     const auto epsilon =
         static_cast<float>(keys.real(prefix + "attention.layer_norm_rms_epsilon", 0));
     const int iterations =
@@ -103,7 +104,7 @@ class DeepSeekStack final : public LayerStack {
     }
     last_ = load_connection(block, "output_hc_", 0, loader.norm("output_norm", width, epsilon));
 
-    streams_ = {loader.rows(kStreams * width), loader.buffer<MixingWeights>(kMaxRows),
+    streams_ = {loader.rows(kStreams * width), loader.buffer<MixingWeights>(loader.max_rows()),
                 loader.rows(width), loader.rows(width)};
     y_ = loader.rows(width);
     normed_ = loader.activations(width);

@@ -51,7 +51,25 @@ class Description:
 
 def describe(file: GgufFile | str | PathLike[str], kv_type: KvType = ...) -> Description: ...
 
+class DeviceOptions:
+    def __init__(
+        self,
+        device: str,
+        threads: int = 0,
+        kernels: str = "",
+        kv_type: KvType = ...,
+        gpu_memory: int | None = None,
+        context: int | None = None,
+    ) -> None: ...
+
+class Offloaded:
+    tables: int
+    experts: int
+    cached_experts: int
+    matrices: int
+
 class Fit:
+    offloaded: Offloaded
     device: str
     free_bytes: int
     needed_bytes: int
@@ -59,10 +77,9 @@ class Fit:
     longest_context: int
 
 def fit(
-    device: str,
+    device: DeviceOptions,
     target: GgufFile | str | PathLike[str],
     drafter: GgufFile | str | PathLike[str] | None,
-    kv_type: KvType,
 ) -> Fit: ...
 
 MAX_LOGIT_ROWS: int
@@ -98,12 +115,10 @@ class Engine:
         self,
         target: GgufFile | str | PathLike[str],
         drafter: GgufFile | str | PathLike[str] | None,
-        device: str,
-        threads: int,
-        kernels: str,
-        kv_type: KvType,
+        device: DeviceOptions,
         draft_options: DraftOptions,
         token_map: TokenMap | None,
+        optional_drafter: bool,
     ) -> None: ...
     device: str
     is_gpu: bool
@@ -111,6 +126,9 @@ class Engine:
     vocabulary: int
     context: int
     max_drafts: int
+    offloaded: Offloaded
+    def spare_context(self) -> int: ...
+    def expert_reads(self) -> tuple[int, int]: ...
     def state_parts(self, length: int) -> list[tuple[str, int, int, int, int]]: ...
 
 class DraftSource(Enum):

@@ -61,7 +61,7 @@ class OptionError(ValueError):
 
 
 class DeviceWarning(RuntimeWarning):
-    """`device="auto"` found a GPU, could not use it, and took the CPU."""
+    """`device="auto"` could not use the GPU that it found, or weights had to be offloaded."""
 
 
 # Their messages say enough, so the commands show no traceback.

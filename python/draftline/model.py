@@ -15,6 +15,7 @@ from draftline.hub.cache import display_name, file_state, pin
 from draftline.hub.drafters import Drafter, DrafterSearch, choose_draft
 from draftline.hub.resolve import repository_of, resolve_target
 from draftline.identity import Identity, model_digest
+from draftline.memory import describe_offloading, parse_size
 from draftline.reply import Reply
 from draftline.runtime import Runtime
 from draftline.session import Draft, Session
@@ -42,7 +43,9 @@ class Model:
     `kernels` names a CPU instruction set, or "sm80" or "eager" on CUDA; the default is the fastest.
     `draft_options` replaces settings in a block drafter's file.
     `lora` is a PEFT folder, a GGUF adapter or a hub name, which is merged into a cached copy.
-    `kv_cache="q8"` halves the KV cache on the CPU, and changes the logits slightly.
+    `kv_cache="q8"` halves the KV cache, and changes the logits slightly.
+    `gpu_memory`, in bytes or as in "12GiB", is the most to allocate on a GPU. Weights that do not
+    fit are offloaded to host memory, so as to leave room for at least `context` tokens.
     """
 
     path: Path  # the target's GGUF file
@@ -54,6 +57,7 @@ class Model:
     description: str  # of the device, such as "cpu (avx2, 2 threads)"
     fingerprint: str  # of the file, the build and the kernels: all that decides the bits
     fallback_reason: str | None  # why device="auto" took the CPU although there is a GPU
+    offloading: str | None  # what lies in host memory, if the GPU's does not hold it all
     vocabulary: int
     context: int  # the most tokens that a session can hold
 
@@ -68,10 +72,17 @@ class Model:
         draft_options: DraftOptions | None = None,
         lora: str | os.PathLike[str] | None = None,
         kv_cache: str = "f16",
+        gpu_memory: int | str | None = None,
+        context: int | None = None,
     ) -> None:
         self.kv_cache = arguments.choice("kv_cache", kv_cache, KV_TYPES)
         arguments.choice("device", device, DEVICES)
         threads = arguments.optional_integer("threads", threads, 1, _MAX_THREADS)
+        if gpu_memory is not None:
+            gpu_memory = parse_size("gpu_memory", gpu_memory)
+            if device == "cpu":
+                raise ValueError("gpu_memory has no effect on the CPU")
+        context = arguments.optional_integer("context", context, 1)
         if not isinstance(kernels, str | None):
             arguments.refuse_type("kernels", "a string", kernels)
         if not isinstance(draft, str | os.PathLike | bool | None):
@@ -82,9 +93,13 @@ class Model:
         self.path = resolve_target(target, lora).absolute()
         self.draft_options = draft_options or DraftOptions()
         repository = repository_of(target)
-        load = partial(self._load, device, threads or 0, kernels)
+        memory = (KV_TYPES[kv_cache], gpu_memory, context)
+        placement = _core.DeviceOptions(device, threads or 0, kernels or "", *memory)
+        load = partial(self._load, placement, kernels)
         if draft is True or draft == "auto":
-            self._load_best(DrafterSearch(self.path, repository, device), load)
+            self._load_best(
+                DrafterSearch(self.path, repository, device), partial(load, optional=True)
+            )
         else:
             self.draft_notes = []
             load(choose_draft(draft, self.path, repository))
@@ -95,8 +110,22 @@ class Model:
         self.fallback_reason = engine.passed_over or None
         if self.fallback_reason:
             warnings.warn(f"running on the CPU: {self.fallback_reason}", DeviceWarning, 2)
+        self.offloading = describe_offloading(engine.offloaded)
+        if self.offloading:
+            room = f"there is room for {engine.spare_context():,} tokens"
+            warnings.warn(
+                f"the model exceeds the GPU's memory: {self.offloading}, and {room}",
+                DeviceWarning,
+                2,
+            )
 
-    def _load(self, device: str, threads: int, kernels: str | None, draft: Drafter | None) -> None:
+    def _load(
+        self,
+        placement: _core.DeviceOptions,
+        kernels: str | None,
+        draft: Drafter | None,
+        optional: bool = False,
+    ) -> None:
         opened, file = file_state(self.path), _core.GgufFile(self.path)
         options, path = self.draft_options, draft if isinstance(draft, Path) else None
         ordinary = path and not (_core.is_block_drafter(path) or _core.is_mtp_sidecar(path))
@@ -110,8 +139,7 @@ class Model:
         metadata = file.metadata()
         if "tokenizer.chat_template" in metadata:
             sandbox.start()  # while the weights load
-        placement = (device, threads, kernels or "", KV_TYPES[self.kv_cache])
-        engine = _core.Engine(file, drafter, *placement, options.native(), token_map)
+        engine = _core.Engine(file, drafter, placement, options.native(), token_map, optional)
         pin(engine, self.path, path)
         name, self.draft = display_name(self.path), draft
         identity = Identity.of(self.path, opened, engine, kernels, self.kv_cache)

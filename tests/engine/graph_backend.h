@@ -46,7 +46,9 @@ class GraphBackend : public Backend, GemmaOps, DraftOps, RecurrentOps {
     return cpu_->fetch(from, bytes, meanwhile);
   }
   std::unique_ptr<Weight> load(const Tensor& matrix) override { return cpu_->load(matrix); }
-  std::unique_ptr<Activations> activations(int width) override { return cpu_->activations(width); }
+  std::unique_ptr<Activations> activations(int width, int max_rows) override {
+    return cpu_->activations(width, max_rows);
+  }
   void read_cache(const Attention& a, const std::byte* page, int slot, uint16_t* host) override {
     cpu_->read_cache(a, page, slot, host);
   }
@@ -93,6 +95,8 @@ class GraphBackend : public Backend, GemmaOps, DraftOps, RecurrentOps {
     note("sample", logits, rows, vocabulary, sampling_rows, tokens, fallback);
     cpu_->sample(logits, rows, vocabulary, sampling_rows, tokens, fallback);
   }
+
+  std::unique_ptr<Backend> cpu_ = open_backend({"cpu", 1});
 
  private:
   template <typename Group>
@@ -147,7 +151,6 @@ class GraphBackend : public Backend, GemmaOps, DraftOps, RecurrentOps {
 
   // Each op, and the hash of its arguments.
   using Calls = std::vector<std::pair<std::string_view, uint64_t>>;
-  std::unique_ptr<Backend> cpu_ = open_backend({"cpu", 1});
   Calls calls_;
   std::map<GraphKey, Calls> graphs_;
 };

@@ -182,7 +182,11 @@ Estimates reference(const TestDevice& device, const Problem& problem) {
     }
   }
   if (attention.kv_type == KvType::Q8) {
-    for (Estimate& each : out) each.bound += 1e-6;  // the rotation spreads rounding over the head
+    // The rotation spreads each value's rounding error over its head.
+    for (auto head = out.begin(); head != out.end(); head += size) {
+      const double worst = std::ranges::max(std::span(head, size), {}, &Estimate::bound).bound;
+      for (Estimate& each : std::span(head, size)) each.bound = worst + 1e-6;
+    }
   }
   for (size_t i = 0; i < problem.gates.size(); ++i) {
     const double gate = 1 / (1 + std::exp(-double{problem.gates[i]}));
@@ -304,13 +308,16 @@ void add_attention_cases(Cases& cases, bool cuda) {
   if (!cuda) {
     add("head-16", {2, 1, 16, 0, 1}, {120}, 20);
     add("group-40", {40, 1, 16, 0, 1}, {124}, 9);
-    add("q8/group-3", {9, 3, 64, 1, 2, 0, true, KvType::Q8}, {0, 110}, 36);
-    add("q8/gated-window-20", {4, 2, 128, 0, 1, 20, true, KvType::Q8}, {0, 250}, 30, true);
-    add("q8/block-head-80", {2, 2, 80, 0, 1, 0, false, KvType::Q8}, {60, 520}, 8);
-    add("q8/head-512", {2, 1, 512, 0, 1, 0, true, KvType::Q8}, {122}, 10);
-    cases.push_back({"poison/attention/q8",
-                     [](const TestDevice& d) { test_poisoned_position(d, 32, KvType::Q8); }});
   }
+  add("q8/group-3", {9, 3, 64, 1, 2, 0, true, KvType::Q8}, {0, 110}, 36);
+  add("q8/gated-window-20", {4, 2, 128, 0, 1, 20, true, KvType::Q8}, {0, 250}, 30, true);
+  add("q8/block-head-80", {2, 2, 80, 0, 1, 0, false, KvType::Q8}, {60, 520}, 8);
+  add("q8/long-head-96", {4, 2, 96, 0, 1, 0, true, KvType::Q8}, {1140}, 5);
+  add("q8/long-head-32", {4, 2, 32, 0, 1, 0, true, KvType::Q8}, {1140, 505}, 17);
+  add("q8/head-256", {8, 1, 256, 0, 1, 0, true, KvType::Q8}, {1100}, 6, true);
+  add("q8/head-512", {2, 1, 512, 0, 1, 0, true, KvType::Q8}, {122}, 10);
+  cases.push_back({"poison/attention/q8",
+                   [](const TestDevice& d) { test_poisoned_position(d, 32, KvType::Q8); }});
   for (const int size : {32, 128, 512}) {
     cases.push_back({concat("poison/attention/", size),
                      [=](const TestDevice& d) { test_poisoned_position(d, size, KvType::F16); }});

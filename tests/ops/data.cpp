@@ -172,7 +172,7 @@ std::unique_ptr<Weight> Matrix::load(Backend& backend) const {
 TestActivations::TestActivations(Backend& backend, int width)
     : backend_(backend),
       width_(width),
-      activations_(backend.activations(width)),
+      activations_(backend.activations(width, kMaxRows)),
       floats_(backend, static_cast<size_t>(kMaxRows) * width) {}
 
 Activations& TestActivations::write(const float* host, int rows) {
@@ -191,7 +191,7 @@ Floats TestActivations::read(int rows) {
     backend_.project_logits(*activations_, *identity_, rows, 1, 0, floats_.data());
   } else {
     const auto weight = to_device(backend_, Floats(width_, 1));
-    const auto unused = backend_.activations(width_);
+    const auto unused = backend_.activations(width_, kMaxRows);
     backend_.project_residual(*activations_, {identity_.get()}, rows, false, floats_.data(),
                               {weight.data(), 1}, *unused);
     backend_.fetch(floats_.data(), sizeof(float));  // before `weight` and `unused` are freed

@@ -10,7 +10,7 @@ namespace {
 // Undoes the rotation with Sylvester's matrix, whose entry (i, j) is -1 to the bits that both have.
 void append_q8_head(std::span<const uint16_t> head, Floats& out) {
   const auto* codes = reinterpret_cast<const int8_t*>(head.data());
-  const unsigned size = 2 * (head.size() - 1), block = 1U << std::countr_zero(size);
+  const unsigned size = 2 * (head.size() - 1), block = std::min(1U << std::countr_zero(size), 128U);
   for (unsigned i = 0; i < size; ++i) {
     int sum = 0;
     for (unsigned j = 0; j < block; ++j) {

@@ -170,7 +170,7 @@ void test_joint(const TestDevice& device, Joint joint, int width, int inputs) {
     const std::shared_ptr<State> s(
         new State{matrix.load(backend), to_device(backend, all_gains), to_device(backend, before),
                   to_device(backend, parallel), TestActivations(backend, inputs),
-                  backend.activations(width)});
+                  backend.activations(width, kMaxRows)});
     return [&, s, read = folder.reader(backend)](int first, int count) {
       const auto norm = [&](int which) {
         return RmsNorm{s->gains.data() + which * width, kEpsilon};
@@ -314,7 +314,8 @@ void test_project_residual_aux(const TestDevice& device, int width) {
 
   const auto run = [&](bool together) {
     const auto x = to_device(backend, start);
-    const auto normed = backend.activations(width), aux = backend.activations(kColumn + width);
+    const auto normed = backend.activations(width, kMaxRows),
+               aux = backend.activations(kColumn + width, kMaxRows);
     const RmsNorm norm{gains.data(), kEpsilon};
     backend.store_activations(x.data(), kRows, kColumn, 1, *aux, 0);
     if (together) {

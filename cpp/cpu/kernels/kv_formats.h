@@ -25,7 +25,7 @@ DRAFTLINE_INLINE Floats butterflies(Floats x) {
 }
 
 inline void hadamard(const float* x, int width, float* out) {
-  const int block = width & -width;
+  const int block = hadamard_block(width);
   const float unit = 1 / std::sqrt(static_cast<float>(block));
   for (int i = 0; i < width; i += kLanes) store(out + i, butterflies(load<Floats>(x + i) * unit));
   for (int stride = kLanes; stride < block; stride *= 2) {

@@ -19,6 +19,7 @@ from typing import Any
 from draftline.bench.baseline import features
 from draftline.bench.machine import wait_until_idle
 from draftline.errors import Error
+from draftline.model import Model
 from draftline.options import Options
 
 _POLL_SECONDS = 0.05
@@ -39,11 +40,23 @@ class LlamaServer:
     `command` is the program and the user's options, which override all of ours but the socket.
     """
 
-    def __init__(self, command: str, path: Path, context: int, threads: int, gpu: bool) -> None:
+    def __init__(self, command: str, model: Model, context: int, threads: int) -> None:
         self.command = command
         program, *given = shlex.split(command) or [""]
-        ours = ["-m", str(path), "-t", str(threads), "-c", str(context + _DRAFT_ROOM), "-np", "1"]
-        ours += ["-ngl", "999"] if gpu else ["-ngl", "0", "--device", "none"]
+        ours = [
+            "-m",
+            str(model.path),
+            "-t",
+            str(threads),
+            "-c",
+            str(context + _DRAFT_ROOM),
+            "-np",
+            "1",
+        ]
+        if model.device == "cpu":
+            ours += ["-ngl", "0", "--device", "none"]
+        elif not model.offloading:  # else it is left to fit the model to the free memory
+            ours += ["-ngl", "999"]
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._address, self._log = str(folder / "llama.sock"), folder / "log"

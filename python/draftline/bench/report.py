@@ -54,6 +54,7 @@ def steps_lines(steps: Steps) -> Iterator[str]:
             "floor ms": [f"{step.floor_ms:.2f}" if grows else None for step in rows],
             "GB/s": [f"{step.gb_per_second:,.1f}" for step in rows],
             "of floor": [f"{step.share_of_floor:.0%}" for step in rows],
+            "expert hits": [_cell(step.expert_hit_rate, "{:.0%}") for step in rows],
             "delivered ms": [f"{step.delivered_ms:.2f}" for step in rows],
             "llama.cpp ms": [_cell(step.peer_ms, "{:.2f}") for step in rows],
             "vs llama.cpp": [

@@ -1,9 +1,12 @@
 """Times single forward passes and speculative steps, which depend on shapes and not on weights."""
 
+import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, repeat
+from random import Random
 from statistics import median
 
 from draftline import _core
@@ -28,6 +31,7 @@ class ForwardPass:
     gb_per_second: float
     share_of_floor: float
     peer_ms: float | None  # with the logits on the host
+    expert_hit_rate: float | None  # if experts are offloaded
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,13 @@ def arbitrary_ids(count: int, vocabulary: int) -> list[int]:
     return [(101 + 7919 * index) % vocabulary for index in range(count)]
 
 
+def _fresh_blocks(count: int, vocabulary: int) -> Iterator[list[int]]:
+    """Other tokens for every pass, so that offloaded experts miss their cache."""
+    random = Random(count)
+    while True:
+        yield random.choices(range(vocabulary), k=count)
+
+
 def step_drafts(model: Model, given: int | None) -> int:
     """The drafts in a timed step: as given, or a block drafter's whole block. Lookup has none."""
     if model.draft in ("ngram", None):
@@ -77,17 +88,20 @@ def measure_steps(
 ) -> Steps:
     """Medians over `repeats` passes after `context` tokens. `bandwidth` is in bytes a second."""
     ids = arbitrary_ids(context + max(rows), model.vocabulary)
-    by_rows = []
+    by_rows, cached_experts = [], model.native.offloaded.experts > 0
     with model.session(draft=False) as session:
         prefill, their_prefill = _time_prefill(session.native, baseline, ids[:context])
         session.eval(ids[context:])  # raises NumericError; the timed passes never read the logits
         for count in rows:
             block = ids[context : context + count]
-            ours = partial(_time_passes, session.native, context, block)
+            blocks = _fresh_blocks(count, model.vocabulary) if cached_experts else repeat(block)
+            ours = partial(_time_passes, session.native, context, blocks)
             sides = [partial(ours, False), partial(ours, True)]
             if baseline:
                 sides.append(partial(baseline.call, "steps", context, block))
+            before = model.native.expert_reads()
             on_device, delivered, *theirs = alternate(sides, repeats)
+            reads, misses = map(operator.sub, model.native.expert_reads(), before)
             size = pass_bytes(model, context, count)
             timed = ForwardPass(
                 rows=count,
@@ -97,9 +111,12 @@ def measure_steps(
                 gb_per_second=size / on_device / 1e9,
                 share_of_floor=size / bandwidth / on_device,
                 peer_ms=theirs[0] * 1e3 if theirs else None,
+                expert_hit_rate=1 - misses / reads if reads else None,
             )
             by_rows.append(timed)
-    size, drafts = pass_bytes(model, context), step_drafts(model, draft_tokens)
+    size = pass_bytes(model, context)
+    # A step is timed by repeating it, which would find all its experts in the cache.
+    drafts = 0 if cached_experts else step_drafts(model, draft_tokens)
     prompt = ids[: min(context + 1, model.context - 1)]
     return Steps(
         context=context,
@@ -141,10 +158,10 @@ def _time_prefill(
 
 
 def _time_passes(
-    session: _core.Session, position: int, ids: list[int], deliver: bool, repeats: int
+    session: _core.Session, position: int, blocks: Iterator[list[int]], deliver: bool, repeats: int
 ) -> list[float]:
     seconds = []
-    for _ in range(repeats):
+    for ids in islice(blocks, repeats):
         session.rewind(position)
         start = time.perf_counter()
         session.step(ids, deliver)

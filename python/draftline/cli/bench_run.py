@@ -21,7 +21,13 @@ from draftline.bench.llama_server import LlamaServer
 from draftline.bench.options import USUAL_OPTIONS, USUAL_SCHEMA, measure_options
 from draftline.bench.steps import Steps, measure_steps
 from draftline.cli.display import describe_fit, waiting
-from draftline.cli.options import draft_options, drafter_name, place_model, summarize
+from draftline.cli.options import (
+    draft_options,
+    drafter_name,
+    place_model,
+    summarize,
+    wanted_context,
+)
 from draftline.draft_options import DraftOptions
 from draftline.errors import ContextError, TemplateError, UnsupportedError
 from draftline.hub.cache import display_name
@@ -91,12 +97,12 @@ class Benchmark:
         if not arguments.no_peer:
             ids = (model.tokenizer.encode_chat(prompt.messages) for prompt in prompts)
             context = max([step_context, *(len(each) + arguments.max_tokens for each in ids)])
-            threads, gpu = arguments.threads or _core.default_threads(), model.device == "cuda"
+            threads = arguments.threads or _core.default_threads()
             with waiting(lambda: "Loading the model in llama.cpp"):
                 for command in arguments.peer_server or ():
-                    server = LlamaServer(command, model.path, context, threads, gpu)
+                    server = LlamaServer(command, model, context, threads)
                     servers.append(self._open.enter_context(closing(server)))
-                self._start_baseline(model.path, context, threads, gpu)
+                self._start_baseline(model, context, threads)
         with waiting(lambda: "Timing single steps"):
             steps = None if arguments.no_steps else self._steps(model)
         if prompts:
@@ -137,8 +143,9 @@ class Benchmark:
         draft = choose_draft(arguments.draft, target, repository, arguments.device)
         if arguments.compare and draft in ("ngram", None):
             options = replace(options, lookup=None)  # it is meant for the drafters compared
-        draft_file = draft if isinstance(draft, Path) else None
-        fit = _core.fit(arguments.device, target, draft_file, KV_TYPES[arguments.kv_cache])
+        draft_file = draft if isinstance(draft, Path) else target if draft == "mtp" else None
+        memory = (KV_TYPES[arguments.kv_cache], arguments.gpu_memory, wanted_context(arguments))
+        fit = _core.fit(_core.DeviceOptions(arguments.device, 0, "", *memory), target, draft_file)
         self._fit_line = f"Fits:    {describe_fit(fit)}"
         start = time.perf_counter()
         model = self._open.enter_context(place_model(arguments, target, draft, options))
@@ -190,10 +197,12 @@ class Benchmark:
             setup.session([]).close()  # refuses a bad length before anything is timed
         return setups
 
-    def _start_baseline(self, path: Path, context: int, threads: int, gpu: bool) -> None:
+    def _start_baseline(self, model: Model, context: int, threads: int) -> None:
+        if model.offloading:
+            return self._skip("llama.cpp's steps; only its programs offload, so use --peer-server")
         if find_spec("llama_cpp") is None:
             return self._skip("llama.cpp's steps, which need `pip install llama-cpp-python`")
-        self._baseline = Baseline(path, context, threads, gpu)
+        self._baseline = Baseline(model.path, context, threads, model.device == "cuda")
         self._open.callback(self._baseline.close)
         if loaded := self._measure(lambda baseline: baseline and baseline.receive()):
             name, build = f"llama-cpp-python {loaded[0]}, {threads} threads", loaded[1]

@@ -7,17 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from draftline import _core
+from draftline.memory import describe_offloading, format_size
 from draftline.text.terminal import escape, unescaped
 
 _PATIENCE_SECONDS = 0.5  # a shorter wait shows nothing
 _REDRAW_SECONDS = 0.1
-
-
-def format_size(size: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >> shift:
-            return f"{size / (1 << shift):.1f} {unit}"
-    return f"{size} B"
 
 
 def describe_fit(fit: "_core.Fit") -> str:
@@ -29,7 +23,10 @@ def describe_fit(fit: "_core.Fit") -> str:
     if fit.longest_context == 0:
         return f"no: {needs}"
     part = "its whole context" if fit.longest_context == fit.context else "a context"
-    return f"yes: {needs}, with room for {part} of {fit.longest_context:,} tokens"
+    room = f"with room for {part} of {fit.longest_context:,} tokens"
+    if offloading := describe_offloading(fit.offloaded):
+        return f"offloaded: {needs}, {room}; {offloading}"
+    return f"yes: {needs}, {room}"
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from draftline import _core
-from draftline.cli.display import describe_fit, format_size, print_table
-from draftline.cli.options import add_kv_cache_option
+from draftline.cli.display import describe_fit, print_table
+from draftline.cli.options import add_memory_options
 from draftline.errors import FormatError, UnsupportedError
 from draftline.hub.resolve import local_path, resolve_target
+from draftline.memory import format_size
 from draftline.model import DEVICES, KV_TYPES
 
 Rows = Iterator[tuple[str, str]]
@@ -26,7 +27,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("file", nargs="?", help="a GGUF file, or any other name of a model")
     add("-m", "--model", metavar="FILE", help="the same, as in other commands")
     parser.add_argument("--device", choices=DEVICES, default="auto", help="where it is to fit")
-    add_kv_cache_option(parser.add_argument)
+    add_memory_options(parser.add_argument)
     parser.add_argument("--keys", action="store_true", help="list every metadata key")
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.set_defaults(handler=_inspect)
@@ -50,7 +51,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         model = _core.describe(file, kv_type := KV_TYPES[arguments.kv_cache])
         rows += _model_rows(model, metadata)
         rows += [("MTP head", "yes")] if _core.has_mtp_head(file) else []
-        fits = _fit_rows(file, arguments.device, kv_type) if model.role == "target" else ()
+        fits = _fit_rows(file, arguments, kv_type) if model.role == "target" else ()
         rows[:0], status = [("supported", "yes"), *fits], 0
     except (UnsupportedError, FormatError) as error:
         rows[:0], status = [("supported", f"no: {error}")], 1
@@ -65,12 +66,17 @@ def _inspect(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _fit_rows(file: _core.GgufFile, device: str, kv_type: _core.KvType) -> Rows:
+def _fit_rows(file: _core.GgufFile, arguments: argparse.Namespace, kv_type: _core.KvType) -> Rows:
     """On the device that would be taken and, if that is a GPU which cannot take it, on the CPU."""
+    device = arguments.device
     reason = "" if device == "cpu" else _core.cuda_unavailable_reason()
     fits = False
     try:
-        fit = _core.fit(device, file, None, kv_type)
+        fit = _core.fit(
+            _core.DeviceOptions(device, kv_type=kv_type, gpu_memory=arguments.gpu_memory),
+            file,
+            None,
+        )
         fits = fit.longest_context > 0
         yield "fits", describe_fit(fit)
     except UnsupportedError as error:  # a shape that only the CPU has kernels for
@@ -78,7 +84,10 @@ def _fit_rows(file: _core.GgufFile, device: str, kv_type: _core.KvType) -> Rows:
     if reason:
         yield "GPU", f"none that can be used: {reason}"
     elif device == "auto" and not fits:
-        yield "with --device cpu", describe_fit(_core.fit("cpu", file, None, kv_type))
+        yield (
+            "with --device cpu",
+            describe_fit(_core.fit(_core.DeviceOptions("cpu", kv_type=kv_type), file, None)),
+        )
 
 
 def _model_rows(model: "_core.Description", metadata: dict[str, Any]) -> Rows:

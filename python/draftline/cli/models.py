@@ -6,8 +6,9 @@ import sys
 import time
 from dataclasses import asdict
 
-from draftline.cli.display import format_size, print_table
+from draftline.cli.display import print_table
 from draftline.hub.resolve import resolve_draft, resolve_target
+from draftline.memory import format_size
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

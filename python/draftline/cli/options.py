@@ -13,6 +13,7 @@ from draftline.draft_options import DraftOptions
 from draftline.hub.cache import display_name
 from draftline.hub.drafters import choose_draft
 from draftline.hub.resolve import DEFAULT_MODEL, repository_of, resolve_target
+from draftline.memory import parse_size
 from draftline.model import DEVICES, KV_TYPES, Model
 
 if TYPE_CHECKING:
@@ -42,12 +43,21 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=DEVICES, default="auto", help="default: CUDA if it is usable")
     add("-t", "--threads", type=at_least(1), metavar="N", help="default: one for each CPU core")
     add("--kernels", metavar="NAME", help="a CPU instruction set, or sm80 or eager on CUDA")
-    add_kv_cache_option(add)
+    add_memory_options(add)
 
 
-def add_kv_cache_option(add: Callable[..., object]) -> None:
-    halves = "q8 halves its memory on the CPU, and changes replies slightly (default: f16)"
+def _size(text: str) -> int:
+    try:
+        return parse_size("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_memory_options(add: Callable[..., object]) -> None:
+    halves = "q8 halves its memory, and changes replies slightly (default: f16)"
     add("--kv-cache", choices=KV_TYPES, default="f16", help=halves)
+    most = "the most to use, such as 12GiB; the rest is offloaded (default: all that is free)"
+    add("--gpu-memory", type=_size, metavar="SIZE", help=most)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +98,14 @@ def load_model(arguments: argparse.Namespace) -> Model:
     return model
 
 
+def wanted_context(arguments: argparse.Namespace) -> int | None:
+    """The tokens that the command's options ask the KV caches to hold."""
+    given = vars(arguments)
+    tokens = max(given.get("context") or 0, given.get("cache_tokens") or 0)
+    # A benchmark's steps go on from its context.
+    return tokens + max(given.get("rows") or [0]) if tokens else None
+
+
 def place_model(
     arguments: argparse.Namespace,
     target: str | Path | None,
@@ -110,6 +128,8 @@ def place_model(
             draft_options=options,
             lora=lora,
             kv_cache=kv_cache or arguments.kv_cache,
+            gpu_memory=arguments.gpu_memory,
+            context=wanted_context(arguments),
         )
 
 

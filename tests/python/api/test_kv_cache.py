@@ -11,8 +11,7 @@ from draftline.audit import audit
 from draftline.model import KV_TYPES
 from support import models
 
-Q8 = {"kv_cache": "q8", "device": "cpu", "kernels": None}
-F16 = Q8 | {"kv_cache": "f16"}
+Q8, F16 = {"kv_cache": "q8"}, {"kv_cache": "f16"}
 
 
 @pytest.mark.parametrize(
@@ -53,11 +52,8 @@ def test_a_session_saved_with_the_other_type_is_computed_again(load, tiny, tmp_p
         assert models.same_bits(reader.load_session(path).eval(ids[90:]), expected)
 
 
-def test_what_has_no_q8_cache_is_refused(load, tiny, placement):
+def test_what_has_no_q8_cache_is_refused(load, tiny):
     with pytest.raises(ValueError, match="kv_cache"):
         load(tiny(), kv_cache="q4")
     with pytest.raises(UnsupportedError, match="latent attention has no q8"):
         load(tiny("deepseek4"), **Q8)
-    if placement["device"] == "cuda":
-        with pytest.raises(UnsupportedError, match="CUDA has no kernels for a q8"):
-            load(tiny(), kv_cache="q8")
