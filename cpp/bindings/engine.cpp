@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <cmath>
 #include <cstring>
 
 #include "bindings/bindings.h"
@@ -169,6 +170,22 @@ py::list take_scores(Generation& generation) {
   return rows;
 }
 
+// take_scores() without a Python object for each entry: ids and logprobs, [token][entries].
+py::tuple take_score_arrays(Generation& generation, size_t entries) {
+  const std::vector<std::vector<Logprob>> rows = generation.take_logprobs();
+  py::array_t<int32_t> ids({rows.size(), entries});
+  py::array_t<float> values({rows.size(), entries});
+  int32_t* id = ids.mutable_data();
+  float* value = values.mutable_data();
+  for (const std::vector<Logprob>& row : rows) {
+    for (size_t i = 0; i < entries; ++i) {
+      const Logprob entry = i < row.size() ? row[i] : Logprob{0, -INFINITY};
+      *id++ = entry.token, *value++ = entry.logprob;
+    }
+  }
+  return py::make_tuple(ids, values);
+}
+
 py::list trace(const Generation& generation) {
   py::list steps;
   for (const auto& [position, source, drafts, accepted, seconds] : generation.trace()) {
@@ -220,6 +237,7 @@ void bind_generation(py::module_& module) {
       .def("advance", run_alone, Unlocked())
       .def("take_tokens", &Generation::take_tokens)
       .def("take_scores", take_scores<&Generation::take_logprobs>)
+      .def("take_score_arrays", take_score_arrays)
       .def("take_prompt_scores", take_scores<&Generation::take_prompt_logprobs>)
       .def("trace", trace)
       .def("stop", &Generation::stop)

@@ -21,8 +21,9 @@ int spacing(int least, int following) { return std::max(least, following / 4); }
 
 std::vector<int> likely_edits(std::span<const int32_t> prompt, int computed,
                               std::span<const int32_t> turn_ends, int max_rows) {
-  // With offloaded experts, a short pass takes almost as long as a full one.
-  const int least = max_rows == kMaxOffloadedRows ? max_rows : kPageSize;
+  // A model with checkpoints has long passes only if its experts are offloaded. A short pass then
+  // takes almost as long as a full one.
+  const int least = max_rows == kMaxLongRows ? max_rows : kPageSize;
   std::vector<int> positions;
   const int length = static_cast<int>(prompt.size());
   int previous = computed;

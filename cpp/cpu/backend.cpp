@@ -96,8 +96,11 @@ class CpuBackend final : public Backend, public GemmaOps {
 
   void rms_norm(const float* x, const int32_t* select, int rows, const RmsNorm& norm,
                 Activations& out) override {
-    const int width = out.width;
-    float* values = overwrite(out);
+    rms_norm_floats(x, select, rows, out.width, norm, overwrite(out));
+  }
+
+  void rms_norm_floats(const float* x, const int32_t* select, int rows, int width,
+                       const RmsNorm& norm, float* values) override {
     pool_.for_each_light(rows, width / 2, [&](size_t row, int) {
       const size_t source = select ? select[row] : row;
       if (norm.weight) {

@@ -10,7 +10,7 @@
 namespace draftline::cpu {
 
 // Each is defined by a file in isa/. They are data, so naming one runs none of its code.
-extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+extern const Kernels kAmxKernels, kAvx512Kernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
 
 namespace {
 
@@ -24,6 +24,7 @@ std::vector<Isa> runnable() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (enable_amx()) isas.push_back({"amx", &kAmxKernels});
     isas.push_back({"avx512", &kAvx512Kernels});
   }
   // Every processor with these two also has F16C.

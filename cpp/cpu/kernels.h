@@ -64,9 +64,16 @@ struct MatmulArgs {
   int first_output;  // the one that goes to out[0]
 };
 
+// Many rows go in blocks, which stay in the L2 cache while every panel reads them.
+struct RowBlocks {
+  size_t bytes = size_t{256} << 10;
+  int unit = 24;  // whole register tiles on every instruction set
+};
+
 struct TypeKernels {
   InputFormat format;
   void (*multiply)(const MatmulArgs& args, int panel, int first_row, int rows);
+  RowBlocks row_blocks;
 };
 
 // One head's part of a cache page: its keys, its values, and for KvType::Q8 the keys' scales and

@@ -21,6 +21,7 @@ struct Matmul {
   MatmulArgs args{};
   decltype(TypeKernels::multiply) multiply = nullptr;
   int panels = 0;
+  RowBlocks row_blocks;
 
   void operator()(int panel, int first_row, int rows) const {
     multiply(args, panel, first_row, rows);
@@ -48,24 +49,22 @@ inline MatmulArgs matmul_args(const PackedWeight& weight, const std::byte* input
 inline Matmul prepare(ThreadPool& pool, const Activations& in, const Linear& linear, int rows,
                       float* out, Epilogue epilogue = Epilogue::Store) {
   const PackedWeight& weight = packed(*linear.weight);
-  const auto& [format, multiply] = weight.kernels();
+  const auto& [format, multiply, row_blocks] = weight.kernels();
   const std::byte* input = static_cast<const HostActivations&>(in).read(format, rows, pool);
   MatmulArgs args = matmul_args(weight, input, out, epilogue);
   args.input_stride = format.row_bytes(in.width);
   args.bias = linear.bias;
-  return {args, multiply, weight.panels()};
+  return {args, multiply, weight.panels(), row_blocks};
 }
 
 // Calls body(panel, first row, rows) until all are covered, in blocks sized for `matmul`'s input.
 template <typename Body>
 void for_each_panel(ThreadPool& pool, const Matmul& matmul, int panels, int rows,
                     const Body& body) {
-  // Rows go in blocks of this many bytes, which stay in the L2 cache while every panel reads them.
-  constexpr size_t kRowBlockBytes = size_t{256} << 10;
-  constexpr int kRowBlockUnit = 24;  // whole register tiles on every instruction set
   if (rows == 0) return;
-  const int fit = static_cast<int>(kRowBlockBytes / matmul.args.input_stride);
-  const int block = round_up(ceil_div(rows, ceil_div(rows, std::max(fit, 1))), kRowBlockUnit);
+  const int fit = static_cast<int>(matmul.row_blocks.bytes / matmul.args.input_stride);
+  const int block =
+      round_up(ceil_div(rows, ceil_div(rows, std::max(fit, 1))), matmul.row_blocks.unit);
   pool.for_each(panels * ceil_div(rows, block), [&](int index, int) {
     const int first_row = index / panels * block;
     body(index % panels, first_row, std::min(block, rows - first_row));

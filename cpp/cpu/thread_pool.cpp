@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/portable.h"
 #include "platform/system.h"
 
 namespace draftline::cpu {
@@ -64,8 +65,6 @@ void ThreadPool::await(const Ready& ready) {
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
 
-  // A worker that was inside when the process forked will never leave.
-  if (process_id() != process_) state_ &= ~kInside;
   ++sleepers_;
   for (int seen = alarms_; !ready(); seen = alarms_) alarms_.wait(seen);
   --sleepers_;
@@ -85,17 +84,22 @@ void ThreadPool::run(int count, const void* closure, Call call) {
   const auto boundary = [&](int64_t thread) {
     return static_cast<int32_t>((thread * count + size() - 1) / size());
   };
-  for (int thread = 0; thread < size(); ++thread) {
-    queues_[thread].range.store({boundary(thread), boundary(thread + 1)},
-                                std::memory_order_relaxed);
-  }
+  // A thread reads these only once it has taken an index, and then the loop cannot end without it.
   closure_ = closure;
   call_ = call;
-  state_ += kEpoch + kOpen;
+  for (int thread = 0; thread < size(); ++thread) {
+    queues_[thread].range.store({boundary(thread), boundary(thread + 1)},
+                                std::memory_order_release);
+  }
+  issued_ += count;
+  ++loops_;
   wake();
   work(0);
-  state_ -= kOpen;
-  await([&] { return (state_ & kInside) == 0; });
+  await([&] {
+    uint64_t finished = 0;
+    for (const WorkQueue& queue : queues_) finished += queue.finished;
+    return finished == issued_;
+  });
   if (failed_) {
     failed_ = false;
     std::rethrow_exception(std::exchange(failure_, nullptr));
@@ -103,44 +107,55 @@ void ThreadPool::run(int count, const void* closure, Call call) {
 }
 
 void ThreadPool::serve(int thread) {
-  uint64_t served = 0;
-  while (true) {
-    await([&] { return state_ / kEpoch != served || stopping_; });
+  for (uint64_t served = 0;; work(thread)) {
+    await([&] { return loops_ != served || stopping_; });
     if (stopping_) return;
-    // Entering first and looking after never has to retry, however many threads arrive at once.
-    const uint64_t state = state_++;
-    served = state / kEpoch;
-    if (state & kOpen) work(thread);
-    if ((--state_ & (kOpen | kInside)) == 0) wake();
+    served = loops_;
   }
 }
 
 void ThreadPool::work(int thread) {
   std::atomic<Range>& own = queues_[thread].range;
+  while (true) {
+    int count = 0;
+    for (Range range = own; range.begin < range.end;) {
+      if (!own.compare_exchange_weak(range, {range.begin + 1, range.end})) continue;
+      execute({range.begin, range.begin + 1}, thread);
+      ++range.begin, ++count;
+    }
+    report(count, thread);
+    const Range stolen = steal(thread);
+    if (stolen.begin == stolen.end) return;
+    execute(stolen, thread);
+    report(stolen.end - stolen.begin, thread);
+  }
+}
+
+void ThreadPool::execute(Range range, int thread) {
   try {
-    do {
-      for (Range range = own; range.begin < range.end;) {
-        if (!own.compare_exchange_weak(range, {range.begin + 1, range.end})) continue;
-        call_(closure_, range.begin++, thread);
-      }
-    } while (steal(thread));
+    for (int index = range.begin; index < range.end; ++index) call_(closure_, index, thread);
   } catch (...) {
     if (!failed_.exchange(true)) failure_ = std::current_exception();
   }
 }
 
-// Takes the far half of another thread's range, which leaves both threads a consecutive run.
-bool ThreadPool::steal(int thread) {
+void ThreadPool::report(int count, int thread) {
+  if (count == 0) return;
+  queues_[thread].finished += count;
+  wake();
+}
+
+// Takes the far end of another thread's range, which leaves both threads a consecutive run. It is
+// only a quarter, since nobody can take it back.
+ThreadPool::Range ThreadPool::steal(int thread) {
   for (int distance = 1; distance < size(); ++distance) {
     std::atomic<Range>& other = queues_[(thread + distance) % size()].range;
     for (Range range = other; range.begin < range.end;) {
-      const int32_t middle = range.begin + (range.end - range.begin) / 2;
-      if (!other.compare_exchange_weak(range, {range.begin, middle})) continue;
-      queues_[thread].range = {middle, range.end};
-      return true;
+      const int32_t cut = range.end - ceil_div(range.end - range.begin, 4);
+      if (other.compare_exchange_weak(range, {range.begin, cut})) return {cut, range.end};
     }
   }
-  return false;
+  return {};
 }
 
 }  // namespace draftline::cpu

@@ -11,6 +11,9 @@ namespace draftline::cpu {
 // A work-stealing parallel for, on the calling thread and any workers that wake in time. The caller
 // never waits for a worker that has not started, so cores that are busy elsewhere cost throughput
 // but cause no stall.
+//
+// A small model has a loop every few microseconds, so no cache line is written by all the threads.
+// A loop ends when their counts of finished indices add up, wherever the threads are by then.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -44,17 +47,15 @@ class ThreadPool {
   };
   struct alignas(128) WorkQueue {
     std::atomic<Range> range;
+    alignas(128) std::atomic<uint64_t> finished;  // by its thread, in all loops so far
   };
-
-  // The fields of `state_`.
-  static constexpr uint64_t kInside = (1 << 20) - 1;  // counts the workers in the loop
-  static constexpr uint64_t kOpen = 1 << 20;          // more may enter
-  static constexpr uint64_t kEpoch = 1 << 21;         // the rest counts loops
 
   void run(int count, const void* closure, Call call);
   void serve(int thread);
   void work(int thread);
-  bool steal(int thread);
+  Range steal(int thread);
+  void execute(Range range, int thread);
+  void report(int count, int thread);
   void stop();
   template <typename Ready>
   void await(const Ready& ready);
@@ -64,7 +65,9 @@ class ThreadPool {
   std::vector<WorkQueue> queues_;
   std::vector<std::thread> workers_;
 
-  alignas(128) std::atomic<uint64_t> state_ = 0;
+  alignas(128) uint64_t issued_ = 0;  // the indices of all loops so far
+
+  alignas(128) std::atomic<uint64_t> loops_ = 0;  // idle workers wait for this to change
   const void* closure_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> stopping_ = false;

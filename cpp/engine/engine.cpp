@@ -38,7 +38,7 @@ void Engine::check_context(int context, bool with_drafter) {
 
 size_t Engine::spare_memory() {
   const std::scoped_lock lock(mutex_);
-  return std::max(backend_->free_memory() / 10 * 9, reserve()) - reserve();
+  return (std::max(backend_->free_memory(), reserve()) - reserve()) / 10 * 9;
 }
 
 int Engine::spare_context() {

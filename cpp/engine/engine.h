@@ -35,7 +35,7 @@ class Engine {
   // These four lock the engine. The first throws unless the model allows a session that long and
   // the free memory could hold it.
   void check_context(int context, bool with_drafter);
-  // The bytes that caches may yet take: nine tenths of the free memory, less what passes need.
+  // The bytes that caches may yet take: nine tenths of the free memory that passes do not need.
   size_t spare_memory();
   // The longest context, up to the model's, that those bytes hold.
   int spare_context();

@@ -37,18 +37,19 @@ void write_hidden_states(Engine& engine, std::span<const std::vector<int32_t>> t
 
   const std::scoped_lock lock(engine.mutex());
   Runner& runner = engine.runner();
+  const int max_rows = engine.shape().max_rows;
   std::deque<Sequence> sequences;  // those in the next pass, of which the last may go on after it
   for (size_t done = 0; done < tokens;) {
     std::vector<Chunk> chunks;
     std::vector<int32_t> ids;
-    while (ids.size() < kMaxRows && done + ids.size() < tokens) {
+    while (std::ssize(ids) < max_rows && done + ids.size() < tokens) {
       if (chunks.size() == sequences.size()) {
         const int length = static_cast<int>(texts.front().size());
         sequences.emplace_back(runner.new_sequence(length, false)).append(texts.front());
         texts = texts.subspan(1);
       }
       Sequence& sequence = sequences.back();
-      const int rows = std::min(sequence.pending(), kMaxRows - static_cast<int>(ids.size()));
+      const int rows = std::min(sequence.pending(), max_rows - static_cast<int>(ids.size()));
       const auto first = sequence.tokens().begin() + sequence.computed();
       ids.insert(ids.end(), first, first + rows);
       chunks.push_back({&sequence, rows});
@@ -64,12 +65,12 @@ void write_hidden_states(Engine& engine, std::span<const std::vector<int32_t>> t
     const ForwardBatch batch = runner.stage(chunks, RowKind::CatchUp).batch;
     runner.staging().upload();
     runner.target().forward(runner.backend(), batch, staged_ids, &aux_hidden, nullptr);
-    runner.backend().synchronize();
 
     for (const auto& [sequence, rows] : chunks) sequence->commit(rows);
     while (!sequences.empty() && sequences.front().pending() == 0) sequences.pop_front();
     done += ids.size();
   }
+  runner.backend().synchronize();
 }
 
 }  // namespace draftline

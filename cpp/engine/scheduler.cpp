@@ -358,7 +358,9 @@ int Scheduler::prefill_rows(std::span<Started* const> batch) const {
   if (!options_.interactive) return most;
   // Where prompts queue up, prefill throughput matters more than inter-token latency.
   const int halving = decoding && prompts == 1 ? 2 : 1;
-  if (engine_->backend().is_gpu()) return most / halving;
+  if (engine_->backend().is_gpu()) {
+    return (engine_->offloaded().experts > 0 ? most : kMaxRows) / halving;
+  }
   const auto long_prompts = std::ranges::count_if(
       batch, [](const Started* each) { return each->pending_prefill() > kCpuChunk; });
   const int chunk = long_prompts > 1 ? 2 * kCpuChunk : kCpuChunk / halving;

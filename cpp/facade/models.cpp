@@ -16,6 +16,8 @@ constexpr int kResidentContext = 4096;
 // One that is offloaded gets room for as many as a twelfth of the memory holds, within these
 // limits.
 constexpr int kLeastOffloadedContext = 8192, kMostOffloadedContext = 32768, kCacheShare = 12;
+// The buffers of longer passes may take a sixteenth of the memory that a resident model leaves.
+constexpr int kLongPassShare = 16;
 // What the memory pool may waste by rounding.
 constexpr size_t kPoolSlack = size_t{64} << 20;
 
@@ -56,6 +58,13 @@ LoadedModels load_models(const ModelFiles& files, const BackendTraits& traits, B
 
 }  // namespace
 
+bool LoadedModels::needs_checkpoints() const {
+  const auto needs = [](const auto& loaded) {
+    return loaded.model && loaded.model->shape().needs_checkpoints();
+  };
+  return needs(target) || needs(draft_model) || needs(block_drafter) || needs(mtp_head);
+}
+
 BytesForLength LoadedModels::bytes_needed(const Device& device) const {
   const ModelShape& shape = target.model->shape();
   const DraftModel* block = block_drafter.model.get();
@@ -89,13 +98,20 @@ Placement ModelFiles::place(Backend& backend, std::optional<int> context) const 
   const int longest = resident.target.model->shape().context;
   const auto aim = [&](int usual) { return std::min(context.value_or(usual), longest); };
   const BytesForLength needed = resident.bytes_needed(backend);
-  if (needed(aim(kResidentContext)) <= free) return {};
+  if (const size_t least = needed(aim(kResidentContext)); least <= free) {
+    // Longer passes prefill faster. But checkpoints can be taken only between passes, and a ring
+    // buffer has to hold a whole one.
+    if (resident.needs_checkpoints()) return {};
+    const Placement longer{.max_rows = kMaxLongRows};
+    const size_t extra = dry_run(backend, longer).footprint.total() - resident.footprint.total();
+    return extra <= (free - least) / kLongPassShare ? longer : Placement{};
+  }
 
-  // A batch leaves a tenth of the free memory unused, so the caches are given a ninth more.
   const auto place_for = [&](int max_rows, int length) {
     const LoadedModels models = dry_run(backend, {.max_rows = max_rows});
-    const size_t all = models.bytes_needed(backend)(length) + kPoolSlack;
-    const size_t spare = (all - models.footprint.weights - models.footprint.buffers) / 9;
+    // A batch leaves a tenth of the free memory unused, so the caches are given a ninth more.
+    const BytesForLength own = models.bytes_needed(backend);
+    const size_t all = own(length), spare = (all - models.footprint.total()) / 9 + kPoolSlack;
     Placement placement =
         offload(models.offloadable, std::max(all + spare, free) - free, ops->free_host_memory());
     placement.max_rows = max_rows;
@@ -111,7 +127,7 @@ Placement ModelFiles::place(Backend& backend, std::optional<int> context) const 
   const auto [least, least_fits] = place_for(kMaxRows, aim(kResidentContext));
   if (least_fits && least.bytes.experts + least.bytes.matrices == 0) return least;
   // Longer passes need larger buffers, which must not push other matrices out.
-  if (const auto [placement, fits] = place_for(kMaxOffloadedRows, roomy);
+  if (const auto [placement, fits] = place_for(kMaxLongRows, roomy);
       fits && placement.bytes.experts > 0 && placement.bytes.matrices == 0) {
     return placement;
   }

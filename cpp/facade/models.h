@@ -20,6 +20,7 @@ struct LoadedModels {
   Footprint footprint;
   Offloadable offloadable;  // of the target. A drafter is never offloaded.
 
+  bool needs_checkpoints() const;
   // Valid while this lasts.
   BytesForLength bytes_needed(const Device& device) const;
 };

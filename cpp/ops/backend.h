@@ -42,7 +42,7 @@ struct Activations {
   Activations(int columns, int rows) : width(columns), max_rows(rows) {}
   virtual ~Activations() = default;
   const int width;
-  const int max_rows;  // kMaxRows or kMaxOffloadedRows
+  const int max_rows;  // kMaxRows or kMaxLongRows
 };
 
 struct Linear {
@@ -128,6 +128,10 @@ class Backend : public Device {
   // copies.
   virtual void rms_norm(const float* x, const int32_t* select, int rows, const RmsNorm& norm,
                         Activations& out) = 0;
+
+  // The same, for `width` floats that another norm is to read.
+  virtual void rms_norm_floats(const float* x, const int32_t* select, int rows, int width,
+                               const RmsNorm& norm, float* out) = 0;
 
   // out[r][column ...] = scale * x[r]. `width` and `column` are multiples of 32.
   virtual void store_activations(const float* x, int rows, int width, float scale, Activations& out,

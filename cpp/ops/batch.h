@@ -12,9 +12,9 @@
 namespace draftline {
 
 inline constexpr int kMaxRows = 512;  // in one batch
-// In one batch of a model with offloaded experts. Its prefill copies nearly all of them to the GPU
-// in every pass, however many rows that has.
-inline constexpr int kMaxOffloadedRows = 2048;
+// In one batch, on a GPU with memory to spare or with offloaded experts. A prefill copies nearly
+// all of those to the GPU in every pass, however many rows that has.
+inline constexpr int kMaxLongRows = 2048;
 inline constexpr int kMaxLogitRows = 128;  // of a batch's rows, how many may have logits
 inline constexpr int kPageSize = 64;       // positions in one page of a cache
 

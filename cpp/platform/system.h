@@ -14,6 +14,9 @@ void prefer_huge_pages(std::byte* start, size_t bytes);
 // Changes in a forked child.
 int process_id();
 
+// Whether this is an x86 processor with AMX's 8-bit tiles, and the process may now use them.
+bool enable_amx();
+
 // Whether this is an ARM processor with the 8-bit dot product.
 bool has_arm_dot_product();
 

@@ -170,14 +170,20 @@ class Stages<Size, KvType::Q8, D> : public StageCopier<Size, KvType::Q8> {
     cp_async_commit_group();
   }
 
-  // Called by the threads from `first_thread` on.
+  // Called by the threads from `first_thread` on. Each takes four runs of 8 codes in one row, in an
+  // order that differs from row to row, which avoids bank conflicts.
   __device__ __forceinline__ void dequantize(int stage, int first_thread) const {
-    const auto* codes = reinterpret_cast<const uint2*>(shared_ + buffer(stage));
+    constexpr unsigned kRowThreads = D / 32;
     const auto* scales = reinterpret_cast<const uint16_t*>(shared_ + buffer(stage) + kCodeBytes);
-#pragma unroll 4
-    for (unsigned chunk = threadIdx.x - first_thread; chunk < kCodeBytes / 8;
-         chunk += T::kThreads - first_thread) {
-      const int row = chunk / (D / 8);
+#pragma unroll 1
+    for (unsigned item = threadIdx.x - first_thread; item < kRows * kRowThreads;
+         item += T::kThreads - first_thread) {
+      const unsigned row = item / kRowThreads;
+      const auto run = [&](int i) { return (i + row) % 4 * kRowThreads + item % kRowThreads; };
+      uint2 codes[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        codes[i] = reinterpret_cast<const uint2*>(shared_ + buffer(stage) + row * D)[run(i)];
       // A value that is not seen has codes of zero, but any scale. Its weight is zero too.
       const float stored = __uint_as_float(scales[row] << 16);
       const half2 scale =
@@ -187,11 +193,12 @@ class Stages<Size, KvType::Q8, D> : public StageCopier<Size, KvType::Q8> {
         const half2 biased = as_pair(prmt(four ^ 0x80808080, 0x64646464, selectors));
         return as_word(__hmul2(__hsub2(biased, __float2half2_rn(1152)), scale));
       };
-      const uint2 eight = codes[chunk];
-      *reinterpret_cast<uint4*>(shared_ + stage * T::kStageBytes +
-                                swizzled<D>(row, chunk % (D / 8))) = {
-          pair(eight.x, 0x4140), pair(eight.x, 0x4342), pair(eight.y, 0x4140),
-          pair(eight.y, 0x4342)};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto [low, high] = codes[i];
+        *reinterpret_cast<uint4*>(shared_ + stage * T::kStageBytes + swizzled<D>(row, run(i))) = {
+            pair(low, 0x4140), pair(low, 0x4342), pair(high, 0x4140), pair(high, 0x4342)};
+      }
     }
   }
 

@@ -14,10 +14,10 @@ struct Assignment {
   uint32_t code;
 
   DRAFTLINE_SHARED static Assignment of(int row, int slot) {
-    return {static_cast<uint32_t>(slot * kMaxOffloadedRows + row)};
+    return {static_cast<uint32_t>(slot * kMaxLongRows + row)};
   }
-  DRAFTLINE_SHARED int row() const { return static_cast<int>(code % kMaxOffloadedRows); }
-  DRAFTLINE_SHARED int slot() const { return static_cast<int>(code / kMaxOffloadedRows); }
+  DRAFTLINE_SHARED int row() const { return static_cast<int>(code % kMaxLongRows); }
+  DRAFTLINE_SHARED int slot() const { return static_cast<int>(code / kMaxLongRows); }
 };
 
 struct Routes {

@@ -17,6 +17,8 @@ void add_rms_norm(Stream& stream, const SplitKSums& y, bool accumulate, float* x
 // add_rms_norm() with `accumulate`, which also stores x as an auxiliary hidden state.
 void add_rms_norm_aux(Stream& stream, const SplitKSums& y, float* x, const RmsNorm& norm,
                       Activations& out, const AuxHiddenSlot& aux);
+void rms_norm_floats(Stream& stream, const float* x, const int32_t* select, int rows, int width,
+                     const RmsNorm& norm, float* out);
 void store_activations(Stream& stream, const float* x, int rows, int width, float scale,
                        Activations& out, int column);
 

@@ -104,6 +104,23 @@ void launch_norm(Stream& stream, int rows, const NormArguments& a) {
   stream.launch(kernel, {dim3(rows), row_threads(a.width)}, a);
 }
 
+// Writes RMSNorm(x) to a.sum.
+__global__ void __launch_bounds__(kMaxRowThreads) float_rms_norm_kernel(NormArguments a) {
+  __shared__ float slots[kWarp];
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
+  const float* x = a.x + a.start(blockIdx.x);
+  float squares = 0;
+  for (int column = 8 * threadIdx.x; column < a.width; column += kBlockColumns) {
+    squares = sum_of_squares(Vec8::load(x + column), squares);
+  }
+  const float factor = inverse_rms(block_reduce(squares, slots, Sum{}), a.width, a.norm.epsilon);
+  for (int column = 8 * threadIdx.x; column < a.width; column += kBlockColumns) {
+    (Vec8::load(x + column) * factor * Vec8::load(a.norm.weight + column))
+        .store(a.sum + size_t{blockIdx.x} * a.width + column);
+  }
+}
+
 struct ConvertArguments {
   const float* x;
   const int32_t* select;
@@ -135,6 +152,12 @@ void rms_norm(Stream& stream, const float* x, const int32_t* select, int rows, c
                          {x, select, out.width, {view_of(out), 0, 1}, true});
   }
   launch_norm(stream, rows, {{}, x, nullptr, select, out.width, norm, view_of(out)});
+}
+
+void rms_norm_floats(Stream& stream, const float* x, const int32_t* select, int rows, int width,
+                     const RmsNorm& norm, float* out) {
+  stream.launch(float_rms_norm_kernel, {dim3(rows), row_threads(width)},
+                {{}, x, out, select, width, norm});
 }
 
 void add_rms_norm(Stream& stream, const SplitKSums& y, bool accumulate, float* x,

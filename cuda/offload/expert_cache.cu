@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/common/reduce.cuh"
 #include "cuda/offload/expert_cache.h"
@@ -14,8 +13,7 @@ constexpr int kPrefetchRowsPerExpert = 32;
 constexpr int kAssignThreads = 512;
 constexpr int kFillThreads = 1024, kFillLoads = 4;  // the loads that a thread has in flight
 // PCIe is kept busy by a few SMs, and during a prefetch the others have work of their own.
-#define kFillBlocks (getenv("FB") ? atoi(getenv("FB")) : 16)
-#define kPrefetchBlocks (getenv("PB") ? atoi(getenv("PB")) : 8)
+constexpr int kFillBlocks = 32, kPrefetchBlocks = 8;
 
 struct ThreadBlock {
   __device__ static int thread() { return threadIdx.x; }

@@ -86,6 +86,11 @@ class CudaBackend final : public Backend, public GemmaOps {
     cuda::rms_norm(stream_, x, select, rows, norm, out);
   }
 
+  void rms_norm_floats(const float* x, const int32_t* select, int rows, int width,
+                       const RmsNorm& norm, float* out) override {
+    cuda::rms_norm_floats(stream_, x, select, rows, width, norm, out);
+  }
+
   void store_activations(const float* x, int rows, int width, float scale, Activations& out,
                          int column) override {
     cuda::store_activations(stream_, x, rows, width, scale, out, column);

@@ -7,7 +7,6 @@
 #include <ranges>
 #include <utility>
 
-#include "core/half.h"
 #include "models/drafters/draft_head.h"
 #include "models/layers/decoder.h"
 #include "models/layers/rope.h"
@@ -18,18 +17,6 @@ namespace draftline {
 namespace {
 
 constexpr int kLargeVocabulary = 1 << 17;  // from here on, the LM head is most of a draft's cost
-
-// Ops leave a norm's result only as a matmul's input. A matmul by this makes floats of it again.
-const Weight* identity_matrix(Loader& loader, int size) {
-  Tensor matrix{"identity", DType::F16, {size, size, 1, 1}, 2};
-  loader.require(loader.traits().matmul(matrix), "its MTP head");
-  return loader.weight(loader.traits().weight_bytes(matrix), [&](Backend& backend) {
-    std::vector<uint16_t> values(static_cast<size_t>(size) * size);
-    for (size_t i = 0; i < values.size(); i += size + 1) values[i] = float_to_half(1);
-    matrix.data = std::as_bytes(std::span(values));
-    return backend.load(matrix);
-  });
-}
 
 // BPE numbers tokens from the most frequent on, so the first two fifths of Qwen3.5's cover English
 // and code. Control tokens and added ones, such as the end of a turn, come last but are needed too.
@@ -111,17 +98,16 @@ class Mtp final : public MtpHead {
   // Leaves the first layer's input in x_ and normed_.
   ForwardPass combine_inputs(Backend& ops, const MtpRows& rows) const {
     const int count = rows.batch.row_count;
-    const Activations* h = normed_;
-    if (rows.hidden_index) {
-      ops.rms_norm(hidden_states(), rows.hidden_index, count, target_norm_, *hidden_);
-      h = hidden_;
-    } else if (to_hidden_) {
+    const int32_t* index = rows.hidden_index;
+    if (hidden_norm_.weight) {
+      ops.rms_norm_floats(index ? hidden_states() : x_, index, count, hidden_->width,
+                          index ? target_norm_ : norms_.back(), floats_);
+      ops.rms_norm(floats_, nullptr, count, hidden_norm_, *hidden_);
+    } else if (index) {
+      ops.rms_norm(hidden_states(), index, count, target_norm_, *hidden_);
+    } else {
       ops.project_logits(*normed_, *to_hidden_, count, 1, 0, floats_);
       ops.store_activations(floats_, count, hidden_->width, 1, *hidden_, 0);
-    }
-    if (identity_) {
-      ops.project_logits(*h, *identity_, count, 1, 0, floats_);
-      ops.rms_norm(floats_, nullptr, count, hidden_norm_, *hidden_);
     }
     ops.embed(*embedding_, rows.tokens, rows.token_count, embedding_scale_, floats_);
     ops.rms_norm(floats_, rows.token_index, count, embedding_norm_, *embedded_);
@@ -171,7 +157,6 @@ class Mtp final : public MtpHead {
     const int width = block.hidden_size();
     embedding_norm_ = block.norm("nextn.enorm");
     hidden_norm_ = block.norm("nextn.hnorm");
-    identity_ = identity_matrix(loader, width);
     input_ = loader.side_by_side(block.name("nextn.eh_proj.weight"), {width, width}, width);
     layers_.push_back(std::make_unique<PreNormLayer<SelfAttention>>(
         block, load_qwen35_attention(block), kQwen35FeedForward));
@@ -256,7 +241,6 @@ class Mtp final : public MtpHead {
   const Weight* embedding_ = nullptr;
   float embedding_scale_ = 1;
   RmsNorm embedding_norm_, hidden_norm_;  // Qwen3.5 only
-  const Weight* identity_ = nullptr;      // with hidden_norm_
   const Weight* to_hidden_ = nullptr;     // Gemma 4 only
   std::vector<const Weight*> input_;      // from the embedding, and from the hidden state
   std::vector<std::unique_ptr<Layer>> layers_;

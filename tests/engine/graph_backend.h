@@ -82,7 +82,7 @@ class GraphBackend : public Backend, GemmaOps, DraftOps, RecurrentOps {
   OP(Backend, embed, 5) OP(Backend, rms_norm, 5) OP(Backend, store_activations, 6)
   OP(Backend, project_qkv, 5) OP(Backend, attend, 5) OP(Backend, project_residual, 7)
   OP(Backend, project_gated, 6) OP(Backend, project_logits, 6) OP(Backend, suppress, 5)
-  OP(Backend, logprobs, 6) OP(Backend, accept, 4)
+  OP(Backend, logprobs, 6) OP(Backend, accept, 4) OP(Backend, rms_norm_floats, 6)
   OP(GemmaOps, project_sandwich, 7) OP(GemmaOps, gate_per_layer_embedding, 6)
   OP(DraftOps, project_cell, 5) OP(DraftOps, sample_draft_step, 4) OP(DraftOps, sample_from_pool, 7)
   OP(DraftOps, max_from_step, 4) OP(DraftOps, top_k, 6) OP(DraftOps, score_edges, 3)

@@ -141,7 +141,7 @@ void check(const DeviceOptions&) {
   expect_fault(Fault::Device, "an optional drafter that would push the target out",
                [&] { load(9, {.file = drafter.get(), .optional = true}); });
 
-  const Tokens prompt = random_tokens(kMaxOffloadedRows + 300, 1);
+  const Tokens prompt = random_tokens(kMaxLongRows + 300, 1);
   const GenerationOptions options{.max_tokens = 12, .alternatives = 3, .trace = true};
   const auto reply = [&](double memory, int longest_pass) {
     gpu->longest_pass = 0;
@@ -153,7 +153,7 @@ void check(const DeviceOptions&) {
     return std::tuple(generation->take_logprobs(), session->target_state(), session->draft_state());
   };
   const auto [scores, state, draft_state] = reply(100, kMaxRows);
-  const auto [long_scores, long_state, long_draft_state] = reply(7.5, kMaxOffloadedRows);
+  const auto [long_scores, long_state, long_draft_state] = reply(7.5, kMaxLongRows);
   expect(same_bits(scores, long_scores) && state == long_state && draft_state == long_draft_state,
          "longer passes changed the results");
   passed("offloaded experts get longer passes, with the same bits");

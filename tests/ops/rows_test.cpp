@@ -100,6 +100,23 @@ void test_embed(const TestDevice& device, DType type) {
   expect_near("x", got, wanted, width, device.epsilon());
 }
 
+void test_rms_norm_floats(const TestDevice& device, int width) {
+  Random random(2);
+  const Floats x = random.dense_rows(3, width), gains = random.normals(width, 0.5F, 1);
+  Backend& backend = device.backend();
+  const auto rows = to_device(backend, x), weights = to_device(backend, gains);
+  const auto select = to_device(backend, std::vector<int32_t>{2, 0});
+  const Buffer<float> out(backend, 2 * width);
+  backend.rms_norm_floats(rows.data(), select.data(), 2, width, {weights.data(), 1e-3F},
+                          out.data());
+
+  Floats chosen(x.end() - width, x.end());
+  chosen.insert(chosen.end(), x.begin(), x.begin() + width);
+  Estimates wanted = exactly(chosen);
+  rms_norm(wanted, gains, 1e-3F);
+  expect_near("norm", to_host(backend, out, 2 * width), wanted, width, 0x1p-21);
+}
+
 void test_rms_norm(const TestDevice& device, int width, int rows, bool selected) {
   Random random(2);
   Floats x = random.dense_rows(rows, width);
@@ -347,6 +364,10 @@ void add_row_cases(Cases& cases) {
        {"normalize/no-weight", test_gather},
        {"normalize/32", [](const TestDevice& d) { test_rms_norm(d, 32, 130, false); }},
        {"normalize/576", [](const TestDevice& d) { test_rms_norm(d, 576, 35, false); }},
+       {"normalize/floats",
+        [](const TestDevice& d) {
+          for (const int width : {160, 5120}) test_rms_norm_floats(d, width);
+        }},
        {"normalize/select", [](const TestDevice& d) { test_rms_norm(d, 160, 130, true); }}});
   const auto add_joints = [&](const char* name, Joint joint, std::initializer_list<int> widths) {
     for (const int width : widths) {

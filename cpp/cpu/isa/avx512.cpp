@@ -1,4 +1,4 @@
-// AVX-512 with VNNI. isa/portable.cpp says what each primitive does.
+// AVX-512 with VNNI, alone and with AMX. isa/portable.cpp says what each primitive does.
 #ifdef __x86_64__
 
 // GCC 12 warns about the vectors that its own AVX-512 header leaves undefined on purpose.
@@ -12,7 +12,8 @@
 
 #include "cpu/kernels/prelude.h"
 
-DRAFTLINE_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+// Compilers use AMX only where its intrinsics are called.
+DRAFTLINE_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8")
 
 namespace draftline::cpu {
 namespace {
@@ -100,12 +101,18 @@ DRAFTLINE_INLINE Ints byte_factor(Words word, int byte, bool) {
 }  // namespace
 }  // namespace draftline::cpu
 
+#include "cpu/isa/amx_tile.h"
 #include "cpu/kernels/table.h"
 
 DRAFTLINE_END_TARGET
 
 namespace draftline::cpu {
 extern constexpr Kernels kAvx512Kernels = kTable;
-}
+extern constexpr Kernels kAmxKernels = [] {
+  Kernels kernels = kTable;
+  kernels.for_type = amx_for_type;
+  return kernels;
+}();
+}  // namespace draftline::cpu
 
 #endif

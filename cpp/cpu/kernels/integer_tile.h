@@ -54,6 +54,19 @@ class IntegerTile {
     }
   }
 
+  // Adds one block's exact integer `totals`, however they were found, to the rows' sums.
+  DRAFTLINE_INLINE static void add_totals(const std::byte* weights, const std::byte* input,
+                                          size_t stride, Ints (&totals)[kRows][kParts],
+                                          Floats (*sums)[kParts]) {
+    IntegerTile{weights, 0, Words{}, input, stride}.scale_totals(0, totals, sums);
+  }
+
+  // Where in its block value `i` of a chunk is.
+  DRAFTLINE_INLINE static size_t place(size_t chunk, size_t i) {
+    if constexpr (requires { &Type::place; }) return Type::place(chunk, i);
+    return chunk * kUnrolled + i;
+  }
+
  private:
   using Input = typename Type::Input;
   using Reader = PanelReader<kPanel * Type::kBytes, kBlockValues<Type> / kGroup>;
@@ -95,11 +108,6 @@ class IntegerTile {
 
   DRAFTLINE_INLINE const Input& row(int r) const {
     return *reinterpret_cast<const Input*>(input_ + r * stride_);
-  }
-
-  DRAFTLINE_INLINE static size_t place(size_t chunk, size_t i) {
-    if constexpr (requires { &Type::place; }) return Type::place(chunk, i);
-    return chunk * kUnrolled + i;
   }
 
   DRAFTLINE_INLINE void add_block(Reader& reader, Floats (&sums)[kRows][kParts]) {
@@ -166,7 +174,7 @@ class IntegerTile {
 
   // Scales the integer totals, adds them to the float sums, and clears them.
   DRAFTLINE_INLINE void scale_totals(size_t run, Ints (&totals)[kRows][kParts],
-                                     Floats (&sums)[kRows][kParts]) const {
+                                     Floats (*__restrict sums)[kParts]) const {
     DRAFTLINE_UNROLL
     for (int p = 0; p < kParts; ++p) {
       [[maybe_unused]] const Type weights = block(p);

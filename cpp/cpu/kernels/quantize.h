@@ -36,8 +36,9 @@ constexpr float kTiny = 1e-30F;
 // `Values` activations under one scale. A run is as many as are summed before an integer scale is
 // applied or a narrow sum is widened, and `Zero` is the weight code that stands for nothing.
 // `Summed` values share an offset.
+// AMX reads a large block's codes a cache line at a time.
 template <int Values, int Run, int Zero, int Summed = kGroup>
-struct ScaledBlock {
+struct alignas(Values > kGroup && kLanes == kPanel ? kCacheLine : alignof(float)) ScaledBlock {
   static constexpr int kValues = Values;
   static constexpr int kRun = Run;
   static constexpr int kZero = Zero;

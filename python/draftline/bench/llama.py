@@ -1,5 +1,6 @@
 """Times llama.cpp's forward passes, through the C interface that the llama_cpp package exposes."""
 
+import ctypes
 import logging
 import os
 import time
@@ -34,6 +35,7 @@ class LlamaRunner:
         self.version: str = llama_cpp.__version__
         self.system_info: str = llama_cpp.llama_print_system_info().decode()
         self._context = native
+        self._recurrent = llama_cpp.llama_model_is_hybrid(model)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
 
@@ -43,7 +45,17 @@ class LlamaRunner:
 
     def steps(self, position: int, ids: list[int], repeats: int) -> list[float]:
         """Times one pass several times, with every row's logits delivered to the host."""
-        return [self._pass(position, ids, True) for _ in range(repeats)]
+        if not self._recurrent:
+            return [self._pass(position, ids, True) for _ in range(repeats)]
+        # Recurrent state cannot be rewound, so a copy of it is put back after each pass.
+        size = llama_cpp.llama_state_seq_get_size(self._context, 0)
+        state, seconds = (ctypes.c_uint8 * size)(), []
+        llama_cpp.llama_state_seq_get_data(self._context, state, size, 0)
+        for _ in range(repeats):
+            seconds.append(self._pass(position, ids, True))
+            if not llama_cpp.llama_state_seq_set_data(self._context, state, size, 0):
+                raise RuntimeError("cannot restore this model's state")
+        return seconds
 
     def decode(self, prompt: list[int], count: int) -> float:
         """The time for `count` greedy tokens, without the prefill and without Python's share."""

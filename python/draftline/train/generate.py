@@ -1,17 +1,21 @@
 """The target's answers from the runtime's batches, with its top-k distribution at each token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from draftline.batch import Batch
+from draftline import _core
+from draftline.batch import SLICE_SECONDS
+from draftline.errors import DeviceError, NumericError
 from draftline.model import Model
-from draftline.reply import Logprob, Reply
+from draftline.options import Options
 
 Tokens = npt.NDArray[np.int32]
+_Scores = tuple[Tokens, npt.NDArray[np.float32]]  # [tokens, the chosen one and then the candidates]
 
 # The teacher is sharpened, because a draft counts only if it is the target's first choice. At this
 # temperature a few candidates hold nearly all of the probability.
@@ -44,41 +48,53 @@ def answer(
     model: Model, prompts: Sequence[Tokens], max_tokens: int, seeds: Sequence[int] | None = None
 ) -> list[Answer]:
     """Answers greedily, or with some tokens sampled if each prompt has a seed."""
-    texts = {index: prompt.tolist() for index, prompt in enumerate(prompts)}
-    scores: list[list[Logprob]] = [[] for _ in prompts]
     stages = [(max_tokens, 0.0)]
     if seeds is not None:
         opening = min(_OPENING_TOKENS, max_tokens)
         stages = [(opening, 1.0), (max_tokens - opening, _LATER_TEMPERATURE)]
-    with model.batch(concurrency=_CONCURRENCY[model.device]) as batch:
-        for length, temperature in stages:
-            replies = _run(batch, texts, seeds, max_tokens=length, temperature=temperature)
-            for index, reply in replies.items():
-                scores[index] += reply.logprobs or []
-            unfinished = (i for i, reply in replies.items() if reply.finish_reason == "length")
-            texts = {index: texts[index] + replies[index].tokens for index in unfinished}
-    return list(map(_answer_of, prompts, scores))
+    # A Batch would decode text and make objects for every candidate, which takes longer than a GPU.
+    concurrency, source = _CONCURRENCY[model.device], _core.DraftSource.NGRAM
+    scheduler = _core.Scheduler(model.native, concurrency, None, None, source, None, True, False)
+    texts = {index: prompt.tolist() for index, prompt in enumerate(prompts)}
+    parts: list[list[_Scores]] = [[] for _ in prompts]
+    for length, temperature in stages:
+        sampler = Options(temperature=temperature, top_k=TEACHER_CANDIDATES).sampler
+        options = partial(
+            _core.GenerationOptions,
+            max_tokens=length,
+            alternatives=TEACHER_CANDIDATES,
+            end_tokens=sorted(model.end_tokens),
+        )
+        running = {
+            scheduler.submit(text, options(sampling=sampler(seeds[index] if seeds else 0))): index
+            for index, text in texts.items()
+        }
+        for index, generation in _as_they_end(scheduler, running):
+            parts[index].append(generation.take_score_arrays(1 + TEACHER_CANDIDATES))
+            if generation.finish == _core.Finish.LENGTH:
+                texts[index] += generation.take_tokens()
+            else:
+                del texts[index]
+    return list(map(_answer_of, prompts, parts))
 
 
-def _run(
-    batch: Batch, texts: Mapping[int, list[int]], seeds: Sequence[int] | None, **options: Any
-) -> dict[int, Reply]:
-    options |= {"top_k": TEACHER_CANDIDATES, "logprobs": TEACHER_CANDIDATES}
-    tickets = {batch.submit(texts[i], seed=seeds[i] if seeds else 0, **options): i for i in texts}
-    replies = {}
-    while len(batch):
-        for ticket, chunk in batch.advance().items():
-            if chunk.error:
-                raise chunk.error
-            if chunk.reply:
-                replies[tickets[ticket]] = chunk.reply
-    return replies
+def _as_they_end(
+    scheduler: _core.Scheduler, running: dict[_core.Generation, int]
+) -> Iterator[tuple[int, _core.Generation]]:
+    while running:
+        for generation in scheduler.advance(SLICE_SECONDS):
+            if generation.finish == _core.Finish.DEVICE_FAILED:
+                raise DeviceError(generation.failure)
+            if generation.finish == _core.Finish.NOT_FINITE:
+                raise NumericError("the target computed logits that are not finite")
+            if generation.finish != _core.Finish.RUNNING:
+                yield running.pop(generation), generation
 
 
-def _answer_of(prompt: Tokens, scores: Sequence[Logprob]) -> Answer:
-    tokens = np.array([score.token for score in scores], np.int32)
-    ids, logprobs = np.array([score.alternatives for score in scores]).transpose(2, 0, 1)
-    return Answer(prompt, tokens, ids.astype(np.int32), _teacher(logprobs).astype(np.float16))
+def _answer_of(prompt: Tokens, parts: Sequence[_Scores]) -> Answer:
+    ids, logprobs = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    teacher = _teacher(logprobs[:, 1:].astype(np.float64)).astype(np.float16)
+    return Answer(prompt, ids[:, 0].copy(), ids[:, 1:].copy(), teacher)
 
 
 def _teacher(logits: npt.NDArray[Any]) -> npt.NDArray[Any]:

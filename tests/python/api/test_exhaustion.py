@@ -50,6 +50,7 @@ def hungry(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("hungry") / "m.gguf"
     head_size = {"qwen3": 128, "qwen35": 256}[request.param]  # in four caches, and in two
     layout = replace(SHAPES[f"tiny-{request.param}"], heads=32, kv_heads=32, head_size=head_size)
+    layout = replace(layout, context=8192)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(SHAPES, "tiny-hungry", layout)
         synthesize("tiny-hungry", "Q8_0", path)

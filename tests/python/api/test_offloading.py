@@ -46,8 +46,8 @@ def case(request, placement, tiny, tmp_path_factory):
         layout = replace(layout, ffn_size=1 << 17)
     path = tmp_path_factory.mktemp("large") / "m.gguf"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(SHAPES, "tiny-large", layout)
-        synthesize("tiny-large", quant, path)
+        patch.setitem(SHAPES, "large", layout)
+        synthesize("large", quant, path, tokenizer=True)
     yield path, draft if draft in ("mtp", "ngram") else tiny(draft)
     shutil.rmtree(path.parent)
 
