@@ -18,8 +18,8 @@ constexpr int kResidentContext = 4096;
 constexpr int kLeastOffloadedContext = 8192, kMostOffloadedContext = 32768, kCacheShare = 12;
 // The buffers of longer passes may take a sixteenth of the memory that a resident model leaves.
 constexpr int kLongPassShare = 16;
-// What the memory pool may waste by rounding.
-constexpr size_t kPoolSlack = size_t{64} << 20;
+// Offloading leaves no memory over, so it must allow for the small buffers that are not counted.
+constexpr size_t kSlack = size_t{64} << 20;
 
 // A dry run, unless there is a `backend`.
 LoadedModels load_models(const ModelFiles& files, const BackendTraits& traits, Backend* backend,
@@ -35,6 +35,7 @@ LoadedModels load_models(const ModelFiles& files, const BackendTraits& traits, B
   models.offloadable = target_loader.offloadable();
   const DrafterSource& drafter = files.drafter;
   models.footprint.workspace += placement.bytes.stream_buffers;
+  if (placement.bytes.in_host_memory() > 0) models.footprint.buffers += kSlack;
   if (!drafter.file) return models;
 
   // A drafter that reads the target's hidden states takes part in all of its passes.
@@ -111,7 +112,7 @@ Placement ModelFiles::place(Backend& backend, std::optional<int> context) const 
     const LoadedModels models = dry_run(backend, {.max_rows = max_rows});
     // A batch leaves a tenth of the free memory unused, so the caches are given a ninth more.
     const BytesForLength own = models.bytes_needed(backend);
-    const size_t all = own(length), spare = (all - models.footprint.total()) / 9 + kPoolSlack;
+    const size_t all = own(length), spare = (all - models.footprint.total()) / 9 + kSlack;
     Placement placement =
         offload(models.offloadable, std::max(all + spare, free) - free, ops->free_host_memory());
     placement.max_rows = max_rows;

@@ -41,6 +41,22 @@ __device__ __forceinline__ void bar_sync(int warps) {
   asm volatile("bar.sync %0, %1;" ::"n"(Barrier), "r"(warps * kWarp) : "memory");
 }
 
+// __syncthreads() for the threads of a cluster that have not exited, from sm_90 on.
+__device__ __forceinline__ void barrier_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of the cluster's block number `rank`.
+template <typename T>
+__device__ __forceinline__ T* mapa(T* shared, [[maybe_unused]] int rank) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+#endif
+  return shared;
+}
+
 __device__ __forceinline__ int64_t globaltimer() {
   int64_t nanoseconds;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds)::"memory");

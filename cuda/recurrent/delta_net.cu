@@ -292,7 +292,9 @@ class StateMatrix {
     for (int i = 0; i < 2 * kVectors; ++i) at(stored, i) = m_[i / 2][i % 2];
   }
 
-  __device__ __forceinline__ void advance(const Run& run, Stage<Size>& stage) {
+  // `outputs` is that of `stage`, or of the same stage in another block.
+  __device__ __forceinline__ void advance(const Run& run, Stage<Size>& stage,
+                                          float (*outputs)[Size]) {
     const int quarter = member<Size>() % kWarp / 8;
     const int column = member<Size>() / kWarp * 16 + member<Size>() % 8 * 2;
 #pragma unroll 1
@@ -316,7 +318,7 @@ class StateMatrix {
       }
       if (!run.is_new) continue;
       const float2 o = times(stage.rows[r] + stage.kQ + 4 * quarter);
-      if (quarter == 0) as<float2>(stage.outputs[r] + column) = {o.x * s.q_scale, o.y * s.q_scale};
+      if (quarter == 0) as<float2>(outputs[r] + column) = {o.x * s.q_scale, o.y * s.q_scale};
     }
   }
 
@@ -427,7 +429,7 @@ __global__ void __launch_bounds__(2 * Size, 2)
     if (run.count == 0) return;
     feeder.prepare(run, stage);
     __syncthreads();
-    matrix.advance(run, stage);
+    matrix.advance(run, stage, stage.outputs);
     __syncthreads();
     feeder.finish(run, stage);
     position += run.count;
@@ -436,6 +438,9 @@ __global__ void __launch_bounds__(2 * Size, 2)
 
 // For prefill. One team runs the recurrence on one stage, while a second team finishes the run
 // before it and prepares the run after it in the other stage.
+//
+// If there are SMs to spare, a head gets a cluster of two blocks. Both prepare every run, and each
+// runs the recurrence for half of the columns. The first collects the outputs and finishes them.
 template <int Size>
 __global__ void __launch_bounds__(4 * Size, 1)
     delta_net_prefill_kernel(const __grid_constant__ DeltaArguments a) {
@@ -447,11 +452,15 @@ __global__ void __launch_bounds__(4 * Size, 1)
   __syncthreads();
   griddepcontrol_wait();
   const RecurrentView& view = slice.state_view;
-  const auto swap_stages = [] { bar_sync<2>(4 * Size / kWarp); };
+  const bool paired = gridDim.z > 1;
+  const auto swap_stages = [&] { paired ? barrier_cluster() : bar_sync<2>(4 * Size / kWarp); };
 
   if (threadIdx.x < 2 * Size) {
+    if (paired && threadIdx.x / Size != blockIdx.z) return;
+    Stage<Size>* collected = paired ? mapa(stages, 0) : stages;
     StateMatrix<Size> matrix;
     matrix.load(a.net.matrix(a.layout, view, blockIdx.x), view.from == 0);
+    swap_stages();
 #pragma unroll 1
     for (int position = view.from, i = 0;; i ^= 1) {
       if (position == view.to && position > 0)
@@ -459,18 +468,19 @@ __global__ void __launch_bounds__(4 * Size, 1)
       swap_stages();
       const Run run = run_at(slice, position);
       if (run.count == 0) return;
-      matrix.advance(run, stages[i]);
+      matrix.advance(run, stages[i], collected[i].outputs);
       position += run.count;
     }
   }
   RunFeeder<Size> feeder(a, slice);
+  swap_stages();  // both blocks have read the log's history before either writes to the log
   Run previous{};
 #pragma unroll 1
   for (int position = view.from, i = 0;; i ^= 1) {
     const Run run = run_at(slice, position);
     if (run.count > 0) feeder.prepare(run, stages[i]);
     swap_stages();
-    feeder.finish(previous, stages[i ^ 1]);
+    if (blockIdx.z == 0) feeder.finish(previous, stages[i ^ 1]);
     if (run.count == 0) return;
     previous = run;
     position += run.count;
@@ -493,9 +503,15 @@ float z_norm(const DeltaNet& net) {
 template <int Size>
 void launch(Stream& stream, const ForwardBatch& batch, const DeltaArguments& arguments) {
   const dim3 grid(arguments.net.value_heads, batch.slice_count);
-  const bool few_blocks = grid.x * grid.y <= stream.device().multiProcessorCount;
+  const unsigned sms = stream.device().multiProcessorCount;
+  const bool few_blocks = grid.x * grid.y <= sms;
   if (few_blocks && batch.longest_slice > 2 * kRun) {
-    return stream.launch(delta_net_prefill_kernel<Size>, {grid, 4 * Size, 2 * sizeof(Stage<Size>)},
+    const unsigned cluster = stream.hopper() && 2 * grid.x * grid.y <= sms ? 2 : 1;
+    return stream.launch(delta_net_prefill_kernel<Size>,
+                         {.grid = dim3(grid.x, grid.y, cluster),
+                          .threads = 4 * Size,
+                          .shared_bytes = 2 * sizeof(Stage<Size>),
+                          .cluster = cluster},
                          arguments);
   }
   // If the blocks do not fit beside the matmul's, the first SMs to come free would take two each,

@@ -230,19 +230,25 @@ int Stream::configure(const void* kernel) {
 void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
   const DeviceGuard guard;
   const int registers = configure(kernel);
-  cudaLaunchAttribute pdl{};
-  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  pdl.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  // Under PDL a matmul reads its weights before it waits, so those must not be in flight.
+  if (hopper_ && !shape.side && !std::exchange(follows_wait_, false)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {1, 1, shape.cluster};
+  }
   const size_t min_shared =
       shape.one_block_per_sm && hopper_ ? device_.sharedMemPerMultiprocessor / 2 : 0;
-  // Under PDL a matmul reads its weights before it waits, so those must not be in flight.
-  const bool early = hopper_ && !shape.side && !std::exchange(follows_wait_, false);
   const cudaLaunchConfig_t config{shape.grid,
                                   dim3(shape.threads),
                                   std::max(shape.shared_bytes, min_shared),
                                   shape.side ? shape.side : stream_,
-                                  &pdl,
-                                  early ? 1U : 0U};
+                                  attributes.data(),
+                                  count};
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
   if (shape.side) return;
   // Warps are divided between four schedulers, each with a quarter of the registers.

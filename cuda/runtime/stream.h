@@ -37,6 +37,7 @@ struct LaunchShape {
   // Under PDL, blocks take whichever slots come free first: often two on one SM and none on the
   // next. This keeps them to one per SM, by claiming over half of its shared memory.
   bool one_block_per_sm = false;
+  unsigned cluster = 1;         // the blocks along z that form a cluster; over 1 only if hopper()
   cudaStream_t side = nullptr;  // if set, the kernel goes to this stream, without PDL
 };
 

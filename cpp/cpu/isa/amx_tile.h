@@ -143,7 +143,7 @@ TypeKernels amx_kernels_of() {
   // Processors with AMX have 2 MB of L2 cache for each core.
   return {kernels_of<Type>().format,
           multiply_panel_amx<Type>,
-          {.bytes = size_t(getenv("RB") ? atoi(getenv("RB")) : 512) << 10, .unit = kAmxRows}};
+          {.bytes = size_t{1} << 20, .unit = kAmxRows}};
 }
 
 // The other types have a float scale for every 32 values or fewer, too few for a tile.
