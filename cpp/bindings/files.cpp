@@ -132,6 +132,7 @@ void bind_files(py::module_& module) {
       .def_readonly("tables", &Offloaded::tables)
       .def_readonly("experts", &Offloaded::experts)
       .def_readonly("cached_experts", &Offloaded::cached_experts)
+      .def_readonly("resident_context", &Offloaded::resident_context)
       .def_readonly("matrices", &Offloaded::matrices);
 
   py::class_<Fit>(module, "Fit")

@@ -25,17 +25,9 @@ size_t check_texts(const ModelShape& shape, std::span<const std::vector<int32_t>
   return tokens;
 }
 
-}  // namespace
-
-void write_hidden_states(Engine& engine, std::span<const std::vector<int32_t>> texts,
-                         const std::vector<int>& depths, std::span<float> out) {
+void launch_passes(Engine& engine, std::span<const std::vector<int32_t>> texts, size_t tokens,
+                   const std::vector<int>& depths, std::span<float> out) {
   const size_t width = engine.shape().hidden_size;
-  const size_t tokens = check_texts(engine.shape(), texts, depths);
-  if (out.size() != depths.size() * tokens * width) {
-    fail(Fault::Argument, "the output has the wrong size");
-  }
-
-  const std::scoped_lock lock(engine.mutex());
   Runner& runner = engine.runner();
   const int max_rows = engine.shape().max_rows;
   std::deque<Sequence> sequences;  // those in the next pass, of which the last may go on after it
@@ -70,7 +62,25 @@ void write_hidden_states(Engine& engine, std::span<const std::vector<int32_t>> t
     while (!sequences.empty() && sequences.front().pending() == 0) sequences.pop_front();
     done += ids.size();
   }
-  runner.backend().synchronize();
+}
+
+}  // namespace
+
+void write_hidden_states(Engine& engine, std::span<const std::vector<int32_t>> texts,
+                         const std::vector<int>& depths, std::span<float> out) {
+  const size_t tokens = check_texts(engine.shape(), texts, depths);
+  if (out.size() != depths.size() * tokens * engine.shape().hidden_size) {
+    fail(Fault::Argument, "the output has the wrong size");
+  }
+
+  const std::scoped_lock lock(engine.mutex());
+  try {
+    launch_passes(engine, texts, tokens, depths, out);
+  } catch (...) {
+    engine.runner().backend().synchronize();  // earlier passes may still be writing to `out`
+    throw;
+  }
+  engine.runner().backend().synchronize();
 }
 
 }  // namespace draftline

@@ -108,6 +108,7 @@ Placement ModelFiles::place(Backend& backend, std::optional<int> context) const 
     return extra <= (free - least) / kLongPassShare ? longer : Placement{};
   }
 
+  const int resident_context = longest_context(free, longest, needed);
   const auto place_for = [&](int max_rows, int length) {
     const LoadedModels models = dry_run(backend, {.max_rows = max_rows});
     // A batch leaves a tenth of the free memory unused, so the caches are given a ninth more.
@@ -116,6 +117,7 @@ Placement ModelFiles::place(Backend& backend, std::optional<int> context) const 
     Placement placement =
         offload(models.offloadable, std::max(all + spare, free) - free, ops->free_host_memory());
     placement.max_rows = max_rows;
+    placement.bytes.resident_context = resident_context;
     const bool fits = dry_run(backend, placement).bytes_needed(backend)(length) <= free;
     return std::pair(std::move(placement), fits);
   };

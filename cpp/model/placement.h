@@ -37,6 +37,7 @@ struct Offloaded {
   size_t cached_experts = 0;  // the part of `experts` that the GPU has slots for
   size_t matrices = 0;
   size_t stream_buffers = 0;  // on the GPU, for `matrices`
+  int resident_context = 0;   // the longest with which nothing would be offloaded
 
   size_t in_host_memory() const { return tables + experts + matrices; }
 };

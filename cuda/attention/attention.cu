@@ -82,12 +82,17 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArgu
   if (part + lane == 0) a.out.bounds[row] = kUnscaled;  // a mean of fp16 values fits in fp16
 }
 
+constexpr int kMaxGridDepth = 65535;
+
+int query_tiles(const AttentionArguments& a, int tile_queries) {
+  return ceil_div(a.batch.longest_slice * a.attention.heads / a.attention.kv_heads, tile_queries);
+}
+
 // Shares the splits between as few blocks as it takes to have `wanted_blocks` in all. A block with
 // several splits keeps its pipeline full from one to the next.
 dim3 plan_grid(AttentionArguments& a, int tile_queries, int wanted_blocks) {
-  const Attention& attention = a.attention;
-  a.tiles = ceil_div(a.batch.longest_slice * attention.heads / attention.kv_heads, tile_queries);
-  dim3 grid(1, attention.kv_heads, a.batch.slice_count * a.tiles);
+  a.tiles = query_tiles(a, tile_queries);
+  dim3 grid(1, a.attention.kv_heads, a.batch.slice_count * a.tiles);
   while (grid.x < kSplits && grid.x * grid.y * grid.z < wanted_blocks) grid.x *= 2;
   return grid;
 }
@@ -98,6 +103,7 @@ void launch_attention(Stream& stream, AttentionArguments a) {
   const int sms = stream.device().multiProcessorCount;
   if constexpr (Type == KvType::F16 && (Size == 64 || Size == 128)) {
     using Kernel = WgmmaAttention<Size>;
+    static_assert(Kernel::kQueries >= T::kQueries);  // attend() limits the grid by the latter
     const int queries = a.batch.longest_slice * a.attention.heads / a.attention.kv_heads;
     if (stream.has_wgmma() && queries >= Kernel::kQueries) {
       const dim3 grid = plan_grid(a, Kernel::kQueries, sms * 9 / 10);
@@ -126,8 +132,16 @@ void attend(Stream& stream, Queries q, const Attention& attention, float scale,
   auto* partials = reinterpret_cast<half*>(lses + batch.row_count * attention.heads * kSplits);
   const AttentionArguments a{q, attention, scale * kLog2E, batch, 0, partials, lses, view_of(out)};
   dispatch_cache(attention, [&](auto size, auto type) {
-    launch_attention<size.value, type.value>(stream, a);
-    const int merges = ceil_div(attention.heads * Tiling<kPadded<size.value>>::kParts, kMergeWarps);
+    // Every slice gets the longest one's tiles, so many beside a long one exceed a grid's depth.
+    using T = Tiling<kPadded<size.value>>;
+    const int most = kMaxGridDepth / query_tiles(a, T::kQueries);
+    for (int first = 0; first < batch.slice_count; first += most) {
+      AttentionArguments some = a;
+      some.batch.slices += first;
+      some.batch.slice_count = std::min(most, batch.slice_count - first);
+      launch_attention<size.value, type.value>(stream, some);
+    }
+    const int merges = ceil_div(attention.heads * T::kParts, kMergeWarps);
     stream.launch(merge_kernel<size.value, type.value>,
                   {dim3(merges, batch.longest_slice, batch.slice_count), kMergeWarps * kWarp}, a);
   });

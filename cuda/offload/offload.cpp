@@ -1,26 +1,20 @@
 #include "cuda/offload/offload.h"
 
-#include <algorithm>
 #include <optional>
 
 #include "cuda/gemm/matmul.h"
 #include "cuda/offload/expert_cache.h"
-#include "platform/limits.h"
 
 namespace draftline::cuda {
 namespace {
 
-// Pinned memory cannot be swapped out, so this much is left to everything else.
-constexpr size_t kHostReserve = size_t{1} << 30;
 constexpr size_t kBufferAlignment = 256;
 
 class CudaOffloadOps final : public OffloadOps {
  public:
   explicit CudaOffloadOps(Stream& stream) : stream_(stream) {}
 
-  size_t free_host_memory() const override {
-    return std::max(host::free_memory(), kHostReserve) - kHostReserve;
-  }
+  size_t free_host_memory() const override { return Stream::free_pinnable_memory(); }
 
   std::unique_ptr<Weight> load_to_host(const Tensor& matrix) override {
     if (!prefetcher_) prefetcher_.emplace(stream_);

@@ -98,10 +98,17 @@ Memory Stream::allocate(size_t bytes) {
   return memory;
 }
 
+size_t Stream::free_pinnable_memory() {
+  // Pinned memory cannot be swapped out, so this much is left to everything else.
+  constexpr size_t kReserve = size_t{1} << 30;
+  return std::max(host::free_memory(), kReserve) - kReserve;
+}
+
 Memory Stream::allocate_pinned(size_t bytes, const std::byte*& mapped) {
   const DeviceGuard guard;
-  // Huge pages are quicker to pin than cudaHostAlloc's.
-  std::byte* start = map_pages(bytes);
+  // Huge pages are quicker to pin than cudaHostAlloc's. The free memory is read each time, since
+  // replicas load at once, and the system would kill one rather than refuse it.
+  std::byte* start = bytes <= free_pinnable_memory() ? map_pages(bytes) : nullptr;
   if (!start) fail(Fault::Device, "out of host memory: ", bytes, " more bytes are needed");
   prefer_huge_pages(start, bytes);
   const cudaError_t status = cudaHostRegister(start, bytes, cudaHostRegisterMapped);

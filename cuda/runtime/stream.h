@@ -64,6 +64,7 @@ class Stream {
 
   size_t free_memory();
   Memory allocate(size_t bytes);
+  static size_t free_pinnable_memory();
   // Zeroed host memory that kernels can read, at the address that `mapped` gets.
   Memory allocate_pinned(size_t bytes, const std::byte*& mapped);
   // Scratch memory, valid until the same slot is asked for again. Growing a slot moves it, which

@@ -66,6 +66,7 @@ class Offloaded:
     tables: int
     experts: int
     cached_experts: int
+    resident_context: int
     matrices: int
 
 class Fit:

@@ -31,6 +31,7 @@ DEVICES = ("auto", "cpu", "cuda")
 KV_TYPES = {"f16": _core.KvType.F16, "q8": _core.KvType.Q8}
 
 _MAX_THREADS = 1024
+_USEFUL_CONTEXT = 512
 _USEFUL_CONTEXT = 8192
 
 
@@ -113,6 +114,8 @@ class Model:
         self.offloading = describe_offloading(engine.offloaded)
         if self.offloading:
             room = f"there is room for {engine.spare_context():,} tokens"
+            if (resident := engine.offloaded.resident_context) >= _USEFUL_CONTEXT:
+                room += f"; a context of {resident:,} would keep it all on the GPU"
             warnings.warn(
                 f"the model exceeds the GPU's memory: {self.offloading}, and {room}",
                 DeviceWarning,

@@ -1,6 +1,7 @@
 // Tests attend, called directly and replayed as a graph.
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <memory>
 
 #include "checks.h"
@@ -260,6 +261,22 @@ void test_replay(const TestDevice& device) {
   }
 }
 
+// With CUDA's tiles, one long slice and 256 short ones are more than the depth of a grid.
+void test_many_slices(const TestDevice& device) {
+  constexpr int kLong = kMaxRows / 2;
+  std::vector<int> starts(1 + kLong);
+  starts[0] = kLong - 1;
+  Problem problem({32, 1, 512, 0, 1}, starts, 1);
+  const std::vector<Place> earlier = places_from({0}, kLong - 1);
+  problem.places.insert(problem.places.begin(), earlier.begin(), earlier.end());
+  problem.q = problem.random.normals(problem.places.size() * problem.width, 1.5F);
+  Attender attender(device, device.backend(), problem);
+  const Floats together = attender.attend(0, kMaxRows);
+  Floats apart = attender.attend(0, kLong);
+  std::ranges::copy(attender.attend(kLong, kLong), std::back_inserter(apart));
+  expect_same_bits("all slices at once", together, apart, problem.width);
+}
+
 }  // namespace
 
 void add_attention_cases(Cases& cases, bool cuda) {
@@ -305,7 +322,9 @@ void add_attention_cases(Cases& cases, bool cuda) {
                        test_attend(d, problem);
                      }});
   }
-  if (!cuda) {
+  if (cuda) {
+    cases.push_back({"attend/many-slices", test_many_slices});
+  } else {
     add("head-16", {2, 1, 16, 0, 1}, {120}, 20);
     add("group-40", {40, 1, 16, 0, 1}, {124}, 9);
   }

@@ -14,15 +14,17 @@ namespace draftline::test {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: draftline_op_tests [--device cpu|cuda] [--isa NAME] [--brief] [FILTER]\n"
+    "usage: draftline_op_tests [--device cpu|cuda] [--isa NAME] [--brief] [--shard I N] [FILTER]\n"
     "Runs the cases whose names contain FILTER, by default on every instruction set of the CPU.\n"
-    "On CUDA, NAME is sm80 or eager. --brief repeats less, for slow sanitizers.";
+    "On CUDA, NAME is sm80 or eager. --brief repeats less and names each case, for slow\n"
+    "sanitizers. --shard runs every Nth case from the Ith, which counts from 0.";
 
 struct Arguments {
   std::string device = "cpu";
   std::string isa;
   std::string filter;
   bool brief = false;
+  int shard = 0, shards = 1;
 };
 
 Arguments parse(int count, char** words) {
@@ -32,6 +34,11 @@ Arguments parse(int count, char** words) {
     if (word == "--device" || word == "--isa") {
       expect(++i < count, kUsage);
       (word == "--isa" ? arguments.isa : arguments.device) = words[i];
+    } else if (word == "--shard") {
+      expect(i + 2 < count, kUsage);
+      arguments.shard = std::stoi(words[++i]);
+      arguments.shards = std::stoi(words[++i]);
+      expect(0 <= arguments.shard && arguments.shard < arguments.shards, kUsage);
     } else if (word == "--brief") {
       arguments.brief = true;
     } else {
@@ -86,8 +93,11 @@ int run(const Arguments& arguments) {
   int failed = 0;
   for (const TestDevice& device : open_devices(arguments)) {
     std::cout << device.backend().description() << '\n' << std::flush;
+    int index = 0;
     for (const Case& test : cases_for(device)) {
       if (test.name.find(arguments.filter) == std::string::npos) continue;
+      if (index++ % arguments.shards != arguments.shard) continue;
+      if (arguments.brief) std::cout << test.name << '\n' << std::flush;
       try {
         test.run(device);
         ++passed;

@@ -29,7 +29,7 @@ from draftline.cli.options import (
     wanted_context,
 )
 from draftline.draft_options import DraftOptions
-from draftline.errors import ContextError, TemplateError, UnsupportedError
+from draftline.errors import ContextError, DeviceError, TemplateError, UnsupportedError
 from draftline.hub.cache import display_name
 from draftline.hub.drafters import choose_draft
 from draftline.hub.resolve import repository_of, resolve_target
@@ -193,6 +193,8 @@ class Benchmark:
             lookup = arguments.draft_lookup if draft not in ("ngram", None) else None
             other = place_model(arguments, model.path, draft, DraftOptions(lookup=lookup))
             setups[label] = Setup(self._open.enter_context(other), True, length)
+            if model.offloading or other.offloading:
+                raise DeviceError("--compare loads the target again, and the copies do not all fit")
         for setup in setups.values():
             setup.session([]).close()  # refuses a bad length before anything is timed
         return setups

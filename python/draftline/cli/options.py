@@ -101,7 +101,7 @@ def load_model(arguments: argparse.Namespace) -> Model:
 def wanted_context(arguments: argparse.Namespace) -> int | None:
     """The tokens that the command's options ask the KV caches to hold."""
     given = vars(arguments)
-    tokens = max(given.get("context") or 0, given.get("cache_tokens") or 0)
+    tokens = given.get("context")
     # A benchmark's steps go on from its context.
     return tokens + max(given.get("rows") or [0]) if tokens else None
 
@@ -113,8 +113,9 @@ def place_model(
     options: DraftOptions,
     lora: str | None = None,
     kv_cache: str | None = None,
+    gpu_memory: int | None = None,
 ) -> Model:
-    """Loads these files on the device that the arguments name, by default with their KV cache."""
+    """Loads these files on the arguments' device, by default with their KV cache and memory."""
     device, threads, kernels = arguments.device, arguments.threads, arguments.kernels
     path = resolve_target(target, lora)
     choose_draft(draft, path, repository_of(target), device)  # downloads show their own progress
@@ -128,7 +129,7 @@ def place_model(
             draft_options=options,
             lora=lora,
             kv_cache=kv_cache or arguments.kv_cache,
-            gpu_memory=arguments.gpu_memory,
+            gpu_memory=gpu_memory or arguments.gpu_memory,
             context=wanted_context(arguments),
         )
 

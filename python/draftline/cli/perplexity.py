@@ -6,13 +6,18 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from draftline import _core
 from draftline.cli.display import print_table
 from draftline.cli.options import add_target_options, at_least, place_model
 from draftline.draft_options import DraftOptions
+from draftline.hub.resolve import resolve_target
 from draftline.text.records import decode_text
+
+_BUFFERS = 2 << 30  # a generous guess at a model's buffers and KV cache
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -28,6 +33,17 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser.set_defaults(handler=_perplexity)
 
 
+def _gpu_shares(arguments: argparse.Namespace) -> list[int | None]:
+    """Caps for the model and the reference, or the first might leave the second no memory."""
+    if arguments.against is None or arguments.device == "cpu" or _core.cuda_unavailable_reason():
+        return [None, None]
+    paths = resolve_target(arguments.model, arguments.lora), resolve_target(arguments.against)
+    device = _core.DeviceOptions("cuda", gpu_memory=arguments.gpu_memory)
+    free = _core.fit(device, paths[0], None).free_bytes
+    needs = [_core.describe(_core.GgufFile(path)).cuda_weight_bytes + _BUFFERS for path in paths]
+    return [free * need // sum(needs) for need in needs]
+
+
 def _perplexity(arguments: argparse.Namespace) -> int:
     import numpy as np
     from tqdm import tqdm
@@ -35,16 +51,14 @@ def _perplexity(arguments: argparse.Namespace) -> int:
     from draftline import perplexity
 
     text, size = _read(arguments.text), arguments.context
+    place = partial(place_model, arguments, draft=None, options=DraftOptions())
+    own, others = _gpu_shares(arguments)
     with ExitStack() as stack:
-        model = stack.enter_context(
-            place_model(arguments, arguments.model, None, DraftOptions(), arguments.lora)
-        )
+        model = stack.enter_context(place(arguments.model, lora=arguments.lora, gpu_memory=own))
         windows = perplexity.cut_windows(model, text, size)[: arguments.limit]
         session, reference = model.session(size), None
         if arguments.against is not None:
-            other = stack.enter_context(
-                place_model(arguments, arguments.against, None, DraftOptions(), kv_cache="f16")
-            )
+            other = stack.enter_context(place(arguments.against, kv_cache="f16", gpu_memory=others))
             perplexity.check_comparable(model, other, text)
             reference = other.session(size)
         start = time.perf_counter()

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from draftline import _core
-from draftline.batch import SLICE_SECONDS
 from draftline.errors import DeviceError, NumericError
+from draftline.generation import SLICE_SECONDS
 from draftline.model import Model
 from draftline.options import Options
 

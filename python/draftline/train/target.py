@@ -7,10 +7,21 @@ import torch
 from torch import Tensor
 
 from draftline import _core
-from draftline.errors import DeviceWarning
+from draftline.errors import DeviceError, DeviceWarning
+from draftline.memory import describe_offloading, format_size
 from draftline.model import Model
 from draftline.train.ops import Backend
 from draftline.train.reader import WeightReader
+
+
+def _check_resident(file: _core.GgufFile) -> None:
+    """An offloaded target would fill the GPU, and leave PyTorch nothing."""
+    fit = _core.fit(_core.DeviceOptions("cuda"), file.path, None)
+    if describe_offloading(fit.offloaded):
+        raise DeviceError(
+            f"{file.path}: training needs the whole target on the GPU, but {fit.device} has only "
+            f"{format_size(fit.free_bytes)} free"
+        )
 
 
 class Target:
@@ -20,6 +31,8 @@ class Target:
         if no_cuda:
             warnings.warn(f"the target runs on the CPU: {no_cuda}", DeviceWarning, 2)
         device = "cpu" if no_cuda else backend.device.type
+        if device == "cuda":
+            _check_resident(file)
         self.model = Model(file.path, "ngram", device, torch.get_num_threads())
 
         shape = _core.describe(file)

@@ -11,7 +11,8 @@ import pytest
 
 from draftline import DeviceError, DeviceWarning, Model, _core
 from draftline.audit import audit
-from draftline.memory import parse_size
+from draftline.cli.main import main
+from draftline.memory import describe_offloading, parse_size
 from draftline.synth.shapes import SHAPES
 from draftline.synth.weights import synthesize
 from support import batches, memory, models
@@ -125,6 +126,24 @@ def test_the_cap_holds_and_leaves_room_for_the_context(load, case):
             assert gpu.used() - before <= cap
     with pytest.raises(DeviceError, match="offloaded as far as it can be, the model needs"):
         load(*case, gpu_memory="300MiB")
+
+
+@pytest.mark.parametrize("case", ["dense"], indirect=True)
+def test_the_warning_names_a_context_that_needs_no_offloading(load, case):
+    cap = least_cap(*case, lambda each: describe_offloading(each) is None) - (1 << 20)
+    with pytest.warns(DeviceWarning, match="would keep it all on the GPU"):
+        context = load(*case, gpu_memory=cap).native.offloaded.resident_context
+    assert load(*case, gpu_memory=cap, context=context).offloading is None
+
+
+@pytest.mark.parametrize("case", ["moe"], indirect=True)
+@pytest.mark.filterwarnings("always::draftline.DeviceWarning")
+def test_perplexity_shares_a_cap_between_two_models(case, tmp_path, capsys):
+    (text := tmp_path / "text").write_text("Some words. " * 40)
+    target, cap = str(case[0]), f"{2 * caps(case[0], 'ngram')[1]}B"
+    options = ["--context", "64", "--limit", "2", "--json", "--gpu-memory", cap]
+    assert main(["perplexity", str(text), "-m", target, "--against", target, *options]) == 0
+    assert capsys.readouterr().err.count("host memory holds") == 2
 
 
 @pytest.mark.parametrize(
