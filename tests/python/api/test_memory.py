@@ -43,15 +43,18 @@ def write_hollow(path, *, layers, width, heads):
     return sum(sizes.values())
 
 
-def test_weights_that_do_not_fit(load, tmp_path):
+def test_weights_that_do_not_fit(load, placement, tmp_path):
     weights = write_hollow(tmp_path / "huge.gguf", layers=4, width=2**18, heads=512)
     assert weights > 2e12
-    message = rf"huge\.gguf: with a context of 512 tokens, the model {FIGURES}no context would fit"
+    offloaded = "and offloaded as far as it can be, " if placement["device"] == "cuda" else ""
+    subject = rf"huge\.gguf: with a context of 512 tokens, {offloaded}the model"
+    message = f"{subject} {FIGURES}no context would fit"
     with pytest.raises(DeviceError, match=message) as caught:
         load(tmp_path / "huge.gguf")
     (tmp_path / "huge.gguf").unlink()
     needed, free = map(int, re.search(FIGURES, str(caught.value)).groups())
-    assert 2**28 < free < weights < needed < 1.01 * weights
+    assert 2**28 < free < needed < 1.01 * weights
+    assert offloaded or weights < needed
 
 
 def test_a_context_is_refused_only_if_it_was_asked_for(load, tmp_path):
