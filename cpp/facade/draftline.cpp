@@ -131,6 +131,7 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
 Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter) {
   const std::unique_ptr<Backend> backend = open_backend(device);
   DrafterSource source{drafter};
+  source.options.shortlist_by_default = !backend->is_gpu();
   const bool own_head = drafter && drafter->path() == target.path() && has_mtp_head(target);
   if (drafter && !own_head && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter)) {
     source.token_map.emplace();

@@ -9,6 +9,7 @@ _SIZE = re.compile(
     r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(i?B|i)?|B)\s*", re.IGNORECASE | re.ASCII
 )
 _MOST_BYTES = 2**62
+_SHORT_CONTEXT = 512  # nothing shorter is worth suggesting
 
 
 def parse_size(name: str, size: object) -> int:
@@ -40,3 +41,14 @@ def describe_offloading(offloaded: _core.Offloaded) -> str | None:
     if offloaded.tables:
         parts.append(f"{format_size(offloaded.tables)} of embeddings")
     return f"host memory holds {' and '.join(parts)}" if parts else None
+
+
+def offloading_warning(offloaded: _core.Offloaded, room: int) -> str:
+    """`room` is in tokens of KV cache."""
+    message = (
+        f"the model exceeds the GPU's memory: {describe_offloading(offloaded)}, "
+        f"and there is room for {room:,} tokens"
+    )
+    if offloaded.resident_context >= _SHORT_CONTEXT:
+        message += f"; a context of {offloaded.resident_context:,} would keep it all on the GPU"
+    return message

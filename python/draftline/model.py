@@ -15,7 +15,7 @@ from draftline.hub.cache import display_name, file_state, pin
 from draftline.hub.drafters import Drafter, DrafterSearch, choose_draft
 from draftline.hub.resolve import repository_of, resolve_target
 from draftline.identity import Identity, model_digest
-from draftline.memory import describe_offloading, parse_size
+from draftline.memory import describe_offloading, offloading_warning, parse_size
 from draftline.reply import Reply
 from draftline.runtime import Runtime
 from draftline.session import Draft, Session
@@ -31,7 +31,6 @@ DEVICES = ("auto", "cpu", "cuda")
 KV_TYPES = {"f16": _core.KvType.F16, "q8": _core.KvType.Q8}
 
 _MAX_THREADS = 1024
-_USEFUL_CONTEXT = 512
 _USEFUL_CONTEXT = 8192
 
 
@@ -113,14 +112,8 @@ class Model:
             warnings.warn(f"running on the CPU: {self.fallback_reason}", DeviceWarning, 2)
         self.offloading = describe_offloading(engine.offloaded)
         if self.offloading:
-            room = f"there is room for {engine.spare_context():,} tokens"
-            if (resident := engine.offloaded.resident_context) >= _USEFUL_CONTEXT:
-                room += f"; a context of {resident:,} would keep it all on the GPU"
-            warnings.warn(
-                f"the model exceeds the GPU's memory: {self.offloading}, and {room}",
-                DeviceWarning,
-                2,
-            )
+            message = offloading_warning(engine.offloaded, engine.spare_context())
+            warnings.warn(message, DeviceWarning, 2)
 
     def _load(
         self,

@@ -6,13 +6,14 @@ The slot cache's logic and the choice of a placement are tested without a GPU in
 import bisect
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from draftline import DeviceError, DeviceWarning, Model, _core
 from draftline.audit import audit
 from draftline.cli.main import main
-from draftline.memory import describe_offloading, parse_size
+from draftline.memory import describe_offloading, offloading_warning, parse_size
 from draftline.synth.shapes import SHAPES
 from draftline.synth.weights import synthesize
 from support import batches, memory, models
@@ -144,6 +145,15 @@ def test_perplexity_shares_a_cap_between_two_models(case, tmp_path, capsys):
     options = ["--context", "64", "--limit", "2", "--json", "--gpu-memory", cap]
     assert main(["perplexity", str(text), "-m", target, "--against", target, *options]) == 0
     assert capsys.readouterr().err.count("host memory holds") == 2
+
+
+@pytest.mark.parametrize(
+    ("context", "ending"),
+    [(511, "8,192 tokens"), (3840, "tokens; a context of 3,840 would keep it all on the GPU")],
+)
+def test_only_a_useful_context_is_suggested(context, ending):
+    offloaded = SimpleNamespace(experts=0, matrices=1 << 20, tables=0, resident_context=context)
+    assert offloading_warning(offloaded, 8192).endswith(ending)
 
 
 @pytest.mark.parametrize(
