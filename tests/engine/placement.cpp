@@ -77,7 +77,7 @@ std::unique_ptr<GgufFile> mixtral() {
     file.add_integer("llama." + key, value);
   }
   file.add_real("llama.attention.layer_norm_rms_epsilon", kEpsilon);
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the weights must repeat
   const auto add = [&](const std::string& name, size_t columns, size_t rows, size_t planes = 1) {
     std::vector<float> values(columns * rows * planes);
     for (float& value : values) value = std::normal_distribution<float>(rows == 1, 0.2F)(random);
