@@ -35,9 +35,10 @@ void check_memory() {
   const int64_t roomy = Scheduler(engine, {4}, {}).budget().bytes;
   expect(roomy > int64_t{1} << 37 && roomy < int64_t{1} << 40, "of a terabyte it takes ", roomy);
 
-  // Room for 4,096 tokens beside the reserve, once a tenth is set aside.
-  const size_t needed = graph_reserve(*backend) + engine->shape().target_bytes(4096 + 32, 0);
-  backend->memory_left = (needed + engine->shape().bytes_per_token() * 16) / 9 * 10;
+  // Room for 4,096 tokens beside the reserve, once a tenth of the rest is set aside.
+  const size_t needed =
+      engine->shape().target_bytes(4096 + 32, 0) + engine->shape().bytes_per_token() * 16;
+  backend->memory_left = graph_reserve(*backend) + needed / 9 * 10;
   const int alone = budget({}), drafted = budget({.source = DraftSource::Model});
   expect(alone > 2048 && alone <= 4160, "with little memory the budget is ", alone);
   expect(std::abs(2 * drafted - alone) <= 2 * kPageSize, "with a draft model as large it is ",
