@@ -82,7 +82,7 @@ def test_a_closed_pipe_ends_a_command_quietly(tiny, flags):
         ("run hi --ctx-size=9", "unknown option --ctx-size=9; use --context"),
         ("run hi -r User:", "unknown option -r; use --stop"),
         ("run hi --jinja", "unknown option --jinja; it is not needed"),
-        ("run --gpu 0 hi", "unknown option --gpu"),
+        ("run --gpus 0 hi", "unknown option --gpus"),
         ("run owner/model hi", "name a model with -m"),
     ],
 )
