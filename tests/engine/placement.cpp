@@ -133,6 +133,21 @@ void check(const DeviceOptions&) {
   expect(bytes.matrices > 0 && bytes.cached_experts == 6 * kGiB / kLayers, "matrices must go last");
   passed("the cheapest weights are offloaded first");
 
+  const auto with_memory = [&](size_t memory, std::optional<int> context) {
+    gpu->memory_left = memory;
+    return load_engine(gpu, *target, {}, KvType::F16, context)->offloaded();
+  };
+  size_t too_little = gibibytes(8.65);
+  for (size_t enough = gibibytes(9); too_little + 1 < enough;) {
+    const size_t middle = too_little + (enough - too_little) / 2;
+    (with_memory(middle, {}).in_host_memory() > 0 ? too_little : enough) = middle;
+  }
+  const int suggested = with_memory(too_little, {}).resident_context;
+  expect(suggested > 0 && with_memory(too_little, suggested).in_host_memory() == 0 &&
+             with_memory(too_little, suggested + 1).in_host_memory() > 0,
+         suggested, " is not the longest context that needs no offloading");
+  passed("the longest resident context is known");
+
   gpu->host_memory = 5 * kGiB;
   expect(offloaded(5).in_host_memory() <= gpu->host_memory, "the host's memory was exceeded");
   expect_fault(Fault::Device, "too little host memory", [&] { load(3.5); });
