@@ -50,10 +50,6 @@ void check_placement(Backend& backend, const ModelFiles& files, const Placement&
   }
 }
 
-bool slows_decoding(const Placement& placement) {
-  return placement.bytes.experts + placement.bytes.matrices > 0;
-}
-
 }  // namespace
 
 std::string cuda_unavailable_reason() {
@@ -91,11 +87,10 @@ double read_bandwidth(const DeviceOptions& options) {
 std::shared_ptr<Engine> load_engine(const std::shared_ptr<Backend>& backend, const GgufFile& target,
                                     DrafterSource drafter, KvType kv_type,
                                     std::optional<int> context) {
-  drafter.options.shortlist_by_default = !backend->is_gpu();
   const ModelFiles files{target, drafter, kv_type};
   const Placement placement = files.place(*backend, context);
-  if (drafter.file && drafter.optional && slows_decoding(placement) &&
-      !slows_decoding(ModelFiles{target, {}, kv_type}.place(*backend, context))) {
+  if (drafter.file && drafter.optional && placement.bytes.slows_decoding() &&
+      !ModelFiles{target, {}, kv_type}.place(*backend, context).bytes.slows_decoding()) {
     fail(Fault::Device, "the target fits ", backend->description(), " alone, but not beside it");
   }
   check_placement(*backend, files, placement, context);
@@ -131,7 +126,6 @@ std::shared_ptr<Engine> load_engine(const DeviceOptions& device, const GgufFile&
 Fit fit(const DeviceOptions& device, const GgufFile& target, const GgufFile* drafter) {
   const std::unique_ptr<Backend> backend = open_backend(device);
   DrafterSource source{drafter};
-  source.options.shortlist_by_default = !backend->is_gpu();
   const bool own_head = drafter && drafter->path() == target.path() && has_mtp_head(target);
   if (drafter && !own_head && !is_block_drafter(*drafter) && !is_mtp_sidecar(*drafter)) {
     source.token_map.emplace();

@@ -21,12 +21,12 @@ constexpr int kLongPassShare = 16;
 // Offloading leaves no memory over, so it must allow for the small buffers that are not counted.
 constexpr size_t kSlack = size_t{64} << 20;
 
-// A dry run, unless there is a `backend`.
-LoadedModels load_models(const ModelFiles& files, const BackendTraits& traits, Backend* backend,
+// A dry run for `device`, unless there is a `backend`.
+LoadedModels load_models(const ModelFiles& files, const Backend& device, Backend* backend,
                          const Placement& placement) {
   LoadedModels models;
   const auto loader_for = [&](const GgufFile& file, Storage& storage, const Placement& own) {
-    return backend ? Loader(file, *backend, storage, own) : Loader(file, traits, own);
+    return backend ? Loader(file, *backend, storage, own) : Loader(file, device.traits(), own);
   };
   Loader target_loader = loader_for(files.target, models.target.storage, placement);
   target_loader.kv_type = files.kv_type;
@@ -43,15 +43,17 @@ LoadedModels load_models(const ModelFiles& files, const BackendTraits& traits, B
   Loader loader = loader_for(*drafter.file, storage,
                              {.max_rows = drafter.token_map ? kMaxRows : placement.max_rows});
   loader.kv_type = files.kv_type;
+  DraftOptions options = drafter.options;
+  options.shortlist_by_default = !device.is_gpu();
   const auto keep = [&](auto& loaded, auto model) {
     loaded = {std::move(storage), std::move(model)};
   };
   if (drafter.token_map) {
     keep(models.draft_model, load_target(loader));
   } else if (mtp_place(loader) != MtpPlace::None) {
-    keep(models.mtp_head, load_mtp_head(loader, models.target.model.get(), drafter.options));
+    keep(models.mtp_head, load_mtp_head(loader, models.target.model.get(), options));
   } else {
-    keep(models.block_drafter, load_drafter(loader, models.target.model.get(), drafter.options));
+    keep(models.block_drafter, load_drafter(loader, models.target.model.get(), options));
   }
   models.footprint += loader.footprint();
   return models;
@@ -84,11 +86,11 @@ BytesForLength LoadedModels::bytes_needed(const Device& device) const {
 }
 
 LoadedModels ModelFiles::dry_run(const Backend& backend, const Placement& placement) const {
-  return load_models(*this, backend.traits(), nullptr, placement);
+  return load_models(*this, backend, nullptr, placement);
 }
 
 LoadedModels ModelFiles::load(Backend& backend, const Placement& placement) const {
-  return load_models(*this, backend.traits(), &backend, placement);
+  return load_models(*this, backend, &backend, placement);
 }
 
 Placement ModelFiles::place(Backend& backend, std::optional<int> context) const {
@@ -128,7 +130,7 @@ Placement ModelFiles::place(Backend& backend, std::optional<int> context) const 
 
   // Tables cost no speed, so they alone are tried first.
   const auto [least, least_fits] = place_for(kMaxRows, aim(kResidentContext));
-  if (least_fits && least.bytes.experts + least.bytes.matrices == 0) return least;
+  if (least_fits && !least.bytes.slows_decoding()) return least;
   // Longer passes need larger buffers, which must not push other matrices out.
   if (const auto [placement, fits] = place_for(kMaxLongRows, roomy);
       fits && placement.bytes.experts > 0 && placement.bytes.matrices == 0) {

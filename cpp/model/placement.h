@@ -40,6 +40,7 @@ struct Offloaded {
   int resident_context = 0;   // the longest with which nothing would be offloaded
 
   size_t in_host_memory() const { return tables + experts + matrices; }
+  bool slows_decoding() const { return experts + matrices > 0; }
 };
 
 struct Placement {

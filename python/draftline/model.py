@@ -93,8 +93,9 @@ class Model:
         self.path = resolve_target(target, lora).absolute()
         self.draft_options = draft_options or DraftOptions()
         repository = repository_of(target)
-        memory = (KV_TYPES[kv_cache], gpu_memory, context)
-        placement = _core.DeviceOptions(device, threads or 0, kernels or "", *memory)
+        placement = _core.DeviceOptions(
+            device, threads or 0, kernels or "", KV_TYPES[kv_cache], gpu_memory, context
+        )
         load = partial(self._load, placement, kernels)
         if draft is True or draft == "auto":
             self._load_best(

@@ -144,8 +144,13 @@ class Benchmark:
         if arguments.compare and draft in ("ngram", None):
             options = replace(options, lookup=None)  # it is meant for the drafters compared
         draft_file = draft if isinstance(draft, Path) else target if draft == "mtp" else None
-        memory = (KV_TYPES[arguments.kv_cache], arguments.gpu_memory, wanted_context(arguments))
-        fit = _core.fit(_core.DeviceOptions(arguments.device, 0, "", *memory), target, draft_file)
+        device = _core.DeviceOptions(
+            arguments.device,
+            kv_type=KV_TYPES[arguments.kv_cache],
+            gpu_memory=arguments.gpu_memory,
+            context=wanted_context(arguments),
+        )
+        fit = _core.fit(device, target, draft_file)
         self._fit_line = f"Fits:    {describe_fit(fit)}"
         start = time.perf_counter()
         model = self._open.enter_context(place_model(arguments, target, draft, options))
