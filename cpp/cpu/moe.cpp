@@ -36,10 +36,11 @@ void select_experts(const Router& router, std::span<const float> products, int t
     std::partial_sort(experts, experts + router.top_k, experts + count,
                       [&](int a, int b) { return keys[a] > keys[b]; });
   }
-  float router_scores[kMaxExpertsPerToken] = {};
-  for (int i = 0; i < router.top_k; ++i) router_scores[i] = score(experts[i]);
+  float best = NAN, shares[kMaxExpertsPerToken] = {}, total = 0;
+  for (int i = 0; i < router.top_k; ++i) best = std::fmax(best, score(experts[i]));
+  for (int i = 0; i < router.top_k; ++i) total += shares[i] = router.share(score(experts[i]), best);
   for (int i = 0; i < router.top_k; ++i) {
-    assignments[i] = {experts[i], router.routing_weight(router_scores, i, experts[i])};
+    assignments[i] = {experts[i], router.routing_weight(experts[i], shares[i], total)};
   }
 }
 

@@ -57,7 +57,7 @@ struct Router {
     return logit_bias ? product + logit_bias[expert] : product;
   }
 
-  // A softmax keeps the order of the logits, so it is put off until routing_weight(). A logit that
+  // A softmax keeps the order of the logits, so it is put off until share(). A logit that
   // is not finite scores NaN.
   DRAFTLINE_SHARED float score(float logit) const {
     if (!(fabsf(logit) < INFINITY)) return NAN;
@@ -73,19 +73,19 @@ struct Router {
     return uint64_t{value != value ? ~0U : sortable_bits(value)} << 32 | (kMaxExperts - expert);
   }
 
-  // The weight of `expert`, which is entry `which` of a row's top_k `router_scores`.
-  DRAFTLINE_SHARED float routing_weight(const float* router_scores, int which, int expert) const {
+  DRAFTLINE_SHARED static int expert_of(uint64_t its_key) {
+    return kMaxExperts - static_cast<int>(its_key & 0xffff);
+  }
+
+  // A selected expert's weight before normalization. `best` is the row's greatest selected score.
+  DRAFTLINE_SHARED float share(float its_score, float best) const {
+    return scoring == Scoring::Softmax ? expf(its_score - best) : its_score;
+  }
+
+  // `total` is the sum of the row's shares.
+  DRAFTLINE_SHARED float routing_weight(int expert, float its_share, float total) const {
     if (bias && bias[expert] != bias[expert]) return NAN;
-    float best = router_scores[0];
-    for (int i = 1; i < top_k; ++i) best = fmaxf(best, router_scores[i]);
-    float sum = 1e-20F, own = 0;
-    for (int i = 0; i < top_k; ++i) {
-      const float term =
-          scoring == Scoring::Softmax ? expf(router_scores[i] - best) : router_scores[i];
-      sum += term;
-      if (i == which) own = term;
-    }
-    return own / sum * (expert_scales ? expert_scales[expert] : 1.0F);
+    return its_share / (total + 1e-20F) * (expert_scales ? expert_scales[expert] : 1.0F);
   }
 };
 

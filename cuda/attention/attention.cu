@@ -5,6 +5,7 @@
 #include "cuda/attention/attention.h"
 #include "cuda/attention/mma_attention.cuh"
 #include "cuda/attention/wgmma_attention.cuh"
+#include "cuda/attention/wide_attention.cuh"
 #include "cuda/common/head_size.h"
 #include "cuda/common/row_scale.cuh"
 
@@ -24,7 +25,7 @@ struct MergedLayout {
 
 // A warp merges the splits that one row can see, for one part of one head, 4 columns to a lane.
 template <int Size, KvType Type, int D = kPadded<Size>>
-__global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArguments a) {
+__global__ void __launch_bounds__(kMergeWarps* kWarp, 8) merge_kernel(AttentionArguments a) {
   using T = Tiling<D>;
   griddepcontrol_launch_dependents();
   const int lane = threadIdx.x % kWarp, part = blockIdx.x * kMergeWarps + threadIdx.x / kWarp;
@@ -35,26 +36,29 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArgu
   const int count =
       min(a.attention.last_key(position, slice) / kPageSize - first_page + 1, kSplits);
   const uint32_t unwrapped = ((1U << count) - 1) << first_page % kSplits;
-  const uint32_t seen = (unwrapped | unwrapped >> kSplits) & ((1U << kSplits) - 1);  // by split
+  const uint32_t seen = computed_now(unwrapped | unwrapped >> kSplits);  // a bit for each split
 
   const size_t index = static_cast<size_t>(row) * a.attention.heads + head;
   const int stored = part % T::kParts * T::kPartSize + 4 * lane % T::kPartSize;
   const int column = OnlineSoftmax<D>::column_of(stored);
-  const float* own_lse = a.lses + index * kSplits + lane % kSplits;
-  const half* first_partial = a.partials + index * kSplits * D + stored;
-  const float* first_gate = a.q.gates + index * Size + column;
-  uint16_t* const out[2] = {a.out.at(row, head * Size + column),
-                            a.out.at(row, head * Size + column + 8)};
+  const volatile float* own_lse = computed_now(a.lses + index * kSplits + lane % kSplits);
+  const half* first_partial = computed_now(a.partials + index * kSplits * D + stored);
+  const float* first_gate = computed_now(a.q.gates + index * Size + column);
+  uint16_t* const out[2] = {computed_now(a.out.at(row, head * Size + column)),
+                            computed_now(a.out.at(row, head * Size + column + 8))};
   const bool gated = a.q.gates && column < Size;
   const bool idle = head >= a.attention.heads || blockIdx.y >= slice.rows;
   const float sink = a.q.sinks && !idle ? a.q.sinks[head] * kLog2E : -INFINITY;
   griddepcontrol_wait();
   if (idle) return;
 
+  // Volatile loads keep their order, so all are in flight before the first use of `lse`.
   uint2 partials[kSplits];
 #pragma unroll
   for (int i = 0; i < kSplits; ++i) {
-    partials[i] = seen >> i & 1 ? *reinterpret_cast<const uint2*>(first_partial + i * D) : uint2{};
+    const uint64_t four =
+        seen >> i & 1 ? *reinterpret_cast<const volatile uint64_t*>(first_partial + i * D) : 0;
+    partials[i] = {static_cast<uint32_t>(four), static_cast<uint32_t>(four >> 32)};
   }
   float2 gates[2] = {};
 #pragma unroll
@@ -73,7 +77,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp) merge_kernel(AttentionArgu
   }
   if (4 * lane >= D || column >= Size) return;
   if (gated) {
-    const auto gate = [](float value, float by) { return __fdividef(value, 1 + __expf(-by)); };
+    const auto gate = [](float value, float by) { return value * sigmoid_approx(by); };
     sum = {gate(sum.x, gates[0].x), gate(sum.y, gates[0].y), gate(sum.z, gates[1].x),
            gate(sum.w, gates[1].y)};
   }
@@ -101,15 +105,21 @@ template <int Size, KvType Type>
 void launch_attention(Stream& stream, AttentionArguments a) {
   using T = Tiling<kPadded<Size>>;
   const int sms = stream.device().multiProcessorCount;
-  if constexpr (Type == KvType::F16 && (Size == 64 || Size == 128)) {
-    using Kernel = WgmmaAttention<Size>;
+  // Launches a wgmma kernel if the queries fill one of its tiles, and make enough blocks.
+  const auto launches = [&]<typename Kernel>(Kernel, auto kernel, int least_blocks) {
     static_assert(Kernel::kQueries >= T::kQueries);  // attend() limits the grid by the latter
     const int queries = a.batch.longest_slice * a.attention.heads / a.attention.kv_heads;
-    if (stream.has_wgmma() && queries >= Kernel::kQueries) {
-      const dim3 grid = plan_grid(a, Kernel::kQueries, sms * 9 / 10);
-      return stream.launch(wgmma_attention_kernel<Size>,
-                           {grid, Kernel::kThreads, Kernel::kSharedBytes}, a);
-    }
+    const dim3 grid = plan_grid(a, Kernel::kQueries, sms * 9 / 10);
+    if (!stream.has_wgmma() || queries < Kernel::kQueries ||
+        grid.x * grid.y * grid.z < least_blocks)
+      return false;
+    stream.launch(kernel, {grid, Kernel::kThreads, Kernel::kSharedBytes}, a);
+    return true;
+  };
+  if constexpr (Type == KvType::F16 && (Size == 64 || Size == 128)) {
+    if (launches(WgmmaAttention<Size>{}, wgmma_attention_kernel<Size>, 1)) return;
+  } else if constexpr (Type == KvType::F16 && Size >= 256) {
+    if (launches(WideAttention<Size>{}, wide_attention_kernel<Size>, sms / 3)) return;
   }
   // Sequences differ in length, so it takes several blocks per SM to even out the work.
   const dim3 grid = plan_grid(a, T::kQueries, 4 * sms);

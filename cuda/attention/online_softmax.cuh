@@ -6,8 +6,6 @@
 
 namespace draftline::cuda {
 
-inline constexpr float kLog2E = 1.44269504F;
-
 // A warp has registers for 16 queries by 128 dimensions. A wider head is cut into parts, with a
 // warp for each, and its pages into stages of fewer keys.
 template <int D>
@@ -30,9 +28,9 @@ __device__ __forceinline__ uint32_t swizzled(int row, int chunk) {
 
 // A lane serves queries g and g + 8, which are h = 0 and 1 below. A key that a query cannot see
 // multiplies its sums by exactly 1 and adds exactly 0, so queries do not affect one another.
-template <int D>
+template <int D, int PartSize = Tiling<D>::kPartSize>
 struct OnlineSoftmax {
-  static constexpr int kPartSize = Tiling<D>::kPartSize;
+  static constexpr int kPartSize = PartSize;
   static constexpr int kKeys = Tiling<D>::kKeys;
   using Scores = float[kKeys / 8][4];
 
@@ -76,17 +74,17 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int n = 0; n < kKeys / 8; ++n) {
       parts[warp][n][lane] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
-      scores[n][0] = scores[n][1] = scores[n][2] = scores[n][3] = 0;
     }
     __syncthreads();
+    const auto* own = parts + warp / kParts * kParts;
+    const auto add = [](float4 a, float4 b) {
+      return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+    };
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) {
-#pragma unroll
-      for (int n = 0; n < kKeys / 8; ++n) {
-        const float4 part = parts[warp / kParts * kParts + i][n][lane];
-        scores[n][0] += part.x, scores[n][1] += part.y;
-        scores[n][2] += part.z, scores[n][3] += part.w;
-      }
+    for (int n = 0; n < kKeys / 8; ++n) {
+      float4 sum = add(own[0][n][lane], own[1][n][lane]);
+      if constexpr (kParts == 4) sum = add(sum, add(own[2][n][lane], own[3][n][lane]));
+      scores[n][0] = sum.x, scores[n][1] = sum.y, scores[n][2] = sum.z, scores[n][3] = sum.w;
     }
   }
 
@@ -96,8 +94,8 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] *= scale;
     const int last = position + kKeys - 1;
-    // With few keys in a stage, masking and rescaling cost less than the branches that skip them.
-    constexpr bool kSkips = kKeys == kPageSize;
+    // Where there is little to mask and rescale, that costs less than the branches that skip it.
+    constexpr bool kSkips = kKeys == kPageSize || kPartSize > Tiling<D>::kPartSize;
     if (!kSkips || position < max(first_key[0], first_key[1]) ||
         last > min(last_key[0], last_key[1])) {
 #pragma unroll
@@ -158,15 +156,17 @@ struct OnlineSoftmax {
   __device__ __forceinline__ void store(int h, bool wanted, float* lse, half* partial) const {
     const int t = threadIdx.x % 4;
     const float sum = warp_reduce<4>(row_sum[h], Sum{});
-    if (!wanted || sum == 0) return;
-    if (t == 0 && first_chunk == 0) *lse = row_max[h] + __log2f(sum);
-    const float inverse = 1 / sum;
+    wanted = wanted && sum != 0;
+    if (wanted && t == 0 && first_chunk == 0) *lse = row_max[h] + __log2f(sum);
+    const float inverse = rcp_approx(sum);
 #pragma unroll
     for (int n = 0; n < kPartSize / 8; n += 4) {
       const auto pair = [&](int i) {
         return pack_fp16(output[n + i][2 * h] * inverse, output[n + i][2 * h + 1] * inverse);
       };
-      reinterpret_cast<uint4*>(partial)[first_chunk + n + t] = {pair(0), pair(1), pair(2), pair(3)};
+      if (wanted)
+        reinterpret_cast<uint4*>(partial)[first_chunk + n + t] = {pair(0), pair(1), pair(2),
+                                                                  pair(3)};
     }
   }
 

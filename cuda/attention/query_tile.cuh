@@ -1,4 +1,4 @@
-// What a block of either attention kernel works on: a tile of queries, and some splits of the keys.
+// What a block of any attention kernel works on: a tile of queries, and some splits of the keys.
 //
 // Page p of a sequence belongs to split p % 16. Each split has an online softmax of its own, and a
 // second kernel merges a row's splits. So the work is even at any length, the grid does not depend
@@ -69,9 +69,9 @@ struct QueryTile {
 };
 
 // A warp's 16 queries of a tile, for heads of `Size` that are padded to D.
-template <int Size, int D = kPadded<Size>>
-struct WarpQueries : OnlineSoftmax<D> {
-  using Softmax = OnlineSoftmax<D>;
+template <int Size, int PartSize = Tiling<kPadded<Size>>::kPartSize, int D = kPadded<Size>>
+struct WarpQueries : OnlineSoftmax<D, PartSize> {
+  using Softmax = OnlineSoftmax<D, PartSize>;
   using Floats = float[2][Softmax::kPartSize / 4];  // columns 8i + 2t and the next, for each i
 
   __device__ __forceinline__ WarpQueries(const AttentionArguments& a, const QueryTile& tile,
@@ -83,8 +83,8 @@ struct WarpQueries : OnlineSoftmax<D> {
       const int own = first_query + threadIdx.x % kWarp / 4 + 8 * h;
       const int query = min(own, tile.end - 1), row = query / tile.group;
       valid[h] = own < tile.end;
-      index[h] = (tile.slice.first_row + row) * a.attention.heads + blockIdx.y * tile.group +
-                 query % tile.group;
+      index[h] = computed_now((tile.slice.first_row + row) * a.attention.heads +
+                              blockIdx.y * tile.group + query % tile.group);
       this->first_key[h] = a.attention.first_key(tile.slice.position + row);
       this->last_key[h] = a.attention.last_key(tile.slice.position + row, tile.slice);
     }

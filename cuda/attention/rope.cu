@@ -37,17 +37,19 @@ __device__ __forceinline__ float rotate_for_q8(float (&x)[Each]) {
   return float_of((bits_of(step) + 0xffff) & 0xffff0000);
 }
 
-// A warp finishes one head of one row, and its lanes hold elements lane, lane + 32, ... The first
-// warps take the KV heads, with a head's key and value side by side. The rest take the queries.
+// Called by a block, each of whose warps finishes one head of the row. A warp's lanes hold elements
+// lane, lane + 32, ... The KV heads have the first indices, with a head's key and value side by
+// side, and the queries the rest. `rotations` is ready after a barrier.
 template <int D, KvType Type>
-__global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
+__device__ __forceinline__ void finish_heads(const RopeArguments& a, int first_index,
+                                             const Row& where, std::byte* page,
+                                             const float2* rotations) {
   constexpr int kEach = ceil_div(D, kWarp);
   __shared__ float heads[kWarps][kEach * kWarp];
   __shared__ bool overflows[kWarps];
-  griddepcontrol_launch_dependents();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const auto within = [&](int e) { return D % kWarp == 0 || lane + e * kWarp < D; };
-  const int row = blockIdx.y, index = blockIdx.x * kWarps + warp;
+  const int row = blockIdx.y, index = first_index + warp;
   const int q_head = index - 2 * a.kv_heads, kv_head = index / 2;
   const bool is_query = q_head >= 0, is_value = !is_query && index % 2;
   const bool is_gate = is_query && a.q.gates && q_head % 2;
@@ -57,40 +59,41 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   const Rope& rope = a.projection.rope;
   RmsNorm norm = is_value ? a.projection.v_norm : a.projection.k_norm;
   if (is_query) norm = is_gate ? RmsNorm{} : a.projection.q_norm;
-  const Row where = a.rows[row];
-  std::byte* page = a.attention.page(where.pages, where.position);
 
   // Everything that does not depend on the matmul comes before the PDL wait.
-  float weight[kEach], cosine[kEach], sine[kEach];
+  float weight[kEach];
+#pragma unroll
+  for (int e = 0; e < kEach; ++e)
+    weight[e] = norm.weight && within(e) ? norm.weight[lane + e * kWarp] : 1;
+  const bool tempered = a.projection.temperature.beta != 0 && is_query && !is_gate;
+  const float temperature = tempered ? a.projection.temperature.factor(where.position) : 1;
+  const bool idle = q_head >= a.q_heads;
+  const int own = row * a.attention.heads + (a.q.gates ? q_head / 2 : q_head);
+  float* query = (is_gate ? a.q.gates : a.q.values) + static_cast<size_t>(own) * D;
+  constexpr CachePage kLayout{D, Type};
+  const int slot = where.position % kPageSize;
+  std::byte* entry = page ? page + kLayout.entry(kv_head, is_value, slot) : nullptr;
+  void* const out = computed_now(idle ? nullptr : is_query ? static_cast<void*>(query) : entry);
+  const float* sums = computed_now(a.qkv.at(0, row, source * D + lane));
+  const int stride = computed_now(a.qkv.rows * a.qkv.columns);
+  const int splits = computed_now(idle ? 0 : a.qkv.splits);
+  const int pairs = is_value || is_gate ? 0 : rope.pairs;
+  __syncthreads();
+  float cosine[kEach], sine[kEach];
   int partner[kEach];
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
-    const int i = lane + e * kWarp, pairs = rope.pairs;
-    weight[e] = norm.weight && within(e) ? norm.weight[i] : 1;
-    cosine[e] = 1, sine[e] = 0, partner[e] = i;
-    if (is_value || is_gate || i >= 2 * pairs) continue;
+    const int i = lane + e * kWarp, distance = i >= 2 * pairs ? 0 : rope.interleaved ? 1 : pairs;
     const bool second = rope.interleaved ? i % 2 : i >= pairs;
-    const int pair = rope.interleaved ? i / 2 : i - second * pairs;
-    partner[e] = i + (second ? -1 : 1) * (rope.interleaved ? 1 : pairs);
-    sincosf(static_cast<float>(where.position) * rope.frequencies[pair], &sine[e], &cosine[e]);
-    cosine[e] *= rope.attention_factor;
-    sine[e] *= second ? rope.attention_factor : -rope.attention_factor;
+    const float2 rotation =
+        distance > 0 ? rotations[rope.interleaved ? i / 2 : i - second * pairs] : float2{1, 0};
+    cosine[e] = rotation.x, sine[e] = second ? rotation.y : -rotation.y;
+    partner[e] = computed_now(second ? i - distance : i + distance);
   }
-  const float temperature =
-      is_query && !is_gate ? a.projection.temperature.factor(where.position) : 1;
-  const float* sums = a.qkv.at(0, row, source * D + lane);
-  const int stride = a.qkv.rows * a.qkv.columns;
-  const bool idle = q_head >= a.q_heads;
-  const int splits = idle ? 0 : a.qkv.splits;
-  const size_t own = static_cast<size_t>(row) * a.attention.heads + q_head / (a.q.gates ? 2 : 1);
-  float* query = (is_gate ? a.q.gates : a.q.values) + own * D + lane;
-  constexpr CachePage kLayout{D, Type};
-  const int slot = where.position % kPageSize;
-  std::byte* entry = page + kLayout.entry(kv_head, is_value, slot);
   griddepcontrol_wait();
 
   // The loads of a few splits are in flight together.
-  constexpr int kTogether = D <= 128 ? 4 : 2;
+  constexpr int kTogether = D <= 256 ? 4 : 2;
   float x[kEach] = {}, squares = 0;
 #pragma unroll 1
   for (int first = 0; first < splits; first += kTogether) {
@@ -129,25 +132,49 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(RopeArguments a) {
   if (lane == 0) overflows[warp] = overflow;
   __syncthreads();
   if (!is_query) overflow |= overflows[warp ^ 1];
+  if (!out) return;
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
     if (!within(e)) break;
+    const int i = lane + e * kWarp;
     const float value = !overflow ? x[e] : is_value ? 0 : NAN;
-    if (is_query && !idle) query[e * kWarp] = value;
-    if (is_query || !page) continue;
-    if constexpr (Type == KvType::Q8) {
-      reinterpret_cast<int8_t*>(entry)[lane + e * kWarp] =
-          overflow ? 0 : __float2int_rn(value / step);
+    if (is_query) {
+      static_cast<float*>(out)[i] = value;
+    } else if constexpr (Type == KvType::Q8) {
+      static_cast<int8_t*>(out)[i] = overflow ? 0 : __float2int_rn(value / step);
     } else {
-      reinterpret_cast<half*>(entry)[lane + e * kWarp] = __float2half_rn(value);
+      static_cast<half*>(out)[i] = __float2half_rn(value);
     }
   }
-  if (Type == KvType::Q8 && !is_query && page && lane == 0) {
+  if (Type == KvType::Q8 && !is_query && lane == 0) {
     *reinterpret_cast<uint16_t*>(page + kLayout.scale(kv_head, is_value, slot)) =
         bits_of(!overflow  ? step
                 : is_value ? 0
                            : NAN) >>
         16;
+  }
+}
+
+// The grid is [group of heads][row].
+template <int D, KvType Type>
+__global__ void __launch_bounds__(kThreads, D <= 128   ? 8
+                                            : D == 256 ? 5
+                                                       : 3)
+    rope_kernel(const __grid_constant__ RopeArguments a) {
+  __shared__ float2 rotations[D / 2];  // the cosine and sine of each pair
+  griddepcontrol_launch_dependents();
+  const Rope& rope = a.projection.rope;
+  const Row where = a.rows[blockIdx.y];
+  std::byte* page = a.attention.page(where.pages, where.position);
+  for (int pair = threadIdx.x; pair < rope.pairs; pair += kThreads) {
+    float sine, cosine;
+    sincosf(static_cast<float>(where.position) * rope.frequencies[pair], &sine, &cosine);
+    rotations[pair] = {cosine * rope.attention_factor, sine * rope.attention_factor};
+  }
+#pragma unroll 1
+  for (int first = blockIdx.x * kWarps; first < a.q_heads + 2 * a.kv_heads;
+       first += gridDim.x * kWarps) {
+    finish_heads<D, Type>(a, first, where, page, rotations);
   }
 }
 
@@ -157,7 +184,11 @@ void rope_and_cache(Stream& stream, const SplitKSums& qkv, const QkvProjection& 
                     const Attention& attention, const ForwardBatch& batch, Queries q) {
   const int q_heads = projection.q.weight ? attention.heads * (q.gates ? 2 : 1) : 0;
   const int kv_heads = projection.k.weight ? attention.kv_heads : 0;
-  const dim3 grid(ceil_div(q_heads + 2 * kv_heads, kWarps), batch.row_count);
+  constexpr int kBlocksPerSm = 16;
+  // With many rows, a block takes several groups of heads, which share its cosines and sines.
+  const int blocks =
+      std::max(1, kBlocksPerSm * stream.device().multiProcessorCount / batch.row_count);
+  const dim3 grid(std::min(ceil_div(q_heads + 2 * kv_heads, kWarps), blocks), batch.row_count);
   dispatch_cache(attention, [&](auto size, auto type) {
     stream.launch(rope_kernel<size.value, type.value>, {grid, kThreads},
                   {qkv, projection, q_heads, kv_heads, attention, batch.rows, q});

@@ -49,7 +49,7 @@ struct WgmmaAttention {
         pipeline.gather(to, keys + i * kWarp, seen);
         pipeline.gather(to + kStageBytes / 2, keys + i * kWarp + kPageSize * kRowChunks, seen);
       }
-      pipeline.commit(at.stage, true);
+      pipeline.commit_rows(at.stage);
     }
     Pipeline::finish();
   }
@@ -76,7 +76,7 @@ struct WgmmaAttention {
       typename OnlineSoftmax<D>::Scores scores = {};
 #pragma unroll
       for (int k = 0; k < D / 16; ++k) queries.q[k] = parked[k * kConsumerWarps * kWarp];
-      pipeline.wait_full(at);
+      pipeline.wait_rows(at);
       fence_proxy_async();
       pin_registers(scores);
       wgmma_fence();
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(WgmmaAttention<D>::kThreads, 1)
     const int warp = threadIdx.x / kWarp;
     const int consumers = round_up(ceil_div(tile.end - tile.begin, 16), kWarpgroupWarps);
     const Pipeline pipeline(aligned_shared, false);
-    pipeline.init(Kernel::kStages, consumers, true);
+    pipeline.init(warp, consumers, Kernel::kStages, true);
     if (warp == Kernel::kConsumerWarps) {
       Kernel::produce(a, tile, pipeline);
     } else if (warp < consumers) {

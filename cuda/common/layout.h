@@ -50,6 +50,12 @@ struct ActivationsView {
     const int permuted = (column & 7) | (column & 0x18) << 2 | (column & 0x60) >> 2;
     return k_tile(column >> 7, row) + (permuted ^ (row & 1) << 5);
   }
+  // Two distances that follow from that: from an even row to the next, and from a column in the
+  // first half of a group of 32 to the column 16 on.
+  DRAFTLINE_SHARED static int to_odd_row(int column) {
+    return kTileInputs + (column & 8 ? -32 : 32);
+  }
+  static constexpr int kToSecondHalf = 64;
 };
 
 // The partial sums of a split-K matmul, [split][row][column]. The next kernel adds the splits.

@@ -1,15 +1,18 @@
-// A multistage pipeline in shared memory: a producer warp fills the stages, and consumer warps
-// read them. Each stage has a "full" and an "empty" mbarrier, so no warp waits for the whole block.
-// From sm_90 on the producer copies with TMA (cp.async.bulk); before that, with cp.async. One warp
+// A multistage pipeline in shared memory: producer warps fill the stages, and consumer warps read
+// them. Each stage has "full" and "empty" mbarriers, so no warp waits for the whole block. Its
+// weights and its rows of activations have a full mbarrier each, since under PDL the weights come
+// long before the rows exist.
+//
+// From sm_90 on, producers copy with TMA (cp.async.bulk); before that, with cp.async. One warp
 // cannot issue that fast enough for an A100, so several producers may share each copy.
 #pragma once
 
-#include "cuda/common/ptx.cuh"
+#include "cuda/common/mbarrier.cuh"
 
 namespace draftline::cuda {
 
 inline constexpr int kMaxStages = 16;
-inline constexpr int kBarrierBytes = (kMaxStages + 1) * 16;  // at the start of shared memory
+inline constexpr int kBarrierBytes = (3 * kMaxStages + 2) * 8;  // at the start of shared memory
 
 // Orders this thread's shared-memory accesses against those of TMA and wgmma.
 __device__ __forceinline__ void fence_proxy_async() {
@@ -47,65 +50,78 @@ class Pipeline {
 #endif
   }
 
-  // Called by the whole block. A producer that calls gather() sets `gathers` here and in commit().
-  __device__ __forceinline__ void init(int stages, int consumer_warps, bool gathers = false) const {
-    // mbarrier.init is serial within a warp, so the warps share the stages.
-    if (is_leader()) {
+  __device__ __forceinline__ bool uses_tma() const { return tma_; }
+
+  // Called by all warps but those that call wait_for_init(). The block's first `consumer_warps`
+  // share the work, since mbarrier.init is serial within a warp. `gathers` is set if the rows come
+  // by gather().
+  __device__ __forceinline__ void init(int warp, int consumer_warps, int stages,
+                                       bool gathers = false) const {
+    if (is_leader() && warp < consumer_warps) {
 #pragma unroll 1
-      for (int stage = threadIdx.x / kWarp; stage < stages; stage += blockDim.x / kWarp) {
-        mbarrier_init(full(stage), tma_ ? 1 + (gathers ? kWarp : 0) : producers_ * kWarp);
+      for (int stage = warp; stage < stages; stage += consumer_warps) {
+        mbarrier_init(weights_full(stage), tma_ ? 1 : producers_ * kWarp);
+        mbarrier_init(rows_full(stage), tma_ && !gathers ? 1 : producers_ * kWarp);
         mbarrier_init(empty(stage), consumer_warps * kWarp);
       }
-      if (threadIdx.x + kWarp == blockDim.x) mbarrier_init(epilogue(), kWarp);
+      if (warp + 1 == consumer_warps) mbarrier_init(epilogue(), kWarp);
       fence_proxy_async();
     }
-    __syncthreads();
+    wait_for_init();
   }
 
-  // For each stage the producer warp calls wait_empty (but not on the first trip), expect_tx, copy
-  // or gather, and commit. It calls finish before it exits.
+  __device__ __forceinline__ static void wait_for_init() {
+    __syncwarp();
+    bar_sync<0>(blockDim.x / kWarp);
+  }
+
+  // For each stage a producer calls wait_empty, but not on the first trip, and then starts its
+  // copies. If any of them used cp.async, it calls finish before it exits.
 
   __device__ __forceinline__ void wait_empty(PipelineState at) const {
     mbarrier_wait(empty(at.stage), at.phase ^ 1);
   }
 
-  // `bytes` is what copy() will bring to the stage, over all lanes.
-  __device__ __forceinline__ void expect_tx([[maybe_unused]] int stage,
-                                            [[maybe_unused]] int bytes) const {
-#if __CUDA_ARCH__ >= 900
-    if (tma_ && is_leader()) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(stage)),
-                   "r"(bytes)
-                   : "memory");
-    }
-#endif
-  }
-
-  // Starts the copies of the `active` lanes, and points them at their next bytes.
-  __device__ __forceinline__ void copy(int stage, int stage_bytes, StageCopy& own,
-                                       bool active) const {
+  // Called by a warp, whose lanes copy `bytes` in all. Points each lane at its next bytes.
+  __device__ __forceinline__ void copy_weights(int stage, int stage_bytes, StageCopy& own,
+                                               int bytes) const {
     const uint32_t to = base_ + own.offset + stage * stage_bytes;
-    active = active && own.bytes > 0;
     if (tma_) {
-      if (active) cp_async_bulk(to, own, full(stage));
+      if (is_leader()) mbarrier_arrive_expect_tx(weights_full(stage), bytes);
+      if (own.bytes > 0) cp_async_bulk(to, own, weights_full(stage));
     } else {
       // All the producers' lanes share each lane's copy in turn.
-      for (unsigned lanes = __ballot_sync(kAllLanes, active); lanes != 0; lanes &= lanes - 1) {
+      for (unsigned lanes = __ballot_sync(kAllLanes, own.bytes > 0); lanes != 0;
+           lanes &= lanes - 1) {
         const auto broadcast = [&](auto value) {
           return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1);
         };
         const auto* from =  // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes no pointer
             reinterpret_cast<const std::byte*>(broadcast(reinterpret_cast<uint64_t>(own.from)));
-        const uint32_t start = broadcast(to);
-        const int bytes = broadcast(own.bytes);
-#pragma unroll 4
-        for (int at = 16 * (own_producer_ * kWarp + threadIdx.x % kWarp); at < bytes;
-             at += 16 * kWarp * producers_) {
-          cp_async(start + at, from + at);
-        }
+        share_copy(broadcast(to), from, broadcast(own.bytes));
       }
+      cp_async_mbarrier_arrive(weights_full(stage));
     }
-    if (active) own.from += own.stride;
+    own.from += own.stride;
+  }
+
+  // With TMA it is called by one lane, and otherwise by all the producers' lanes.
+  __device__ __forceinline__ void copy_rows(int stage, int stage_bytes,
+                                            const StageCopy& rows) const {
+    const uint32_t to = base_ + rows.offset + stage * stage_bytes;
+    if (tma_) {
+      mbarrier_arrive_expect_tx(rows_full(stage), rows.bytes);
+      cp_async_bulk(to, rows, rows_full(stage));
+    } else {
+      share_copy(to, rows.from, rows.bytes);
+      commit_rows(stage);
+    }
+  }
+
+  // With TMA, adds a lookup table to the first stage's weights. Called by lane 0, before those.
+  __device__ __forceinline__ void copy_table(const StageCopy& table) const {
+    mbarrier_expect_tx(weights_full(0), table.bytes);
+    cp_async_bulk(base_ + table.offset, table, weights_full(0));
   }
 
   // Copies 16 bytes from any address, or writes zeros if they are not `valid`.
@@ -113,18 +129,30 @@ class Pipeline {
     cp_async_zfill(base_ + offset, from, valid);
   }
 
-  __device__ __forceinline__ void commit(int stage, bool gathers = false) const {
-    if (tma_ && !gathers) return;
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(stage)) : "memory");
+  // Called by a warp after a stage's gathers.
+  __device__ __forceinline__ void commit_rows(int stage) const {
+    cp_async_mbarrier_arrive(rows_full(stage));
   }
 
   // PTX does not say what becomes of a cp.async whose thread has exited.
   __device__ __forceinline__ static void finish() { cp_async_wait_all(); }
 
-  // A consumer warp calls wait_full and reads. It calls release if the stage will be refilled.
+  // A consumer warp calls wait_full, unless is_full, and reads. It calls release if the stage will
+  // be refilled.
+
+  __device__ __forceinline__ bool is_full(PipelineState at) const {
+    const bool weights = mbarrier_test_wait(weights_full(at.stage), at.phase);
+    return mbarrier_test_wait(rows_full(at.stage), at.phase) & weights;
+  }
 
   __device__ __forceinline__ void wait_full(PipelineState at) const {
-    mbarrier_wait(full(at.stage), at.phase);
+    wait_weights(at), wait_rows(at);
+  }
+  __device__ __forceinline__ void wait_weights(PipelineState at) const {
+    mbarrier_wait(weights_full(at.stage), at.phase);
+  }
+  __device__ __forceinline__ void wait_rows(PipelineState at) const {
+    mbarrier_wait(rows_full(at.stage), at.phase);
   }
 
   __device__ __forceinline__ const std::byte* data(int offset) const {
@@ -134,7 +162,7 @@ class Pipeline {
   __device__ __forceinline__ void release(int stage) const {
     // An mbarrier does not order this warp's reads against TMA's writes. Without the fence the warp
     // can arrive with loads still queued, and the refill can overtake them.
-    if (tma_) fence_proxy_async();
+    fence_proxy_async();
     mbarrier_arrive(empty(stage));
   }
 
@@ -144,10 +172,18 @@ class Pipeline {
   __device__ __forceinline__ void wait_epilogue_data() const { mbarrier_wait(epilogue(), 0); }
 
  private:
-  __device__ __forceinline__ uint32_t epilogue() const { return full(kMaxStages); }
   __device__ __forceinline__ static bool is_leader() { return threadIdx.x % kWarp == 0; }
-  __device__ __forceinline__ uint32_t full(int stage) const { return base_ + 16 * stage; }
-  __device__ __forceinline__ uint32_t empty(int stage) const { return base_ + 16 * stage + 8; }
+  __device__ __forceinline__ uint32_t weights_full(int stage) const { return base_ + 24 * stage; }
+  __device__ __forceinline__ uint32_t rows_full(int stage) const { return weights_full(stage) + 8; }
+  __device__ __forceinline__ uint32_t empty(int stage) const { return weights_full(stage) + 16; }
+  __device__ __forceinline__ uint32_t epilogue() const { return weights_full(kMaxStages); }
+
+  __device__ __forceinline__ void share_copy(uint32_t to, const std::byte* from, int bytes) const {
+#pragma unroll 4
+    for (int at = 16 * (own_producer_ * kWarp + threadIdx.x % kWarp); at < bytes;
+         at += 16 * kWarp * producers_)
+      cp_async(to + at, from + at);
+  }
 
   __device__ __forceinline__ static void cp_async_bulk([[maybe_unused]] uint32_t to,
                                                        [[maybe_unused]] const StageCopy& own,
@@ -168,35 +204,6 @@ class Pipeline {
         "l"(own.from), "r"(own.bytes), "r"(barrier), "l"(own.evict_first ? first : normal)
         : "memory");
 #endif
-  }
-
-  __device__ __forceinline__ static void mbarrier_init(uint32_t barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-  }
-
-  __device__ __forceinline__ static void mbarrier_arrive(uint32_t barrier) {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
-  }
-
-  __device__ __forceinline__ static void mbarrier_wait(uint32_t barrier, uint32_t phase) {
-    for (;;) {
-      uint32_t done;
-      asm volatile(
-          "{ .reg .pred p; "
-#if __CUDA_ARCH__ >= 900
-          "mbarrier.try_wait"
-#else
-          "mbarrier.test_wait"
-#endif
-          ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-          : "=r"(done)
-          : "r"(barrier), "r"(phase)
-          : "memory");
-      if (done) return;
-#if __CUDA_ARCH__ < 900
-      __nanosleep(20);  // test_wait does not suspend, and spinning would starve the other warps
-#endif
-    }
   }
 
   uint32_t base_;

@@ -1,6 +1,6 @@
 // Inline PTX, one helper per instruction and named after it. They are documented at
-// https://docs.nvidia.com/cuda/parallel-thread-execution/. The instructions for TMA and mbarriers
-// are in pipeline.cuh, and wgmma is in wgmma.cuh.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/. TMA is in pipeline.cuh, and mbarriers
+// and wgmma have headers of their own.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -11,10 +11,11 @@ namespace draftline::cuda {
 
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
+inline constexpr float kLog2E = 1.44269504F;
 inline constexpr float kFp16Overflow = 65520;  // the least magnitude that rounds to infinity
 
 // Programmatic dependent launch (PDL), from sm_90 on: a kernel starts while earlier ones still run,
-// which hides its launch and its first weight loads. Every kernel lets its successor launch at
+// which hides its launch and its first weight loads. Most kernels let their successor launch at
 // once. Every block waits before it touches anything but weights and what the host uploaded.
 __device__ __forceinline__ void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
@@ -29,10 +30,17 @@ __device__ __forceinline__ void griddepcontrol_wait() {
 #endif
 }
 
-__device__ __forceinline__ void spin_for(uint32_t clocks) {
-  const auto now = [] { return static_cast<uint32_t>(clock()); };
-  for (const uint32_t start = now(); now() - start < clocks;) {
-  }
+// Called by a whole warp. Returns `value`, and makes sure that it has been computed by this point.
+// The compiler would otherwise put that off until its first use, after the PDL wait, where every
+// instruction adds to the time of a pass. It cannot see through a shuffle from a lane to itself.
+template <typename T>
+__device__ __forceinline__ T computed_now(T value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x);
+}
+
+template <typename T>
+__device__ __forceinline__ T* computed_now(T* global) {
+  return static_cast<T*>(__cvta_global_to_generic(computed_now(__cvta_generic_to_global(global))));
 }
 
 // A named barrier: __syncthreads() for `warps` of the block's warps.
@@ -73,6 +81,14 @@ __device__ __forceinline__ uint32_t uniform_shared_address(const void* pointer) 
   return __shfl_sync(kAllLanes, shared_address(pointer), 0);
 }
 
+// The compiler would put the value's arithmetic behind a branch too, and overlap none of it with
+// that of the next store.
+__device__ __forceinline__ void store_if(bool wanted, uint16_t* global, uint16_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(global), "h"(value));
+}
+
 __device__ __forceinline__ void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
@@ -80,6 +96,14 @@ __device__ __forceinline__ void prefetch_l2(const void* global) {
 // Copies 16 bytes from global to shared memory, bypassing L1 and the registers.
 __device__ __forceinline__ void cp_async(uint32_t shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
+// Copies one value of 4 or 8 bytes.
+template <typename T>
+__device__ __forceinline__ void cp_async_value(T& shared, const T& global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(&shared)),
+               "l"(&global), "n"(sizeof(T))
+               : "memory");
 }
 
 // cp_async() if `copy` is set. Otherwise it writes 16 zero bytes and reads nothing.
@@ -140,10 +164,20 @@ __device__ __forceinline__ float ex2_approx(float x) {
   return y;
 }
 
+__device__ __forceinline__ float sqrt_approx(float x) {
+  float y;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 __device__ __forceinline__ float rcp_approx(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+__device__ __forceinline__ float sigmoid_approx(float x) {
+  return rcp_approx(1 + ex2_approx(-kLog2E * x));
 }
 
 // Selects four of eight bytes. Unlike __byte_perm(), it keeps the hardware's rule that a selector

@@ -18,10 +18,12 @@ inline constexpr float kMinUnscaledBound = 0x1p2F, kMaxUnscaledBound = 0x1p15F;
 
 // NaN if the bound is not finite, which makes every output of the row NaN.
 __device__ __forceinline__ float load_scale(float bound) {
-  if (bound == kUnscaled || (bound >= kMinUnscaledBound && bound <= kMaxUnscaledBound)) return 1;
   // Below 2^-60 the squares in an L2 norm underflow, so that it is no longer a bound.
   const float power = float_of(bits_of(fmaxf(bound, 0x1p-60F)) & 0x7f800000);
-  return isfinite(bound) ? power * (2 / kMaxUnscaledBound) : NAN;
+  const float scale = fmaf(power, 2 / kMaxUnscaledBound, bound * 0);
+  return (bound == kUnscaled) | ((bound >= kMinUnscaledBound) & (bound <= kMaxUnscaledBound))
+             ? 1
+             : scale;
 }
 
 // 1 / load_scale(bound), by negating the exponent.

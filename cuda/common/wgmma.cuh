@@ -17,7 +17,19 @@ inline constexpr bool kHasWgmma = false;
 #define DRAFTLINE_WGMMA(...) __trap()
 #endif
 
-// Describes operand B. The two strides are PTX's leading and stride dimension byte offsets.
+// Called by a warpgroup, to give up registers for the block's others or to take them.
+template <int Registers>
+__device__ __forceinline__ void setmaxnreg_dec() {
+  DRAFTLINE_WGMMA("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+__device__ __forceinline__ void setmaxnreg_inc() {
+  DRAFTLINE_WGMMA("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// Describes an operand in shared memory. The two strides are PTX's leading and stride dimension
+// byte offsets.
 __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t shared, int leading_bytes,
                                                      int stride_bytes, bool swizzle_128) {
   return (shared & 0x3ffff) / 16 | static_cast<uint64_t>(leading_bytes / 16) << 16 |
@@ -63,6 +75,18 @@ __device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[8][4
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
       "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;" : DRAFTLINE_N32(0),
       DRAFTLINE_N32(4) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(Transposed ? 1 : 0));
+}
+
+// The same with a in shared memory too, where the k of both is contiguous.
+__device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[8][4],
+                                                [[maybe_unused]] uint64_t a,
+                                                [[maybe_unused]] uint64_t b) {
+  DRAFTLINE_WGMMA(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+      "}, %32, %33, 1, 1, 1, 0, 0;" : DRAFTLINE_N32(0),
+      DRAFTLINE_N32(4) : "l"(a), "l"(b));
 }
 
 // Starts c[64x128] += a[64x16] * b[16x128].

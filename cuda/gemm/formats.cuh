@@ -104,9 +104,11 @@ struct Quantized {
   }
 };
 
-// IQ2_XXS's codebook, with each weight's magnitude in a byte. It stays in the L1 cache.
+// IQ2_XXS's codebook, with each weight's magnitude in a byte, and each entry `Copies` times in a
+// row.
+template <int Copies>
 struct Iq2XxsGrid {
-  uint2 entry[256] = {};
+  uint2 entry[256][Copies] = {};
 
   constexpr Iq2XxsGrid() {
     const Codebook<256, 3> book(kIq2XxsPoints);
@@ -115,18 +117,38 @@ struct Iq2XxsGrid {
       for (int i = 0; i < 8; ++i) {
         const uint32_t magnitude =
             static_cast<uint8_t>(levels.value[book.entry[e] >> (4 * i) & 15]);
-        (i < 4 ? entry[e].x : entry[e].y) |= magnitude << (i % 4 * 8);
+        for (uint2& copy : entry[e]) (i < 4 ? copy.x : copy.y) |= magnitude << (i % 4 * 8);
       }
     }
   }
 };
 
-alignas(128) static __device__ const Iq2XxsGrid kIq2XxsGrid;
+template <int Copies>
+alignas(128) static __device__ const Iq2XxsGrid<Copies> kIq2XxsGrid;
+
+// The codebook as read through L1, which serves a warp's 32 scattered reads slowly.
+struct GlobalCodebook {
+  __device__ __forceinline__ uint2 operator[](uint32_t index) const {
+    return __ldg(kIq2XxsGrid<1>.entry[index]);
+  }
+};
+
+// The codebook in shared memory. Each lane of a half warp has a copy, in banks of its own.
+struct SharedCodebook {
+  static constexpr int kCopies = kWarp / 2;
+  const Iq2XxsGrid<kCopies>* grid;
+
+  __device__ __forceinline__ uint2 operator[](uint32_t index) const {
+    return grid->entry[index][threadIdx.x % kCopies];
+  }
+};
 
 // IQ2_XXS: each output's indices and its word of quant/folded_signs.h, then d per output. One byte
 // permutation puts two magnitudes under their signs.
+template <typename Lookup = GlobalCodebook>
 struct Iq2XxsFormat {
   static constexpr int kBytes = Words<4>::kBytes + 8 * 4;
+  Lookup codebook;
   Words<4> words;
   half2 scale;
 
@@ -174,15 +196,15 @@ struct Iq2XxsFormat {
     return q;
   }
 
-  __device__ __forceinline__ static void unpack(uint32_t indices, uint32_t signs, int index,
-                                                half2 scale, uint32_t (&pairs)[4]) {
-    const uint2 magnitudes = __ldg(&kIq2XxsGrid.entry[__byte_perm(indices, 0, 0x4440 + index)]);
+  __device__ __forceinline__ void unpack(uint32_t indices, uint32_t signs, int index,
+                                         half2 own_scale, uint32_t (&pairs)[4]) const {
+    const uint2 magnitudes = codebook[__byte_perm(indices, 0, 0x4440 + index)];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t four_signs = signs << (7 - index - i / 2 * 4) & 0x80808080;
       const uint32_t two =
           __byte_perm(i < 2 ? magnitudes.x : magnitudes.y, four_signs, i % 2 ? 0x7362 : 0x5140);
-      pairs[i] = as_word(__hmul2(as_pair(two), scale));
+      pairs[i] = as_word(__hmul2(as_pair(two), own_scale));
     }
   }
 };
@@ -271,7 +293,7 @@ __host__ __device__ __forceinline__ constexpr auto with_format(DType type, Visit
     case IQ4_NL:
       return visit(Tag<Quantized<LevelCodes<Codes4>, SymmetricScales, 128>>{});
     case IQ2_XXS:
-      return visit(Tag<Iq2XxsFormat>{});
+      return visit(Tag<Iq2XxsFormat<>>{});
     case MXFP4:
       return visit(Tag<Quantized<FloatCodes, FloatScales<1>>>{});
     case NVFP4:

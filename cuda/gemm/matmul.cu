@@ -2,8 +2,9 @@
 // it. The kernel is in matmul_kernel.cuh.
 //
 // A job is the output tiles of one warp, of a pair of gate and up warps, or with wgmma of a
-// warpgroup. Pacing spaces out the weight loads that a block issues before its PDL wait.
+// warpgroup.
 #include <algorithm>
+#include <utility>
 
 #include "cuda/gemm/matmul.h"
 #include "cuda/gemm/matmul_kernel.cuh"
@@ -12,10 +13,14 @@
 namespace draftline::cuda {
 namespace {
 
-// A pipeline of more bytes is slower. So is filling it without pacing: under PDL, a burst of weight
-// loads delays the small kernel that the matmul is waiting for.
+constexpr int kBytesInFlight = 40 << 10;  // a block's weights; see WeightStream
 constexpr int kPipelineBytes = 48 << 10;
-constexpr int kPacedBytesPerClock = 32, kMinPacedBytes = 8 << 10;
+// With few rows under PDL, a block fills its pipeline while the kernels before it run. Two such
+// blocks should fit on an SM.
+constexpr int kPrefetchingPercent = 46;  // of an SM's shared memory
+// A warp for each scheduler. So a small matrix leaves SMs free, on which the next matmul can start.
+constexpr int kMinConsumerWarps = 4;
+constexpr int kCodebookBytes = sizeof(Iq2XxsGrid<SharedCodebook::kCopies>);
 constexpr int kMaxProducers = 4;        // without TMA
 constexpr int kRereadBytes = 22 << 20;  // of a matrix, as much as an H100's L2 was found to keep
 constexpr int64_t kMinWgmmaWork = 1 << 29;  // in multiplications
@@ -34,22 +39,38 @@ __global__ void __launch_bounds__(kRearrangeWarps* kWarp) rearrange_kernel(Rearr
   if (row < a.rows) to_core_matrices(a.from.k_tile(blockIdx.y, row), a.to.k_tile(blockIdx.y, row));
 }
 
+// Numbers the matrices' tiles, and sets the size of a job. Returns the jobs, and the warps of each.
+template <typename Shape>
+std::pair<int, int> make_jobs(MatmulArguments& a) {
+  const int sides = a.gated.values ? 2 : 1;
+  // A warpgroup's warps must run the same code, so gate and up of two types each get their own.
+  const bool two_types = sides == 2 && a.matrices[0].weight.type != a.matrices[1].weight.type;
+  const int warps = Shape::kWgmma ? kWarpgroupWarps * (two_types ? 2 : 1) : sides;
+  a.job_tiles = Shape::kTiles * warps / sides;
+  int tiles = 0;
+  for (auto& matrix : std::span(a.matrices).first(a.matrix_count)) {
+    matrix.first_tile = sides == 1 ? tiles : 0;
+    tiles += matrix.weight.tile_count;
+    a.tile_bytes = std::max(a.tile_bytes, matrix.weight.tile_bytes);
+  }
+  return {tiles / sides / a.job_tiles, warps};
+}
+
+// The bytes of a SharedCodebook, if it is needed and leaves the pipeline enough room.
+int codebook_bytes(const Stream& stream, const MatmulArguments& a) {
+  const auto needs = [](const auto& matrix) { return matrix.weight.type == DType::IQ2_XXS; };
+  const bool has_room = stream.hopper() && stream.shared_limit() >= 4 * kCodebookBytes;
+  return has_room && std::ranges::any_of(a.matrices, needs) ? kCodebookBytes : 0;
+}
+
 // Spreads the jobs evenly over a whole number of blocks per SM, then sizes the pipeline.
 template <typename Shape>
 void launch(Stream& stream, MatmulArguments a) {
-  const int sides = a.gated.values ? 2 : 1;
-  const int warps_per_job = Shape::kWgmma ? kWarpgroupWarps : sides;
-  a.job_tiles = Shape::kTiles * warps_per_job / sides;
-  int warp_bytes = 0;
-  for (const auto& matrix : a.matrices) {
-    a.jobs += matrix.weight.tile_count / a.job_tiles;
-    warp_bytes = std::max(warp_bytes, Shape::kTiles * matrix.weight.tile_bytes);
-  }
-  a.jobs /= sides;
-
   constexpr int kRowsBytes = Shape::kRows * kRowBytes;
-  const int sms = stream.device().multiProcessorCount;
-  const int limit = stream.shared_limit() - kHeaderBytes<Shape>;
+  const auto [jobs, warps_per_job] = make_jobs<Shape>(a);
+  const int sms = stream.device().multiProcessorCount, codebook = codebook_bytes(stream, a);
+  const int limit = stream.shared_limit() - kHeaderBytes<Shape> - codebook;
+  const int warp_bytes = Shape::kTiles * a.tile_bytes;
   const bool adds_splits = a.k_tiles_per_block > a.k_tiles_per_split;
   const int total_bytes =
       adds_splits ? sizeof(typename Shape::Accumulator) * kWarp : 0;  // per warp
@@ -58,41 +79,42 @@ void launch(Stream& stream, MatmulArguments a) {
                                       (Shape::kMinStages * warp_bytes + total_bytes));
   const int splits = ceil_div(a.k_tiles, a.k_tiles_per_block);
   const int row_blocks = ceil_div(a.rows, Shape::kRows);
-  const int wave = std::max(1, sms / (splits * row_blocks));
-  const int blocks = std::min(a.jobs, round_up(ceil_div(a.jobs, max_warps / warps_per_job), wave));
-  const int warps = ceil_div(a.jobs, blocks) * warps_per_job;
+  const int wave =
+      std::clamp(sms / (splits * row_blocks), 1, ceil_div(jobs * warps_per_job, kMinConsumerWarps));
+  const int blocks = std::min(jobs, round_up(ceil_div(jobs, max_warps / warps_per_job), wave));
+  const int warps = ceil_div(jobs, blocks) * warps_per_job;
+  a.jobs = jobs / blocks, a.larger_blocks = jobs % blocks;
 
+  a.hopper = stream.hopper();
+  const auto sm_bytes = static_cast<int>(stream.device().sharedMemPerMultiprocessor);
+  const int wanted_bytes = a.hopper && Shape::kRows <= 32
+                               ? sm_bytes * kPrefetchingPercent / 100 - codebook
+                               : kPipelineBytes;
   a.stage_bytes = kRowsBytes + warps * warp_bytes;
-  const int wanted = std::max(Shape::kMinStages + 1, kPipelineBytes / a.stage_bytes);
+  const int wanted = std::max(Shape::kMinStages + 1, wanted_bytes / a.stage_bytes);
   const int fit = (limit - warps * total_bytes) / a.stage_bytes;
   a.stages = std::min({wanted, fit, a.k_tiles_per_block, kMaxStages});
-  a.hopper = stream.hopper();
-  const size_t exchange_bytes = sizeof(UpResults<Shape>) * warps / 2;
-  const bool one_per_sm = row_blocks * blocks * splits <= sms;
-  // A matmul that follows another starts only as that one ends, and has no time for pacing.
-  const bool waits = one_per_sm && !a.reread && !stream.previous_kernel().uses_dynamic_shared;
-  if (waits && Shape::kRows <= 32 && a.stage_bytes >= kMinPacedBytes) {
-    a.pace = a.stage_bytes / kPacedBytesPerClock;
-  }
+  a.window = a.hopper ? window_for(kBytesInFlight, warps * warp_bytes, a.stages) : a.k_tiles;
   const int64_t block_bytes = int64_t{warps} * warp_bytes * a.k_tiles;
   a.cached_blocks = row_blocks > 1 ? blocks : a.reread ? kRereadBytes / block_bytes : 0;
+  const bool one_per_sm = row_blocks * blocks * splits <= sms;
   const bool lone = one_per_sm || Shape::kBlocksPerSm == 1;
   a.producers =
-      a.hopper ? 1 : std::min((lone ? kMaxLoneWarps : kMaxSharingWarps) - warps, kMaxProducers);
-  const size_t shared =
-      kHeaderBytes<Shape> +
-      std::max<size_t>(a.stages * a.stage_bytes + warps * total_bytes, exchange_bytes);
-  stream.launch(
-      matmul_kernel<Shape>,
-      {dim3(row_blocks, blocks, splits), (warps + a.producers) * kWarp, shared, one_per_sm}, a);
+      a.hopper ? 2 : std::min((lone ? kMaxLoneWarps : kMaxSharingWarps) - warps, kMaxProducers);
+  const int exchange_bytes = sizeof(GluExchange<Shape>) * warps / 2;
+  const int end = kHeaderBytes<Shape> +
+                  std::max(a.stages * a.stage_bytes + warps * total_bytes, exchange_bytes);
+  a.codebook_offset = codebook > 0 ? end : 0;
+  stream.launch(matmul_kernel<Shape>,
+                {dim3(row_blocks, blocks, splits), (warps + a.producers) * kWarp,
+                 static_cast<size_t>(end + codebook), one_per_sm},
+                a);
 }
 
-// Whether wgmma can run it, and would repay the launch that rearranges the rows. A gated matmul's
-// warpgroup holds tiles of both matrices, and its warps must run the same code.
+// Whether wgmma can run it, and would repay the launch that rearranges the rows.
 bool suits_wgmma(const Stream& stream, const MatmulArguments& a) {
-  const bool same_code = !a.gated.values || a.matrices[0].weight.type == a.matrices[1].weight.type;
   const int64_t work = int64_t{a.rows} * a.out.columns * a.k_tiles * kTileInputs;
-  return stream.has_wgmma() && same_code && work >= kMinWgmmaWork;
+  return stream.has_wgmma() && work >= kMinWgmmaWork;
 }
 
 void launch_wgmma(Stream& stream, MatmulArguments a) {
@@ -113,6 +135,11 @@ void launch(Stream& stream, const MatmulArguments& a) {
   if (a.rows <= 16) return launch<MmaShape<1, 2>>(stream, a);
   if (a.rows <= 32) return launch<MmaShape<1, 4>>(stream, a);
   if (suits_wgmma(stream, a)) return launch_wgmma(stream, a);
+  // The larger tile reads less shared memory, but the smaller gives a small matrix more warps.
+  const int small_tiles = ceil_div(a.out.columns, kTileOutputs) * ceil_div(a.rows, 32) *
+                          ceil_div(a.k_tiles, a.k_tiles_per_block);
+  if (small_tiles <= kMaxConsumerWarps * stream.device().multiProcessorCount)
+    return launch<MmaShape<1, 4>>(stream, a);
   launch<MmaShape<2, 8>>(stream, a);
 }
 
@@ -183,7 +210,8 @@ SplitKSums matmul_split_k(Stream& stream, const Activations& in, int rows,
   a.k_tiles_per_split = std::max(2, ceil_div(a.k_tiles, splits));
   // Many rows fill the GPU by themselves. A block then takes all the splits and adds them up, which
   // saves writing each one's sums to memory and reading them back.
-  const bool fills_gpu = tiles * ceil_div(rows, WgmmaShape<16>::kRows) >= kWarpsPerSm * sms;
+  const bool fills_gpu =
+      tiles * ceil_div(rows, WgmmaShape<16>::kRows) >= kWarpgroupWarps * (sms * 7 / 8);
   const bool adds_splits = rows > WgmmaShape<8>::kRows && suits_wgmma(stream, a) && fills_gpu;
   a.k_tiles_per_block = adds_splits ? a.k_tiles : a.k_tiles_per_split;
   return launch_into_workspace(stream, a);

@@ -1,18 +1,18 @@
 // The matmul kernel, for every tensor type and row count.
 //
 // Weights are the MMA's 16-wide operand and rows its 8-wide one, so one row costs as much as eight.
-// A consumer warp owns one or two tiles of outputs and walks along K, a K tile at a time. A
-// producer warp brings the block's weights and rows through a pipeline in shared memory. Under PDL
-// it requests the first weights before the previous kernel has ended.
+// A consumer warp owns one or two tiles of outputs and walks along K, a K tile at a time. Producer
+// warps bring the block's weights and rows through a pipeline in shared memory. Under PDL the first
+// weights are requested before the previous kernel has ended.
 //
 // Batch invariance: an output is one chain of MMAs in input order, and split-K cuts that chain at
 // places that depend on the matrix's shape alone. What the row count chooses (tiles per warp,
 // warps, blocks, stages, wgmma) only moves whole chains between warps.
 #pragma once
 
-#include "cuda/common/pipeline.cuh"
 #include "cuda/gemm/glu.cuh"
-#include "cuda/gemm/wgmma_tile.cuh"
+#include "cuda/gemm/main_loop.cuh"
+#include "cuda/gemm/weight_stream.cuh"
 
 namespace draftline::cuda {
 
@@ -27,6 +27,7 @@ struct MatmulArguments {
     WeightView weight;
     const float* bias;
     int first_column;  // in `out`
+    int first_tile;    // among the tiles of all the matrices, end to end; 0 if gated
   };
 
   ActivationsView in;
@@ -39,15 +40,18 @@ struct MatmulArguments {
   ActivationsView gated;  // if set, it gets glu(matrix 0, matrix 1), and `out` gets nothing
   Glu glu;
 
-  int jobs;       // the units in which tiles are shared out between blocks
-  int job_tiles;  // if gated, of each matrix
+  // A block has `jobs` times `job_tiles` tiles, of each matrix if gated. The first `larger_blocks`
+  // have one job more.
+  int jobs, job_tiles, larger_blocks;
+  int tile_bytes;  // the most of any matrix, which is what each tile gets of a stage
   int stages;
-  int stage_bytes;    // a stage holds the block's rows, then its tiles of each matrix
-  bool hopper;        // whether to use TMA and PDL
-  bool reread;        // see Weight::reread
-  int cached_blocks;  // how many blocks' weights should stay in L2
-  int pace;           // clocks between the stages that are requested before the PDL wait
-  int producers;      // warps
+  int stage_bytes;      // a stage holds the block's rows, then its tiles of each matrix
+  bool hopper;          // whether to use TMA and PDL
+  bool reread;          // see Weight::reread
+  int cached_blocks;    // how many blocks' weights should stay in L2
+  int producers;        // warps
+  int window;           // see WeightStream
+  int codebook_offset;  // of a SharedCodebook; 0 if there is none
 
   // Last, and read only up to matrix_count: each cache line of arguments delays a block's start.
   int matrix_count;
@@ -64,156 +68,180 @@ struct alignas(128) MatmulHeader {
 template <typename Shape>
 constexpr int kHeaderBytes = sizeof(MatmulHeader<Shape>);
 
-// A block's tiles of one matrix. They are adjacent, in global memory and in a stage.
-struct TileRange {
-  int first_tile;
-  int tiles;
-  int offset;  // in a stage
-  int bytes;
+// A block's tiles, numbered as in Matrix::first_tile. All of a matmul waits for the first weights,
+// and so for this: hence it has no division.
+struct BlockTiles {
+  int begin, count;
+
+  __device__ __forceinline__ explicit BlockTiles(const MatmulArguments& a)
+      : begin((a.jobs * blockIdx.y + min(blockIdx.y, a.larger_blocks)) * a.job_tiles),
+        count((a.jobs + (blockIdx.y < a.larger_blocks)) * a.job_tiles) {}
 };
 
-template <typename Shape>
-__device__ __forceinline__ void find_tile_ranges(const MatmulArguments& a,
-                                                 TileRange (&ranges)[kMaxMatrices]) {
-  int begin = a.jobs * blockIdx.y / gridDim.y * a.job_tiles;
-  int end = a.jobs * (blockIdx.y + 1) / gridDim.y * a.job_tiles;
-  int offset = Shape::kRows * kRowBytes;
-#pragma unroll
-  for (int i = 0; i < kMaxMatrices; ++i) {
-    if (i == a.matrix_count) break;
-    const WeightView& weight = a.matrices[i].weight;
-    const int first = min(max(begin, 0), weight.tile_count);
-    const int tiles = min(max(end, 0), weight.tile_count) - first;
-    ranges[i] = {first, tiles, offset, tiles * weight.tile_bytes};
-    offset += ranges[i].bytes;
-    if (!a.gated.values) begin -= weight.tile_count, end -= weight.tile_count;
+// A block's tiles of one matrix. They are adjacent, in global memory and in a stage.
+struct TileRange {
+  int first_tile;  // in the matrix
+  int tiles;
+  int place;  // the number of the block's tiles before them
+
+  __device__ __forceinline__ TileRange(const MatmulArguments& a, const BlockTiles& block,
+                                       int which) {
+    const MatmulArguments::Matrix& matrix = a.matrices[which];
+    const int begin = block.begin - matrix.first_tile;
+    first_tile = max(begin, 0);
+    tiles = max(min(begin + block.count, matrix.weight.tile_count) - first_tile, 0);
+    place = a.gated.values ? which * block.count : first_tile - begin;
   }
+};
+
+// A kernel that starts on an SM slows those that run there. So a matmul lets the next ones start
+// only once the small kernels before it have ended.
+__device__ __forceinline__ void wait_then_launch_dependents() {
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 }
 
-// Called by the producer warp, with the bound of row 32i + lane in bounds[i].
+// Loaded by a warp. A lane has the bound of the block's row 32i + lane in of[i].
 template <typename Shape>
-__device__ __forceinline__ void publish_row_scales(const MatmulArguments& a, const float* bounds,
+struct RowBounds {
+  float of[ceil_div(Shape::kRows, kWarp)];
+
+  __device__ __forceinline__ explicit RowBounds(const MatmulArguments& a) {
+#pragma unroll
+    for (int i = 0; i < Shape::kRows; i += kWarp) {
+      of[i / kWarp] = a.in.bounds[blockIdx.x * Shape::kRows + i + threadIdx.x % kWarp];
+    }
+  }
+};
+
+// Called by one producer warp.
+template <typename Shape>
+__device__ __forceinline__ void publish_row_scales(const MatmulArguments& a,
+                                                   const RowBounds<Shape>& bounds,
                                                    MatmulHeader<Shape>& header,
                                                    const Pipeline& pipeline) {
 #pragma unroll
   for (int i = 0; i < Shape::kRows; i += kWarp) {
     const int own = i + threadIdx.x % kWarp, row = blockIdx.x * Shape::kRows + own;
     if (own >= Shape::kRows) break;
-    header.in_scales[own] = load_scale(bounds[i / kWarp]);
+    header.in_scales[own] = load_scale(bounds.of[i / kWarp]);
     if (!a.gated.values) continue;
-    const float out_bound = a.glu.bound(bounds[i / kWarp]);
+    const float out_bound = a.glu.bound(bounds.of[i / kWarp]);
     header.out_scales[own] = store_scale(out_bound);
     if (blockIdx.y == 0 && row < a.rows) a.gated.bounds[row] = out_bound;
   }
   pipeline.publish_epilogue_data();
 }
 
+// Lane i copies the block's tiles of matrix i.
 template <typename Shape>
-__device__ __forceinline__ void produce(const MatmulArguments& a,
-                                        const TileRange (&ranges)[kMaxMatrices],
-                                        const Pipeline& pipeline, int k_tiles,
-                                        MatmulHeader<Shape>& header, int warps) {
-  // One lane copies each matrix, and one the rows. A K tile of 4-bit weights leaves only a few
-  // hundred clocks, so the loops do nothing but copy.
-  const int lane = threadIdx.x % kWarp;
-  const int first_k_tile = blockIdx.z * a.k_tiles_per_block, first_row = blockIdx.x * Shape::kRows;
-  const bool copies_rows = lane == kMaxMatrices;
-  const int rows = round_up(min(a.rows - first_row, Shape::kRows), Shape::kWgmma ? 8 : 1);
-  StageCopy own{reinterpret_cast<const std::byte*>(a.in.k_tile(first_k_tile, first_row)),
-                static_cast<uint32_t>(a.in.max_rows) * kRowBytes, kHeaderBytes<Shape>,
-                copies_rows ? rows * kRowBytes : 0, false};
-#pragma unroll
-  for (int i = 0; i < kMaxMatrices; ++i) {
-    if (i == a.matrix_count) break;
-    const WeightView& weight = a.matrices[i].weight;
-    if (lane != i) continue;
-    own = {weight.tile(first_k_tile, ranges[i].first_tile),
-           static_cast<uint32_t>(weight.offset(1, 0)), kHeaderBytes<Shape> + ranges[i].offset,
-           ranges[i].bytes, blockIdx.y >= a.cached_blocks};
-  }
-  const int bytes = __reduce_add_sync(kAllLanes, own.bytes);
-
-  const int early = a.hopper ? min(a.stages, k_tiles) : 0;
-#pragma unroll 1
-  for (int stage = 0; stage < early; ++stage) {
-    pipeline.expect_tx(stage, bytes);
-    pipeline.copy(stage, a.stage_bytes, own, !copies_rows);
-    spin_for(a.pace);
-  }
-  griddepcontrol_wait();
-#pragma unroll 1
-  for (int stage = 0; stage < early; ++stage) pipeline.copy(stage, a.stage_bytes, own, copies_rows);
-  float bounds[ceil_div(Shape::kRows, kWarp)];
-#pragma unroll
-  for (int i = 0; i < Shape::kRows; i += kWarp)
-    bounds[i / kWarp] = a.in.bounds[first_row + i + lane];
-  if constexpr (Shape::kWgmma) publish_row_scales(a, bounds, header, pipeline);
-
-  PipelineState at{0, early > 0};
-#pragma unroll 1
-  for (int k_tile = early; k_tile < k_tiles; ++k_tile, at.advance(a.stages)) {
-    if (k_tile >= a.stages) pipeline.wait_empty(at);
-    pipeline.expect_tx(at.stage, bytes);
-    pipeline.copy(at.stage, a.stage_bytes, own, true);
-    pipeline.commit(at.stage);
-  }
-  // With few rows the loop is short of time, and the scales are not needed before its end.
-  if (!Shape::kWgmma && threadIdx.x / kWarp == warps)
-    publish_row_scales(a, bounds, header, pipeline);
-  Pipeline::finish();
+__device__ __forceinline__ StageCopy weights_copy(const MatmulArguments& a,
+                                                  const BlockTiles& block) {
+  const int lane = threadIdx.x % kWarp, which = min(lane, a.matrix_count - 1);
+  const WeightView& weight = a.matrices[which].weight;
+  const TileRange range(a, block, which);
+  return {weight.tile(blockIdx.z * a.k_tiles_per_block, range.first_tile),
+          static_cast<uint32_t>(weight.offset(1, 0)),
+          kHeaderBytes<Shape> + Shape::kRows * kRowBytes + range.place * a.tile_bytes,
+          lane == which ? range.tiles * weight.tile_bytes : 0, blockIdx.y >= a.cached_blocks};
 }
 
-// Stores value(i, j) for the outputs and rows that are not padding. address(row, output + 8i) plus
-// 8 * pitch must be the address for row + 8.
-template <typename Shape, typename Address, typename Value>
-__device__ __forceinline__ void store_tile(const MatmulArguments& a, int outputs, int tile,
-                                           int pitch, Address address, Value value) {
-#pragma unroll
-  for (int i = 0; i < 2 * Shape::kTiles; ++i) {
-    const int output = tile * kTileOutputs + 8 * i + threadIdx.x % kWarp / 4;
-#pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const int row = blockIdx.x * Shape::kRows + row_of(odd);
-      const int rows_left = output < outputs ? a.rows - row : 0;
-      auto* first = address(row, output);
-#pragma unroll
-      for (int n = 0; n < Shape::kRowTiles; ++n) {
-        const auto result = value(i, 2 * n + odd);
-        if (8 * n < rows_left) first[8 * n * pitch] = result;
-      }
-    }
+template <typename Shape>
+__device__ __forceinline__ StageCopy rows_copy(const MatmulArguments& a) {
+  const int first_row = blockIdx.x * Shape::kRows;
+  const int rows = round_up(min(a.rows - first_row, Shape::kRows), Shape::kWgmma ? 8 : 1);
+  return {
+      reinterpret_cast<const std::byte*>(a.in.k_tile(blockIdx.z * a.k_tiles_per_block, first_row)),
+      static_cast<uint32_t>(a.in.max_rows) * kRowBytes, kHeaderBytes<Shape>, rows * kRowBytes,
+      false};
+}
+
+// With TMA, one producer warp copies the weights. It needs no PDL wait.
+__device__ __forceinline__ void produce_weights(const MatmulArguments& a, WeightStream weights,
+                                                const Pipeline& pipeline, int k_tiles) {
+  if (a.codebook_offset > 0 && threadIdx.x % kWarp == 0) {
+    const auto& grid = kIq2XxsGrid<SharedCodebook::kCopies>;
+    pipeline.copy_table(
+        {reinterpret_cast<const std::byte*>(&grid), 0, a.codebook_offset, sizeof grid, false});
   }
+#pragma unroll 1
+  for (int k_tile = 0; k_tile < k_tiles; ++k_tile) weights.request(pipeline, k_tile);
+}
+
+// With TMA, another producer warp copies the rows. Lane i serves stage i.
+template <typename Shape>
+__device__ __forceinline__ void produce_rows(const MatmulArguments& a, const Pipeline& pipeline,
+                                             int k_tiles, MatmulHeader<Shape>& header) {
+  const int lane = threadIdx.x % kWarp;
+  StageCopy own = rows_copy<Shape>(a);
+  own.from = computed_now(own.from + lane * own.stride), own.bytes = computed_now(own.bytes);
+  wait_then_launch_dependents();
+  if (lane < a.stages && lane < k_tiles) pipeline.copy_rows(lane, a.stage_bytes, own);
+  __syncwarp();
+  publish_row_scales(a, RowBounds<Shape>(a), header, pipeline);
+  PipelineState at{0, 1};
+#pragma unroll 1
+  for (int k_tile = a.stages; k_tile < k_tiles; ++k_tile, at.advance(a.stages)) {
+    pipeline.wait_empty(at);
+    if (lane == at.stage) {
+      own.from += a.stages * own.stride;
+      pipeline.copy_rows(lane, a.stage_bytes, own);
+    }
+    __syncwarp();
+  }
+}
+
+// Without TMA, all producer warps share the copies of both.
+template <typename Shape>
+__device__ __forceinline__ void produce_both(const MatmulArguments& a, WeightStream weights,
+                                             const Pipeline& pipeline, int k_tiles,
+                                             MatmulHeader<Shape>& header, bool publishes) {
+  StageCopy rows = rows_copy<Shape>(a);
+  const RowBounds<Shape> bounds(a);
+#pragma unroll 1
+  for (int k_tile = 0; k_tile < k_tiles; ++k_tile, rows.from += rows.stride) {
+    pipeline.copy_rows(weights.request(pipeline, k_tile), a.stage_bytes, rows);
+  }
+  if (publishes) publish_row_scales(a, bounds, header, pipeline);
+  Pipeline::finish();
 }
 
 // The grid is [row block][block of tiles][split].
 template <typename Shape>
 __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
   extern __shared__ __align__(128) std::byte shared[];
-  griddepcontrol_launch_dependents();
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const int k_tiles = min(a.k_tiles_per_block, a.k_tiles - blockIdx.z * a.k_tiles_per_block);
-  TileRange ranges[kMaxMatrices] = {};
-  find_tile_ranges<Shape>(a, ranges);
-  const int warps =
-      (ranges[0].tiles + ranges[1].tiles + ranges[2].tiles + ranges[3].tiles) / Shape::kTiles;
-  const Pipeline pipeline(shared, a.hopper, warp - warps, a.producers);
-  pipeline.init(a.stages, warps);
+  const BlockTiles block(a);
+  const bool gated = a.gated.values;
+  const int warps = (gated ? 2 * block.count : block.count) / Shape::kTiles;
+  const int producer = warp - (blockDim.x / kWarp - a.producers);
+  const Pipeline pipeline(shared, a.hopper, producer, a.producers);
   auto& header = *reinterpret_cast<MatmulHeader<Shape>*>(shared);
-  if (warp >= warps && warp < warps + a.producers)
-    produce<Shape>(a, ranges, pipeline, k_tiles, header, warps);
+  if (producer >= 0) {
+    const WeightStream weights(weights_copy<Shape>(a, block), a.stages, a.stage_bytes, a.window);
+    Pipeline::wait_for_init();
+    if (!pipeline.uses_tma())
+      return produce_both(a, weights, pipeline, k_tiles, header, producer == 0);
+    if (producer == 0) return produce_weights(a, weights, pipeline, k_tiles);
+    return produce_rows(a, pipeline, k_tiles, header);
+  }
+  pipeline.init(warp, warps, a.stages);
   if (warp >= warps) return;
 
   // The consumer warps take the block's tiles in order, matrix by matrix.
-  int index = warp * Shape::kTiles, which = 0;
-  TileRange range = ranges[0];
-#pragma unroll
-  for (int i = 1; i < kMaxMatrices; ++i) {
-    if (index >= range.tiles) index -= range.tiles, range = ranges[i], which = i;
-  }
+  const int place = warp * Shape::kTiles;
+  int which = gated && place >= block.count;
+#pragma unroll 1
+  while (!gated && which + 1 < a.matrix_count &&
+         block.begin + place >= a.matrices[which + 1].first_tile)
+    ++which;
   const MatmulArguments::Matrix& matrix = a.matrices[which];
   const WeightView& weight = matrix.weight;
-  const int tile = range.first_tile + index;
-  const int offset = range.offset + index * weight.tile_bytes;
+  const TileRange range(a, block, which);
+  const int index = place - range.place, tile = range.first_tile + index;
+  const int offset =
+      Shape::kRows * kRowBytes + range.place * a.tile_bytes + index * weight.tile_bytes;
 
   // The epilogue's constants are loaded now, to keep their latency off the critical path.
   float scales[2 * Shape::kTiles], biases[2 * Shape::kTiles];
@@ -223,25 +251,28 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
     scales[i] = weight.scales[output];
     biases[i] = matrix.bias && blockIdx.z == 0 && output < weight.outputs ? matrix.bias[output] : 0;
   }
-  griddepcontrol_wait();
+  // So is the address of the lane's first result. A gated matmul's up warp starts 8 outputs later.
+  const bool is_up = gated && which == 1;
+  const int first_output = tile * kTileOutputs + 8 * is_up + lane / 4;
+  const int first_row = blockIdx.x * Shape::kRows + row_of(0);
+  void* const first =
+      computed_now(gated ? static_cast<void*>(a.gated.at(first_row, first_output))
+                         : a.out.at(blockIdx.z, first_row, matrix.first_column + first_output));
+  const int outputs_left = computed_now(weight.outputs - first_output),
+            rows_left = a.rows - first_row;
+
+  wait_then_launch_dependents();
 
   typename Shape::Accumulator sums;
   const auto result = [&](int i, int j) -> float& { return sum_at<Shape>(sums, i, j); };
-  PipelineState at;
+  MainLoop loop{pipeline, a.stages, a.stage_bytes,    kHeaderBytes<Shape>,
+                offset,   k_tiles,  a.codebook_offset};
   const auto multiply = [&](int begin, int end) {
 #pragma unroll
     for (int i = 0; i < 4 * Shape::kTiles * Shape::kRowTiles; ++i) {
       result(i / (2 * Shape::kRowTiles), i % (2 * Shape::kRowTiles)) = 0;
     }
-    with_format(weight.type, [&](auto tag) {
-#pragma unroll 1
-      for (int k_tile = begin; k_tile < end; ++k_tile, at.advance(a.stages)) {
-        const std::byte* stage = pipeline.data(kHeaderBytes<Shape> + at.stage * a.stage_bytes);
-        pipeline.wait_full(at);
-        multiply_k_tile<Shape, typename decltype(tag)::type>(stage, stage + offset, sums);
-        if (k_tile + a.stages < k_tiles) pipeline.release(at.stage);
-      }
-    });
+    loop.multiply<Shape>(weight.type, end - begin, sums);
     pipeline.wait_epilogue_data();
 #pragma unroll
     for (int j = 0; j < 2 * Shape::kRowTiles; ++j) {
@@ -275,28 +306,41 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
     multiply(0, k_tiles);
   }
 
-  if (!a.gated.values) {
-    const auto address = [&](int row, int output) {
-      return a.out.at(blockIdx.z, row, matrix.first_column + output);
-    };
-    store_tile<Shape>(a, weight.outputs, tile, a.out.columns, address, result);
+  // Outputs and rows that are padding are not stored.
+  if (!gated) {
+#pragma unroll
+    for (int j = 0; j < 2 * Shape::kRowTiles; ++j) {
+      const int row = j / 2 * 8 + j % 2;
+#pragma unroll
+      for (int i = 0; i < 2 * Shape::kTiles; ++i) {
+        if (row < rows_left && 8 * i < outputs_left)
+          static_cast<float*>(first)[row * a.out.columns + 8 * i] = result(i, j);
+      }
+    }
     return;
   }
-
-  auto& ups =
-      reinterpret_cast<UpResults<Shape>*>(shared + kHeaderBytes<Shape>)[index / Shape::kTiles];
-  exchange_up_results<Shape>(warps, which == 1, ups, result);
-  if (which == 1) return;
-  const auto address = [&](int row, int output) { return a.gated.at(row, output); };
-  store_tile<Shape>(a, weight.outputs, tile, kTileInputs, address, [&](int i, int j) {
-    return __half_as_ushort(
-        __float2half_rn(a.glu(result(i, j), ups[i][j][lane]) * header.out_scales[row_of(j)]));
-  });
+  auto& exchange =
+      reinterpret_cast<GluExchange<Shape>*>(shared + kHeaderBytes<Shape>)[index / Shape::kTiles];
+  exchange.trade(warps, is_up, result);
+#pragma unroll
+  for (int j = 0; j < 2 * Shape::kRowTiles; ++j) {
+#pragma unroll
+    for (int m = 0; m < Shape::kTiles; ++m) {
+      const uint16_t value =
+          exchange.output(a.glu, is_up, result, m, j, header.out_scales[row_of(j)]);
+      store_if(j / 2 * 8 + j % 2 < rows_left && m * kTileOutputs < outputs_left,
+               static_cast<uint16_t*>(first) + j % 2 * ActivationsView::to_odd_row(8 * is_up) +
+                   j / 2 * 8 * kTileInputs + m * ActivationsView::kToSecondHalf,
+               value);
+    }
+  }
 }
 
-// The warps for which an SM must have registers.
+// The warps for which an SM must have registers. With 8 rows, a DeltaNet's block fits beside any.
 template <typename Shape>
-constexpr int kResidentWarps = Shape::kBlocksPerSm == 1 ? kMaxLoneWarps : 2 * kMaxSharingWarps;
+constexpr int kResidentWarps = Shape::kBlocksPerSm == 1 ? kMaxLoneWarps
+                               : Shape::kRows == 8      ? 32
+                                                        : 2 * kMaxSharingWarps;
 
 template <typename Shape>
 __global__ void __launch_bounds__(kResidentWarps<Shape>* kWarp, 1)

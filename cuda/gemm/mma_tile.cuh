@@ -24,12 +24,14 @@ struct MmaShape {
 // their place reach only sums that are not stored.
 template <typename Shape, typename Format>
   requires(!Shape::kWgmma)
-__device__ __forceinline__ void multiply_k_tile(const std::byte* rows, const std::byte* tiles,
+__device__ __forceinline__ void multiply_k_tile(Format format, const std::byte* rows,
+                                                const std::byte* tiles,
                                                 typename Shape::Accumulator& sums) {
   const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
   Format formats[Shape::kTiles];
 #pragma unroll
-  for (int m = 0; m < Shape::kTiles; ++m) formats[m].load(tiles + m * Format::kBytes, lane);
+  for (int m = 0; m < Shape::kTiles; ++m)
+    format.load(tiles + m * Format::kBytes, lane), formats[m] = format;
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     Quarter w[Shape::kTiles];

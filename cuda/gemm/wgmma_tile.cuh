@@ -33,11 +33,11 @@ __device__ __forceinline__ void to_core_matrices(const uint16_t* from, uint16_t*
 // Multiplies one K tile. Each quarter is dequantized while the previous quarter's MMAs run.
 template <typename Shape, typename Format>
   requires Shape::kWgmma
-__device__ __forceinline__ void multiply_k_tile(const std::byte* rows, const std::byte* tile,
+__device__ __forceinline__ void multiply_k_tile(Format format, const std::byte* rows,
+                                                const std::byte* tile,
                                                 typename Shape::Accumulator& sums) {
   const uint64_t descriptor =
       wgmma_descriptor(shared_address(rows), kCoreMatrixBytes, kRowTileBytes, false);
-  Format format;
   format.load(tile, threadIdx.x % kWarp);
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {

@@ -12,6 +12,7 @@ namespace draftline::cuda {
 namespace {
 
 constexpr int kLonePipelineBytes = 144 << 10;  // for a block that has an SM to itself
+constexpr int kSmBytesInFlight = 48 << 10;     // of weights; see WeightStream
 // Groups have 8 rows while the average expert has at most this many, and then 16 up to this many.
 constexpr int kMeanRowsFor8 = 1, kMeanRowsFor16 = 6;
 
@@ -89,14 +90,22 @@ void launch(Stream& stream, ExpertsArguments a, int experts) {
     set.stage_bytes = kRowsBytes + jobs * job_bytes(set);
     set.stages = std::min(std::clamp(room / set.stage_bytes, 2, kMaxStages),
                           ceil_div(set.inputs, kTileInputs));
+    set.window = stream.hopper() ? window_for(kSmBytesInFlight / (lone ? 1 : 4),
+                                              jobs * job_bytes(set), set.stages)
+                                 : set.inputs;
     warps = std::max(warps, jobs * warps_per_job);
     bytes = std::max({bytes, static_cast<size_t>(set.stages) * set.stage_bytes,
-                      gated ? jobs * sizeof(UpResults<Shape>) : 0});
+                      gated ? jobs * sizeof(GluExchange<Shape>) : 0});
   }
   a.shared_blocks = groups[0] * a.sets[0].blocks;
   a.hopper = stream.hopper();
+  // A down launch of few blocks starts while the gated one runs. Left to themselves, its blocks
+  // would crowd onto the few SMs which that leaves free.
+  const bool starts_early = !gated && blocks <= 2 * sms;
+  a.consumers_gather = !starts_early;
+  const int per_sm = starts_early ? 2 : lone ? 1 : 0;
   stream.launch(experts_kernel<Shape>,
-                {dim3(blocks), (warps + 1) * kWarp, kExpertHeaderBytes + bytes, lone && gated}, a);
+                {dim3(blocks), (warps + 1) * kWarp, kExpertHeaderBytes + bytes, per_sm}, a);
 }
 
 void launch(Stream& stream, const ExpertsArguments& a, int experts) {

@@ -36,44 +36,61 @@ struct RouteArguments {
   int width;
   int experts;
   int outputs;
-  SplitKSums logits;  // not yet divided by the row's root mean square
+  // Not yet divided by the row's root mean square. The last 32 columns each have its sum of
+  // squares.
+  SplitKSums logits;
   Routes routes;
 };
 
 // A block takes 32 outputs of one split of K. Before the PDL wait, a lane loads one output's
 // weights for its warp's 32 inputs into registers.
-__global__ void __launch_bounds__(kSplitInputs, 4) router_logits_kernel(RouteArguments a) {
+__global__ void __launch_bounds__(kSplitInputs, 3) router_logits_kernel(RouteArguments a) {
   constexpr int kRows = kWarps;
   __shared__ __align__(16) float inputs[kWarps][kRows][kWarp];
   __shared__ float sums[kWarps][kRows][kWarp];
   griddepcontrol_launch_dependents();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int output = blockIdx.x * kWarp + lane, input = blockIdx.y * kSplitInputs + threadIdx.x;
+  const bool sums_squares = blockIdx.x + 1 == gridDim.x;
   float weights[kWarp];
 #pragma unroll
   for (int i = 0; i < kWarp; ++i) {
-    weights[i] = a.matrix[(input - lane + i) * a.logits.columns + output];
+    weights[i] =
+        sums_squares ? 0 : a.matrix[(input - lane + i) * (a.logits.columns - kWarp) + output];
   }
-  const float norm_weight = input < a.width ? a.router.norm.weight[input] : 0;
+  const float norm_weight = input >= a.width ? 0 : sums_squares ? 1 : a.router.norm.weight[input];
+  const float* x = computed_now(a.x + input);
+  float* logits = computed_now(a.logits.at(blockIdx.y, warp, output));
+  const int end = computed_now(input < a.width ? a.logits.rows : 0);
   griddepcontrol_wait();
-  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) {
-    for (int e = threadIdx.x; e < kMaxExperts; e += kSplitInputs) a.routes.counts[e] = 0;
-  }
 
+  // The next rows are on their way while these are multiplied.
+  float next[kRows];
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) next[r] = first + r < end ? x[(first + r) * a.width] : 0;
+  };
+  load(blockIdx.z * kRows);
+  if (sums_squares && blockIdx.y + blockIdx.z == 0) {
+    for (int e = 0; e < kMaxExperts; e += kSplitInputs) a.routes.counts[e + threadIdx.x] = 0;
+  }
 #pragma unroll 1
   for (int first = blockIdx.z * kRows; first < a.logits.rows; first += gridDim.z * kRows) {
     const int rows = min(a.logits.rows - first, kRows);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const bool valid = r < rows && input < a.width;
-      inputs[warp][r][lane] = (valid ? a.x[(first + r) * a.width + input] : 0) * norm_weight;
-    }
+    for (int r = 0; r < kRows; ++r) inputs[warp][r][lane] = next[r] * norm_weight;
+    load(first + gridDim.z * kRows);
     __syncthreads();  // and the last round's sums have been read
 #pragma unroll 2
     for (int r = 0; r < rows; ++r) {
+      const float* row = inputs[warp][r];
       float sum = 0;
+      if (sums_squares) {
+        sum = warp_reduce(row[lane] * row[lane], Sum{});
+      } else {
 #pragma unroll
-      for (int i = 0; i < kWarp; ++i) sum = fmaf(weights[i], inputs[warp][r][i], sum);
+        for (int i = 0; i < kWarp; ++i) sum = fmaf(weights[i], row[i], sum);
+      }
       sums[warp][r][lane] = sum;
     }
     __syncthreads();
@@ -81,83 +98,123 @@ __global__ void __launch_bounds__(kSplitInputs, 4) router_logits_kernel(RouteArg
       float sum = 0;
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) sum += sums[w][warp][lane];
-      *a.logits.at(blockIdx.y, first + warp, output) = sum;
+      logits[first * a.logits.columns] = sum;
     }
   }
 }
 
-__device__ __forceinline__ int count_greater(const uint64_t* keys, int count, uint64_t key) {
-  int greater = 0;
-#pragma unroll 8
-  for (int i = 0; i < count; ++i) greater += keys[i] > key;
-  return greater;
+template <int Count>
+__device__ __forceinline__ int count_greater(const uint64_t* keys, uint64_t key) {
+  int greater[2] = {};
+#pragma unroll
+  for (int i = 0; i < Count; i += 2) {
+    const auto two = *reinterpret_cast<const ulonglong2*>(keys + i);
+    greater[0] += two.x > key, greater[1] += two.y > key;
+  }
+  return greater[0] + greater[1];
+}
+
+// Called by a block. Returns the router with its vectors in shared memory, after a barrier.
+__device__ __forceinline__ Router with_shared_vectors(Router router, int experts) {
+  __shared__ float copies[3][kMaxExperts];
+  const auto share = [&](const float*& vector, float* copy) {
+    if (!vector) return;
+    if (threadIdx.x < experts) copy[threadIdx.x] = vector[threadIdx.x];
+    vector = copy;
+  };
+  share(router.logit_bias, copies[0]);
+  share(router.bias, copies[1]);
+  share(router.expert_scales, copies[2]);
+  __syncthreads();
+  return router;
 }
 
 // A block takes a row, and a thread an expert. An expert's rank is the number of greater keys. It
-// is counted within the warp first, and then among the top-k of all the warps.
-__global__ void __launch_bounds__(kMaxOutputs, 3) router_top_k_kernel(RouteArguments a) {
-  __shared__ float slots[kWarp], router_scores[kMaxOutputs], chosen_scores[kMaxExpertsPerToken];
-  __shared__ uint64_t keys[kMaxOutputs], finalists[kMaxOutputs / kWarp * kMaxExpertsPerToken];
+// is counted within the warp first, and then among the finalists: the top-k of all the warps.
+__global__ void __launch_bounds__(kMaxOutputs, 2) router_top_k_kernel(RouteArguments a) {
+  __shared__ float router_scores[kMaxOutputs];
+  __shared__ __align__(16) uint64_t keys[kMaxOutputs], finalists[kMaxOutputs];
   __shared__ int chosen[kMaxExpertsPerToken];
   griddepcontrol_launch_dependents();
-  const int row = blockIdx.x, e = threadIdx.x, warp = e / kWarp, lane = e % kWarp;
-  const int top_k = a.router.top_k;
-  if (lane < top_k) finalists[warp * top_k + lane] = 0;
-  for (const float* each : {a.router.logit_bias, a.router.bias, a.router.expert_scales}) {
-    if (each && e < a.experts) prefetch_l2(each + e);
-  }
+  const int row = blockIdx.x, e = threadIdx.x, warp = e / kWarp;
+  const int top_k = a.router.top_k, finalist_count = ceil_div(a.experts, kWarp) * top_k;
+  finalists[e] = 0;
+  const Router router = with_shared_vectors(a.router, a.experts);
+  const float* products = computed_now(a.logits.at(0, row, 0));
+  const int stride = computed_now(a.logits.rows * a.logits.columns);
   griddepcontrol_wait();
 
+  constexpr int kInFlight = 8;  // splits
   float logit = 0, squares = 0;
-#pragma unroll 8
-  for (int split = 0; e < a.outputs && split < a.logits.splits; ++split)
-    logit += *a.logits.at(split, row, e);
-  const auto* x = reinterpret_cast<const float4*>(a.x + row * a.width);
-#pragma unroll 2
-  for (int i = e; i < a.width / 4; i += blockDim.x) {
-    const float4 v = x[i];
-    squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
+#pragma unroll 1
+  for (int left = a.logits.splits; left > 0; left -= kInFlight) {
+    float2 parts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, products += stride) {
+      parts[i] = i < left ? float2{products[e], products[blockDim.x]} : float2{};
+    }
+#pragma unroll
+    for (const float2 part : parts) logit += part.x, squares += part.y;
   }
-  logit *= inverse_rms(block_reduce(squares, slots, Sum{}), a.width, a.router.norm.epsilon);
-  if (e == a.outputs - 1) {
-    *a.routes.weight(Assignment::of(row, top_k)) = e == a.experts ? 1 / (1 + expf(-logit)) : 1;
-  }
-  router_scores[e] = a.router.score(e < a.experts ? a.router.biased_logit(e, logit) : logit);
+  logit *= inverse_rms(squares, a.width, router.norm.epsilon);
+  const float score = router_scores[e] =
+      router.score(e < a.experts ? router.biased_logit(e, logit) : logit);
 
-  if (a.router.table) {
-    if (e < top_k) chosen[e] = a.router.table[static_cast<size_t>(a.tokens[row]) * top_k + e];
+  if (router.table) {
+    if (e < top_k) chosen[e] = router.table[static_cast<size_t>(a.tokens[row]) * top_k + e];
   } else {
-    const uint64_t key = keys[e] = e < a.experts ? a.router.key(e, router_scores[e]) : 0;
+    const uint64_t key = keys[e] = e < a.experts ? router.key(e, score) : 0;
     __syncwarp();
-    int rank = e < a.experts ? count_greater(keys + warp * kWarp, kWarp, key) : top_k;
-    if (rank < top_k) finalists[warp * top_k + rank] = key;
+    const int rank_in_warp = count_greater<kWarp>(keys + warp * kWarp, key);
+    if (e < a.experts && rank_in_warp < top_k) finalists[warp * top_k + rank_in_warp] = key;
     __syncthreads();
-    if (rank < top_k) rank = count_greater(finalists, blockDim.x / kWarp * top_k, key);
-    if (rank < top_k) chosen[rank] = e;
+    // Two lanes share the counting for each finalist.
+    const uint64_t finalist = finalists[e / 2];
+    int rank = 0;
+#pragma unroll 1
+    for (int first = 0; first < finalist_count && warp * kWarp < 2 * finalist_count;
+         first += kWarp) {
+      rank += count_greater<kWarp / 2>(finalists + first + e % 2 * kWarp / 2, finalist);
+    }
+    rank += shuffle_xor(rank, 1);
+    if (finalist != 0 && rank < top_k && e % 2 == 0) chosen[rank] = Router::expert_of(finalist);
   }
   __syncthreads();
 
+  if (e == a.outputs - 1) {
+    *a.routes.weight(Assignment::of(row, top_k)) = e == a.experts ? sigmoid_approx(logit) : 1;
+  }
   if (warp > 0) return;
-  if (e < top_k) chosen_scores[e] = router_scores[chosen[e]];
-  __syncwarp();
+  const int expert = chosen[min(e, top_k - 1)];
+  const Assignment assignment = Assignment::of(row, e);
+  uint32_t position = 0;
+  if (e < top_k && a.routes.listed) {
+    a.routes.listed[row * top_k + e] = {static_cast<uint16_t>(expert),
+                                        static_cast<uint16_t>(assignment.code)};
+    atomicAdd(&a.routes.counts[expert], 1);
+  } else if (e < top_k) {
+    position = atomicAdd(&a.routes.counts[expert], 1);
+  }
+  const float its_score = router_scores[expert];
+  const float share = router.share(its_score, warp_reduce<kMaxExpertsPerToken>(its_score, Max{}));
+  const float total = warp_reduce<kMaxExpertsPerToken>(e < top_k ? share : 0, Sum{});
   if (e >= top_k) return;
-  const int expert = chosen[e];
-  const uint32_t position = atomicAdd(&a.routes.counts[expert], 1);
-  *a.routes.weight(Assignment::of(row, e)) = a.router.routing_weight(chosen_scores, e, expert);
-  a.routes.assigned_to(expert)[position] = Assignment::of(row, e).code;
+  *a.routes.weight(assignment) = router.routing_weight(expert, share, total);
+  if (!a.routes.listed) a.routes.assigned_to(expert)[position] = assignment.code;
 }
 
 // Where each array starts in the workspace, after the counts.
 struct Offsets {
   // The router may have one more output than there are experts, for the shared expert's gate.
   Offsets(const Moe& moe, int inputs, size_t rows)
-      : weights(logits +
-                sizeof(float) * splits_of(inputs) * rows * columns_of(moe.routed.count + 1)),
+      : weights(logits + sizeof(float) * splits_of(inputs) * rows *
+                             (columns_of(moe.routed.count + 1) + kWarp)),
         assignments(weights + sizeof(float) * (moe.router.top_k + 1) * rows),
         // Hash routing may send a row to one expert many times.
         end(assignments + sizeof(uint16_t) * moe.routed.count * rows * moe.router.top_k) {}
 
-  size_t logits = sizeof(uint32_t) * kMaxExperts;
+  size_t listed = sizeof(uint32_t) * kMaxExperts;
+  size_t logits = listed + sizeof(ListedAssignment) * kMaxListed;
   size_t weights, assignments, end;
 };
 
@@ -183,6 +240,7 @@ Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* work
   const RouterWeight& weight = weight_of(moe);
   const Offsets at(moe, weight.inputs, in.rows);
   const int splits = splits_of(weight.inputs), columns = columns_of(weight.outputs);
+  const bool listed = in.rows * moe.router.top_k <= std::min(kMaxListed, moe.routed.count);
   const RouteArguments arguments{
       .router = moe.router,
       .matrix = reinterpret_cast<const float*>(weight.memory.get()),
@@ -191,15 +249,16 @@ Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* work
       .width = weight.inputs,
       .experts = moe.routed.count,
       .outputs = weight.outputs,
-      .logits = {reinterpret_cast<float*>(workspace + at.logits), splits, in.rows, columns},
-      .routes = {
-          reinterpret_cast<uint32_t*>(workspace), reinterpret_cast<float*>(workspace + at.weights),
-          reinterpret_cast<uint16_t*>(workspace + at.assignments), in.rows, moe.router.top_k}};
+      .logits = {reinterpret_cast<float*>(workspace + at.logits), splits, in.rows, columns + kWarp},
+      .routes = {reinterpret_cast<uint32_t*>(workspace),
+                 reinterpret_cast<float*>(workspace + at.weights),
+                 reinterpret_cast<uint16_t*>(workspace + at.assignments),
+                 listed ? reinterpret_cast<ListedAssignment*>(workspace + at.listed) : nullptr,
+                 in.rows, moe.router.top_k}};
   const int row_blocks = std::min(ceil_div(in.rows, kWarps), kMaxRowBlocks);
-  stream.launch(router_logits_kernel, {dim3(columns / kWarp, splits, row_blocks), kSplitInputs},
+  stream.launch(router_logits_kernel, {dim3(columns / kWarp + 1, splits, row_blocks), kSplitInputs},
                 arguments);
-  // With few experts, the further threads help with the sum of squares.
-  stream.launch(router_top_k_kernel, {dim3(in.rows), std::max(columns, kSplitInputs)}, arguments);
+  stream.launch(router_top_k_kernel, {dim3(in.rows), columns}, arguments);
   return arguments.routes;
 }
 

@@ -20,10 +20,20 @@ struct Assignment {
   DRAFTLINE_SHARED int slot() const { return static_cast<int>(code / kMaxLongRows); }
 };
 
+// With at most this many assignments, and no more than there are experts, they are kept in one
+// list. A warp can then find any expert's rows with a single load.
+inline constexpr int kMaxListed = 128;
+
+struct alignas(4) ListedAssignment {
+  uint16_t expert;
+  uint16_t code;
+};
+
 struct Routes {
-  uint32_t* counts;       // [kMaxExperts]: each expert's assignments
-  float* weights;         // [top_k + 1][rows]: the routing weights
-  uint16_t* assignments;  // [expert][rows * top_k]: their codes, in no particular order
+  uint32_t* counts;          // [kMaxExperts]: each expert's assignments
+  float* weights;            // [top_k + 1][rows]: the routing weights
+  uint16_t* assignments;     // [expert][rows * top_k]: their codes, in no particular order
+  ListedAssignment* listed;  // [rows][top_k]. If set, it stands in for `assignments`.
   int rows;
   int top_k;
 

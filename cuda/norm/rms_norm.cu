@@ -1,6 +1,7 @@
 // The fused residual add and RMSNorm, and plain conversion to matmul inputs. The residual x is fp32
 // [rows][width], and y is a matmul's split-K sums. The output is fp16, with a scale for each row
-// (common/row_scale.cuh). A block takes a row.
+// (common/row_scale.cuh). A block or a cluster takes a row.
+#include "cuda/common/mbarrier.cuh"
 #include "cuda/norm/norm.h"
 #include "cuda/norm/row.cuh"
 
@@ -17,7 +18,8 @@ struct AuxColumns {
   int first_column;
   float scale;
 
-  __device__ __forceinline__ void store(int row, int column, Vec8 x) const {
+  template <int N>
+  __device__ __forceinline__ void store(int row, int column, Vec<N> x) const {
     constexpr float kLargest = 65504;
     x = x * scale;
 #pragma unroll
@@ -37,7 +39,7 @@ struct NormArguments {
   int width;
   RmsNorm norm;
   ActivationsView out;
-  AuxColumns aux;  // also gets x + y, in a kernel with StoresAux
+  AuxColumns aux;  // if set, it also gets x + y
 
   __device__ __forceinline__ size_t start(int row) const {
     return static_cast<size_t>(select ? select[row] : row) * width;
@@ -47,29 +49,111 @@ struct NormArguments {
   }
 };
 
-// Each thread keeps `Held` Vec8s of the row in registers.
-template <int Held, bool StoresAux>
-__global__ void DRAFTLINE_FITS_BESIDE_MATMUL(kMaxRowThreads) rms_norm_kernel(NormArguments a) {
-  using Row = RowFragment<Held>;
+// A row is cut into segments of a Vec4 for each lane of a warp. Their sums of squares are added in
+// one order, whichever warps and blocks computed them.
+constexpr int kSegmentColumns = 4 * kWarp, kMaxSegments = 2 * kWarp;
+constexpr int kMaxCluster = 8, kClusterWarps = 4;  // blocks, and the warps that each should have
+constexpr int kMaxClusteredRows = 32;
+
+// Gives every block of a row the sums of all its segments.
+template <bool Clustered>
+struct SegmentSums {
+  float2 sums[kMaxSegments];
+  uint64_t barrier;
+
+  // Called by all threads, before the PDL wait.
+  __device__ __forceinline__ void init(int segments) {
+    if constexpr (Clustered) {
+      if (threadIdx.x == 0) {
+        mbarrier_init(shared_address(&barrier), 1);
+        mbarrier_arrive_expect_tx(shared_address(&barrier), segments * sizeof(float2));
+      }
+      barrier_cluster();
+    }
+  }
+
+  // Called by a warp, with each lane's part of the segment's sums.
+  __device__ __forceinline__ void put(int segment, float2 part) {
+    const int lane = threadIdx.x % kWarp;
+    const float2 sum = warp_reduce(part, Sum{});
+    if constexpr (Clustered) {
+      if (lane < gridDim.z)
+        st_async(lane, shared_address(sums + segment), sum, shared_address(&barrier));
+    } else if (lane == 0) {
+      sums[segment] = sum;
+    }
+  }
+
+  __device__ __forceinline__ float2 total(int segments) {
+    const int lane = threadIdx.x % kWarp;
+    Clustered ? mbarrier_wait(shared_address(&barrier), 0) : __syncthreads();
+    const auto of = [&](int segment) { return segment < segments ? sums[segment] : float2{}; };
+    return warp_reduce(Sum{}(of(lane), of(kWarp + lane)), Sum{});
+  }
+};
+
+// A warp keeps `Held` segments in registers, and has the loads of `InFlight` splits in flight
+// together. A kernel that is bound to more threads than it gets must make do with fewer registers.
+template <int Held, int InFlight, int Threads, bool Clustered = false>
+__global__ void __launch_bounds__(Threads, 1) rms_norm_kernel(NormArguments a) {
+  __shared__ SegmentSums<Clustered> segment_sums;
   griddepcontrol_launch_dependents();
-  // The registers have room for the loads of four splits and for two more Vec8s. So a kernel that
-  // holds one Vec8 loads x and the weights first, and one that holds two loads them afterwards.
-  Row x, weights;
-  if constexpr (Held == 1) weights = Row::load(a.norm.weight, a.width);
-  if constexpr (Held > 1) Row::prefetch(a.norm.weight, a.width);
+  const int row = blockIdx.x, thread = blockIdx.z * blockDim.x + threadIdx.x;
+  const int segments = gridDim.z * blockDim.x / kWarp * Held;
+  const int first_segment = thread / kWarp * Held;
+  const int first = first_segment * kSegmentColumns + 4 * (thread % kWarp);
+  const int columns_left = computed_now(a.width - first);
+  const auto within = [&](int i) { return i * kSegmentColumns < columns_left; };
+  Vec4 weights[Held] = {}, x[Held] = {};
+#pragma unroll
+  for (int i = 0; i < Held; ++i) {
+    if (within(i)) weights[i] = Vec4::load(a.norm.weight + first + i * kSegmentColumns);
+  }
+  segment_sums.init(segments);
+  const float* y = computed_now(a.y.at(0, row, first));
+  const int stride = a.y.rows * a.y.columns;
+  uint16_t* out = computed_now(a.out.at(row, first));
+  int start = computed_now(row * a.width + first);
   griddepcontrol_wait();
-  const int row = blockIdx.x;
-  const size_t start = a.start(row);
-  if constexpr (Held > 1) x = Row::sum_of(a.y, row), weights = Row::load(a.norm.weight, a.width);
-  Row::each(a.width, [&](int i, int column) {
-    Vec8 sum = a.residual(start, column);
-    sum.add(1, Held == 1 ? sum_splits_vec<8>(a.y, row, column) : x[i]);
-    if (a.sum) sum.store(a.sum + start + column);
-    x[i] = sum;
-  });
-  x.store_normalized(a.out, row, a.width, weights, a.norm.epsilon);
-  if constexpr (StoresAux) {
-    Row::each(a.width, [&](int i, int column) { a.aux.store(row, column, x[i]); });
+
+  if (a.select) start = a.select[row] * a.width + first;
+#pragma unroll
+  for (int i = 0; i < Held; ++i) {
+    if (a.x && within(i)) x[i] = Vec4::load(a.x + start + i * kSegmentColumns);
+  }
+  Vec4 sums[Held] = {};
+#pragma unroll 1
+  for (int left = a.y.splits; left > 0; left -= InFlight) {
+    Vec4 parts[InFlight][Held] = {};
+#pragma unroll
+    for (int split = 0; split < InFlight; ++split, y += stride) {
+#pragma unroll
+      for (int i = 0; i < Held; ++i) {
+        if (split < left && within(i)) parts[split][i] = Vec4::load(y + i * kSegmentColumns);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < InFlight * Held; ++i) sums[i % Held].add(1, parts[i / Held][i % Held]);
+  }
+#pragma unroll
+  for (int i = 0; i < Held; ++i) {
+    x[i].add(1, sums[i]);
+    segment_sums.put(first_segment + i, {sum_of_squares(x[i]), sum_of_squares(x[i] * weights[i])});
+  }
+#pragma unroll
+  for (int i = 0; i < Held; ++i) {
+    if (a.sum && within(i)) x[i].store(a.sum + start + i * kSegmentColumns);
+  }
+  const NormalizedRow normalized(segment_sums.total(segments), a.width, a.norm.epsilon);
+#pragma unroll
+  for (int i = 0; i < Held; ++i) {
+    if (within(i))
+      (x[i] * normalized.factor * weights[i]).store(out + i * a.out.max_rows * kTileInputs);
+  }
+  if (thread == 0) a.out.bounds[row] = normalized.bound;
+#pragma unroll
+  for (int i = 0; a.aux.out.values && i < Held; ++i) {
+    if (within(i)) a.aux.store(row, first + i * kSegmentColumns, x[i]);
   }
 }
 
@@ -96,12 +180,25 @@ __global__ void DRAFTLINE_FITS_BESIDE_MATMUL(kMaxRowThreads) wide_rms_norm_kerne
   }
 }
 
-template <bool StoresAux = false>
 void launch_norm(Stream& stream, int rows, const NormArguments& a) {
-  const auto kernel = a.width <= kBlockColumns       ? rms_norm_kernel<1, StoresAux>
-                      : a.width <= 2 * kBlockColumns ? rms_norm_kernel<2, StoresAux>
-                                                     : wide_rms_norm_kernel;
-  stream.launch(kernel, {dim3(rows), row_threads(a.width)}, a);
+  const int segments = ceil_div(a.width, kSegmentColumns);
+  if (segments > kMaxSegments) {
+    return stream.launch(wide_rms_norm_kernel, {dim3(rows), kMaxRowThreads}, a);
+  }
+  const auto launch = [&](auto kernel, int held, unsigned cluster = 1) {
+    const int warps = ceil_div<int>(segments, held * cluster);
+    stream.launch(
+        kernel, {.grid = dim3(rows, 1, cluster), .threads = warps * kWarp, .cluster = cluster}, a);
+  };
+  if (rows > stream.device().multiProcessorCount) return launch(rms_norm_kernel<4, 2, 640>, 4);
+  // One SM takes about a microsecond to load a wide row's splits, so a cluster shares them.
+  const int cluster = std::min(kMaxCluster, ceil_div(segments, kClusterWarps));
+  if (stream.hopper() && segments > 2 * kClusterWarps && rows <= kMaxClusteredRows) {
+    return launch(rms_norm_kernel<1, 10, 768, true>, 1, cluster);
+  }
+  if (segments <= 16) return launch(rms_norm_kernel<1, 10, 768>, 1);
+  if (segments <= 32) return launch(rms_norm_kernel<2, 5, 512>, 2);
+  launch(rms_norm_kernel<4, 4, 512>, 4);
 }
 
 // Writes RMSNorm(x) to a.sum.
@@ -168,12 +265,12 @@ void add_rms_norm(Stream& stream, const SplitKSums& y, bool accumulate, float* x
 
 void add_rms_norm_aux(Stream& stream, const SplitKSums& y, float* x, const RmsNorm& norm,
                       Activations& out, const AuxHiddenSlot& aux) {
-  if (out.width > 2 * kBlockColumns || out.width == aux.out->width) {
+  if (out.width > kMaxSegments * kSegmentColumns || out.width == aux.out->width) {
     add_rms_norm(stream, y, true, x, norm, out);
     return store_activations(stream, x, y.rows, out.width, aux.scale, *aux.out, aux.column);
   }
   const AuxColumns columns{view_of(*aux.out), aux.column, aux.scale};
-  launch_norm<true>(stream, y.rows, {y, x, x, nullptr, out.width, norm, view_of(out), columns});
+  launch_norm(stream, y.rows, {y, x, x, nullptr, out.width, norm, view_of(out), columns});
 }
 
 void store_activations(Stream& stream, const float* x, int rows, int width, float scale,

@@ -20,19 +20,29 @@ inline int row_threads(int width) { return std::min(round_up(width / 8, kWarp), 
 
 // RMSNorm's factor. It is NaN, not zero, if the squares overflowed.
 __device__ __forceinline__ float inverse_rms(float squares, int width, float epsilon) {
-  return isfinite(squares) ? rsqrtf(squares / width + epsilon) : NAN;
+  return isfinite(squares) ? rsqrtf(fmaf(squares, rcp_approx(width), epsilon)) : NAN;
 }
 
-// Called by the whole block before it writes RMSNorm(x) to a row of `out`. `squares` is this
-// thread's part of (sum of x^2, sum of (x * weight)^2). Writes the row's bound, and returns what
-// x * weight is to be multiplied by.
+// How a row of RMSNorm(x) is stored, given (sum of x^2, sum of (x * weight)^2).
+struct NormalizedRow {
+  float bound;   // see row_scale.cuh
+  float factor;  // for x * weight
+
+  __device__ __forceinline__ NormalizedRow(float2 squares, int width, float epsilon) {
+    const float inverse = inverse_rms(squares.x, width, epsilon);
+    bound = sqrt_approx(squares.y) * inverse;
+    factor = inverse * store_scale(bound);
+  }
+};
+
+// Called by the whole block before it writes RMSNorm(x) to a row of `out`, with this thread's part
+// of those sums. Writes the row's bound, and returns the factor.
 __device__ __forceinline__ float begin_normalized_row(float2 squares, int width, float epsilon,
                                                       const ActivationsView& out, int row) {
   __shared__ float2 slots[kWarp];
-  squares = block_reduce(squares, slots, Sum{});
-  const float factor = inverse_rms(squares.x, width, epsilon), bound = sqrtf(squares.y) * factor;
-  if (threadIdx.x == 0) out.bounds[row] = bound;
-  return factor * store_scale(bound);
+  const NormalizedRow normalized(block_reduce(squares, slots, Sum{}), width, epsilon);
+  if (threadIdx.x == 0) out.bounds[row] = normalized.bound;
+  return normalized.factor;
 }
 
 // Called by the whole block. Writes a row of `out`, whose Vec8 at each column is values(column).

@@ -248,8 +248,9 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {1, 1, shape.cluster};
   }
-  const size_t min_shared =
-      shape.one_block_per_sm && hopper_ ? device_.sharedMemPerMultiprocessor / 2 : 0;
+  const size_t min_shared = shape.max_blocks_per_sm > 0 && hopper_
+                                ? device_.sharedMemPerMultiprocessor / (shape.max_blocks_per_sm + 1)
+                                : 0;
   const cudaLaunchConfig_t config{shape.grid,
                                   dim3(shape.threads),
                                   std::max(shape.shared_bytes, min_shared),
@@ -260,8 +261,7 @@ void Stream::launch(const void* kernel, const LaunchShape& shape, void* argument
   if (shape.side) return;
   // Warps are divided between four schedulers, each with a quarter of the registers.
   const int held = round_up(shape.threads, 4 * 32) * registers;
-  previous_kernel_ = {.uses_dynamic_shared = shape.shared_bytes > 0,
-                      .uses_most_registers = 2 * held > device_.regsPerMultiprocessor};
+  previous_uses_most_registers_ = 2 * held > device_.regsPerMultiprocessor;
 }
 
 void Stream::run(const GraphKey& key, const std::function<void()>& ops) {

@@ -35,16 +35,10 @@ struct LaunchShape {
   int threads;
   size_t shared_bytes = 0;
   // Under PDL, blocks take whichever slots come free first: often two on one SM and none on the
-  // next. This keeps them to one per SM, by claiming over half of its shared memory.
-  bool one_block_per_sm = false;
+  // next. Unless it is 0, this limits them, by claiming enough of an SM's shared memory.
+  int max_blocks_per_sm = 0;
   unsigned cluster = 1;         // the blocks along z that form a cluster; over 1 only if hopper()
   cudaStream_t side = nullptr;  // if set, the kernel goes to this stream, without PDL
-};
-
-// A kernel's use of an SM, which decides whether the next kernel can overlap it under PDL.
-struct Occupancy {
-  bool uses_dynamic_shared = false;
-  bool uses_most_registers = false;
 };
 
 class Stream {
@@ -58,7 +52,8 @@ class Stream {
   // Whether kernels may use what sm_90 added: TMA and PDL.
   bool hopper() const { return hopper_; }
   bool has_wgmma() const { return wgmma_; }
-  const Occupancy& previous_kernel() const { return previous_kernel_; }
+  // Whether a block of the last kernel has over half of an SM's registers.
+  bool previous_uses_most_registers() const { return previous_uses_most_registers_; }
   // The most shared memory that a block may have.
   int shared_limit() const;
 
@@ -120,7 +115,7 @@ class Stream {
   bool follows_wait_ = false;  // whether the next kernel has a side stream's results to wait for
   bool hopper_ = false;
   bool wgmma_ = false;
-  Occupancy previous_kernel_;
+  bool previous_uses_most_registers_ = false;
   cudaStream_t stream_ = nullptr;
   cudaEvent_t fetched_ = nullptr;
   cudaMemPool_t pool_ = nullptr;

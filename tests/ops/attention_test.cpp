@@ -294,6 +294,10 @@ void add_attention_cases(Cases& cases, bool cuda) {
   // On sm_90a these go to wgmma when whole, and to mma.sync in pieces. Their splits have two pages.
   add("long-prefill-64", {8, 1, 64, 0, 1}, {1100}, 19);
   add("long-prefill-128", {8, 1, 128, 0, 1}, {1140}, 19);
+  add("long-prefill-256", {6, 1, 256, 0, 1}, {1140}, 47, true);
+  add("long-prefill-512", {8, 1, 512, 0, 1}, {1140}, 19);
+  add("window-prefill-256", {4, 2, 256, 0, 1, 100}, {0, 70}, 75);
+  add("block-prefill-512", {8, 1, 512, 0, 1, 0, false}, {0, 60, 250}, 9);
   add("many-sequences", {3, 1, 32, 0, 1}, {0, 1, 63, 64, 127, 128, 255, 256, 700, 15, 16, 31}, 1);
   add("window-1", {2, 1, 32, 0, 1, 1}, {120}, 18);
   add("window-20", {4, 2, 32, 1, 2, 20}, {0, 250}, 65);

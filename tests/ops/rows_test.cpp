@@ -377,6 +377,11 @@ void add_row_cases(Cases& cases) {
                        [=](const TestDevice& d) { test_joint(d, joint, width, inputs); }});
     }
   };
+  // CUDA has several kernels for these widths, and the row count chooses between them.
+  for (const int width : {1568, 3104, 7968}) {
+    cases.push_back({concat("normalize/", width),
+                     [=](const TestDevice& d) { test_rms_norm(d, width, 140, false); }});
+  }
   add_joints("residual", Joint::Residual, {4096, 5120, 8224});
   for (const int width : {576, 5120, 8224}) {
     cases.push_back({concat("joint/aux-", width),
