@@ -6,6 +6,7 @@ from itertools import count, groupby
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from torch import Tensor
 
 from draftline.train.generate import TEACHER_CANDIDATES, Answer
@@ -26,7 +27,7 @@ Positions = npt.NDArray[np.int64]
 class Batch:
     """Slot `j` of the block anchored at position `a` is the token at `a + 1 + j`."""
 
-    tokens: Tensor  # [sequences, length], padded on the right
+    tokens: Tensor  # [sequences, length], padded on the right. It alone stays on the host.
     owners: Tensor  # [groups]: the sequence of each group
     anchors: Tensor  # [groups, blocks]: positions; 0 pads a group
     previous: Tensor  # [groups, blocks, slots]: the token before each slot, first the anchor
@@ -66,7 +67,7 @@ def make_batch(
     departs = backend.upload(tokens != candidates[..., 0])[slots].long()
     on_track = departs.cumsum(-1) == departs
     return Batch(
-        tokens=backend.upload(np.ascontiguousarray(tokens[:, :length])),
+        tokens=torch.from_numpy(tokens[:, :length]),
         owners=owners,
         anchors=blocks,
         previous=backend.upload(tokens)[slots[0], slots[1] - 1],

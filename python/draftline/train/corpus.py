@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from draftline.errors import MismatchError
+from draftline.model import Model
 from draftline.text.prompts import Prompt
 from draftline.text.tokenizer import Tokenizer
 from draftline.train.checkpoint import Answers, Checkpoint
-from draftline.train.generate import Answer, Tokens, answer, distance
+from draftline.train.generate import Answer, Tokens, answer_together, distance
 from draftline.train.process_group import ProcessGroup
 from draftline.train.progress import log, progress
 from draftline.train.settings import Settings
@@ -89,14 +90,14 @@ def generate_answers(
         log(f"resuming with {len(answers):,} saved answers")
     if checkpoint.training_began:
         return answers
-    model, size = target.model, _BATCH_PROMPTS[target.model.device]
     held_out = _held_out(prompts)
     wanted = held_out + settings.answers * (len(prompts) - held_out)
     training = range(held_out, len(prompts))
     numbers = range(settings.skip_answers, settings.skip_answers + settings.answers)
     rounds = [(0, range(held_out)), *((round_, training) for round_ in numbers)]
 
-    def my_batches() -> Iterator[tuple[int, list[int], list[Answer]]]:
+    def my_batches(models: list[Model]) -> Iterator[tuple[int, list[int], list[Answer]]]:
+        size = _BATCH_PROMPTS[target.model.device] * len(models)
         for round_, indices in rounds:
             todo = [
                 i for i in indices[group.rank :: group.world_size] if (round_, i) not in answers
@@ -105,10 +106,15 @@ def generate_answers(
                 entropy = (np.random.SeedSequence([settings.seed, round_, i]) for i in batch)
                 seeds = [int(each.generate_state(1)[0]) for each in entropy] if round_ else None
                 texts = [prompts[i] for i in batch]
-                yield round_, batch, answer(model, texts, settings.max_answer_tokens, seeds)
+                yield (
+                    round_,
+                    batch,
+                    answer_together(models, texts, settings.max_answer_tokens, seeds),
+                )
 
-    batches, start, tokens, limit = my_batches(), time.monotonic(), 0, settings.generate_seconds
-    with progress("generate") as report:
+    start, tokens, limit = time.monotonic(), 0, settings.generate_seconds
+    with target.copies() as models, progress("generate") as report:
+        batches = my_batches(models)
         while len(answers) < wanted:
             if len(answers) > held_out and group.broadcast(checkpoint.seconds) >= limit:
                 break

@@ -1,8 +1,10 @@
 """The target's answers from the runtime's batches, with its top-k distribution at each token."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -44,17 +46,46 @@ class Answer:
         return len(self.prompt) + len(self.tokens)
 
 
+def answer_together(
+    models: Sequence[Model], prompts: Sequence[Tokens], max_tokens: int, seeds: Sequence[int] | None
+) -> list[Answer]:
+    """The same answers as `answer` gives, from copies of a model that each have a thread."""
+    if len(models) == 1:
+        return answer(models[0], prompts, max_tokens, seeds)
+    size, cache_tokens = (
+        -(-len(prompts) // len(models)),
+        _scheduler(models[0]).cache_tokens // len(models),
+    )
+
+    def part(model: Model, start: int) -> list[Answer]:
+        own = slice(start, start + size)
+        return answer(model, prompts[own], max_tokens, seeds and seeds[own], cache_tokens)
+
+    with ThreadPoolExecutor(len(models)) as pool:
+        return list(chain.from_iterable(pool.map(part, models, range(0, len(prompts), size))))
+
+
+def _scheduler(model: Model, cache_tokens: int | None = None) -> _core.Scheduler:
+    # A Batch would decode text and make objects for every candidate, which takes longer than a GPU.
+    concurrency, source = _CONCURRENCY[model.device], _core.DraftSource.NGRAM
+    if model.device == "cuda":  # there the requests fill all rows of a step
+        source = _core.DraftSource.NONE
+    return _core.Scheduler(model.native, concurrency, cache_tokens, None, source, None, True, False)
+
+
 def answer(
-    model: Model, prompts: Sequence[Tokens], max_tokens: int, seeds: Sequence[int] | None = None
+    model: Model,
+    prompts: Sequence[Tokens],
+    max_tokens: int,
+    seeds: Sequence[int] | None = None,
+    cache_tokens: int | None = None,
 ) -> list[Answer]:
     """Answers greedily, or with some tokens sampled if each prompt has a seed."""
     stages = [(max_tokens, 0.0)]
     if seeds is not None:
         opening = min(_OPENING_TOKENS, max_tokens)
         stages = [(opening, 1.0), (max_tokens - opening, _LATER_TEMPERATURE)]
-    # A Batch would decode text and make objects for every candidate, which takes longer than a GPU.
-    concurrency, source = _CONCURRENCY[model.device], _core.DraftSource.NGRAM
-    scheduler = _core.Scheduler(model.native, concurrency, None, None, source, None, True, False)
+    scheduler = _scheduler(model, cache_tokens)
     texts = {index: prompt.tolist() for index, prompt in enumerate(prompts)}
     parts: list[list[_Scores]] = [[] for _ in prompts]
     for length, temperature in stages:

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -162,5 +163,7 @@ def _digest(content: bytes) -> str:
 def _model_digest(file: _core.GgufFile) -> str:
     """Covers all that decides a target's answers: its weights, hyperparameters and tokenizer."""
     keys = sorted(item for item in file.metadata().items() if not item[0].startswith("general."))
-    tensors = sorted((info.name, _digest(file.tensor_bytes(info.name))) for info in file.tensors())
+    names = sorted(info.name for info in file.tensors())
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        tensors = list(pool.map(lambda name: (name, _digest(file.tensor_bytes(name))), names))
     return _digest(ascii((keys, tensors)).encode())

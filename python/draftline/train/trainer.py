@@ -77,7 +77,7 @@ class Trainer:
         """Hidden states of answer tokens only: a first token's are hundreds of times larger."""
         target, answers, rows = self._target, self._corpus.training, []
         for answer in answers[:: max(1, len(answers) // _SAMPLE_ANSWERS)]:
-            tokens = target.backend.upload(np.concatenate([answer.prompt, answer.tokens]))
+            tokens = torch.from_numpy(np.concatenate([answer.prompt, answer.tokens]))
             features = target.features(tokens[None], layout.target_layers)
             rows.append(features[0, len(answer.prompt) :])
         return torch.cat(rows)

@@ -11,6 +11,7 @@ import transformers
 
 import draftline
 from draftline import _core
+from draftline.model import Model
 from draftline.synth.weights import synthesize
 from draftline.train import loss
 from draftline.train.backbone import add_backbone, block_states, slot_states
@@ -18,7 +19,7 @@ from draftline.train.batches import anchor_positions, make_batch, training_batch
 from draftline.train.drafter import Drafter
 from draftline.train.evaluate import Acceptance, acceptance, count_steps, greedy_drafts
 from draftline.train.export import read_drafter, write_drafter
-from draftline.train.generate import TEACHER_TEMPERATURE, Answer
+from draftline.train.generate import TEACHER_TEMPERATURE, Answer, answer_together
 from draftline.train.generate import answer as generate
 from draftline.train.heads import head_of
 from draftline.train.ops import Backend, top_ids
@@ -163,6 +164,17 @@ def test_answers_follow_the_target(target, prompts, sampled):
         assert each.tokens[-1] in target.model.end_tokens or len(each.tokens) == 20
         departures[: len(each.tokens)] += each.tokens != each.candidates[:, 0]
     assert departures[:6].mean() > 2 * departures[6:].mean() if sampled else not departures.any()
+
+
+@pytest.mark.parametrize("count", [2, 7])
+def test_copies_of_the_target_give_its_own_answers(target, prompts, count):
+    seeds = list(range(count))
+    with Model(target.model.path, None) as second, Model(target.model.path, None) as third:
+        together = answer_together([target.model, second, third], prompts[:count], 20, seeds)
+    for got, wanted in zip(
+        together, generate(target.model, prompts[:count], 20, seeds), strict=True
+    ):
+        np.testing.assert_equal(vars(got), vars(wanted))
 
 
 @pytest.mark.parametrize("vocabulary", [509, 2048, 3001])
