@@ -17,8 +17,8 @@ _PARTS: dict[tuple[str, ...], dict[str, object]] = {
     ("concurrency", "no_steps"): {"rows": [1, 2, 4, 8, 16, 32], "context": 512, "repeats": 15}
     | dict.fromkeys(["plot", "bandwidth", "options"]),
     ("no_prompts",): {"max_tokens": 256, "temperature": 0.0}
-    | dict.fromkeys(["prompts", "limit", "concurrency"]),
-    ("concurrency", "no_prompts"): dict.fromkeys(["compare", "lengths", "ignore_eos"]),
+    | dict.fromkeys(["prompts", "limit", "concurrency", "ignore_eos"]),
+    ("concurrency", "no_prompts"): dict.fromkeys(["compare", "lengths"]),
     ("concurrency", "no_prompts", "no_peer"): {"peer_server": None},
 }
 

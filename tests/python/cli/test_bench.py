@@ -53,6 +53,15 @@ def test_bench_compares_drafters_and_lengths_in_one_run(cli, tiny):
     )
 
 
+def test_bench_can_make_concurrent_replies_equally_long(cli, tiny):
+    def mean_length(*more):
+        options = ("-d", "none", "--concurrency", 2, "--temperature", 100, "-n", 300, "--json")
+        (load,) = json.loads(cli("bench", tiny(), *options, *more)[1])["concurrency"]
+        return load["tokens"] / load["requests"]
+
+    assert mean_length() < mean_length("--ignore-eos") == 300
+
+
 @pytest.mark.parametrize(
     ("arguments", "unused"),
     [
