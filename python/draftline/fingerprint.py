@@ -24,18 +24,6 @@ _TENSOR = "output_norm.weight"
 _SAMPLE_SIZE = 32
 _LEAST_CORRELATION = 0.9
 
-# The keys that the bundled drafter would have, by its fingerprint.
-_BUNDLED_TARGETS = {
-    "3b87f8e27335e67fc08f159cabfd2d18f205d6c5b225a6f978153552bf01d559": {
-        NAME_KEY: "HuggingFaceTB/SmolLM2-135M-Instruct",
-        _SAMPLE_KEY: [
-            1.76, 1.82, 1.78, 1.60, 1.74, 1.72, 1.83, 1.75, 3.12, 1.73, 1.76,
-            1.86, 1.76, 1.67, 1.54, 2.33, 1.72, -1.26, 1.70, 1.68, 1.73, 1.59,
-            1.78, 1.79, 1.70, 3.34, 2.03, 2.45, 1.59, 1.61, 1.73, 1.83,
-        ],
-    }
-}  # fmt: skip
-
 
 def fingerprint(file: _core.GgufFile) -> str:
     """The SHA-256, in hex, of the final norm's weights as little-endian float32."""
@@ -52,8 +40,7 @@ def target_keys(target: _core.GgufFile) -> dict[str, Any]:
 
 def recorded_target(drafter: Mapping[str, Any]) -> dict[str, Any]:
     """What a drafter's metadata says of its target; empty if `train` did not write it."""
-    own = {key: drafter[key] for key in (FINGERPRINT_KEY, NAME_KEY, _SAMPLE_KEY) if key in drafter}
-    return _BUNDLED_TARGETS.get(str(own.get(FINGERPRINT_KEY)), {}) | own
+    return {key: drafter[key] for key in (FINGERPRINT_KEY, NAME_KEY, _SAMPLE_KEY) if key in drafter}
 
 
 def is_trained_for(drafter: Mapping[str, Any], target: _core.GgufFile) -> bool:
