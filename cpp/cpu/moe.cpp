@@ -36,9 +36,15 @@ void select_experts(const Router& router, std::span<const float> products, int t
     std::partial_sort(experts, experts + router.top_k, experts + count,
                       [&](int a, int b) { return keys[a] > keys[b]; });
   }
-  float best = NAN, shares[kMaxExpertsPerToken] = {}, total = 0;
-  for (int i = 0; i < router.top_k; ++i) best = std::fmax(best, score(experts[i]));
-  for (int i = 0; i < router.top_k; ++i) total += shares[i] = router.share(score(experts[i]), best);
+  float scores[kMaxExpertsPerToken] = {}, shares[kMaxExpertsPerToken] = {}, best = NAN, total = 0;
+  for (int i = 0; i < router.top_k; ++i) {
+    scores[i] = score(experts[i]);
+    best = std::fmax(best, scores[i]);
+  }
+  for (int i = 0; i < router.top_k; ++i) {
+    shares[i] = router.share(scores[i], best);
+    total += shares[i];
+  }
   for (int i = 0; i < router.top_k; ++i) {
     assignments[i] = {experts[i], router.routing_weight(experts[i], shares[i], total)};
   }

@@ -52,10 +52,9 @@ def answer_together(
     """The same answers as `answer` gives, from copies of a model that each have a thread."""
     if len(models) == 1:
         return answer(models[0], prompts, max_tokens, seeds)
-    size, cache_tokens = (
-        -(-len(prompts) // len(models)),
-        _scheduler(models[0]).cache_tokens // len(models),
-    )
+    size = -(-len(prompts) // len(models))
+    # By default a scheduler budgets all the free memory, which here they must share.
+    cache_tokens = _scheduler(models[0]).cache_tokens // len(models)
 
     def part(model: Model, start: int) -> list[Answer]:
         own = slice(start, start + size)

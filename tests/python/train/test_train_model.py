@@ -11,7 +11,6 @@ import transformers
 
 import draftline
 from draftline import _core
-from draftline.model import Model
 from draftline.synth.weights import synthesize
 from draftline.train import loss
 from draftline.train.backbone import add_backbone, block_states, slot_states
@@ -169,7 +168,8 @@ def test_answers_follow_the_target(target, prompts, sampled):
 @pytest.mark.parametrize("count", [2, 7])
 def test_copies_of_the_target_give_its_own_answers(target, prompts, count):
     seeds = list(range(count))
-    with Model(target.model.path, None) as second, Model(target.model.path, None) as third:
+    path = target.model.path
+    with draftline.Model(path, None) as second, draftline.Model(path, None) as third:
         together = answer_together([target.model, second, third], prompts[:count], 20, seeds)
     for got, wanted in zip(
         together, generate(target.model, prompts[:count], 20, seeds), strict=True
