@@ -81,8 +81,8 @@ __device__ __forceinline__ uint32_t uniform_shared_address(const void* pointer) 
   return __shfl_sync(kAllLanes, shared_address(pointer), 0);
 }
 
-// The compiler would put the value's arithmetic behind a branch too, and overlap none of it with
-// that of the next store.
+// A predicated store. With an `if`, the compiler branches around the value's arithmetic too, and
+// then overlaps none of it with that of the next store.
 __device__ __forceinline__ void store_if(bool wanted, uint16_t* global, uint16_t value) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(int{wanted}),

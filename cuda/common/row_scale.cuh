@@ -16,7 +16,8 @@ inline constexpr float kUnscaled = 0;
 // Ordinary rows have bounds in this range, and keep a scale of 1.
 inline constexpr float kMinUnscaledBound = 0x1p2F, kMaxUnscaledBound = 0x1p15F;
 
-// NaN if the bound is not finite, which makes every output of the row NaN.
+// NaN if the bound is not finite, which makes every output of the row NaN. It is written
+// without branches, and `bound * 0` is what carries the NaN.
 __device__ __forceinline__ float load_scale(float bound) {
   // Below 2^-60 the squares in an L2 norm underflow, so that it is no longer a bound.
   const float power = float_of(bits_of(fmaxf(bound, 0x1p-60F)) & 0x7f800000);

@@ -68,8 +68,8 @@ struct alignas(128) MatmulHeader {
 template <typename Shape>
 constexpr int kHeaderBytes = sizeof(MatmulHeader<Shape>);
 
-// A block's tiles, numbered as in Matrix::first_tile. All of a matmul waits for the first weights,
-// and so for this: hence it has no division.
+// A block's tiles, numbered as in Matrix::first_tile. The first weights cannot be requested until
+// this is known, so the host has done the division.
 struct BlockTiles {
   int begin, count;
 

@@ -35,7 +35,7 @@ struct LaunchShape {
   int threads;
   size_t shared_bytes = 0;
   // Under PDL, blocks take whichever slots come free first: often two on one SM and none on the
-  // next. Unless it is 0, this limits them, by claiming enough of an SM's shared memory.
+  // next. This sets a limit by padding each block's shared memory; 0 sets none.
   int max_blocks_per_sm = 0;
   unsigned cluster = 1;         // the blocks along z that form a cluster; over 1 only if hopper()
   cudaStream_t side = nullptr;  // if set, the kernel goes to this stream, without PDL

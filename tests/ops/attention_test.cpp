@@ -291,7 +291,8 @@ void add_attention_cases(Cases& cases, bool cuda) {
   add("group-4", {4, 1, 128, 0, 1}, {230}, 72);
   add("group-7", {14, 2, 32, 2, 3}, {50}, 35);
   add("long", {4, 2, 64, 0, 1}, {1140, 505}, 17);
-  // On sm_90a these go to wgmma when whole, and to mma.sync in pieces. Their splits have two pages.
+  // On sm_90a these go to wgmma when whole, and to mma.sync in pieces. The long ones have splits of
+  // two pages.
   add("long-prefill-64", {8, 1, 64, 0, 1}, {1100}, 19);
   add("long-prefill-128", {8, 1, 128, 0, 1}, {1140}, 19);
   add("long-prefill-256", {6, 1, 256, 0, 1}, {1140}, 47, true);

@@ -275,7 +275,8 @@ void test_range(const TestDevice& device, DType type) {
   expect_near("gated", got, wanted, kOutputs, 4 * device.epsilon());
 }
 
-// On sm_90a, matmuls this large go to warpgroups. Eight rows at a time never do.
+// On sm_90a, matmuls this large go to warpgroups. Eight rows at a time never do. A brief run
+// compares only the first eight, and has a single block of rows.
 void test_many_rows(const TestDevice& device, DType type, DType other) {
   constexpr int kOutputs = 4000, kInputs = 1280, kFew = 8;
   Random random(5);
