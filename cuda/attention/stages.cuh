@@ -50,8 +50,9 @@ struct StageCopier {
 #pragma unroll
     for (int i = 0; i < kChunks / T::kThreads; ++i) {
       const int chunk = threadIdx.x % T::kThreads + i * T::kThreads, row = chunk / kRowChunks;
-      cp_async_zfill(address(row, chunk % kRowChunks), first + in_page(chunk),
-                     tile.sees(source.key + row % T::kKeys) && chunk % kRowChunks < kEntryChunks);
+      const bool wanted =
+          tile.sees(source.key + row % T::kKeys) && chunk % kRowChunks < kEntryChunks;
+      cp_async_zfill(address(row, chunk % kRowChunks), first + in_page(chunk), wanted ? 16 : 0);
     }
   }
 };

@@ -45,9 +45,9 @@ struct WgmmaAttention {
       for (int i = 0; i < kPageSize / kRowsAtOnce; ++i) {
         const int slot = i * kRowsAtOnce + lane / kRowChunks;
         const int to = start + slot * 128 + 16 * (chunk % 8 ^ slot % 8);
-        const bool seen = tile.sees(first_key + slot);
-        pipeline.gather(to, keys + i * kWarp, seen);
-        pipeline.gather(to + kStageBytes / 2, keys + i * kWarp + kPageSize * kRowChunks, seen);
+        const int bytes = tile.sees(first_key + slot) ? 16 : 0;
+        pipeline.gather(to, keys + i * kWarp, bytes);
+        pipeline.gather(to + kStageBytes / 2, keys + i * kWarp + kPageSize * kRowChunks, bytes);
       }
       pipeline.commit_rows(at.stage);
     }
@@ -83,7 +83,7 @@ struct WgmmaAttention {
 #pragma unroll
       for (int k = 0; k < D / 16; ++k) {
         const uint32_t first = keys + k / 4 * kRunBytes + k % 4 * 32;
-        wgmma_mma_async(scores, queries.q[k], wgmma_descriptor(first, 16, kSwizzleBytes, true));
+        wgmma_mma_async(scores, queries.q[k], wgmma_descriptor(first, 16, kSwizzleBytes));
       }
       wgmma_commit_group();
       wgmma_wait(scores);
@@ -98,7 +98,7 @@ struct WgmmaAttention {
       for (int k = 0; k < kPageSize / 16; ++k) {
         const uint32_t first = values + 2 * k * kSwizzleBytes;
         wgmma_mma_async<true>(queries.output, probabilities[k],
-                              wgmma_descriptor(first, kRunBytes, kSwizzleBytes, true));
+                              wgmma_descriptor(first, kRunBytes, kSwizzleBytes));
       }
       wgmma_commit_group();
       wgmma_wait(queries.output);

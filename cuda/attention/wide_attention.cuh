@@ -60,7 +60,8 @@ struct WideAttention {
 #pragma unroll
           for (int run = 0; run < D / 64; ++run) {
             pipeline.gather(offset + at.stage * kStageBytes + run * kRunBytes + slot * 128,
-                            from + slot * kRowChunks + run * 8, tile.sees(first_key + slot));
+                            from + slot * kRowChunks + run * 8,
+                            tile.sees(first_key + slot) ? 16 : 0);
           }
         }
         pipeline.commit_rows(at.stage);
@@ -95,8 +96,7 @@ struct WideAttention {
 #pragma unroll
     for (int k = 0; k < kColumns / 16; ++k) {
       const auto descriptor = [&](uint32_t first) {
-        return wgmma_descriptor(first, 16, kSwizzleBytes, true) +
-               (k / 4 * kRunBytes + k % 4 * 32) / 16;
+        return wgmma_descriptor(first, 16, kSwizzleBytes) + (k / 4 * kRunBytes + k % 4 * 32) / 16;
       };
       wgmma_mma_async(parts[k / 8], descriptor(queries), descriptor(keys));
     }
@@ -141,7 +141,7 @@ struct WideAttention {
       for (int i = 0; i < kKeys / 8; ++i) {
         const int k = i / 2, part = i % 2;
         wgmma_mma_async<true>(outputs[part], probabilities[k],
-                              wgmma_descriptor(values, kRunBytes, kSwizzleBytes, true) +
+                              wgmma_descriptor(values, kRunBytes, kSwizzleBytes) +
                                   (2 * part * kRunBytes + (first + 16 * k) * 128) / 16);
       }
       wgmma_commit_group();

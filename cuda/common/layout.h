@@ -34,28 +34,43 @@ struct WeightView {
   }
 };
 
+// Rows of fp16 values, zero-padded to whole K tiles, and laid out as a matmul wants them in shared
+// memory: [K tile][tile of 8 rows][half][row][chunk], so that it copies a K tile in one piece. A
+// chunk of 16 bytes has one pair of columns from each of the K tile's four groups of 32, which is
+// a pair for each t. Its place is XORed with the row: this is wgmma's 128-byte swizzle, and it also
+// spares ldmatrix any bank conflict.
 struct ActivationsView {
-  // fp16 [K tile][max_rows][128], zero-padded, so that a matmul copies a K tile in one piece.
   uint16_t* values;
   // [max_rows]: the bound on each row's magnitude that chose its scale (row_scale.cuh).
   float* bounds;
   int max_rows;
 
-  DRAFTLINE_SHARED uint16_t* k_tile(int index, int row) const {
-    return values + static_cast<size_t>(index * max_rows + row) * kTileInputs;
+  // Distances, in values.
+  static constexpr int kChunk = 8, kLine = 8 * kChunk, kHalf = 8 * kLine, kRowTile = 2 * kHalf;
+
+  // Where a row has chunk 0 to 15, from the start of a K tile.
+  DRAFTLINE_SHARED static constexpr int chunk_offset(unsigned row, unsigned chunk) {
+    return static_cast<int>(row / 8 * kRowTile + chunk / 8 * kHalf + row % 8 * kLine +
+                            (chunk ^ row) % 8 * kChunk);
   }
-  // Within a K tile, the four runs of 8 values that lanes t = 0 to 3 need together are adjacent.
-  // Odd rows are swizzled, so that two rows are read from shared memory without a bank conflict.
-  DRAFTLINE_SHARED uint16_t* at(int row, int column) const {
-    const int permuted = (column & 7) | (column & 0x18) << 2 | (column & 0x60) >> 2;
-    return k_tile(column >> 7, row) + (permuted ^ (row & 1) << 5);
+  DRAFTLINE_SHARED int offset(unsigned row, unsigned column) const {
+    return static_cast<int>(column / kTileInputs * max_rows * kTileInputs + column / 32 % 4 * 2 +
+                            column % 2) +
+           chunk_offset(row, column / 2 % 16);
   }
-  // Two distances that follow from that: from an even row to the next, and from a column in the
-  // first half of a group of 32 to the column 16 on.
+  DRAFTLINE_SHARED uint16_t* at(int row, int column) const { return values + offset(row, column); }
+  DRAFTLINE_SHARED uint16_t* k_tile(int index) const {
+    return values + static_cast<size_t>(index) * max_rows * kTileInputs;
+  }
+
+  // Pair number `pair` of a run of 4 or 8 aligned columns, given the offset of the first.
+  DRAFTLINE_SHARED uint32_t& pair_of_run(int first, int pair) const {
+    return *reinterpret_cast<uint32_t*>(values + (first ^ pair * kChunk));
+  }
+  // From a column of an even row to the same column of the next.
   DRAFTLINE_SHARED static int to_odd_row(int column) {
-    return kTileInputs + (column & 8 ? -32 : 32);
+    return kLine + (column & 2 ? -kChunk : kChunk);
   }
-  static constexpr int kToSecondHalf = 64;
 };
 
 // The partial sums of a split-K matmul, [split][row][column]. The next kernel adds the splits.

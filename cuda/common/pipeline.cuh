@@ -124,9 +124,9 @@ class Pipeline {
     cp_async_bulk(base_ + table.offset, table, weights_full(0));
   }
 
-  // Copies 16 bytes from any address, or writes zeros if they are not `valid`.
-  __device__ __forceinline__ void gather(int offset, const void* from, bool valid) const {
-    cp_async_zfill(base_ + offset, from, valid);
+  // Copies up to 16 bytes from any address, and pads them with zeros.
+  __device__ __forceinline__ void gather(int offset, const void* from, int bytes) const {
+    cp_async_zfill(base_ + offset, from, bytes);
   }
 
   // Called by a warp after a stage's gathers.

@@ -106,10 +106,10 @@ __device__ __forceinline__ void cp_async_value(T& shared, const T& global) {
                : "memory");
 }
 
-// cp_async() if `copy` is set. Otherwise it writes 16 zero bytes and reads nothing.
-__device__ __forceinline__ void cp_async_zfill(uint32_t shared, const void* global, bool copy) {
+// cp_async() that reads only the first `bytes`, and writes zeros for the rest.
+__device__ __forceinline__ void cp_async_zfill(uint32_t shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-               "r"(copy ? 16 : 0)
+               "r"(bytes)
                : "memory");
 }
 

@@ -38,6 +38,15 @@ struct Vec {
     }
   }
 
+  // Stores the values as fp16, from the column that is at `offset`.
+  __device__ __forceinline__ void store(const ActivationsView& out, int offset) const {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) out.pair_of_run(offset, i / 2) = pack_fp16(v[i], v[i + 1]);
+  }
+  __device__ __forceinline__ void store(const ActivationsView& out, int row, int column) const {
+    store(out, out.offset(row, column));
+  }
+
   __device__ __forceinline__ Vec operator*(float scale) const {
     Vec y;
 #pragma unroll

@@ -28,12 +28,12 @@ __device__ __forceinline__ void setmaxnreg_inc() {
   DRAFTLINE_WGMMA("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-// Describes an operand in shared memory. The two strides are PTX's leading and stride dimension
-// byte offsets.
+// Describes an operand in shared memory, in the 128-byte swizzle. The two strides are PTX's leading
+// and stride dimension byte offsets.
 __device__ __forceinline__ uint64_t wgmma_descriptor(uint32_t shared, int leading_bytes,
-                                                     int stride_bytes, bool swizzle_128) {
+                                                     int stride_bytes) {
   return (shared & 0x3ffff) / 16 | static_cast<uint64_t>(leading_bytes / 16) << 16 |
-         static_cast<uint64_t>(stride_bytes / 16) << 32 | static_cast<uint64_t>(swizzle_128) << 62;
+         static_cast<uint64_t>(stride_bytes / 16) << 32 | uint64_t{1} << 62;
 }
 
 // Must come between a write to an operand's registers and the wgmma that reads them.
@@ -59,12 +59,39 @@ __device__ __forceinline__ void wgmma_wait(float (&c)[N][4]) {
   pin_registers(c);
 }
 
+#define DRAFTLINE_A_B "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
 #define DRAFTLINE_N8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 #define DRAFTLINE_N32(n) \
   DRAFTLINE_N8(n), DRAFTLINE_N8((n) + 1), DRAFTLINE_N8((n) + 2), DRAFTLINE_N8((n) + 3)
 
-// Starts c[64x64] += a[64x16] * b[16x64]. In shared memory, b's k is contiguous, or its n if
-// `Transposed`.
+// Each of these starts c[64xN] += a[64x16] * b[16xN], for the N that `c` has. In shared memory, b's
+// k is contiguous, or its n if `Transposed`.
+__device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[1][4],
+                                                [[maybe_unused]] uint4 a,
+                                                [[maybe_unused]] uint64_t b) {
+  DRAFTLINE_WGMMA(
+      "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;" : DRAFTLINE_N8(0) : DRAFTLINE_A_B);
+}
+
+__device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[2][4],
+                                                [[maybe_unused]] uint4 a,
+                                                [[maybe_unused]] uint64_t b) {
+  DRAFTLINE_WGMMA(
+      "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;" : DRAFTLINE_N8(0),
+      DRAFTLINE_N8(1) : DRAFTLINE_A_B);
+}
+
+__device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[4][4],
+                                                [[maybe_unused]] uint4 a,
+                                                [[maybe_unused]] uint64_t b) {
+  DRAFTLINE_WGMMA(
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+      "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;" : DRAFTLINE_N32(0) : DRAFTLINE_A_B);
+}
+
 template <bool Transposed = false>
 __device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[8][4],
                                                 [[maybe_unused]] uint4 a,
@@ -74,7 +101,7 @@ __device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[8][4
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
       "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;" : DRAFTLINE_N32(0),
-      DRAFTLINE_N32(4) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(Transposed ? 1 : 0));
+      DRAFTLINE_N32(4) : DRAFTLINE_A_B, "n"(Transposed ? 1 : 0));
 }
 
 // The same with a in shared memory too, where the k of both is contiguous.
@@ -89,7 +116,6 @@ __device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[8][4
       DRAFTLINE_N32(4) : "l"(a), "l"(b));
 }
 
-// Starts c[64x128] += a[64x16] * b[16x128].
 template <bool Transposed = false>
 __device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[16][4],
                                                 [[maybe_unused]] uint4 a,
@@ -101,12 +127,13 @@ __device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[16][
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
       "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69;" : DRAFTLINE_N32(0),
-      DRAFTLINE_N32(4), DRAFTLINE_N32(8), DRAFTLINE_N32(12) : "r"(a.x), "r"(a.y), "r"(a.z),
-      "r"(a.w), "l"(b), "n"(Transposed ? 1 : 0));
+      DRAFTLINE_N32(4), DRAFTLINE_N32(8), DRAFTLINE_N32(12) : DRAFTLINE_A_B,
+      "n"(Transposed ? 1 : 0));
 }
 
 #undef DRAFTLINE_N32
 #undef DRAFTLINE_N8
+#undef DRAFTLINE_A_B
 #undef DRAFTLINE_WGMMA
 
 }  // namespace draftline::cuda

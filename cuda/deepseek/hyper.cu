@@ -167,8 +167,8 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp, 2) merge_streams_kernel(Co
     if (column + 8 * kThreads < a.width) low = merged(column), high = merged(column + 4);
     low = low * factor * Vec4::load(next.norm.weight + column);
     high = high * factor * Vec4::load(next.norm.weight + column + 4);
-    low.store(a.out.at(row, column));
-    high.store(a.out.at(row, column + 4));
+    low.store(a.out, row, column);
+    high.store(a.out, row, column + 4);
   }
 }
 

@@ -52,18 +52,16 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) index_scores_kernel(IndexA
   griddepcontrol_wait();
 
   auto* weights = reinterpret_cast<float*>(queries + head_tiles * kSteps * kWarp);
-#pragma unroll 1
+#pragma unroll 4
   for (int part = warp; part < head_tiles * kSteps; part += kScoreWarps) {
-    const int head = part / kSteps * 8 + g;
-    cp_async_zfill(shared_address(queries + part * kWarp + lane),
-                   a.queries.at(row, min(head, indexer.heads - 1) * D + part % kSteps * 32 + 8 * t),
-                   head < indexer.heads);
+    const int head = min(part / kSteps * 8 + g, indexer.heads - 1);  // padding has no weight
+    const int run = a.queries.offset(row, head * D + part % kSteps * 32 + 8 * t);
+    const auto pair = [&](int i) { return a.queries.pair_of_run(run, i); };
+    queries[part * kWarp + lane] = {pair(0), pair(1), pair(2), pair(3)};
   }
-  cp_async_commit_group();
   for (int head = threadIdx.x; head < 8 * head_tiles; head += blockDim.x) {
     weights[head] = head < indexer.heads ? a.weights[row * indexer.heads + head] : 0;
   }
-  cp_async_wait_group<0>();
   __syncthreads();
 
   float* scores = a.scores + size_t{blockIdx.y} * indexer.most_keys;

@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(Tiling<D>::kThreads)
         for (int i = 0; i < D / 8 / kThreadsPerKey; ++i) {
           const int chunk = i * kThreadsPerKey + threadIdx.x % kThreadsPerKey;
           cp_async_zfill(shared_address(shared.stages[stage % kStages]) + swizzled<D>(slot, chunk),
-                         source + chunk, key != nullptr);
+                         source + chunk, key ? 16 : 0);
         }
       }
       cp_async_commit_group();

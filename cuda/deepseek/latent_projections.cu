@@ -85,7 +85,7 @@ __device__ __forceinline__ void store_low_rank(const RowArguments& a, int row, i
     if (other == column) own = values;
   }
   const float scale = begin_normalized_row(squares, a.rank, norm.epsilon, a.low_rank, row);
-  if (column < a.rank) (own * scale * weight).store(a.low_rank.at(row, column));
+  if (column < a.rank) (own * scale * weight).store(a.low_rank, row, column);
 }
 
 __device__ __forceinline__ void store_compressor_state(const RowArguments& a, int row, Row own,
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kThreads) query_kernel(const __grid_constant__
     griddepcontrol_wait();
     const Vec4 query =
         norm_and_rope(column < size ? sum_splits_vec<4>(a.projected, row, first + column) : Vec4{});
-    if (column < size) query.store(a.heads.at(row, first + column));
+    if (column < size) query.store(a.heads, row, first + column);
     return;
   }
 
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kThreads) query_kernel(const __grid_constant__
   const NormAndRope norm_and_rope({}, layer.rope, key_size, column % key_size, own.position);
   griddepcontrol_wait();
   norm_and_rope.rotated(sum_splits_vec<4>(a.projected, row, layer.heads * size + column))
-      .store(a.index_heads.at(row, column));
+      .store(a.index_heads, row, column);
 }
 
 struct GroupArguments {

@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kFinalThreads) finish_step_kernel(DrawArgument
 
   dequantize_row<Format>(a.table, a.width, token, 1, [&](int column, const Vec8& values) {
     values.store(a.floats + static_cast<size_t>(sequence) * a.width + column);
-    values.store(a.rows.at(sequence, column));
+    values.store(a.rows, sequence, column);
   });
   if (threadIdx.x == 0) a.rows.bounds[sequence] = kUnscaled;
 }

@@ -23,21 +23,7 @@ constexpr int kMinConsumerWarps = 4;
 constexpr int kCodebookBytes = sizeof(Iq2XxsGrid<SharedCodebook::kCopies>);
 constexpr int kMaxProducers = 4;        // without TMA
 constexpr int kRereadBytes = 22 << 20;  // of a matrix, as much as an H100's L2 was found to keep
-constexpr int64_t kMinWgmmaWork = 1 << 29;  // in multiplications
-
-struct RearrangeArguments {
-  ActivationsView from, to;
-  int rows;
-};
-
-constexpr int kRearrangeWarps = 8;
-
-__global__ void __launch_bounds__(kRearrangeWarps* kWarp) rearrange_kernel(RearrangeArguments a) {
-  griddepcontrol_launch_dependents();
-  const int row = 8 * (blockIdx.x * kRearrangeWarps + threadIdx.x / kWarp);
-  griddepcontrol_wait();
-  if (row < a.rows) to_core_matrices(a.from.k_tile(blockIdx.y, row), a.to.k_tile(blockIdx.y, row));
-}
+constexpr int64_t kMinWgmmaWork = 1 << 28;  // in multiplications
 
 // Numbers the matrices' tiles, and sets the size of a job. Returns the jobs, and the warps of each.
 template <typename Shape>
@@ -75,7 +61,7 @@ void launch(Stream& stream, MatmulArguments a) {
   const int total_bytes =
       adds_splits ? sizeof(typename Shape::Accumulator) * kWarp : 0;  // per warp
   const int max_warps =
-      std::min(kMaxConsumerWarps, (limit - Shape::kMinStages * kRowsBytes) /
+      std::min(kMaxConsumerWarps, (limit - Shape::kMinStages * (kRowsBytes + Shape::kAlignment)) /
                                       (Shape::kMinStages * warp_bytes + total_bytes));
   const int splits = ceil_div(a.k_tiles, a.k_tiles_per_block);
   const int row_blocks = ceil_div(a.rows, Shape::kRows);
@@ -90,7 +76,7 @@ void launch(Stream& stream, MatmulArguments a) {
   const int wanted_bytes = a.hopper && Shape::kRows <= 32
                                ? sm_bytes * kPrefetchingPercent / 100 - codebook
                                : kPipelineBytes;
-  a.stage_bytes = kRowsBytes + warps * warp_bytes;
+  a.stage_bytes = round_up(kRowsBytes + warps * warp_bytes, Shape::kAlignment);
   const int wanted = std::max(Shape::kMinStages + 1, wanted_bytes / a.stage_bytes);
   const int fit = (limit - warps * total_bytes) / a.stage_bytes;
   a.stages = std::min({wanted, fit, a.k_tiles_per_block, kMaxStages});
@@ -111,34 +97,23 @@ void launch(Stream& stream, MatmulArguments a) {
                 a);
 }
 
-// Whether wgmma can run it, and would repay the launch that rearranges the rows.
+// Whether wgmma can run it, and has enough work for whole warpgroups.
 bool suits_wgmma(const Stream& stream, const MatmulArguments& a) {
   const int64_t work = int64_t{a.rows} * a.out.columns * a.k_tiles * kTileInputs;
   return stream.has_wgmma() && work >= kMinWgmmaWork;
 }
 
-void launch_wgmma(Stream& stream, MatmulArguments a) {
-  std::byte* workspace = stream.workspace(
-      static_cast<size_t>(a.in.max_rows) * kRowBytes * a.k_tiles, Stream::Workspace::Operand);
-  const ActivationsView rearranged{reinterpret_cast<uint16_t*>(workspace), a.in.bounds,
-                                   a.in.max_rows};
-  stream.launch(rearrange_kernel,
-                {dim3(ceil_div(a.rows, 8 * kRearrangeWarps), a.k_tiles), kRearrangeWarps * kWarp},
-                {a.in, rearranged, a.rows});
-  a.in = rearranged;
-  if (a.rows <= 64) return launch<WgmmaShape<8>>(stream, a);
-  launch<WgmmaShape<16>>(stream, a);
-}
-
 void launch(Stream& stream, const MatmulArguments& a) {
   if (a.rows <= 8) return launch<MmaShape<1, 1>>(stream, a);
   if (a.rows <= 16) return launch<MmaShape<1, 2>>(stream, a);
-  if (a.rows <= 32) return launch<MmaShape<1, 4>>(stream, a);
-  if (suits_wgmma(stream, a)) return launch_wgmma(stream, a);
+  if (suits_wgmma(stream, a)) {
+    if (a.rows <= 32) return launch<WgmmaShape<4>>(stream, a);
+    return a.rows <= 64 ? launch<WgmmaShape<8>>(stream, a) : launch<WgmmaShape<16>>(stream, a);
+  }
   // The larger tile reads less shared memory, but the smaller gives a small matrix more warps.
   const int small_tiles = ceil_div(a.out.columns, kTileOutputs) * ceil_div(a.rows, 32) *
                           ceil_div(a.k_tiles, a.k_tiles_per_block);
-  if (small_tiles <= kMaxConsumerWarps * stream.device().multiProcessorCount)
+  if (a.rows <= 32 || small_tiles <= kMaxConsumerWarps * stream.device().multiProcessorCount)
     return launch<MmaShape<1, 4>>(stream, a);
   launch<MmaShape<2, 8>>(stream, a);
 }

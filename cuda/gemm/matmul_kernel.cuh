@@ -58,9 +58,13 @@ struct MatmulArguments {
   Matrix matrices[kMaxMatrices];
 };
 
+// Whether a block can take several splits, and add them up.
+template <typename Shape>
+constexpr bool kAddsSplits = std::is_same_v<Shape, WgmmaShape<16>>;
+
 // What precedes the stages in shared memory.
 template <typename Shape>
-struct alignas(128) MatmulHeader {
+struct alignas(Shape::kAlignment) MatmulHeader {
   std::byte barriers[kBarrierBytes];
   float in_scales[Shape::kRows], out_scales[Shape::kRows];  // see row_scale.cuh
 };
@@ -149,11 +153,11 @@ __device__ __forceinline__ StageCopy weights_copy(const MatmulArguments& a,
 template <typename Shape>
 __device__ __forceinline__ StageCopy rows_copy(const MatmulArguments& a) {
   const int first_row = blockIdx.x * Shape::kRows;
-  const int rows = round_up(min(a.rows - first_row, Shape::kRows), Shape::kWgmma ? 8 : 1);
-  return {
-      reinterpret_cast<const std::byte*>(a.in.k_tile(blockIdx.z * a.k_tiles_per_block, first_row)),
-      static_cast<uint32_t>(a.in.max_rows) * kRowBytes, kHeaderBytes<Shape>, rows * kRowBytes,
-      false};
+  const int last_row = min(a.rows - first_row, Shape::kRows) - 1;
+  const uint16_t* from = a.in.k_tile(blockIdx.z * a.k_tiles_per_block) + first_row * kTileInputs;
+  return {reinterpret_cast<const std::byte*>(from),
+          static_cast<uint32_t>(a.in.max_rows) * kRowBytes, kHeaderBytes<Shape>,
+          bytes_through(last_row), false};
 }
 
 // With TMA, one producer warp copies the weights. It needs no PDL wait.
@@ -209,7 +213,7 @@ __device__ __forceinline__ void produce_both(const MatmulArguments& a, WeightStr
 // The grid is [row block][block of tiles][split].
 template <typename Shape>
 __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
-  extern __shared__ __align__(128) std::byte shared[];
+  extern __shared__ __align__(1024) std::byte shared[];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const int k_tiles = min(a.k_tiles_per_block, a.k_tiles - blockIdx.z * a.k_tiles_per_block);
   const BlockTiles block(a);
@@ -283,7 +287,7 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
       }
     }
   };
-  if constexpr (Shape::kWgmma) {
+  if constexpr (kAddsSplits<Shape>) {
     // The registers have no room for a second accumulator, so the total lies after the stages.
     auto* totals =
         reinterpret_cast<float4*>(shared + kHeaderBytes<Shape> + a.stages * a.stage_bytes) +
@@ -329,8 +333,8 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
       const uint16_t value =
           exchange.output(a.glu, is_up, result, m, j, header.out_scales[row_of(j)]);
       store_if(j / 2 * 8 + j % 2 < rows_left && m * kTileOutputs < outputs_left,
-               static_cast<uint16_t*>(first) + j % 2 * ActivationsView::to_odd_row(8 * is_up) +
-                   j / 2 * 8 * kTileInputs + m * ActivationsView::kToSecondHalf,
+               static_cast<uint16_t*>(first) + j % 2 * ActivationsView::to_odd_row(first_output) +
+                   j / 2 * ActivationsView::kRowTile + m * ActivationsView::kHalf,
                value);
     }
   }

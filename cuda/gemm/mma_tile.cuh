@@ -6,6 +6,18 @@
 namespace draftline::cuda {
 
 inline constexpr int kRowBytes = kTileInputs * sizeof(half);  // of one row in one K tile
+inline constexpr int kRowTileBytes = 8 * kRowBytes;
+
+// The bytes from the start of a K tile to a row's chunk: see ActivationsView.
+DRAFTLINE_SHARED constexpr int chunk_bytes(int row, int chunk) {
+  return ActivationsView::chunk_offset(row, chunk) * sizeof(half);
+}
+
+// The bytes from the start of a K tile to the end of a row. They include half of each later row in
+// its tile of 8.
+DRAFTLINE_SHARED constexpr int bytes_through(int row) {
+  return chunk_bytes(row, 8 + (row % 8 ^ 7)) + 16;
+}
 
 // The part of the output that a warp accumulates in registers.
 template <int Tiles, int RowTiles>
@@ -13,7 +25,8 @@ struct MmaShape {
   static constexpr int kTiles = Tiles;        // of 16 outputs
   static constexpr int kRowTiles = RowTiles;  // of 8 rows
   static constexpr int kRows = 8 * RowTiles;
-  static constexpr bool kWgmma = false;  // see wgmma_tile.cuh
+  static constexpr bool kWgmma = false;   // see wgmma_tile.cuh
+  static constexpr int kAlignment = 128;  // of the rows in a stage
   static constexpr int kMinStages = Tiles == 1 ? 3 : 2;
   // Short kernels keep to half an SM's registers, so that under PDL the next can start beside them.
   static constexpr int kBlocksPerSm = Tiles == 1 ? 2 : 1;
@@ -27,7 +40,12 @@ template <typename Shape, typename Format>
 __device__ __forceinline__ void multiply_k_tile(Format format, const std::byte* rows,
                                                 const std::byte* tiles,
                                                 typename Shape::Accumulator& sums) {
-  const int lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
+  const int lane = threadIdx.x % kWarp;
+  // An MMA takes two chunks of 8 rows. One ldmatrix serves two MMAs: those of two row tiles, or if
+  // there is only one, two in a row.
+  constexpr int kRowTiles = Shape::kRowTiles;
+  const int own = kRowTiles > 1 ? chunk_bytes(lane / 16 * 8 + lane % 8, lane / 8 % 2)
+                                : chunk_bytes(lane % 8, lane / 8);
   Format formats[Shape::kTiles];
 #pragma unroll
   for (int m = 0; m < Shape::kTiles; ++m)
@@ -38,12 +56,14 @@ __device__ __forceinline__ void multiply_k_tile(Format format, const std::byte* 
 #pragma unroll
     for (int m = 0; m < Shape::kTiles; ++m) w[m] = formats[m].quarter(quarter);
 #pragma unroll
-    for (int n = 0; n < Shape::kRowTiles; ++n) {
-      const auto x = element<uint4>(rows, (8 * n + g) * kRowBytes, (4 * quarter + t) ^ (g % 2 * 4));
+    for (int i = 0; i < 2 * kRowTiles; i += 2) {
+      const int chunk = 4 * quarter + i / kRowTiles * 2;
+      const uint4 x = ldmatrix_x4(shared_address(rows) + (own ^ chunk_bytes(0, chunk % 8)) +
+                                  chunk_bytes(i % kRowTiles * 8, chunk / 8 * 8));
 #pragma unroll
       for (int m = 0; m < Shape::kTiles; ++m) {
-        mma_m16n8k16(sums[m][n], w[m].fragment(0), x.x, x.y);
-        mma_m16n8k16(sums[m][n], w[m].fragment(1), x.z, x.w);
+        mma_m16n8k16(sums[m][i % kRowTiles], w[m].fragment(i / kRowTiles), x.x, x.y);
+        mma_m16n8k16(sums[m][(i + 1) % kRowTiles], w[m].fragment((i + 1) / kRowTiles), x.z, x.w);
       }
     }
   }

@@ -87,34 +87,35 @@ struct ExpertWork {
   }
 };
 
-// Brings the group's rows into any stage. Half a warp gathers a row, in runs of 8 values. Odd rows
-// are swizzled (see ActivationsView), and a row can be odd in the batch but even in its group, or
-// the reverse.
+// Brings the group's rows into any stage. Half a warp gathers a row, a chunk to a lane. A row's
+// swizzle in the batch differs from that in its group (see ActivationsView).
 template <int Rows>
 class RowGatherer {
  public:
   __device__ __forceinline__ RowGatherer(const SlotActivations& in, const ExpertSet& set,
                                          const ExpertHeader& header, int rows)
       : in_(in), set_(set) {
-    const int run = threadIdx.x % 16, odd = threadIdx.x % kWarp / 16;
+    // The chunk is chosen so that its places in the stage are a constant distance apart.
+    const int chunk = threadIdx.x % 16, odd = threadIdx.x % kWarp / 16;
 #pragma unroll
     for (int i = 0; i < Rows / 2; ++i) {
       const Assignment each = header.found.assignments[2 * i + odd];
       sources_[i] =
-          each.slot() * in.stride + each.row() * kTileInputs + 8 * (run ^ (each.row() % 2 * 4));
+          each.slot() * in.stride + ActivationsView::chunk_offset(each.row(), chunk ^ 2 * i % 8);
     }
     rows_left_ = rows - odd;
-    offset_ = kExpertHeaderBytes + odd * kRowBytes + 16 * (run ^ (odd * 4));
+    offset_ = kExpertHeaderBytes + chunk_bytes(odd, chunk);
   }
 
   __device__ __forceinline__ void request(const Pipeline& pipeline, int k_tile, int stage) const {
-    const uint16_t* rows = in_.first.k_tile(k_tile, 0);
-    const bool valid = k_tile * kTileInputs + threadIdx.x % 4 * kGroup < set_.inputs;
+    const uint16_t* rows = in_.first.k_tile(k_tile);
+    // The experts' hidden activations have no padding. Each group of 32 has four bytes of a chunk.
+    const int bytes = 4 * min(set_.inputs - k_tile * kTileInputs, kTileInputs) / kGroup;
 #pragma unroll
     for (int i = 0; i < Rows / 2; ++i) {
       if (2 * i < rows_left_)
-        pipeline.gather(offset_ + stage * set_.stage_bytes + 2 * i * kRowBytes, rows + sources_[i],
-                        valid);
+        pipeline.gather(offset_ + stage * set_.stage_bytes + chunk_bytes(2 * i, 2 * i % 8),
+                        rows + sources_[i], bytes);
     }
     pipeline.commit_rows(stage);
   }
@@ -269,7 +270,7 @@ __global__ void __launch_bounds__((kMaxExpertWarps<Shape> + 1) * kWarp, kExpertB
         a.gated.first.at(each.row(), first_output + 8 * which) + each.slot() * a.gated.stride;
 #pragma unroll
     for (int m = 0; m < Shape::kTiles; ++m) {
-      store_if(row_of(j) < work.rows, first + m * ActivationsView::kToSecondHalf,
+      store_if(row_of(j) < work.rows, first + m * ActivationsView::kHalf,
                exchange.output(set.glu, which, result, m, j, header.out_factors[row_of(j)]));
     }
   }

@@ -26,7 +26,7 @@ struct AuxColumns {
     for (float& value : x.v) {
       if (isfinite(value)) value = fminf(fmaxf(value, -kLargest), kLargest);
     }
-    x.store(out.at(row, first_column + column));
+    x.store(out, row, first_column + column);
     if (column == 0) out.bounds[row] = kUnscaled;
   }
 };
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(Threads, 1) rms_norm_kernel(NormArguments a) {
   segment_sums.init(segments);
   const float* y = computed_now(a.y.at(0, row, first));
   const int stride = a.y.rows * a.y.columns;
-  uint16_t* out = computed_now(a.out.at(row, first));
+  const int out = computed_now(a.out.offset(row, first));
   int start = computed_now(row * a.width + first);
   griddepcontrol_wait();
 
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(Threads, 1) rms_norm_kernel(NormArguments a) {
 #pragma unroll
   for (int i = 0; i < Held; ++i) {
     if (within(i))
-      (x[i] * normalized.factor * weights[i]).store(out + i * a.out.max_rows * kTileInputs);
+      (x[i] * normalized.factor * weights[i]).store(a.out, out + i * a.out.max_rows * kTileInputs);
   }
   if (thread == 0) a.out.bounds[row] = normalized.bound;
 #pragma unroll
@@ -176,7 +176,7 @@ __global__ void DRAFTLINE_FITS_BESIDE_MATMUL(kMaxRowThreads) wide_rms_norm_kerne
 #pragma unroll 1
   for (int column = first; column < a.width; column += kBlockColumns) {
     const Vec8 x = Vec8::load((a.sum ? a.sum : a.x) + start + column);
-    (x * factor * Vec8::load(a.norm.weight + column)).store(a.out.at(row, column));
+    (x * factor * Vec8::load(a.norm.weight + column)).store(a.out, row, column);
   }
 }
 

@@ -58,7 +58,7 @@ __device__ __forceinline__ void store_row(const ActivationsView& out, int row, i
   const float bound = sqrtf(block_reduce(squares, slots, Sum{}));
   if (threadIdx.x == 0) out.bounds[row] = bound;
   for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x) {
-    (values(column) * store_scale(bound)).store(out.at(row, column));
+    (values(column) * store_scale(bound)).store(out, row, column);
   }
 }
 
@@ -128,7 +128,7 @@ struct RowFragment {
     }
     const float factor = begin_normalized_row(squares, width, epsilon, out, row);
     each(width,
-         [&](int i, int column) { (vecs[i] * factor * weights[i]).store(out.at(row, column)); });
+         [&](int i, int column) { (vecs[i] * factor * weights[i]).store(out, row, column); });
   }
 };
 

@@ -135,7 +135,7 @@ class RunFeeder {
       const Vec8 normalized =
           Vec8::load(stage.outputs[r] + column) * scale * Vec8::load(norm_weights_ + column);
       (normalized * Vec8::load(stage.rows[r] + stage.kZ + column) * store_scale(bound))
-          .store(a_.out.at(run.first_row + r, blockIdx.x * Size + column));
+          .store(a_.out, run.first_row + r, blockIdx.x * Size + column);
       if (blockIdx.x + column == 0) a_.out.bounds[run.first_row + r] = bound;
     }
     synchronize();

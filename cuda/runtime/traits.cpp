@@ -26,11 +26,10 @@ class CudaTraits final : public BackendTraits {
   }
 
   // Split-K stops at twice the outputs that fill a GPU, which is under 40K on the largest. The LM
-  // head is wider, but writes its logits elsewhere. wgmma also needs a copy of the rows.
+  // head is wider, but writes its logits elsewhere.
   Support matmul(const Tensor& matrix) const override {
     const size_t sums = std::min<size_t>(SplitKSums::kMaxSplits * matrix.rows(), 40 << 10);
-    const size_t rows = activation_bytes(static_cast<int>(matrix.columns()));
-    return {"", sizeof(float) * kMaxRows * sums + rows};
+    return {"", sizeof(float) * kMaxRows * sums};
   }
   Support attention(const Attention& shape) const override {
     return {AttentionHeadSizes::refusal(shape.head_size),
