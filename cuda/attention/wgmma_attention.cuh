@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(WgmmaAttention<D>::kThreads, 1)
     const int warp = threadIdx.x / kWarp;
     const int consumers = round_up(ceil_div(tile.end - tile.begin, 16), kWarpgroupWarps);
     const Pipeline pipeline(aligned_shared, false);
-    pipeline.init(warp, consumers, Kernel::kStages, true);
+    pipeline.init(warp, consumers, Kernel::kStages, 1);
     if (warp == Kernel::kConsumerWarps) {
       Kernel::produce(a, tile, pipeline);
     } else if (warp < consumers) {

@@ -191,7 +191,8 @@ __global__ void __launch_bounds__(WideAttention<D>::kThreads, 1)
     const int group = threadIdx.x / Kernel::kGroupThreads;
     const int consumers = Kernel::kSharesQueries ? 2 : ceil_div(tile.end - tile.begin, 64);
     const Pipeline pipeline(aligned_shared, false, 0, kWarpgroupWarps);
-    pipeline.init(threadIdx.x / kWarp, consumers * kWarpgroupWarps, Kernel::kStages, true);
+    pipeline.init(threadIdx.x / kWarp, consumers * kWarpgroupWarps, Kernel::kStages,
+                  kWarpgroupWarps);
     if (group == 2) {
       setmaxnreg_dec<40>();
       Kernel::produce(a, tile, pipeline);

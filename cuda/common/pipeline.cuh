@@ -53,15 +53,17 @@ class Pipeline {
   __device__ __forceinline__ bool uses_tma() const { return tma_; }
 
   // Called by all warps but those that call wait_for_init(). The block's first `consumer_warps`
-  // share the work, since mbarrier.init is serial within a warp. `gathers` is set if the rows come
-  // by gather().
+  // share the work, since mbarrier.init is serial within a warp. `gathering_warps` is set if the
+  // rows come by gather().
   __device__ __forceinline__ void init(int warp, int consumer_warps, int stages,
-                                       bool gathers = false) const {
+                                       int gathering_warps = 0) const {
     if (is_leader() && warp < consumer_warps) {
+      const int copy_arrivals = tma_ ? 1 : producers_ * kWarp;
 #pragma unroll 1
       for (int stage = warp; stage < stages; stage += consumer_warps) {
-        mbarrier_init(weights_full(stage), tma_ ? 1 : producers_ * kWarp);
-        mbarrier_init(rows_full(stage), tma_ && !gathers ? 1 : producers_ * kWarp);
+        mbarrier_init(weights_full(stage), copy_arrivals);
+        mbarrier_init(rows_full(stage),
+                      gathering_warps > 0 ? gathering_warps * kWarp : copy_arrivals);
         mbarrier_init(empty(stage), consumer_warps * kWarp);
       }
       if (warp + 1 == consumer_warps) mbarrier_init(epilogue(), kWarp);

@@ -66,23 +66,6 @@ __device__ __forceinline__ void wgmma_wait(float (&c)[N][4]) {
 
 // Each of these starts c[64xN] += a[64x16] * b[16xN], for the N that `c` has. In shared memory, b's
 // k is contiguous, or its n if `Transposed`.
-__device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[1][4],
-                                                [[maybe_unused]] uint4 a,
-                                                [[maybe_unused]] uint64_t b) {
-  DRAFTLINE_WGMMA(
-      "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;" : DRAFTLINE_N8(0) : DRAFTLINE_A_B);
-}
-
-__device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[2][4],
-                                                [[maybe_unused]] uint4 a,
-                                                [[maybe_unused]] uint64_t b) {
-  DRAFTLINE_WGMMA(
-      "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;" : DRAFTLINE_N8(0),
-      DRAFTLINE_N8(1) : DRAFTLINE_A_B);
-}
-
 __device__ __forceinline__ void wgmma_mma_async([[maybe_unused]] float (&c)[4][4],
                                                 [[maybe_unused]] uint4 a,
                                                 [[maybe_unused]] uint64_t b) {

@@ -136,10 +136,11 @@ struct GlobalCodebook {
 // The codebook in shared memory. Each lane of a half warp has a copy, in banks of its own.
 struct SharedCodebook {
   static constexpr int kCopies = kWarp / 2;
-  const Iq2XxsGrid<kCopies>* grid;
+  uint32_t own;  // the address of this lane's copy of the first entry
 
   __device__ __forceinline__ uint2 operator[](uint32_t index) const {
-    return grid->entry[index][threadIdx.x % kCopies];
+    return *static_cast<const uint2*>(
+        __cvta_shared_to_generic(own + index * kCopies * uint32_t{sizeof(uint2)}));
   }
 };
 

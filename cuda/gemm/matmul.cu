@@ -17,7 +17,7 @@ constexpr int kBytesInFlight = 40 << 10;  // a block's weights; see WeightStream
 constexpr int kPipelineBytes = 48 << 10;
 // With few rows under PDL, a block fills its pipeline while the kernels before it run. Two such
 // blocks should fit on an SM.
-constexpr int kPrefetchingPercent = 46;  // of an SM's shared memory
+constexpr int kPrefetchingPercent = 49;  // of an SM's shared memory
 // A warp for each scheduler. So a small matrix leaves SMs free, on which the next matmul can start.
 constexpr int kMinConsumerWarps = 4;
 constexpr int kCodebookBytes = sizeof(Iq2XxsGrid<SharedCodebook::kCopies>);
@@ -80,7 +80,7 @@ void launch(Stream& stream, MatmulArguments a) {
   const int wanted = std::max(Shape::kMinStages + 1, wanted_bytes / a.stage_bytes);
   const int fit = (limit - warps * total_bytes) / a.stage_bytes;
   a.stages = std::min({wanted, fit, a.k_tiles_per_block, kMaxStages});
-  a.window = a.hopper ? window_for(kBytesInFlight, warps * warp_bytes, a.stages) : a.k_tiles;
+  a.window = a.hopper ? window_for(kBytesInFlight, warps * warp_bytes, a.stages) : kNoWindow;
   const int64_t block_bytes = int64_t{warps} * warp_bytes * a.k_tiles;
   a.cached_blocks = row_blocks > 1 ? blocks : a.reread ? kRereadBytes / block_bytes : 0;
   const bool one_per_sm = row_blocks * blocks * splits <= sms;

@@ -169,7 +169,7 @@ __device__ __forceinline__ void produce_weights(const MatmulArguments& a, Weight
         {reinterpret_cast<const std::byte*>(&grid), 0, a.codebook_offset, sizeof grid, false});
   }
 #pragma unroll 1
-  for (int k_tile = 0; k_tile < k_tiles; ++k_tile) weights.request(pipeline, k_tile);
+  for (int k_tile = 0; k_tile < k_tiles; ++k_tile) weights.request(pipeline);
 }
 
 // With TMA, another producer warp copies the rows. Lane i serves stage i.
@@ -204,7 +204,7 @@ __device__ __forceinline__ void produce_both(const MatmulArguments& a, WeightStr
   const RowBounds<Shape> bounds(a);
 #pragma unroll 1
   for (int k_tile = 0; k_tile < k_tiles; ++k_tile, rows.from += rows.stride) {
-    pipeline.copy_rows(weights.request(pipeline, k_tile), a.stage_bytes, rows);
+    pipeline.copy_rows(weights.request(pipeline), a.stage_bytes, rows);
   }
   if (publishes) publish_row_scales(a, bounds, header, pipeline);
   Pipeline::finish();
@@ -223,7 +223,8 @@ __device__ __forceinline__ void matmul_block(const MatmulArguments& a) {
   const Pipeline pipeline(shared, a.hopper, producer, a.producers);
   auto& header = *reinterpret_cast<MatmulHeader<Shape>*>(shared);
   if (producer >= 0) {
-    const WeightStream weights(weights_copy<Shape>(a, block), a.stages, a.stage_bytes, a.window);
+    WeightStream weights(a.stages, a.stage_bytes, a.window);
+    weights.start(weights_copy<Shape>(a, block));
     Pipeline::wait_for_init();
     if (!pipeline.uses_tma())
       return produce_both(a, weights, pipeline, k_tiles, header, producer == 0);

@@ -38,18 +38,17 @@ struct MmaShape {
 template <typename Shape, typename Format>
   requires(!Shape::kWgmma)
 __device__ __forceinline__ void multiply_k_tile(Format format, const std::byte* rows,
-                                                const std::byte* tiles,
+                                                const std::byte* tiles, unsigned lane,
                                                 typename Shape::Accumulator& sums) {
-  const int lane = threadIdx.x % kWarp;
+  Format formats[Shape::kTiles];
+#pragma unroll
+  for (int m = 0; m < Shape::kTiles; ++m)
+    format.load(tiles + m * Format::kBytes, lane), formats[m] = format;
   // An MMA takes two chunks of 8 rows. One ldmatrix serves two MMAs: those of two row tiles, or if
   // there is only one, two in a row.
   constexpr int kRowTiles = Shape::kRowTiles;
   const int own = kRowTiles > 1 ? chunk_bytes(lane / 16 * 8 + lane % 8, lane / 8 % 2)
                                 : chunk_bytes(lane % 8, lane / 8);
-  Format formats[Shape::kTiles];
-#pragma unroll
-  for (int m = 0; m < Shape::kTiles; ++m)
-    format.load(tiles + m * Format::kBytes, lane), formats[m] = format;
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     Quarter w[Shape::kTiles];

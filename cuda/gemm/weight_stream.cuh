@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 
 #include "cuda/common/pipeline.cuh"
 
@@ -12,19 +13,19 @@ namespace draftline::cuda {
 // those of the small kernel that a matmul is waiting for.
 class WeightStream {
  public:
-  // Called by a warp.
-  __device__ __forceinline__ WeightStream(const StageCopy& own, int stages, int stage_bytes,
-                                          int window)
-      : own_(own),
-        bytes_(__reduce_add_sync(kAllLanes, own.bytes)),
-        stages_(stages),
-        stage_bytes_(stage_bytes),
-        window_(window) {}
+  __device__ __forceinline__ WeightStream(int stages, int stage_bytes, int window)
+      : stages_(stages), stage_bytes_(stage_bytes), window_(window) {}
 
-  // Called for each K tile in turn. Returns its stage.
-  __device__ __forceinline__ int request(const Pipeline& pipeline, int k_tile) {
-    if (k_tile >= window_) pipeline.wait_weights(oldest_), oldest_.advance(stages_);
-    if (k_tile >= stages_) pipeline.wait_empty(next_);
+  // Called by a warp, to say where the next K tiles come from.
+  __device__ __forceinline__ void start(const StageCopy& own) {
+    own_ = own;
+    bytes_ = __reduce_add_sync(kAllLanes, own.bytes);
+  }
+
+  // Called by a warp for each K tile in turn. Returns its stage.
+  __device__ __forceinline__ int request(const Pipeline& pipeline) {
+    if (requested_ >= window_) pipeline.wait_weights(oldest_), oldest_.advance(stages_);
+    if (requested_++ >= stages_) pipeline.wait_empty(next_);
     const int stage = next_.stage;
     pipeline.copy_weights(stage, stage_bytes_, own_, bytes_);
     next_.advance(stages_);
@@ -33,10 +34,13 @@ class WeightStream {
   }
 
  private:
-  StageCopy own_;
-  int bytes_, stages_, stage_bytes_, window_;
+  int stages_, stage_bytes_, window_;
+  StageCopy own_{};
+  int bytes_ = 0, requested_ = 0;
   PipelineState next_, oldest_;
 };
+
+inline constexpr int kNoWindow = INT_MAX;
 
 // The window that keeps about `bytes` in flight.
 inline int window_for(int bytes, int stage_weight_bytes, int stages) {

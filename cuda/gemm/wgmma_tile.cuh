@@ -12,17 +12,17 @@ struct WgmmaShape : MmaShape<1, RowTiles> {
   static constexpr bool kWgmma = true;
   static constexpr int kAlignment = 1024;  // the swizzle follows the address
   static constexpr int kMinStages = RowTiles <= 4 ? 3 : 2;
-  static constexpr int kBlocksPerSm = RowTiles <= 2 ? 2 : 1;
+  static constexpr int kBlocksPerSm = 1;
 };
 
 // Multiplies one K tile. Each quarter is dequantized while the previous quarter's MMAs run.
 template <typename Shape, typename Format>
   requires Shape::kWgmma
 __device__ __forceinline__ void multiply_k_tile(Format format, const std::byte* rows,
-                                                const std::byte* tile,
+                                                const std::byte* tile, unsigned lane,
                                                 typename Shape::Accumulator& sums) {
+  format.load(tile, lane);
   const uint64_t descriptor = wgmma_descriptor(shared_address(rows), 16, kRowTileBytes);
-  format.load(tile, threadIdx.x % kWarp);
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     const Quarter w = format.quarter(quarter);

@@ -12,7 +12,10 @@ namespace draftline::cuda {
 namespace {
 
 constexpr int kLonePipelineBytes = 144 << 10;  // for a block that has an SM to itself
-constexpr int kSmBytesInFlight = 48 << 10;     // of weights; see WeightStream
+constexpr int kBytesInFlight = 48 << 10;       // a block's weights; see WeightStream
+constexpr int kMinStages = 3;
+// Gate and up have few tasks and long ones, which smaller parts spread more evenly over the blocks.
+constexpr int kMaxGatedConsumers = 8;
 // Groups have 8 rows while the average expert has at most this many, and then 16 up to this many.
 constexpr int kMeanRowsFor8 = 1, kMeanRowsFor16 = 6;
 
@@ -46,66 +49,63 @@ ExpertSet set_of(const Experts& experts, const Glu& glu, int outputs,
   return set;
 }
 
-// Shares each group's jobs between blocks, then sizes the pipelines.
+// Divides each expert's jobs into parts, then sizes the grid and the pipeline.
 template <typename Shape>
 void launch(Stream& stream, ExpertsArguments a, int experts) {
   const int assignments = a.routes.rows * a.routes.top_k;
-  const int groups[2] = {
+  const int most_groups[2] = {
       ceil_div(a.routes.rows, Shape::kRows),
       (assignments + std::min(assignments, experts) * (Shape::kRows - 1)) / Shape::kRows};
   const bool gated = a.gated.first.values;
-  const int warps_per_job = gated ? 2 : 1;
+  const int warps_per_job = gated ? 2 : 1, exchange_bytes = gated ? sizeof(GluExchange<Shape>) : 0;
   constexpr int kRowsBytes = Shape::kRows * kRowBytes;
   const auto job_bytes = [](const ExpertSet& set) {
     return Shape::kTiles * (set.matrices[0].weight.tile_bytes + set.matrices[1].weight.tile_bytes);
   };
   const int reserved = static_cast<int>(stream.device().reservedSharedMemPerBlock);
-  int room = stream.shared_limit() / kExpertBlocksPerSm<Shape> - reserved - kExpertHeaderBytes;
+  int room = stream.shared_limit() / Shape::kBlocksPerSm - reserved - kExpertHeaderBytes;
 
   for (ExpertSet& set : a.sets) set.jobs /= Shape::kTiles;
   const auto divide = [&](int max_jobs) {
-    int blocks = 0;
+    int tasks = 0;
     for (int i = 0; i < 2; ++i) {
       ExpertSet& set = a.sets[i];
       if (set.jobs == 0) continue;
-      const int fit = (room / 2 - kRowsBytes) / job_bytes(set);
-      set.blocks = ceil_div(set.jobs, std::clamp(fit, 1, max_jobs));
-      blocks += groups[i] * set.blocks;
+      const int fit = (room - max_jobs * exchange_bytes - kMinStages * kRowsBytes) /
+                      (kMinStages * job_bytes(set));
+      set.parts = ceil_div(set.jobs, std::clamp(fit, 1, max_jobs));
+      tasks += most_groups[i] * set.parts;
     }
-    return blocks;
+    return tasks;
   };
-  // With few experts in use, smaller blocks with deeper pipelines draw on more SMs.
+  // With few experts in use, smaller parts draw on more SMs.
   const int sms = stream.device().multiProcessorCount;
-  int max_jobs = kMaxExpertWarps<Shape> / warps_per_job;
+  int max_jobs = (gated ? kMaxGatedConsumers : kMaxExpertConsumers) / warps_per_job;
   while (max_jobs > 1 && divide(max_jobs - 1) <= sms) --max_jobs;
-  const int blocks = divide(max_jobs);
-  const bool lone = blocks <= sms;
-  if (lone) room = std::min(kLonePipelineBytes, stream.shared_limit() - kExpertHeaderBytes);
+  const int tasks = divide(max_jobs);
+  const int blocks = std::min(tasks, Shape::kBlocksPerSm * sms);
+  if (tasks <= sms) room = std::min(kLonePipelineBytes, stream.shared_limit() - kExpertHeaderBytes);
 
-  int warps = 0;
-  size_t bytes = 0;
-  for (ExpertSet& set : a.sets) {
+  int jobs = 0, weight_bytes = 0, k_tiles = 0;  // the most that a task has
+  for (const ExpertSet& set : a.sets) {
     if (set.jobs == 0) continue;
-    const int jobs = ceil_div(set.jobs, set.blocks);
-    set.stage_bytes = kRowsBytes + jobs * job_bytes(set);
-    set.stages = std::min(std::clamp(room / set.stage_bytes, 2, kMaxStages),
-                          ceil_div(set.inputs, kTileInputs));
-    set.window = stream.hopper() ? window_for(kSmBytesInFlight / (lone ? 1 : 4),
-                                              jobs * job_bytes(set), set.stages)
-                                 : set.inputs;
-    warps = std::max(warps, jobs * warps_per_job);
-    bytes = std::max({bytes, static_cast<size_t>(set.stages) * set.stage_bytes,
-                      gated ? jobs * sizeof(GluExchange<Shape>) : 0});
+    jobs = std::max(jobs, ceil_div(set.jobs, set.parts));
+    weight_bytes = std::max(weight_bytes, ceil_div(set.jobs, set.parts) * job_bytes(set));
+    k_tiles = std::max(k_tiles, ceil_div(set.inputs, kTileInputs));
   }
-  a.shared_blocks = groups[0] * a.sets[0].blocks;
+  a.shared_tasks = most_groups[0] * a.sets[0].parts;
   a.hopper = stream.hopper();
-  // A down launch of few blocks starts while the gated one runs. Left to themselves, its blocks
-  // would crowd onto the few SMs which that leaves free.
-  const bool starts_early = !gated && blocks <= 2 * sms;
-  a.consumers_gather = !starts_early;
-  const int per_sm = starts_early ? 2 : lone ? 1 : 0;
-  stream.launch(experts_kernel<Shape>,
-                {dim3(blocks), (warps + 1) * kWarp, kExpertHeaderBytes + bytes, per_sm}, a);
+  a.consumers = jobs * warps_per_job;
+  a.stage_bytes = kRowsBytes + weight_bytes;
+  a.stages = std::min({(room - jobs * exchange_bytes) / a.stage_bytes,
+                       ceil_div(tasks, blocks) * k_tiles, kMaxStages});
+  a.window = a.hopper ? window_for(kBytesInFlight, weight_bytes, a.stages) : kNoWindow;
+  const int copiers = a.hopper ? 1 : 2, warps = a.consumers + 2 + copiers;
+  const size_t bytes = kExpertHeaderBytes + a.stages * a.stage_bytes + jobs * exchange_bytes;
+  // A down launch starts while the gated one runs. Left to themselves, its blocks would crowd onto
+  // the few SMs which that leaves free.
+  const int limit = tasks > sms ? 0 : gated ? 1 : 2;
+  stream.launch(experts_kernel<Shape>, {dim3(blocks), warps * kWarp, bytes, limit}, a);
 }
 
 void launch(Stream& stream, const ExpertsArguments& a, int experts) {

@@ -1,5 +1,4 @@
-// How a block of the grouped matmul finds its group: up to `Rows` of the rows that go to one
-// expert.
+// An expert's rows are cut into groups of up to `Rows`. This finds a group by its number.
 #pragma once
 
 #include <cuda/std/bit>
@@ -15,88 +14,74 @@ struct RowGroup {
   int total;  // the expert's assignments; 0 if there is no such group
 };
 
-// In shared memory.
-struct GroupRows {
-  RowGroup group;
-  Assignment assignments[kWarp];
-};
-
-// Called by one warp. Groups are numbered through the experts in order. So an expert's groups run
+// Used by a whole warp. Groups are numbered through the experts in order. So an expert's groups run
 // at the same time, and all but one of them find its weights in L2.
 template <int Rows>
-__device__ __forceinline__ void find_group(const Routes& routes, int index, GroupRows& found) {
-  constexpr int kEach = kMaxExperts / kWarp;
-  RowGroup& group = found.group;
-  const int lane = threadIdx.x;
-  unsigned counts[kEach];
+class GroupFinder {
+ public:
+  __device__ __forceinline__ explicit GroupFinder(const Routes& routes) : routes_(routes) {
 #pragma unroll
-  for (int i = 0; i < kEach; i += 4) {
-    const uint4 four = __ldcg(reinterpret_cast<const uint4*>(routes.counts + kEach * lane + i));
-    counts[i] = four.x, counts[i + 1] = four.y, counts[i + 2] = four.z, counts[i + 3] = four.w;
-  }
-  const auto groups_of = [&](int i) -> int { return ceil_div<unsigned>(counts[i], Rows); };
-  int own = 0;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) own += groups_of(i);
-  const int end = warp_inclusive_sum(own);
-
-  if (lane == kWarp - 1 && index >= end) group = {};
-  index -= end - own;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    if (index >= 0 && index < groups_of(i)) {
-      group = {kEach * lane + i, index * Rows, static_cast<int>(counts[i])};
+    for (int i = 0; i < kExperts; i += 4) {
+      const uint4 four =
+          __ldcg(reinterpret_cast<const uint4*>(routes.counts + kExperts * lane() + i));
+      counts_[i] = four.x, counts_[i + 1] = four.y, counts_[i + 2] = four.z,
+      counts_[i + 3] = four.w;
     }
-    index -= groups_of(i);
-  }
-  __syncwarp();
-  if (const int place = group.first + lane; place < group.total) {
-    found.assignments[lane] = {__ldcg(routes.assigned_to(group.expert) + place)};
-  }
-}
-
-// find_group() for listed assignments. Here a group's number is the place in the list of its first
-// assignment, so not every number has a group.
-template <int Rows>
-__device__ __forceinline__ void find_listed_group(const Routes& routes, int index,
-                                                  GroupRows& found) {
-  constexpr int kEach = kMaxListed / kWarp;
-  const int lane = threadIdx.x;
-  const auto load = [&](int i) {
-    return ::cuda::std::bit_cast<ListedAssignment>(
-        __ldcg(reinterpret_cast<const uint32_t*>(routes.listed + i)));
-  };
-  const int expert = load(index).expert;
-  ListedAssignment own[kEach];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) own[i] = load(i * kWarp + lane);
-
-  const auto count_below = [](unsigned lanes, int end) {
-    return __popc(lanes & __funnelshift_lc(~0U, 0, max(end, 0)));
-  };
-  unsigned matches[kEach];
-  int first = 0, total = 0;
+    for (int i = 0; i < kListed; ++i) {
+      const int place = i * kWarp + lane();
+      const bool listed = routes.listed && place < routes.rows * routes.top_k;
+      listed_[i] = ::cuda::std::bit_cast<ListedAssignment>(
+          listed ? __ldcg(reinterpret_cast<const uint32_t*>(routes.listed + place)) : ~0U);
+    }
+    int own = 0;
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    matches[i] = __ballot_sync(
-        kAllLanes, own[i].expert == expert && i * kWarp + lane < routes.rows * routes.top_k);
-    first += count_below(matches[i], index - i * kWarp);
+    for (int i = 0; i < kExperts; ++i) own += groups_of(i);
+    groups_before_ = warp_inclusive_sum(own) - own;
   }
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const unsigned row = total + count_below(matches[i], lane) - first;
-    if (matches[i] >> lane & 1 && row < Rows) found.assignments[row] = {own[i].code};
-    total += __popc(matches[i]);
-  }
-  if (lane == 0) found.group = {expert, first, first % Rows == 0 ? total : 0};
-}
 
-// Called by a block's first warp. The shared expert takes every row.
-template <int Rows>
-__device__ __forceinline__ void find_shared_group(const Routes& routes, int index,
-                                                  GroupRows& found) {
-  if (threadIdx.x == 0) found.group = {0, index * Rows, routes.rows};
-  found.assignments[threadIdx.x] = Assignment::of(index * Rows + threadIdx.x, routes.top_k);
-}
+  __device__ __forceinline__ RowGroup find(int number) const {
+    RowGroup own{};
+    unsigned index = number - groups_before_;  // wraps around in all lanes past the group
+#pragma unroll
+    for (int i = 0; i < kExperts; ++i) {
+      if (index < groups_of(i))
+        own = {kExperts * lane() + i, static_cast<int>(index * Rows), static_cast<int>(counts_[i])};
+      index -= groups_of(i);
+    }
+    const auto share = [](int value) { return __reduce_add_sync(kAllLanes, value); };
+    return {share(own.expert), share(own.first), share(own.total)};
+  }
+
+  // Writes the group's assignments to shared memory. __syncwarp() must follow.
+  __device__ __forceinline__ void list(const RowGroup& group, Assignment* out) const {
+    if (!routes_.listed) {
+      const int place = group.first + lane();
+      if (place < group.total) out[lane()] = {__ldcg(routes_.assigned_to(group.expert) + place)};
+      return;
+    }
+    int before = -group.first;
+#pragma unroll
+    for (const ListedAssignment own : listed_) {
+      const unsigned matches = __ballot_sync(kAllLanes, own.expert == group.expert);
+      const unsigned row = before + __popc(matches & ((1U << lane()) - 1));
+      if (own.expert == group.expert && row < Rows) out[row] = {own.code};
+      before += __popc(matches);
+    }
+  }
+
+ private:
+  static constexpr int kExperts = kMaxExperts / kWarp, kListed = kMaxListed / kWarp;  // per lane
+
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
+  __device__ __forceinline__ unsigned groups_of(int i) const {
+    return ceil_div<unsigned>(counts_[i], Rows);
+  }
+
+  const Routes& routes_;
+  unsigned counts_[kExperts];
+  ListedAssignment listed_[kListed];
+  int groups_before_;  // in earlier lanes
+};
 
 }  // namespace draftline::cuda

@@ -12,8 +12,12 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kSplitInputs = kWarps * kWarp;
-constexpr int kMaxRowBlocks = 8;                  // further rows reuse a block's weights
+constexpr int kManyRows =
+    64;  // from which a lane takes two outputs, to read shared memory half as often
 constexpr int kMaxOutputs = kMaxExperts + kWarp;  // with the shared expert's, in whole warps
+
+template <int Each>
+constexpr int kBlocksPerSm = Each == 1 ? 3 : 2;
 
 int splits_of(int inputs) { return ceil_div(inputs, kSplitInputs); }
 int columns_of(int outputs) { return round_up(outputs, kWarp); }
@@ -42,21 +46,25 @@ struct RouteArguments {
   Routes routes;
 };
 
-// A block takes 32 outputs of one split of K. Before the PDL wait, a lane loads one output's
-// weights for its warp's 32 inputs into registers.
-__global__ void __launch_bounds__(kSplitInputs, 3) router_logits_kernel(RouteArguments a) {
+// A block takes `Each` runs of 32 outputs, in one split of K. Before the PDL wait, a lane loads its
+// outputs' weights for its warp's 32 inputs into registers.
+template <int Each>
+__global__ void __launch_bounds__(kSplitInputs, kBlocksPerSm<Each>)
+    router_logits_kernel(RouteArguments a) {
   constexpr int kRows = kWarps;
   __shared__ __align__(16) float inputs[kWarps][kRows][kWarp];
-  __shared__ float sums[kWarps][kRows][kWarp];
+  __shared__ float sums[Each][kWarps][kRows][kWarp];
   griddepcontrol_launch_dependents();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int output = blockIdx.x * kWarp + lane, input = blockIdx.y * kSplitInputs + threadIdx.x;
+  const int outputs = a.logits.columns - kWarp, input = blockIdx.y * kSplitInputs + threadIdx.x;
   const bool sums_squares = blockIdx.x + 1 == gridDim.x;
-  float weights[kWarp];
+  const int output = (sums_squares ? outputs : blockIdx.x * Each * kWarp) + lane;
+  float weights[Each][kWarp];
 #pragma unroll
-  for (int i = 0; i < kWarp; ++i) {
-    weights[i] =
-        sums_squares ? 0 : a.matrix[(input - lane + i) * (a.logits.columns - kWarp) + output];
+  for (int i = 0; i < Each * kWarp; ++i) {
+    const int own = output + i / kWarp * kWarp;
+    weights[i / kWarp][i % kWarp] =
+        own < outputs ? a.matrix[(input - lane + i % kWarp) * outputs + own] : 0;
   }
   const float norm_weight = input >= a.width ? 0 : sums_squares ? 1 : a.router.norm.weight[input];
   const float* x = computed_now(a.x + input);
@@ -84,21 +92,25 @@ __global__ void __launch_bounds__(kSplitInputs, 3) router_logits_kernel(RouteArg
 #pragma unroll 2
     for (int r = 0; r < rows; ++r) {
       const float* row = inputs[warp][r];
-      float sum = 0;
+      float own[Each] = {};
       if (sums_squares) {
-        sum = warp_reduce(row[lane] * row[lane], Sum{});
+        own[0] = warp_reduce(row[lane] * row[lane], Sum{});
       } else {
 #pragma unroll
-        for (int i = 0; i < kWarp; ++i) sum = fmaf(weights[i], row[i], sum);
+        for (int i = 0; i < Each * kWarp; ++i)
+          own[i % Each] = fmaf(weights[i % Each][i / Each], row[i / Each], own[i % Each]);
       }
-      sums[warp][r][lane] = sum;
+#pragma unroll
+      for (int run = 0; run < Each; ++run) sums[run][warp][r][lane] = own[run];
     }
     __syncthreads();
-    if (warp < rows) {
+#pragma unroll
+    for (int run = 0; run < Each; ++run) {
       float sum = 0;
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w) sum += sums[w][warp][lane];
-      logits[first * a.logits.columns] = sum;
+      for (int w = 0; w < kWarps; ++w) sum += sums[run][w][warp][lane];
+      if (warp < rows && (run == 0 || output + run * kWarp < outputs))
+        logits[first * a.logits.columns + run * kWarp] = sum;
     }
   }
 }
@@ -203,6 +215,15 @@ __global__ void __launch_bounds__(kMaxOutputs, 2) router_top_k_kernel(RouteArgum
   if (!a.routes.listed) a.routes.assigned_to(expert)[position] = assignment.code;
 }
 
+// The grid is at most one wave, so with many rows a block uses its weights again and again.
+template <int Each>
+void launch_logits(Stream& stream, const RouteArguments& a) {
+  dim3 grid(ceil_div(a.logits.columns - kWarp, Each * kWarp) + 1, a.logits.splits);
+  const int wave = kBlocksPerSm<Each> * stream.device().multiProcessorCount / (grid.x * grid.y);
+  grid.z = std::clamp(wave, 1, ceil_div(a.logits.rows, kWarps));
+  stream.launch(router_logits_kernel<Each>, {grid, kSplitInputs}, a);
+}
+
 // Where each array starts in the workspace, after the counts.
 struct Offsets {
   // The router may have one more output than there are experts, for the shared expert's gate.
@@ -255,9 +276,7 @@ Routes route(Stream& stream, const Moe& moe, const MoeInput& in, std::byte* work
                  reinterpret_cast<uint16_t*>(workspace + at.assignments),
                  listed ? reinterpret_cast<ListedAssignment*>(workspace + at.listed) : nullptr,
                  in.rows, moe.router.top_k}};
-  const int row_blocks = std::min(ceil_div(in.rows, kWarps), kMaxRowBlocks);
-  stream.launch(router_logits_kernel, {dim3(columns / kWarp + 1, splits, row_blocks), kSplitInputs},
-                arguments);
+  in.rows < kManyRows ? launch_logits<1>(stream, arguments) : launch_logits<2>(stream, arguments);
   stream.launch(router_top_k_kernel, {dim3(in.rows), columns}, arguments);
   return arguments.routes;
 }
