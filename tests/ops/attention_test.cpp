@@ -226,7 +226,7 @@ void test_poisoned_position(const TestDevice& device, int head_size, KvType kv_t
   const auto check = [&](const std::string& what, const Problem& poisoned,
                          const std::function<bool(int)>& affected) {
     Attender attender(device, *device.backends.back(), poisoned);
-    for (const int count : {2 * kCount, 8, 1}) {
+    for (const int count : device.brief ? std::vector{kCount} : std::vector{2 * kCount, 8, 1}) {
       Floats got;
       for (int first = 0; first < 2 * kCount; first += count) {
         const Floats some = attender.attend(first, count);

@@ -165,8 +165,8 @@ Matrix::Matrix(int rows, int columns, const Floats& floats)
   bytes.assign(view.begin(), view.end());
 }
 
-std::unique_ptr<Weight> Matrix::load(Backend& backend) const {
-  return backend.load({"matrix", type, {inputs, outputs, 1, 1}, 2, bytes, scales});
+Tensor Matrix::tensor() const {
+  return {"matrix", type, {inputs, outputs, 1, 1}, 2, bytes, scales};
 }
 
 TestActivations::TestActivations(Backend& backend, int width)

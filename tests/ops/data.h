@@ -49,7 +49,8 @@ struct Matrix {
     scales = {factor};
     for (float& value : values) value *= factor;
   }
-  std::unique_ptr<Weight> load(Backend& backend) const;
+  Tensor tensor() const;
+  std::unique_ptr<Weight> load(Backend& backend) const { return backend.load(tensor()); }
 
   DType type;
   int outputs;

@@ -38,6 +38,7 @@ void add_draft_step_cases(Cases& cases);
 void add_draft_selector_cases(Cases& cases);
 void add_convolution_cases(Cases& cases);
 void add_moe_cases(Cases& cases);
+void add_offload_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
 void add_short_convolution_cases(Cases& cases);
 void add_hyper_cases(Cases& cases);

@@ -84,6 +84,7 @@ Cases cases_for(const TestDevice& device) {
   add_draft_step_cases(cases);
   add_draft_selector_cases(cases);
   add_convolution_cases(cases);
+  if (device.backend().offloading()) add_offload_cases(cases);
   if (!device.cuda) add_cpu_cases(cases);
   return cases;
 }

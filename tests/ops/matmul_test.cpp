@@ -275,8 +275,8 @@ void test_range(const TestDevice& device, DType type) {
   expect_near("gated", got, wanted, kOutputs, 4 * device.epsilon());
 }
 
-// On sm_90a, matmuls this large go to warpgroups. Eight rows at a time never do. A brief run
-// compares only the first eight, and has a single block of rows.
+// On sm_90a, matmuls this large go to warpgroups. Eight rows at a time never do. 129 rows make two
+// blocks of rows, each of which adds up its own splits. A brief run compares only the first eight.
 void test_many_rows(const TestDevice& device, DType type, DType other) {
   constexpr int kOutputs = 4000, kInputs = 1280, kFew = 8;
   Random random(5);
@@ -301,7 +301,7 @@ void test_many_rows(const TestDevice& device, DType type, DType other) {
     wanted.insert(wanted.end(), some.begin(), some.end());
   }
   for (const int count :
-       device.brief ? std::vector{59, 107} : std::vector{59, 107, 129, kMaxRows}) {
+       device.brief ? std::vector{29, 59, 129} : std::vector{29, 59, 107, 129, kMaxRows}) {
     const Floats got = run(0, count);
     const size_t compared = std::min(got.size(), wanted.size());
     expect_same_bits(concat(count, " rows against ", kFew, " at a time"),
