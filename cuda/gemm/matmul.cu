@@ -15,9 +15,6 @@ namespace {
 
 constexpr int kBytesInFlight = 40 << 10;  // a block's weights; see WeightStream
 constexpr int kPipelineBytes = 48 << 10;
-// With few rows under PDL, a block fills its pipeline while the kernels before it run. Two such
-// blocks should fit on an SM.
-constexpr int kPrefetchingPercent = 49;  // of an SM's shared memory
 // A warp for each scheduler. So a small matrix leaves SMs free, on which the next matmul can start.
 constexpr int kMinConsumerWarps = 4;
 constexpr int kCodebookBytes = sizeof(Iq2XxsGrid<SharedCodebook::kCopies>);
@@ -72,10 +69,12 @@ void launch(Stream& stream, MatmulArguments a) {
   a.jobs = jobs / blocks, a.larger_blocks = jobs % blocks;
 
   a.hopper = stream.hopper();
-  const auto sm_bytes = static_cast<int>(stream.device().sharedMemPerMultiprocessor);
-  const int wanted_bytes = a.hopper && Shape::kRows <= 32
-                               ? sm_bytes * kPrefetchingPercent / 100 - codebook
-                               : kPipelineBytes;
+  // With few rows under PDL, a block fills its pipeline while the kernels before it run. It takes
+  // as much shared memory as still lets two such blocks fit on an SM.
+  const auto half_sm = static_cast<int>(stream.device().sharedMemPerMultiprocessor / 2 -
+                                        stream.device().reservedSharedMemPerBlock);
+  const int wanted_bytes =
+      a.hopper && Shape::kRows <= 32 ? half_sm - kHeaderBytes<Shape> - codebook : kPipelineBytes;
   a.stage_bytes = round_up(kRowsBytes + warps * warp_bytes, Shape::kAlignment);
   const int wanted = std::max(Shape::kMinStages + 1, wanted_bytes / a.stage_bytes);
   const int fit = (limit - warps * total_bytes) / a.stage_bytes;

@@ -232,8 +232,7 @@ __device__ __forceinline__ void multiply(const ExpertsArguments& a, const Expert
                                          const TaskQueue& queue, MainLoop& loop, int warp) {
   const bool gated = a.gated.first.values;
   const ExpertSet& set = a.sets[tiles.set];
-  // A warp that the task has no tiles for must still release the stages, so it repeats the last
-  // job.
+  // A warp without tiles of its own must still release the stages, so it repeats the last job.
   const int which = gated ? warp % 2 : 0, job = gated ? warp / 2 : warp;
   const int tile = min(job * Shape::kTiles, tiles.count - Shape::kTiles);
   const int rows = tile == job * Shape::kTiles ? tiles.rows : 0;  // to store

@@ -49,7 +49,7 @@ class GroupFinder {
         own = {kExperts * lane() + i, static_cast<int>(index * Rows), static_cast<int>(counts_[i])};
       index -= groups_of(i);
     }
-    const auto share = [](int value) { return __reduce_add_sync(kAllLanes, value); };
+    const auto share = [](int value) -> int { return __reduce_add_sync(kAllLanes, value); };
     return {share(own.expert), share(own.first), share(own.total)};
   }
 

@@ -12,9 +12,9 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kSplitInputs = kWarps * kWarp;
-constexpr int kManyRows =
-    64;  // from which a lane takes two outputs, to read shared memory half as often
 constexpr int kMaxOutputs = kMaxExperts + kWarp;  // with the shared expert's, in whole warps
+// From this many rows, a lane takes two outputs, which halves the reads of shared memory.
+constexpr int kManyRows = 64;
 
 template <int Each>
 constexpr int kBlocksPerSm = Each == 1 ? 3 : 2;
