@@ -119,7 +119,9 @@ def test_thinking_is_dimmed_and_ctrl_c_drops_only_the_reply(chat, load, tiny):
     assert terminal.messages() == []
 
 
-def test_loading_and_a_long_prompt_show_their_progress(chat):
+def test_loading_and_a_long_prompt_show_their_progress(chat, placement):
+    if placement["device"] == "cuda":
+        pytest.skip("a GPU reads this prompt in one pass")
     # The waits last until the display has been drawn at each stage, whatever the machine's speed.
     slow = """
 import time, draftline

@@ -65,6 +65,7 @@ def adapter(llama, tmp_path):
 
 
 TIED = {"tie_word_embeddings": True}
+ALL_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3}  # so that fp16 cannot tip a near tie
 PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"^model\.layers\.1\..*o_proj": 20}}
 
 
@@ -76,7 +77,7 @@ PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"^model\.layers\.1
         ("llama", TIED, {"target_modules": ["lm_head"]}),
         ("llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
         ("qwen2", {}, {"bias": "all", "layers_to_transform": [1], "target_modules": ["q_proj"]}),
-        ("qwen35moe", {}, {"target_modules": ["shared_expert_gate"]}),
+        ("qwen35moe", ALL_EXPERTS, {"target_modules": ["shared_expert_gate"]}),
         ("qwen35", {}, {"modules_to_save": ["input_layernorm"]}),
         ("gemma4-e2b", {}, {}),
     ],

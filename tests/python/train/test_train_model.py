@@ -168,8 +168,8 @@ def test_answers_follow_the_target(target, prompts, sampled):
 @pytest.mark.parametrize("count", [2, 7])
 def test_copies_of_the_target_give_its_own_answers(target, prompts, count):
     seeds = list(range(count))
-    path = target.model.path
-    with draftline.Model(path, None) as second, draftline.Model(path, None) as third:
+    same = (target.model.path, None, target.model.device)
+    with draftline.Model(*same) as second, draftline.Model(*same) as third:
         together = answer_together([target.model, second, third], prompts[:count], 20, seeds)
     for got, wanted in zip(
         together, generate(target.model, prompts[:count], 20, seeds), strict=True
