@@ -28,17 +28,14 @@ struct Vec {
     }
   }
 
-  // Stores the values as fp16.
-  __device__ __forceinline__ void store(uint16_t* at) const {
-    const auto pair = [&](int i) { return pack_fp16(v[i], v[i + 1]); };
-    if constexpr (N == 4) {
-      *reinterpret_cast<uint2*>(at) = {pair(0), pair(2)};
-    } else {
-      *reinterpret_cast<uint4*>(at) = {pair(0), pair(2), pair(4), pair(6)};
-    }
+  // Stores the values as fp16, side by side.
+  __device__ __forceinline__ void store(uint16_t* at) const
+    requires(N == 4)
+  {
+    *reinterpret_cast<uint2*>(at) = {pack_fp16(v[0], v[1]), pack_fp16(v[2], v[3])};
   }
 
-  // Stores the values as fp16, from the column that is at `offset`.
+  // Stores the values as fp16 activations, from the column that is at `offset`.
   __device__ __forceinline__ void store(const ActivationsView& out, int offset) const {
 #pragma unroll
     for (int i = 0; i < N; i += 2) out.pair_of_run(offset, i / 2) = pack_fp16(v[i], v[i + 1]);

@@ -24,8 +24,8 @@ struct MainLoop {
   template <typename Shape>
   __device__ __forceinline__ void multiply(DType type, int k_tiles,
                                            typename Shape::Accumulator& sums) {
-    // The compiler works out a lane's addresses anew for every K tile, unless it cannot see what
-    // the lane is. Only with many rows are the registers worth more than that time.
+    // computed_now() makes the compiler keep a lane's addresses in registers, instead of working
+    // them out for every K tile. With many rows, the accumulators need those registers.
     const unsigned lane =
         Shape::kRows <= 32 ? computed_now(threadIdx.x % kWarp) : threadIdx.x % kWarp;
     if (type == DType::IQ2_XXS && codebook_offset > 0) {

@@ -6,7 +6,7 @@
 namespace draftline::cuda {
 
 inline constexpr int kRowBytes = kTileInputs * sizeof(half);  // of one row in one K tile
-inline constexpr int kRowTileBytes = 8 * kRowBytes;
+inline constexpr int kRowTileBytes = ActivationsView::kRowTile * sizeof(half);
 
 // The bytes from the start of a K tile to a row's chunk: see ActivationsView.
 DRAFTLINE_SHARED constexpr int chunk_bytes(int row, int chunk) {
@@ -16,7 +16,8 @@ DRAFTLINE_SHARED constexpr int chunk_bytes(int row, int chunk) {
 // The bytes from the start of a K tile to the end of a row. They include half of each later row in
 // its tile of 8.
 DRAFTLINE_SHARED constexpr int bytes_through(int row) {
-  return chunk_bytes(row, 8 + (row % 8 ^ 7)) + 16;
+  const int last_chunk = 8 + (row % 8 ^ 7);  // the one that the swizzle puts at the row's end
+  return chunk_bytes(row, last_chunk) + 16;
 }
 
 // The part of the output that a warp accumulates in registers.
@@ -45,7 +46,7 @@ __device__ __forceinline__ void multiply_k_tile(Format format, const std::byte* 
   for (int m = 0; m < Shape::kTiles; ++m)
     format.load(tiles + m * Format::kBytes, lane), formats[m] = format;
   // An MMA takes two chunks of 8 rows. One ldmatrix serves two MMAs: those of two row tiles, or if
-  // there is only one, two in a row.
+  // there is only one, two steps along K.
   constexpr int kRowTiles = Shape::kRowTiles;
   const int own = kRowTiles > 1 ? chunk_bytes(lane / 16 * 8 + lane % 8, lane / 8 % 2)
                                 : chunk_bytes(lane % 8, lane / 8);

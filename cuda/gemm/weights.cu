@@ -186,7 +186,7 @@ std::unique_ptr<Weight> repack(Stream& stream, const Tensor& matrix, Prefetcher*
     // Tiles for the host are packed on the GPU, a batch at a time.
     const size_t stride = prefetcher ? view.offset(0, tiles) : view.offset(1, 0);
     std::byte* packed =
-        prefetcher ? stream.workspace(stride * k_tiles, Stream::Workspace::Operand) : first;
+        prefetcher ? stream.workspace(stride * k_tiles, Stream::Workspace::Repacked) : first;
     stream.launch(
         kernel, {dim3(tiles), kThreads},
         {staged, matrix.row_bytes(), weight->inputs, tile, view, packed, stride, scales,

@@ -100,7 +100,8 @@ void launch(Stream& stream, ExpertsArguments a, int experts) {
   a.stages = std::min({(room - jobs * exchange_bytes) / a.stage_bytes,
                        ceil_div(tasks, blocks) * k_tiles, kMaxStages});
   a.window = a.hopper ? window_for(kBytesInFlight, weight_bytes, a.stages) : kNoWindow;
-  const int copiers = a.hopper ? 1 : 2, warps = a.consumers + 2 + copiers;
+  const int copiers = a.hopper ? 1 : 2;
+  const int warps = a.consumers + 2 + copiers;  // with the scheduler and the gatherer
   const size_t bytes = kExpertHeaderBytes + a.stages * a.stage_bytes + jobs * exchange_bytes;
   // A down launch starts while the gated one runs. Left to themselves, its blocks would crowd onto
   // the few SMs which that leaves free.

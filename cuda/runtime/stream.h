@@ -64,7 +64,7 @@ class Stream {
   Memory allocate_pinned(size_t bytes, const std::byte*& mapped);
   // Scratch memory, valid until the same slot is asked for again. Growing a slot moves it, which
   // discards the CUDA graphs.
-  enum class Workspace { Result, Operand, EvenWeights, OddWeights };
+  enum class Workspace { Result, Repacked, EvenWeights, OddWeights };
   std::byte* workspace(size_t bytes, Workspace slot = Workspace::Result);
   size_t workspace_bytes() const;
 
